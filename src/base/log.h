@@ -1,0 +1,32 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <utility>
+
+namespace quench {
+
+enum class Severity : std::uint8_t { error, warning, info, verbose };
+
+/// Where one engine's messages go. Without a sink they go to stderr, filtered by QUENCH_LOG.
+class Log {
+ public:
+  using Sink = std::function<void(Severity, std::string_view)>;
+  Log() = default;
+  explicit Log(Sink sink) : sink_(std::move(sink)) {}
+
+  void write(Severity severity, std::string_view message) const;
+
+  template <typename... Args>
+  void operator()(Severity severity, fmt::format_string<Args...> format, Args&&... args) const {
+    write(severity, fmt::format(format, std::forward<Args>(args)...));
+  }
+
+ private:
+  Sink sink_;
+};
+
+}  // namespace quench

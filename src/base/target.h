@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+namespace quench {
+
+/// What the passes and the scheduler need to know about a device.
+struct Target {
+  /// Products want their channel counts to be multiples of this.
+  int channel_multiple = 1;
+  /// Independent pieces of work that fill the device. Long reductions with fewer are split.
+  int64_t parallelism = 1;
+  /// The longest row whose reductions and their uses are worth keeping in one kernel.
+  int64_t longest_fused_row = 1 << 16;
+  /// Whether depthwise convolutions become ordinary fused reductions.
+  bool depthwise_as_reduction = false;
+
+  static Target cpu() { return {}; }
+  static Target gpu(int multiprocessors = 132) {
+    return {8, int64_t{multiprocessors} * 1024, 8192, true};
+  }
+};
+
+}  // namespace quench

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "schedule/schedule.h"
+
+/// Generating CUDA source. Nothing in this folder needs a GPU or a CUDA library.
+namespace quench::cuda {
+
+struct Gpu {
+  int architecture = 90;  ///< 75, 80, 86, 90, 100, 120, ...
+  int multiprocessors = 132;
+  int shared_bytes = 227 * 1024;  ///< The most that one block may ask for.
+  bool portable = false;          ///< Keep to what every GPU has, even on Hopper.
+
+  bool has_hopper_kernels() const { return architecture == 90 && !portable; }
+  /// If so, kernels are compiled with QUENCH_EARLY_LAUNCH defined.
+  bool launches_early() const { return architecture >= 90 && !portable; }
+};
+
+/// One generated kernel, right for all values of the symbols in their ranges.
+///
+/// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
+/// for each of `buffers`, and a pointer to scratch. For an input or output buffer the parameter is
+/// the address of a slot in device memory that holds the caller's pointer.
+///
+/// It may start before the kernels that it depends on have finished. Until it has called
+/// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots
+/// and constant buffers, and writes nothing.
+struct Kernel {
+  /// One `extern "C"` kernel, called QUENCH_KERNEL: the compiler defines that name. It includes
+  /// embedded headers, and names no buffer by its number, so like layers have equal sources.
+  std::string source;
+  std::vector<int> buffers;
+  /// Never shrinks as a symbol grows. A grid made for greater sizes works too.
+  std::array<Expr, 3> grid = {1, 1, 1};
+  int threads = 128;
+  int shared_bytes = 0;  ///< Dynamic shared memory.
+  std::array<int, 3> cluster = {1, 1, 1};
+};
+
+/// One way to run a region with generated kernels, one after another.
+struct KernelTactic {
+  std::string name;  ///< Stable and unique for the region, as "gemm 128x64 stages=4".
+  std::vector<Kernel> kernels;
+  Expr scratch_bytes;  ///< Shared by the kernels; uninitialised.
+};
+
+struct TacticRequest {
+  const Schedule& schedule;
+  const Region& region;
+  Gpu gpu;
+  std::span<const int64_t> symbols;  ///< The sizes to be fast at.
+  int effort = 3;                    ///< As in CompileOptions.
+};
+
+/// The tactics worth timing for any region, the likeliest first. Never empty. Deterministic.
+std::vector<KernelTactic> kernel_tactics(const TacticRequest& request);
+
+// Its parts.
+std::vector<KernelTactic> loop_tactics(const TacticRequest& request);     ///< No task.
+std::vector<KernelTactic> product_tactics(const TacticRequest& request);  ///< MatMul and Conv.
+std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
+std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.
+
+/// The files of src/cuda/kernels/, embedded at build time.
+struct Header {
+  std::string_view name;  ///< "prelude.cuh"
+  std::string_view text;  ///< Followed by a NUL.
+};
+std::span<const Header> embedded_headers();
+
+}  // namespace quench::cuda

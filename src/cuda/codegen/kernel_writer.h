@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cuda/codegen/kernel.h"
+
+namespace quench::cuda {
+
+/// Writes a kernel as a `struct Problem`, which holds the pointers and sizes and has a method for
+/// each piece of generated code, and an entry point that hands it to a template in a header.
+///
+/// Every Problem has `index_t` (int or long long) and `char* scratch`. Methods are const.
+class KernelWriter {
+ public:
+  KernelWriter(const Schedule& schedule, const Region& region);
+
+  void include(std::string_view header);
+  /// Any member, as "static constexpr int stages = 4;".
+  void add_member(std::string_view text);
+  /// `index_t name()`, static constexpr if the size is fixed.
+  void add_size(std::string_view name, const Expr& size);
+  /// `const T* name(index_t i0, .., bool& inside)` with `rank` coordinates, where T is the
+  /// buffer's type. `inside` becomes the guard. Nothing is read, so any coordinates will do.
+  void add_address(std::string_view name, const Access& access, int rank);
+  /// `void name(index_t i0, .., T (&values)[lanes])`: `lanes` neighbours along `axis`, from a
+  /// coordinate that is a multiple of `lanes`. Lanes past the end of that axis give 0.
+  void add_function(std::string_view name, const Function& function, int axis, int lanes);
+  /// The body of a region with a task, for `lanes` columns from a multiple of `lanes`. It comes
+  /// in two halves, so that a kernel can have the loads of many calls in flight before any store:
+  ///   `Fetched fetch(index_t row, index_t column)`
+  ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[lanes])`
+  /// The row and first column must exist; lanes past the last column are skipped.
+  void add_epilogue(const Body& body, int lanes);
+
+  /// C++ for an expression, inside a method. Variable n is `in`.
+  std::string text_of(const Expr& expr);
+  /// The member that points to a buffer.
+  std::string pointer_to(int buffer);
+
+  /// `statement` is the entry point's code, and sees `const Problem problem`. The caller fills in
+  /// the grid, shared memory and cluster.
+  Kernel finish(std::string_view statement, int threads, int min_blocks = 1);
+
+ private:
+  const Schedule& schedule_;
+  const Region& region_;
+  std::vector<std::string> includes_;
+  std::string members_;
+  std::vector<int> buffers_;
+  std::vector<int> symbols_;
+};
+
+/// The most elements, a power of two up to `limit`, that are adjacent and aligned as a group
+/// and share their guard when `variable`, whose extent is `extent`, runs from a multiple of it.
+int vector_width(const Access& access, int variable, const Expr& extent, int limit);
+
+/// The type in memory: float, f16, bf16, int, ... (see prelude.cuh).
+std::string_view storage_type(DType dtype);
+
+}  // namespace quench::cuda

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/device.h"
+
+namespace quench::cuda {
+
+/// Why no GPU can be used, or nothing if one can. Loads no CUDA library but the driver.
+std::optional<std::string> unavailable_reason();
+
+/// Binds to the current context if there is one (on that GPU, if one is named), else to the
+/// primary context.
+std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log);
+
+}  // namespace quench::cuda

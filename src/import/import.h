@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace quench {
+
+namespace onnx {
+struct Model;
+}
+
+struct AxisRange {
+  int64_t min = 0;
+  int64_t hint = 1;
+  int64_t max = 0;
+};
+
+struct ImportOptions {
+  /// For each axis of the named inputs. Dynamic axes of other inputs may have any size.
+  std::map<std::string, std::vector<AxisRange>> ranges;
+  /// See Graph::may_assume. Unlisted dynamic axes are then also taken not to be empty.
+  bool may_assume = true;
+};
+
+/// Throws Error; every unsupported operator is listed in one message.
+std::unique_ptr<Graph> import_model(const onnx::Model& model, const ImportOptions& options);
+
+}  // namespace quench

@@ -1,0 +1,230 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <variant>
+#include <vector>
+
+#include "base/tensor.h"
+#include "ir/scalar_op.h"
+#include "shape/shape.h"
+
+namespace quench {
+
+class Graph;
+struct Node;
+
+/// A tensor in a graph: the result of a node. Equal computations are the same node.
+using Value = const Node*;
+
+/// The primitives. Each is a node's `op`. Expressions in them use variables_over(node.shape)
+/// unless they say otherwise.
+namespace op {
+
+struct Input {
+  int position = 0;
+  bool operator==(const Input&) const = default;
+};
+
+struct Constant {
+  Tensor tensor;
+  /// By content if small, else by address.
+  bool operator==(const Constant& other) const;
+};
+
+/// A small integer or bool tensor of fixed shape whose elements are functions of the symbols.
+struct Sizes {
+  std::vector<Expr> elements;
+  bool operator==(const Sizes&) const = default;
+};
+
+/// An i64 tensor whose element is a function of its own index and the symbols.
+struct Iota {
+  Expr element;
+  bool operator==(const Iota&) const = default;
+};
+
+/// Every operand has the node's shape: broadcasts are views.
+struct Pointwise {
+  ScalarOp scalar = ScalarOp::cast;
+  bool operator==(const Pointwise&) const = default;
+};
+
+/// result[i] = guard(i) ? operand[index(i)] : fill.
+struct Reindex {
+  Index index;
+  Guard guard;
+  Scalar fill = 0.0;
+  bool operator==(const Reindex&) const = default;
+};
+
+/// result[i] = data[index(i, k)]. Operands: data, then integer tensors of the node's shape.
+/// Variable rank + j is the j-th of those at i, clamped to [0, extents[j]).
+struct Gather {
+  Index index;
+  Shape extents;
+  bool operator==(const Gather&) const = default;
+};
+
+/// A copy of data, then result[index(i, k)] = updates[i] for every i. Operands: data, updates,
+/// then integer tensors of the shape of updates, over which the variables run as for Gather.
+struct Scatter {
+  Index index;
+  Shape extents;
+  std::optional<ReduceOp> combine;  ///< Without one, any of several writers to a place wins.
+  bool operator==(const Scatter&) const = default;
+};
+
+struct Concat {
+  int axis = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+/// Removes the operand's last `axes` axes.
+struct Reduce {
+  ReduceOp combine = ReduceOp::sum;
+  int axes = 1;
+  bool operator==(const Reduce&) const = default;
+};
+
+/// Inclusive, along the last axis.
+struct Scan {
+  ReduceOp combine = ReduceOp::sum;
+  bool operator==(const Scan&) const = default;
+};
+
+/// The i64 positions that put the last axis in order. Stable; NaN is the greatest value.
+struct Sort {
+  bool descending = false;
+  bool operator==(const Sort&) const = default;
+};
+
+/// a[batch.., m, k] and b[batch.., n, k] give [batch.., m, n]. Types: f32, f16 and bf16.
+struct MatMul {
+  bool operator==(const MatMul&) const = default;
+};
+
+/// x[n, spatial.., c] and w[o, window.., c / groups] give [n, spatial.., o]. Types as for MatMul.
+/// The node's shape implies the padding at the far ends. All but n and spatial are fixed sizes.
+struct Conv {
+  Dims strides;
+  Dims dilations;
+  Shape pads;  ///< Zeros before each spatial axis; never negative.
+  int64_t groups = 1;
+  bool operator==(const Conv&) const = default;
+};
+
+/// softmax(dot(q, k) * scale + bias) times v. Operands: q[batch.., m, d], k[batch.., n, d],
+/// v[batch.., n, e], then scale and bias, both f32[batch.., m, n] and never stored at that size.
+/// d and e are fixed sizes. A row whose scores are all -infinity gives zeros.
+struct Attention {
+  bool operator==(const Attention&) const = default;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Pointwise, op::Reindex,
+                        op::Gather, op::Scatter, op::Concat, op::Reduce, op::Scan, op::Sort,
+                        op::MatMul, op::Conv, op::Attention>;
+
+/// The ONNX node that a primitive came from. The names are users' text.
+struct Origin {
+  std::string node;
+  std::string op_type;
+  std::string tensor;  ///< Its first output.
+};
+using OriginPtr = std::shared_ptr<const Origin>;
+
+struct Node {
+  Op op;
+  DType dtype = DType::f32;
+  Shape shape;
+  std::vector<Value> operands;
+
+  Graph* graph = nullptr;
+  int id = 0;  ///< Greater than that of every operand.
+  OriginPtr origin;
+  bool reads_inputs = false;  ///< Depends on the elements of an input.
+  bool reads_symbols = false;  ///< Its shape or elements depend on a symbol.
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  Expr size() const { return product(shape); }
+  bool is_fixed() const { return !reads_inputs && !reads_symbols; }
+  template <typename T>
+  const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <typename T>
+  bool is() const {
+    return std::holds_alternative<T>(op);
+  }
+};
+
+struct Port {
+  std::string name;
+  Value value = nullptr;
+};
+
+/// A condition on the symbols, checked when shapes are set.
+struct Requirement {
+  enum class Kind : std::uint8_t { zero, nonnegative };
+  Kind kind = Kind::zero;
+  Expr expr;
+  /// A guess that made the program better. Shapes that break it need another variant, whereas
+  /// shapes that break a true requirement are the caller's mistake.
+  bool assumed = false;
+  std::string what;  ///< For the message: "the inner sizes must be equal".
+  OriginPtr origin;
+
+  bool holds(std::span<const int64_t> symbols) const;
+};
+
+/// Owns nodes, which never change. A pass adds nodes and points the outputs at them.
+class Graph {
+ public:
+  Graph() = default;
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  /// By id. Each stands alone as the size of some input axis, or has been replaced everywhere.
+  std::vector<Expr> symbols;
+  std::vector<Requirement> requirements;
+  /// Given to new nodes and requirements.
+  OriginPtr origin;
+  /// Whether the builder may assume what is true at the hints, such as that two dynamic sizes
+  /// which meet in a broadcast are equal.
+  bool may_assume = false;
+
+  Expr add_symbol(Range range, int64_t hint);
+  Value add_input(std::string name, DType dtype, Shape shape);
+
+  /// Throw Error, with `what` and both values, if the condition provably fails.
+  void require_equal(const Expr& a, const Expr& b, std::string_view what);
+  void require_at_least(const Expr& a, const Expr& b, std::string_view what);
+  /// True if a == b (or a >= b) is provable, or is now assumed.
+  bool assume_equal(const Expr& a, const Expr& b);
+  bool assume_at_least(const Expr& a, const Expr& b);
+
+  /// Adds a node as it is, or finds its twin. Most code wants ir/builder.h instead.
+  Value intern(Op op, DType dtype, Shape shape, std::vector<Value> operands);
+
+  /// The nodes that the outputs depend on, operands first.
+  std::vector<Value> live_nodes() const;
+  int node_count() const { return static_cast<int>(nodes_.size()); }  ///< Bounds the ids.
+
+ private:
+  void record(Requirement requirement);
+
+  std::deque<Node> nodes_;
+  std::unordered_multimap<uint64_t, Value> twins_;
+};
+
+/// The nodes that `roots` depend on, and the roots, operands first.
+std::vector<Value> nodes_behind(const std::vector<Value>& roots);
+
+}  // namespace quench

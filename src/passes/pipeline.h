@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "base/target.h"
+#include "ir/graph.h"
+
+namespace quench {
+
+/// Computes the outputs of a graph that has no inputs and no symbols, quickly: these are weights.
+using Evaluator = std::function<std::vector<Tensor>(const Graph&)>;
+
+struct PassOptions {
+  Target target;
+  Evaluator evaluate;  ///< The reference evaluator, if empty.
+  /// Called with the name of each pass when it has run.
+  std::function<void(std::string_view pass, const Graph&)> observe;
+};
+
+/// Runs every pass, in order.
+void optimize(Graph& graph, const PassOptions& options);
+
+}  // namespace quench

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/log.h"
+#include "base/target.h"
+#include "runtime/cache.h"
+#include "schedule/schedule.h"
+
+/// The interface of a back end.
+namespace quench {
+
+/// A CUstream on a GPU, where null is the legacy default stream. Ignored on the CPU.
+using Stream = void*;
+
+/// One run. The symbols meet the schedule's requirements and lie in their ranges. The pointers
+/// are the device's, 16-byte aligned, and no output overlaps anything else.
+struct Call {
+  std::span<const int64_t> symbols;
+  std::span<const void* const> inputs;
+  std::span<void* const> outputs;
+  Stream stream = nullptr;
+};
+
+/// How one region runs at some sizes.
+struct StepInfo {
+  std::string kind;
+  std::string tactic;
+  int kernels = 1;
+  std::vector<OriginPtr> origins;
+};
+
+/// The state of one caller: its arena and, on a GPU, its graphs. Used by one thread at a time.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+  /// On a GPU this only enqueues.
+  virtual void run(const Call& call) = 0;
+  /// Runs the steps one by one, waits, and gives each one's time in milliseconds.
+  virtual std::vector<double> time_steps(const Call& call) = 0;
+  virtual size_t memory_bytes() const = 0;
+};
+
+/// A compiled schedule. It owns its weights, never changes, and may be shared by threads.
+/// It must outlive its executors.
+class Program {
+ public:
+  virtual ~Program() = default;
+  virtual std::unique_ptr<Executor> create_executor() const = 0;
+  virtual std::vector<StepInfo> steps(std::span<const int64_t> symbols) const = 0;
+  virtual size_t weight_bytes() const = 0;
+  virtual size_t arena_bytes(std::span<const int64_t> symbols) const = 0;
+};
+
+struct CompileOptions {
+  Cache* cache = nullptr;
+  Log log;
+  /// Values of the symbols to tune at. The first is the most important. Empty: the hints.
+  std::vector<std::vector<int64_t>> tuning_points;
+  /// 0 takes the likeliest tactic untimed; 3 is the default; 5 tries the most.
+  int effort = 3;
+  size_t workspace_limit = size_t{1} << 30U;
+  /// Called often, on the calling thread. It cancels the build by throwing.
+  std::function<void(std::string_view phase, int done, int total)> progress;
+  /// Receives each kernel's source, under a file name.
+  std::function<void(std::string_view name, std::string_view text)> dump;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+  virtual std::string name() const = 0;         ///< "cpu" or "cuda:0"
+  virtual std::string description() const = 0;  ///< "NVIDIA H100 80GB HBM3"
+  virtual int cuda_ordinal() const = 0;         ///< -1 on the CPU.
+  virtual Target target() const = 0;
+
+  /// Programs of one device share equal weights while any of them lives.
+  virtual std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) = 0;
+
+  /// 256-byte aligned. Freeing waits for work that may still use it.
+  virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// Between any two of host and device memory, in stream order.
+  virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
+  virtual void synchronize(Stream stream) = 0;
+  /// A stream of its own, not ordered with the default stream.
+  virtual std::shared_ptr<void> create_stream() = 0;
+  virtual bool is_capturing(Stream stream) = 0;
+  /// The device's time, in milliseconds, for what `enqueue` puts on the stream. Waits for it.
+  virtual double time(Stream stream, const std::function<void()>& enqueue) = 0;
+};
+
+}  // namespace quench

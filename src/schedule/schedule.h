@@ -1,0 +1,182 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.h"
+
+/// What a back end compiles: buffers, and fused regions lowered to scalar code over index
+/// expressions. Offsets and strides count elements.
+namespace quench {
+
+/// Flat memory. A back end may assume that no two overlap and that each is 16-byte aligned.
+struct Buffer {
+  enum class Kind : std::uint8_t { input, output, constant, temporary };
+  Kind kind = Kind::temporary;
+  DType dtype = DType::f32;  ///< Always native. A bool is one byte, 0 or 1.
+  Expr size;
+  int position = 0;  ///< Among the inputs or the outputs.
+  Tensor constant;   ///< May lie in the model file: a back end keeps its own copy.
+  OriginPtr origin;
+};
+
+/// One element of a buffer. Where the guard fails the offset may be wild: a load then gives 0,
+/// and a store does nothing.
+struct Access {
+  int buffer = 0;
+  Expr offset;
+  Guard guard;
+  bool operator==(const Access&) const = default;
+};
+
+/// One scalar step. Its operands are earlier instructions of the same list.
+struct Instruction {
+  enum class Kind : std::uint8_t {
+    constant,  ///< `number`.
+    index,     ///< `expr`, as i64.
+    within,    ///< Whether `access.guard` holds, as bool.
+    load,      ///< `access`, converted to `dtype`.
+    apply,     ///< `scalar` of the operands.
+    bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
+    reduce,    ///< `combine` of the operand over all the columns of this row.
+    result,    ///< The task's result at this row and column.
+  };
+  Kind kind = Kind::constant;
+  /// Half types appear only on a cast, which rounds and goes on as f32.
+  DType dtype = DType::f32;
+  std::vector<int> operands;
+  Scalar number = 0.0;
+  Expr expr;
+  Access access;
+  ScalarOp scalar = ScalarOp::cast;
+  ReduceOp combine = ReduceOp::sum;
+  int variable = 0;  ///< Above every loop variable. Expressions that use it come later.
+  bool operator==(const Instruction&) const = default;
+};
+
+/// Converts the value to the buffer's type and writes it.
+struct Store {
+  Access access;
+  int value = 0;
+  bool per_row = false;  ///< Once for each row, rather than for each row and column.
+  /// For a scatter, whose offsets may collide: merge with what is there, atomically.
+  std::optional<ReduceOp> combine;
+};
+
+inline constexpr int row_variable = 0;
+inline constexpr int column_variable = 1;
+
+/// Code to run for each of rows x columns elements. Without a task or a reduction the split
+/// carries no meaning, and `rows` is 1. Either count may be 0 at run time.
+struct Body {
+  Expr rows = 1;
+  Expr columns = 1;
+  std::vector<Instruction> code;
+  std::vector<Store> stores;
+};
+
+/// An operand that is computed where it is needed, over variables_over(shape). Its value is that
+/// of the last instruction. It has no reductions.
+struct Function {
+  Shape shape;
+  std::vector<Instruction> code;
+};
+
+/// An operand that lies in memory. A stride is 0 on a broadcast axis and on one of size 1.
+struct Strided {
+  int buffer = 0;
+  Expr offset;
+  Shape shape;
+  std::vector<Expr> strides;
+};
+
+/// How products multiply. They always accumulate in float32.
+enum class Math : std::uint8_t { f32, tf32, f16, bf16 };
+
+/// See op::MatMul. Rows are batch x m and columns are n. Both buffers have the type of `math`.
+/// A constant `b` is dense.
+struct MatMulTask {
+  Strided a;
+  Strided b;
+  Math math = Math::f32;
+};
+
+/// See op::Conv. Rows are n x spatial and columns are o. Both buffers have the type of `math`.
+/// `w` is dense, and the channels of `x` are adjacent.
+struct ConvTask {
+  Strided x;
+  Strided w;
+  op::Conv conv;
+  Shape result;
+  Math math = Math::f32;
+};
+
+/// See op::Attention. Rows are batch x m and columns are e. All five functions give f32. Those of
+/// q, k and v are mostly one load, from a buffer of any float type with any axis adjacent; with
+/// few queries k and v may also choose among several, as a cache and a new token.
+struct AttentionTask {
+  Function q, k, v, scale, bias;
+  Math math = Math::f32;
+};
+
+/// See op::Scan and op::Sort. The operand's shape is {rows, columns}.
+struct ScanTask {
+  Function operand;
+  ReduceOp combine = ReduceOp::sum;
+};
+struct SortTask {
+  Function operand;
+  bool descending = false;
+};
+
+using Task =
+    std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask>;
+
+/// One unit of work: a task with the body that consumes its result (and has no reductions), or a
+/// body alone. It never reads a buffer that it writes.
+struct Region {
+  Task task;
+  Body body;
+  std::vector<int> reads;
+  /// Several regions may write one buffer: disjoint parts of a concat, or a scatter after the
+  /// copy that it updates.
+  std::vector<int> writes;
+  /// The earlier regions that must finish first.
+  std::vector<int> after;
+  /// If false, every offset and count fits in 32 bits. An `index` instruction still may not.
+  bool wide_indices = false;
+  std::string kind;  ///< "matmul", "conv", "attention", "reduce", "pointwise", ...
+  std::vector<OriginPtr> origins;
+};
+
+struct PortInfo {
+  std::string name;
+  DType dtype = DType::f32;
+  Shape shape;
+};
+
+struct Schedule {
+  std::vector<PortInfo> inputs;
+  std::vector<PortInfo> outputs;
+  std::vector<Expr> symbols;  ///< By id, with their ranges and hints.
+  std::vector<Requirement> requirements;
+  std::vector<Buffer> buffers;
+  std::vector<Region> regions;  ///< In an order that can be run.
+};
+
+/// The access, if the function is one load and nothing else.
+std::optional<Access> as_load(const Function& function);
+/// Over variables_over(operand.shape).
+Access access_of(const Strided& operand);
+/// Applies `change` to every expression of the instruction.
+void for_each_expr(Instruction& instruction, const std::function<void(Expr&)>& change);
+/// For each instruction, whether its value changes with `variable`, directly or through operands
+/// and bound variables. A `reduce` does not change with the column; a `result` changes with both.
+std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable);
+
+std::string to_string(const Region& region);
+std::string to_string(const Schedule& schedule);
+
+}  // namespace quench
