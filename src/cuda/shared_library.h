@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace quench::cuda {
+
+/// A library opened at run time. It stays loaded: NVIDIA's libraries do not survive unloading.
+class SharedLibrary {
+ public:
+  /// Opens one of `sonames`, best first. One that the process has loaded wins, so that two
+  /// versions never meet; next come NVIDIA's Python wheels, and last the system's.
+  static std::optional<SharedLibrary> open(const std::vector<std::string>& sonames);
+
+  /// Null if the library has no such function.
+  void* find(const char* name) const;
+  /// Throws Error if the library has no such function.
+  void* require(const char* name) const;
+
+  const std::string& path() const { return path_; }
+  void* handle() const { return handle_; }
+
+ private:
+  explicit SharedLibrary(void* handle);
+
+  void* handle_;
+  std::string path_;
+};
+
+/// NVIDIA's driver library, or null.
+const SharedLibrary* driver_library();
+
+/// "libnvrtc" gives "libnvrtc.so.13" and "libnvrtc.so.12", less what is too new for the driver.
+std::vector<std::string> toolkit_sonames(std::string_view stem);
+
+}  // namespace quench::cuda
+
+#define QUENCH_QUOTE(name) #name
+
+/// Declares a member of a function table, found in the table's `library`. Vendor headers rename
+/// functions with macros (cuMemAlloc is cuMemAlloc_v2), so the name is expanded before quoting.
+#define QUENCH_FUNCTION(name) \
+  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.require(QUENCH_QUOTE(name)))
+
+/// The same for a function that old versions lack: it is then null.
+#define QUENCH_OPTIONAL_FUNCTION(name) \
+  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.find(QUENCH_QUOTE(name)))
