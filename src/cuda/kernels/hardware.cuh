@@ -1,0 +1,206 @@
+#pragma once
+
+// What only a GPU can do. The tests replace this file to run the same kernels on a CPU.
+
+#include "storage.cuh"
+
+// Launching
+
+/// Blocks until earlier kernels have finished, and lets the next one start its preamble.
+QUENCH_INLINE void wait_for_inputs() {
+#ifdef QUENCH_EARLY_LAUNCH
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/// The block's dynamic shared memory.
+QUENCH_INLINE char* shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+// Clusters, from sm_90 on. A block must not end while others may use its shared memory.
+
+#if __CUDA_ARCH__ >= 900
+QUENCH_INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
+}
+
+/// The same place in the shared memory of another block of the cluster.
+template <typename T>
+QUENCH_INLINE T* in_block(T* shared, int rank) {
+  T* remote;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
+  return remote;
+}
+#endif
+
+// Warps. All 32 threads take part.
+
+QUENCH_INLINE unsigned shuffle_word(unsigned word, int lane) {
+  return __shfl_sync(~0U, word, lane);
+}
+QUENCH_INLINE unsigned shuffle_word_xor(unsigned word, int mask) {
+  return __shfl_xor_sync(~0U, word, mask);
+}
+QUENCH_INLINE bool warp_any(bool condition) { return __any_sync(~0U, condition); }
+
+// Global memory, 1 to 16 bytes at a time. These are predicated, so a guard costs no branch.
+
+#define QUENCH_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, " instruction "; }"
+#define QUENCH_LOAD(assembly, load)                                                           \
+  const int on = inside;                                                                      \
+  if constexpr (sizeof(V) == 16) {                                                            \
+    Vector<unsigned, 4> w = {};                                                               \
+    assembly(QUENCH_IF("%5, 0; @p " load ".v4.b32 {%0, %1, %2, %3}, [%4]")                    \
+             : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])                     \
+             : "l"(address), "r"(on));                                                        \
+    return bit_cast<V>(w);                                                                    \
+  } else if constexpr (sizeof(V) == 8) {                                                      \
+    Vector<unsigned, 2> w = {};                                                               \
+    assembly(QUENCH_IF("%3, 0; @p " load ".v2.b32 {%0, %1}, [%2]")                            \
+             : "+r"(w.at[0]), "+r"(w.at[1])                                                   \
+             : "l"(address), "r"(on));                                                        \
+    return bit_cast<V>(w);                                                                    \
+  } else if constexpr (sizeof(V) == 4) {                                                      \
+    unsigned w = 0;                                                                           \
+    assembly(QUENCH_IF("%2, 0; @p " load ".b32 %0, [%1]") : "+r"(w) : "l"(address), "r"(on)); \
+    return bit_cast<V>(w);                                                                    \
+  } else if constexpr (sizeof(V) == 2) {                                                      \
+    unsigned short w = 0;                                                                     \
+    assembly(QUENCH_IF("%2, 0; @p " load ".b16 %0, [%1]") : "+h"(w) : "l"(address), "r"(on)); \
+    return bit_cast<V>(w);                                                                    \
+  } else {                                                                                    \
+    unsigned w = 0;                                                                           \
+    assembly(QUENCH_IF("%2, 0; @p " load ".u8 %0, [%1]") : "+r"(w) : "l"(address), "r"(on));  \
+    return bit_cast<V>(static_cast<unsigned char>(w));                                        \
+  }
+
+/// Zeros unless `inside`. Coherent, and stays on its side of wait_for_inputs().
+template <typename V>
+QUENCH_INLINE V read_global(const void* address, bool inside) {
+  QUENCH_LOAD(asm volatile, "ld.global")
+}
+
+/// For constant buffers alone. The compiler may merge and move these.
+template <typename V>
+QUENCH_INLINE V read_constant(const void* address, bool inside) {
+  QUENCH_LOAD(asm, "ld.global.nc")
+}
+
+template <typename V>
+QUENCH_INLINE void write_global(void* address, const V& value, bool inside) {
+  const int on = inside;
+  if constexpr (sizeof(V) == 16) {
+    const auto w = bit_cast<Vector<unsigned, 4>>(value);
+    asm volatile(QUENCH_IF("%1, 0; @p st.global.v4.b32 [%0], {%2, %3, %4, %5}")::"l"(address),
+                 "r"(on), "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3]));
+  } else if constexpr (sizeof(V) == 8) {
+    const auto w = bit_cast<Vector<unsigned, 2>>(value);
+    asm volatile(QUENCH_IF("%1, 0; @p st.global.v2.b32 [%0], {%2, %3}")::"l"(address), "r"(on),
+                 "r"(w.at[0]), "r"(w.at[1]));
+  } else if constexpr (sizeof(V) == 4) {
+    asm volatile(QUENCH_IF("%1, 0; @p st.global.b32 [%0], %2")::"l"(address), "r"(on),
+                 "r"(bit_cast<unsigned>(value)));
+  } else if constexpr (sizeof(V) == 2) {
+    asm volatile(QUENCH_IF("%1, 0; @p st.global.b16 [%0], %2")::"l"(address), "r"(on),
+                 "h"(bit_cast<unsigned short>(value)));
+  } else {
+    asm volatile(QUENCH_IF("%1, 0; @p st.global.u8 [%0], %2")::"l"(address), "r"(on),
+                 "r"(unsigned{bit_cast<unsigned char>(value)}));
+  }
+}
+
+#undef QUENCH_LOAD
+#undef QUENCH_IF
+
+QUENCH_INLINE void atomic_add(float* address, float value) { atomicAdd(address, value); }
+
+/// *address = change(*address), atomically. A narrow element is swapped with its whole word.
+template <typename T, typename Change>
+QUENCH_INLINE void atomic_update(T* address, Change change) {
+  using Word = Unsigned<T>;
+  using Bits = Either<sizeof(T) == 1, unsigned char, Either<sizeof(T) == 2, unsigned short, Word>>;
+  const auto skew = reinterpret_cast<unsigned long long>(address) % sizeof(Word);
+  Word* word = reinterpret_cast<Word*>(reinterpret_cast<char*>(address) - skew);
+  Word seen = *word;
+  Word expected;
+  do {
+    expected = seen;
+    const auto before = static_cast<Bits>(expected >> (8 * skew));
+    const Word flipped = before ^ bit_cast<Bits>(change(bit_cast<T>(before)));
+    seen = atomicCAS(word, expected, expected ^ (flipped << (8 * skew)));
+  } while (seen != expected);
+}
+
+// Conversions round to nearest even.
+
+QUENCH_INLINE float widen(f16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+/// Two floats as the halves of one word, `low` first in memory.
+template <typename Half>
+QUENCH_INLINE unsigned pack_pair(float low, float high) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (is_same<Half, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+#else
+  if constexpr (is_same<Half, f16>) {
+    asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  } else {
+    const auto rounded = [](float x) {
+      const auto bits = bit_cast<unsigned>(x);
+      return x != x ? 0x7FFFU : (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
+    };
+    pair = rounded(low) | rounded(high) << 16;
+  }
+#endif
+  return pair;
+}
+
+// The special function unit: within two units in the last place.
+
+/// Results below the least normal number are 0.
+QUENCH_INLINE float approximate_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+QUENCH_INLINE float approximate_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+QUENCH_INLINE float approximate_rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// NaN if either operand is.
+
+QUENCH_INLINE float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+QUENCH_INLINE float max_or_nan(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}

@@ -1,0 +1,239 @@
+#pragma once
+
+// The operations of ir/scalar_op.h, by the same names.
+
+#include "hardware.cuh"
+#include "storage.cuh"
+
+QUENCH_INLINE float infinity() { return bit_cast<float>(0x7F800000U); }
+inline constexpr float log2_e = 1.4426950408889634F;
+
+/// From a storage type to the type that it computes in, and back.
+template <typename T>
+QUENCH_INLINE T widen(T x) {
+  return x;
+}
+QUENCH_INLINE float widen(bf16 x) { return bit_cast<float>(unsigned{x.bits} << 16); }
+
+template <typename T>
+QUENCH_INLINE T narrow(Wide<T> x) {
+  if constexpr (is_half<T>) {
+    return {static_cast<unsigned short>(pack_pair<T>(x, 0.0F))};
+  } else {
+    return x;
+  }
+}
+
+namespace scalar {
+
+template <typename T>
+inline constexpr bool is_float = is_same<T, float> || is_same<T, double>;
+template <typename T>
+inline constexpr bool is_signed = T(-1) < T(0);
+/// Floats as they are; integers in a type that wraps.
+template <typename T>
+using Ring = Either<is_float<T>, T, Unsigned<T>>;
+
+template <typename To, typename From>
+QUENCH_INLINE Wide<To> cast(From x) {
+  if constexpr (is_half<To>) {
+    return widen(narrow<To>(static_cast<float>(x)));
+  } else if constexpr (is_float<From> && !is_float<To> && !is_same<To, bool>) {
+    if (is_same<To, unsigned long long> && x >= From(0x1p63)) {
+      return static_cast<To>(x >= From(0x1p64) ? ~0ULL : static_cast<unsigned long long>(x));
+    }
+    const long long whole = x != x               ? 0
+                            : x >= From(0x1p63)  ? 0x7FFFFFFFFFFFFFFFLL
+                            : x <= From(-0x1p63) ? -0x7FFFFFFFFFFFFFFFLL - 1
+                                                 : static_cast<long long>(x);
+    return static_cast<To>(whole);
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+#define QUENCH_FROM_LIBRARY(name, function)               \
+  template <typename T>                                   \
+  QUENCH_INLINE T name(T x) {                             \
+    if constexpr (is_same<T, float>)                      \
+      return ::function##f(x);                            \
+    else                                                  \
+      return cast<T>(::function(static_cast<double>(x))); \
+  }
+QUENCH_FROM_LIBRARY(sqrt, sqrt)
+QUENCH_FROM_LIBRARY(exp, exp)
+QUENCH_FROM_LIBRARY(expm1, expm1)
+QUENCH_FROM_LIBRARY(log, log)
+QUENCH_FROM_LIBRARY(log1p, log1p)
+QUENCH_FROM_LIBRARY(sin, sin)
+QUENCH_FROM_LIBRARY(cos, cos)
+QUENCH_FROM_LIBRARY(tan, tan)
+QUENCH_FROM_LIBRARY(asin, asin)
+QUENCH_FROM_LIBRARY(acos, acos)
+QUENCH_FROM_LIBRARY(atan, atan)
+QUENCH_FROM_LIBRARY(sinh, sinh)
+QUENCH_FROM_LIBRARY(cosh, cosh)
+QUENCH_FROM_LIBRARY(asinh, asinh)
+QUENCH_FROM_LIBRARY(acosh, acosh)
+QUENCH_FROM_LIBRARY(atanh, atanh)
+QUENCH_FROM_LIBRARY(tanh, tanh)
+QUENCH_FROM_LIBRARY(erf, erf)
+QUENCH_FROM_LIBRARY(floor, floor)
+QUENCH_FROM_LIBRARY(ceil, ceil)
+QUENCH_FROM_LIBRARY(round, rint)
+#undef QUENCH_FROM_LIBRARY
+
+QUENCH_INLINE float exp(float x) { return approximate_exp2(x * log2_e); }
+
+// One Newton step makes these exact where the result can be, as a Floor after them needs, without
+// the branch and the call of the library's versions. It gives NaN at zeros and infinities.
+QUENCH_INLINE float sqrt(float x) {
+  const float inverse = approximate_rsqrt(x);
+  const float root = x * inverse;
+  return x == 0 || x == infinity() ? x : fmaf(fmaf(-root, root, x), 0.5F * inverse, root);
+}
+QUENCH_INLINE float div(float a, float b) {
+  const float inverse = approximate_reciprocal(b);
+  const float first = a * inverse;
+  const float refined = fmaf(fmaf(-first, b, a), inverse, first);
+  return refined != refined ? first : refined;
+}
+
+template <typename T>
+QUENCH_INLINE T sigmoid(T x) {
+  if constexpr (is_same<T, float>)
+    return approximate_reciprocal(1.0F + exp(-x));
+  else
+    return cast<T>(1.0 / (1.0 + ::exp(-static_cast<double>(x))));
+}
+
+template <typename T>
+QUENCH_INLINE T neg(T x) {
+  return static_cast<T>(-static_cast<Ring<T>>(x));
+}
+template <typename T>
+QUENCH_INLINE T abs(T x) {
+  if constexpr (is_same<T, float>)
+    return fabsf(x);
+  else if constexpr (is_same<T, double>)
+    return fabs(x);
+  else if constexpr (is_signed<T>)
+    return x < 0 ? neg(x) : x;
+  else
+    return x;
+}
+
+#define QUENCH_OPERATOR(name, sign)                                              \
+  template <typename T>                                                          \
+  QUENCH_INLINE T name(T a, T b) {                                               \
+    return static_cast<T>(static_cast<Ring<T>>(a) sign static_cast<Ring<T>>(b)); \
+  }
+QUENCH_OPERATOR(add, +)
+QUENCH_OPERATOR(sub, -)
+QUENCH_OPERATOR(mul, *)
+QUENCH_OPERATOR(bit_and, &)
+QUENCH_OPERATOR(bit_or, |)
+QUENCH_OPERATOR(bit_xor, ^)
+#undef QUENCH_OPERATOR
+
+template <typename T>
+QUENCH_INLINE T bit_not(T x) {
+  if constexpr (is_same<T, bool>)
+    return !x;
+  else
+    return static_cast<T>(~x);
+}
+
+template <typename T>
+QUENCH_INLINE T div(T a, T b) {
+  if constexpr (is_float<T>)
+    return a / b;
+  else
+    return b == 0 ? T(0) : is_signed<T> && b == T(-1) ? neg(a) : static_cast<T>(a / b);
+}
+template <typename T>
+QUENCH_INLINE T rem(T a, T b) {
+  if constexpr (is_same<T, float>)
+    return fmodf(a, b);
+  else if constexpr (is_same<T, double>)
+    return fmod(a, b);
+  else
+    return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : static_cast<T>(a % b);
+}
+
+template <typename T>
+QUENCH_INLINE T pow(T base, T exponent) {
+  if constexpr (is_same<T, float>) {
+    return powf(base, exponent);
+  } else if constexpr (is_same<T, double>) {
+    return ::pow(base, exponent);
+  } else {
+    if constexpr (is_signed<T>) {
+      if (exponent < 0 && base != 1 && base != -1) return 0;
+    }
+    T power = 1;
+    for (auto bits = static_cast<Unsigned<T>>(exponent); bits != 0; bits /= 2) {
+      if (bits % 2 != 0) power = mul(power, base);
+      base = mul(base, base);
+    }
+    return power;
+  }
+}
+
+template <typename T>
+QUENCH_INLINE T min(T a, T b) {
+  if constexpr (is_same<T, float>)
+    return min_or_nan(a, b);
+  else
+    return a < b || a != a ? a : b;
+}
+template <typename T>
+QUENCH_INLINE T max(T a, T b) {
+  if constexpr (is_same<T, float>)
+    return max_or_nan(a, b);
+  else
+    return a > b || a != a ? a : b;
+}
+
+template <typename T>
+QUENCH_INLINE T shift_left(T a, T b) {
+  const bool too_far = static_cast<Unsigned<T>>(b) >= 8 * sizeof(T);
+  return too_far ? T(0) : static_cast<T>(static_cast<Unsigned<T>>(a) << b);
+}
+template <typename T>
+QUENCH_INLINE T shift_right(T a, T b) {
+  const bool too_far = static_cast<Unsigned<T>>(b) >= 8 * sizeof(T);
+  return too_far ? T(0) : static_cast<T>(a >> b);
+}
+
+template <typename T>
+QUENCH_INLINE bool equal(T a, T b) {
+  return a == b;
+}
+template <typename T>
+QUENCH_INLINE bool less(T a, T b) {
+  return a < b;
+}
+template <typename T>
+QUENCH_INLINE bool less_equal(T a, T b) {
+  return a <= b;
+}
+template <typename T>
+QUENCH_INLINE T select(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+#define QUENCH_COMBINER(name, operation)     \
+  struct name {                              \
+    template <typename T>                    \
+    static QUENCH_INLINE T apply(T a, T b) { \
+      return operation(a, b);                \
+    }                                        \
+  };
+QUENCH_COMBINER(Sum, add)
+QUENCH_COMBINER(Product, mul)
+QUENCH_COMBINER(Min, min)
+QUENCH_COMBINER(Max, max)
+#undef QUENCH_COMBINER
+
+}  // namespace scalar

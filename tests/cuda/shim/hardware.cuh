@@ -1,0 +1,94 @@
+#pragma once
+
+// Stands in for src/cuda/kernels/hardware.cuh, and for what CUDA itself declares.
+
+#include "shim.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+#include "storage.cuh"
+
+// Declared here because <cmath> takes longer to compile than most kernels.
+extern "C" {
+#define QUENCH_UNARY(name) \
+  float name##f(float);    \
+  double name(double);
+#define QUENCH_BINARY(name)    \
+  float name##f(float, float); \
+  double name(double, double);
+// clang-format off
+QUENCH_UNARY(sqrt) QUENCH_UNARY(exp) QUENCH_UNARY(exp2) QUENCH_UNARY(expm1) QUENCH_UNARY(log)
+QUENCH_UNARY(log1p) QUENCH_UNARY(sin) QUENCH_UNARY(cos) QUENCH_UNARY(tan) QUENCH_UNARY(asin)
+QUENCH_UNARY(acos) QUENCH_UNARY(atan) QUENCH_UNARY(sinh) QUENCH_UNARY(cosh) QUENCH_UNARY(asinh)
+QUENCH_UNARY(acosh) QUENCH_UNARY(atanh) QUENCH_UNARY(tanh) QUENCH_UNARY(erf) QUENCH_UNARY(floor)
+QUENCH_UNARY(ceil) QUENCH_UNARY(rint) QUENCH_UNARY(fabs)
+QUENCH_BINARY(pow) QUENCH_BINARY(fmod) QUENCH_BINARY(fmax) QUENCH_BINARY(fmin)
+QUENCH_BINARY(copysign)
+float fmaf(float, float, float);
+// clang-format on
+#undef QUENCH_BINARY
+#undef QUENCH_UNARY
+}
+
+inline void __syncthreads(shim::Site site = shim::Site::current()) { shim::sync_block(site); }
+inline void __syncwarp(shim::Site site = shim::Site::current()) { shim::sync_group(32, site); }
+inline void cluster_sync(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
+
+inline void wait_for_inputs() { shim::wait_for_inputs(); }
+inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
+
+template <typename T>
+T* in_block(T* shared, int rank) {
+  const auto offset = reinterpret_cast<const char*>(shared) - shared_memory();
+  return reinterpret_cast<T*>(shim::shared_memory(rank) + offset);
+}
+
+inline unsigned shuffle_word(unsigned word, int lane) { return shim::exchange(word)[lane % 32]; }
+inline unsigned shuffle_word_xor(unsigned word, int mask) {
+  return shuffle_word(word, static_cast<int>(threadIdx.x % 32) ^ mask);
+}
+inline bool warp_any(bool condition) {
+  return std::memchr(shim::exchange(condition), 1, 32) != nullptr;
+}
+
+template <typename V>
+V read_global(const void* address, bool inside) {
+  return inside ? *static_cast<const V*>(address) : V{};
+}
+template <typename V>
+V read_constant(const void* address, bool inside) {
+  return read_global<V>(address, inside);
+}
+template <typename V>
+void write_global(void* address, const V& value, bool inside) {
+  if (inside) *static_cast<V*>(address) = value;
+}
+
+inline void atomic_add(float* address, float value) { *address += value; }
+template <typename T, typename Change>
+void atomic_update(T* address, Change change) {
+  *address = change(*address);
+}
+
+inline float widen(f16 x) { return bit_cast<_Float16>(x); }
+
+template <typename Half>
+unsigned pack_pair(float low, float high) {
+  const auto rounded = [](float x) -> unsigned {
+    if (is_same<Half, f16>) return bit_cast<unsigned short>(static_cast<_Float16>(x));
+    const auto bits = bit_cast<unsigned>(x);
+    return x != x ? 0x7FFFU : (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float approximate_rsqrt(float x) { return 1 / sqrtf(x); }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <source_location>
+
+/// Runs CUDA kernels on a CPU. Each thread of a cluster is a fiber, which runs until it has to
+/// wait for others, so a missing barrier reads stale data and a divergent one is reported.
+namespace shim {
+
+struct Dim3 {
+  unsigned x = 1;
+  unsigned y = 1;
+  unsigned z = 1;
+};
+
+using Site = std::source_location;
+
+/// Prints the message with the kernel, block and thread, and ends the program.
+[[noreturn]] void fault(const char* message);
+
+/// Waits for the `count` consecutive threads that this one is among: 32 for its warp, 128 for its
+/// warpgroup. They must all come from the same site.
+void sync_group(unsigned count, Site site = Site::current());
+void sync_block(Site site = Site::current());
+void sync_cluster(Site site = Site::current());
+
+/// Each thread of a group gives `bytes` bytes, and gets a pointer to those of the whole group, in
+/// order. They stay until its next exchange.
+const void* exchange_bytes(const void* mine, size_t bytes, unsigned count, Site site);
+
+template <typename T>
+const T* exchange(const T& mine, unsigned count = 32, Site site = Site::current()) {
+  return static_cast<const T*>(exchange_bytes(&mine, sizeof(T), count, site));
+}
+
+/// Lets other threads run, for a loop that polls. If all do nothing else for long, it is a fault.
+void yield();
+
+/// Until this, the first and last blocks fault on touching a buffer that is not constant.
+void wait_for_inputs();
+
+/// Of a block of this cluster. It is aligned to 1024 bytes, and starts with every bit set.
+char* shared_memory(unsigned rank);
+unsigned cluster_rank();
+/// Counts through the cluster, for emulations that keep state for each thread.
+unsigned thread_in_cluster();
+
+}  // namespace shim
+
+// NOLINTBEGIN(readability-identifier-naming): CUDA's names.
+extern shim::Dim3 threadIdx, blockIdx, blockDim, gridDim;
+// NOLINTEND(readability-identifier-naming)
