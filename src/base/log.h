@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -28,5 +29,8 @@ class Log {
  private:
   Sink sink_;
 };
+
+/// Spells out control characters, so that names from a model cannot drive a terminal.
+std::string printable(std::string_view text);
 
 }  // namespace quench

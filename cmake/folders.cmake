@@ -1,0 +1,48 @@
+# Sets `result` to the sources under `folders`, but for those that match the pattern `except`.
+function(quench_sources result folders except)
+  list(TRANSFORM folders APPEND "/*.cpp")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folders})
+  if(except)
+    list(FILTER sources EXCLUDE REGEX "${except}")
+  endif()
+  if(NOT sources)
+    set(sources ${PROJECT_BINARY_DIR}/empty.cpp)
+    file(CONFIGURE OUTPUT ${sources} CONTENT "\n")
+  endif()
+  set(${result} ${sources} PARENT_SCOPE)
+endfunction()
+
+# A folder may hold an extra.cmake, for flags or files that only its own target needs.
+function(quench_include_extra folder)
+  file(GLOB extra CONFIGURE_DEPENDS ${folder}/extra.cmake)
+  if(extra)
+    include(${extra})
+  endif()
+endfunction()
+
+# Makes the static library quench_<name> of src/<folder>.
+function(quench_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EXCEPT USES)
+  cmake_path(GET folder FILENAME name)
+  quench_sources(sources ${PROJECT_SOURCE_DIR}/src/${folder} "${arg_EXCEPT}")
+  add_library(quench_${name} STATIC ${sources})
+  target_link_libraries(quench_${name} PUBLIC ${arg_USES})
+  quench_include_extra(${PROJECT_SOURCE_DIR}/src/${folder})
+endfunction()
+
+# Gives `target` the definition of embedded_headers().
+function(quench_embed_kernels target)
+  set(folder ${PROJECT_SOURCE_DIR}/src/cuda/kernels)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake)
+  set(output ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
+  file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${folder} ${folder}/*.cuh)
+  list(TRANSFORM headers PREPEND ${folder}/ OUTPUT_VARIABLE paths)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DFOLDER=${folder} "-DHEADERS=${headers}" -DOUTPUT=${output}
+            -P ${script}
+    DEPENDS ${paths} ${script}
+    COMMENT "Embedding the CUDA kernels"
+    VERBATIM)
+  target_sources(${target} PRIVATE ${output})
+endfunction()

@@ -1,0 +1,139 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#include "base/error.h"
+
+namespace quench {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// An open file. `action` and `shown` make up its error messages.
+class File {
+ public:
+  File(const fs::path& path, int flags, std::string_view action, fs::path shown)
+      : action_(action), shown_(std::move(shown)) {
+    descriptor_ = open(path.c_str(), flags | O_CLOEXEC, 0666);
+    check(descriptor_ >= 0);
+  }
+  explicit File(const fs::path& path) : File(path, O_RDONLY, "read", path) {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
+
+  void check(bool succeeded) const {
+    if (succeeded) return;
+    const std::string reason = std::generic_category().message(errno);
+    fail("cannot {} \"{}\": {}", action_, shown_.string(), reason);
+  }
+
+  /// 0 for anything but a regular file.
+  size_t size() const {
+    struct stat status {};
+    check(fstat(descriptor_, &status) == 0);
+    return S_ISREG(status.st_mode) ? status.st_size : 0;
+  }
+
+  /// Reads fewer than `size` bytes only at the end of the file.
+  size_t read_into(void* data, size_t size) const {
+    size_t done = 0;
+    while (done < size) {
+      const ssize_t count = read(descriptor_, static_cast<char*>(data) + done, size - done);
+      if (count == 0) break;
+      check(count > 0 || errno == EINTR);
+      if (count > 0) done += count;
+    }
+    return done;
+  }
+
+  Bytes read_all() const {
+    if (const size_t known = size(); known > 0) {
+      const Bytes content = Bytes::allocate(known);
+      return content.slice(0, read_into(content.mutable_data(), known));
+    }
+    std::string content;
+    std::array<char, 1 << 16> block{};
+    while (const size_t count = read_into(block.data(), block.size())) {
+      content.append(block.data(), count);
+    }
+    return Bytes::copy_of(content);
+  }
+
+  void write_all(std::span<const std::string_view> pieces) const {
+    for (std::string_view rest : pieces) {
+      while (!rest.empty()) {
+        const ssize_t count = write(descriptor_, rest.data(), rest.size());
+        check(count >= 0 || errno == EINTR);
+        if (count > 0) rest.remove_prefix(count);
+      }
+    }
+  }
+
+ private:
+  std::string_view action_;
+  fs::path shown_;
+  int descriptor_;
+};
+
+}  // namespace
+
+Bytes map_file(const fs::path& path) {
+  const File file(path);
+  const size_t size = file.size();
+  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+  if (data == MAP_FAILED) return file.read_all();
+  return {std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }), data, size};
+}
+
+Bytes read_file(const fs::path& path) { return File(path).read_all(); }
+
+void write_file(const fs::path& path, std::span<const std::string_view> pieces, bool durable) {
+  // Renaming would replace a device, a pipe or a link, where the caller means what is behind it.
+  std::error_code missing;
+  if (fs::is_other(path, missing)) return File(path, O_WRONLY, "write", path).write_all(pieces);
+  const fs::path resolved = fs::canonical(path, missing);
+  const fs::path& target = missing ? path : resolved;
+
+  std::random_device random;
+  const fs::path temporary =
+      target.parent_path() / fmt::format(".quench-{:08x}{:08x}.tmp", random(), random());
+  const File file(temporary, O_WRONLY | O_CREAT | O_EXCL, "write", path);
+  try {
+    file.write_all(pieces);
+    if (durable) file.check(fsync(file.descriptor()) == 0);
+    file.check(rename(temporary.c_str(), target.c_str()) == 0);
+  } catch (const Error&) {
+    unlink(temporary.c_str());
+    throw;
+  }
+}
+
+void make_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (error) fail("cannot create the folder \"{}\": {}", path.string(), error.message());
+}
+
+std::string safe_file_name(std::string_view text) {
+  constexpr size_t longest = 200;
+  std::string name(text.empty() ? "_" : text.substr(0, longest));
+  for (char& c : name) {
+    const bool plain = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9');
+    if (!plain && c != '-' && c != '.') c = '_';
+  }
+  if (name.front() == '.') name.front() = '_';
+  return name;
+}
+
+}  // namespace quench

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/bytes.h"
+
+/// Every failure here is an Error that names the file and the system's reason.
+namespace quench {
+
+/// The file's content, mapped where that is possible and else read (a pipe). A mapping follows
+/// later changes to the file, so copy whatever must last.
+Bytes map_file(const std::filesystem::path& path);
+
+/// The file's content, in memory of its own.
+Bytes read_file(const std::filesystem::path& path);
+
+/// Writes the pieces one after another. A reader, even after a crash, sees the old file or the
+/// whole new one. With `durable` that holds after a power cut too.
+void write_file(const std::filesystem::path& path, std::span<const std::string_view> pieces,
+                bool durable = false);
+inline void write_file(const std::filesystem::path& path, std::string_view content) {
+  write_file(path, {&content, 1});
+}
+
+/// Creates the folder and its parents, where they are missing.
+void make_folder(const std::filesystem::path& path);
+
+/// One harmless path component, for text of any kind: all but letters, digits and "-_." become
+/// "_". Different texts may give the same name.
+std::string safe_file_name(std::string_view text);
+
+}  // namespace quench

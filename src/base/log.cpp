@@ -1,0 +1,45 @@
+#include "base/log.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+namespace quench {
+namespace {
+
+constexpr std::array<std::string_view, 4> severity_names = {"error", "warning", "info", "verbose"};
+
+Severity stderr_threshold() {
+  const char* setting = std::getenv("QUENCH_LOG");
+  if (setting == nullptr) return Severity::info;
+  const auto* name = std::find(severity_names.begin(), severity_names.end(), setting);
+  if (name == severity_names.end()) return Severity::info;
+  return static_cast<Severity>(name - severity_names.begin());
+}
+
+}  // namespace
+
+void Log::write(Severity severity, std::string_view message) const {
+  if (sink_) return sink_(severity, message);
+  if (severity > stderr_threshold()) return;
+  const std::string label = severity <= Severity::warning
+                                ? fmt::format("{}: ", severity_names[static_cast<size_t>(severity)])
+                                : "";
+  std::fputs(fmt::format("quench: {}{}\n", label, printable(message)).c_str(), stderr);
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  for (const char letter : text) {
+    const auto code = static_cast<unsigned char>(letter);
+    if ((code < 0x20 && letter != '\n' && letter != '\t') || code == 0x7f) {
+      result += fmt::format("\\x{:02x}", code);
+    } else {
+      result += letter;
+    }
+  }
+  return result;
+}
+
+}  // namespace quench
