@@ -22,11 +22,27 @@ struct Gpu {
   bool launches_early() const { return architecture >= 90 && !portable; }
 };
 
+/// A tensor as Hopper's copy engine sees it: the arguments of cuTensorMapEncodeTiled, without
+/// interleaving and with zeros outside. The swizzle is as wide as the box: 32, 64 or 128 bytes.
+struct TensorMap {
+  struct Axis {
+    Expr size;           ///< Like the grid, it may be evaluated for greater sizes.
+    int64_t stride = 1;  ///< In elements; 1 on the first axis.
+    int box = 1;
+    int step = 1;  ///< The box takes every step-th of the elements that it spans.
+  };
+  int buffer = 0;  ///< A constant or a temporary.
+  int64_t offset = 0;
+  Math math = Math::f16;   ///< tf32 is CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, which rounds.
+  std::vector<Axis> axes;  ///< Two to five, the innermost first.
+};
+
 /// One generated kernel, right for all values of the symbols in their ranges.
 ///
 /// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
 /// for each of `buffers`, and a pointer to scratch. For an input or output buffer the parameter is
-/// the address of a slot in device memory that holds the caller's pointer.
+/// the address of a slot in device memory that holds the caller's pointer. Last comes a CUtensorMap,
+/// by value, for each of `tensor_maps`.
 ///
 /// It may start before the kernels that it depends on have finished. Until it has called
 /// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots
@@ -36,6 +52,7 @@ struct Kernel {
   /// embedded headers, and names no buffer by its number, so like layers have equal sources.
   std::string source;
   std::vector<int> buffers;
+  std::vector<TensorMap> tensor_maps;
   /// Never shrinks as a symbol grows. A grid made for greater sizes works too.
   std::array<Expr, 3> grid = {1, 1, 1};
   int threads = 128;
