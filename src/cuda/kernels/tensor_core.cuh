@@ -1,0 +1,121 @@
+#pragma once
+
+// Asynchronous copies and warp-wide matrix products, from Turing on. The tests replace this file.
+
+#include "hardware.cuh"
+
+/// The type of a product whose operands are floats in memory and have 10 bits of fraction.
+struct tf32 {};
+
+/// Shared memory is addressed with 32 bits here.
+QUENCH_INLINE unsigned shared_address(const void* shared) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(shared));
+}
+
+template <typename T>
+QUENCH_INLINE T* shared_pointer(unsigned address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Copies from global to shared memory. Turing makes them at once.
+
+/// Starts a copy of 4, 8 or 16 aligned bytes, or of zeros unless `inside`. If `reused`, other
+/// copies of this block will read the same bytes, so they stay in the L1 cache.
+template <int bytes = 16, bool reused = false>
+QUENCH_INLINE void copy_async(unsigned to, const void* from, bool inside = true) {
+#if __CUDA_ARCH__ >= 800
+  const int size = inside ? bytes : 0;
+  if constexpr (bytes == 16 && !reused) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(size),
+                 "n"(bytes)
+                 : "memory");
+  }
+#else
+  using Words = Vector<unsigned, bytes / 4>;
+  *shared_pointer<Words>(to) = read_global<Words>(from, inside);
+#endif
+}
+
+/// Closes a group of this thread's copies, which may be empty.
+QUENCH_INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+/// Waits for all of this thread's groups but the latest `pending`.
+template <int pending>
+QUENCH_INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+#endif
+}
+
+// Fragments. All 32 threads take part. Below, g is lane / 4 and q is lane % 4.
+
+/// Reads four matrices of 8 rows of 16 bytes. Lane 8 i + r gives the address of row r of matrix i.
+/// Word i of a thread is word q of row g of matrix i; or if `transposed`, its halves are
+/// element g of rows 2 q and 2 q + 1.
+template <bool transposed = false>
+QUENCH_INLINE void load_matrices(unsigned (&words)[4], unsigned row) {
+  if constexpr (transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+/// The nearest TF32 number. Tensor cores would drop the extra bits, and that error has a bias
+/// which grows from layer to layer. From Ampere on.
+QUENCH_INLINE unsigned round_to_tf32(float x) {
+  unsigned rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(x));
+#endif
+  return rounded;
+}
+
+/// sums[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone.
+///
+///   a:     word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g + 8
+///   b0/b1: words q and q + 4 of row g
+///   sums:  columns 2 q and 2 q + 1 of row g, then of row g + 8
+template <typename Type>
+QUENCH_INLINE void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+                                      unsigned b1) {
+#if __CUDA_ARCH__ >= 800
+#define QUENCH_MMA(shape, type)                                              \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<Type, f16>) {
+    QUENCH_MMA("m16n8k16", "f16");
+  } else if constexpr (is_same<Type, bf16>) {
+    QUENCH_MMA("m16n8k16", "bf16");
+  } else {
+    QUENCH_MMA("m16n8k8", "tf32");
+  }
+#undef QUENCH_MMA
+#else
+  static_assert(is_same<Type, f16>);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+  }
+#endif
+}
