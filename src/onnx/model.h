@@ -113,7 +113,8 @@ struct Model {
 
 /// Maps the file and its external data; the weights point into the mappings.
 Model read_model(const std::filesystem::path& path);
-/// The weights point into `bytes`. External data is looked for in `folder`, and refused without one.
+/// The weights point into `bytes`. External data is looked for in `folder`, and refused without
+/// one.
 Model read_model(const Bytes& bytes, const std::optional<std::filesystem::path>& folder);
 
 /// Visits every initializer and tensor attribute, in subgraphs and functions too.
