@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <vector>
 
 namespace quench {
 
@@ -38,5 +39,13 @@ enum class DType : std::uint8_t {
 
 /// How float32 tensors are stored and multiplied. Other arithmetic is always float32.
 enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8 };
+
+enum class Severity : std::uint8_t { error, warning, info, verbose };
+
+/// The size of each axis of a tensor.
+using Dims = std::vector<int64_t>;
+
+/// A CUstream on a GPU, where null is the legacy default stream. Ignored on the CPU.
+using Stream = void*;
 
 }  // namespace quench

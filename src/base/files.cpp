@@ -17,6 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view unfinished_extension = ".quench-part";
+
 /// An open file. `action` and `shown` make up its error messages.
 class File {
  public:
@@ -106,8 +108,8 @@ void write_file(const fs::path& path, std::span<const std::string_view> pieces, 
   const fs::path& target = missing ? path : resolved;
 
   std::random_device random;
-  const fs::path temporary =
-      target.parent_path() / fmt::format(".quench-{:08x}{:08x}.tmp", random(), random());
+  const fs::path temporary = target.parent_path() / fmt::format(".{:08x}{:08x}{}", random(),
+                                                                random(), unfinished_extension);
   const File file(temporary, O_WRONLY | O_CREAT | O_EXCL, "write", path);
   try {
     file.write_all(pieces);
@@ -118,6 +120,8 @@ void write_file(const fs::path& path, std::span<const std::string_view> pieces, 
     throw;
   }
 }
+
+bool is_unfinished_write(const fs::path& path) { return path.extension() == unfinished_extension; }
 
 void make_folder(const fs::path& path) {
   std::error_code error;

@@ -25,6 +25,9 @@ inline void write_file(const std::filesystem::path& path, std::string_view conte
   write_file(path, {&content, 1});
 }
 
+/// Whether this is the temporary file of a write_file that is under way, or was killed.
+bool is_unfinished_write(const std::filesystem::path& path);
+
 /// Creates the folder and its parents, where they are missing.
 void make_folder(const std::filesystem::path& path);
 

@@ -1,16 +1,14 @@
 #pragma once
 
 #include <fmt/core.h>
+#include <quench/types.h>
 
-#include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
 
 namespace quench {
-
-enum class Severity : std::uint8_t { error, warning, info, verbose };
 
 /// Where one engine's messages go. Without a sink they go to stderr, filtered by QUENCH_LOG.
 class Log {

@@ -9,8 +9,6 @@
 
 namespace quench {
 
-using Dims = std::vector<int64_t>;
-
 /// Throws Error if a size is negative or the product overflows.
 int64_t element_count(const Dims& dims);
 

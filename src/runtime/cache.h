@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <map>
 #include <mutex>
@@ -20,21 +21,28 @@ class Cache {
   using Key = std::pair<Kind, Digest>;
   using Entries = std::map<Key, Bytes>;
 
-  /// An empty path means no folder.
-  explicit Cache(std::filesystem::path folder = {}, Log log = {});
+  /// An empty path means no folder. Beyond `folder_limit` bytes, the longest unused files go.
+  explicit Cache(std::filesystem::path folder = {}, Log log = {},
+                 size_t folder_limit = size_t{1} << 30U);
 
   std::optional<Bytes> find(Kind kind, const Digest& key);
   /// With `keep` false the entry goes to the folder alone: for kernels that may lose in tuning.
   void store(Kind kind, const Digest& key, Bytes value, bool keep = true);
-  /// Adds entries from a plan or a timing cache to memory.
+  /// Adds entries from a plan or a timing cache to memory. Those already there win.
   void preload(const Entries& entries);
   /// What is in memory, and so goes into a plan: all that was preloaded or stored to keep.
   /// An entry found in the folder joins it only when it is stored again.
   Entries entries() const;
 
  private:
+  std::optional<Bytes> find_in_folder(const Key& key) const;
+  void store_in_folder(const Key& key, const Bytes& value);
+
   std::filesystem::path folder_;
   Log log_;
+  size_t folder_limit_;
+  std::atomic<size_t> written_since_trim_;
+  std::atomic<bool> writable_ = true;
   mutable std::mutex mutex_;
   Entries entries_;
 };

@@ -15,9 +15,6 @@
 /// The interface of a back end.
 namespace quench {
 
-/// A CUstream on a GPU, where null is the legacy default stream. Ignored on the CPU.
-using Stream = void*;
-
 /// One run. The symbols meet the schedule's requirements and lie in their ranges. The pointers
 /// are the device's, 16-byte aligned, and no output overlaps anything else.
 struct Call {
@@ -71,6 +68,15 @@ struct CompileOptions {
   std::function<void(std::string_view name, std::string_view text)> dump;
 };
 
+/// A point in a stream's work. It stays valid when that stream is destroyed.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record(Stream stream) = 0;
+  /// Later work on `stream` waits for the last recorded point. The host does not.
+  virtual void hold_back(Stream stream) = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -89,6 +95,8 @@ class Device {
   virtual void synchronize(Stream stream) = 0;
   /// A stream of its own, not ordered with the default stream.
   virtual std::shared_ptr<void> create_stream() = 0;
+  /// Null on a device whose work is done when the call returns.
+  virtual std::unique_ptr<Event> create_event() { return nullptr; }
   virtual bool is_capturing(Stream stream) = 0;
   /// The device's time, in milliseconds, for what `enqueue` puts on the stream. Waits for it.
   virtual double time(Stream stream, const std::function<void()>& enqueue) = 0;
