@@ -1,0 +1,1 @@
+"""Benchmarks of Quench beside PyTorch. Run `python -m bench --help`."""

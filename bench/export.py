@@ -1,0 +1,39 @@
+"""Writes a workload as an ONNX file, with either of PyTorch's exporters."""
+
+import warnings
+from pathlib import Path
+
+import torch
+
+from bench.workload import Workload
+
+EXPORTERS = ("torchscript", "dynamo")
+_OLDEST_DYNAMO_OPSET = 18
+
+
+def export(
+    workload: Workload, path: Path, exporter: str = "torchscript", opset: int | None = None
+) -> None:
+    # Tracing runs the model, so the sizes are small. Sizes of 1, or equal ones, would be taken
+    # for facts about the model.
+    sizes = {axis: max(span.min, 2) + i for i, (axis, span) in enumerate(workload.ranges.items())}
+    dynamic = {
+        entry.name: {i: axis for i, axis in enumerate(entry.axes) if isinstance(axis, str)}
+        for entry in workload.inputs
+    }
+    dynamo = exporter == "dynamo"
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            workload.module(),
+            tuple(workload.feeds(sizes).values()),
+            path,
+            input_names=list(dynamic),
+            output_names=list(workload.outputs),
+            opset_version=opset or max(workload.opset, _OLDEST_DYNAMO_OPSET if dynamo else 0),
+            dynamo=dynamo,
+            dynamic_axes=None if dynamo else dynamic,
+            dynamic_shapes=tuple(dynamic.values()) if dynamo else None,
+            external_data=False,
+            verbose=False,
+        )
