@@ -44,6 +44,7 @@ class Expr {
 
   bool is_constant() const { return !polynomial_; }
   int64_t constant() const { return constant_; }  ///< The constant term.
+  Expr with_constant(int64_t constant) const;
   std::span<const Term> terms() const;
   const Atom* as_atom() const;  ///< Null unless the expression is exactly one atom.
 
