@@ -29,6 +29,9 @@ std::optional<Tensor> known_tensor(Value value);
 /// The one value that every element has, if the node is a constant or a view of one.
 std::optional<Scalar> known_uniform(Value value);
 
+/// Whether the elements may change along each axis, rather than being broadcast.
+std::vector<bool> varying_axes(Value value);
+
 // Pointwise
 
 /// An operand: a value, or a number that takes the type of the other operands.
@@ -74,6 +77,8 @@ Value unsqueeze(Value x, int axis);
 Value slice(Value x, int axis, const Expr& start, const Expr& count, int64_t step = 1);
 /// Negative amounts crop.
 Value pad(Value x, const Shape& before, const Shape& after, Scalar fill = 0.0);
+/// The first element along each axis that is not kept.
+Value narrow(Value x, const std::vector<bool>& kept_axes);
 Shape broadcast_shapes(Graph& graph, const Shape& a, const Shape& b);
 Value broadcast_to(Value x, const Shape& shape);
 
@@ -108,6 +113,9 @@ Value conv(Value x, Value w, const Window& window, int64_t groups);
 /// Channels-last, with w[c, window.., o / groups]. The pads crop the full result; a negative one
 /// extends it with zeros.
 Value conv_transpose(Value x, Value w, const Window& window, int64_t groups);
+/// A convolution whose result's shape is given, and the same as a view, a product and a sum.
+Value conv(Value x, Value w, const op::Conv& conv, const Shape& shape);
+Value conv_as_reduction(Value x, Value w, const op::Conv& conv, const Shape& shape);
 Value attention(Value q, Value k, Value v, Value scale, Value bias);
 
 /// The same operation on other operands, of the same shapes and types as before.

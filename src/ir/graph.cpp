@@ -73,7 +73,8 @@ Expr Graph::add_symbol(Range range, int64_t hint) {
 }
 
 Value Graph::add_input(std::string name, DType dtype, Shape shape) {
-  const Value value = intern(op::Input{static_cast<int>(inputs.size())}, dtype, std::move(shape), {});
+  const Value value =
+      intern(op::Input{static_cast<int>(inputs.size())}, dtype, std::move(shape), {});
   inputs.push_back({std::move(name), value});
   return value;
 }
@@ -111,12 +112,14 @@ bool Graph::assume_equal(const Expr& a, const Expr& b) {
 bool Graph::assume_at_least(const Expr& a, const Expr& b) {
   if (min(a, b) == b) return true;
   if (!may_assume || a.hint() < b.hint()) return false;
-  record({Requirement::Kind::nonnegative, a - b, true, "a size was taken to be within a bound", {}});
+  record(
+      {Requirement::Kind::nonnegative, a - b, true, "a size was taken to be within a bound", {}});
   return true;
 }
 
 Value Graph::intern(Op op, DType dtype, Shape shape, std::vector<Value> operands) {
-  Node node{std::move(op), dtype, std::move(shape), std::move(operands), this, node_count(), origin};
+  Node node{std::move(op), dtype, std::move(shape), std::move(operands), this,
+            node_count(),  origin};
   const uint64_t hash = hash_of(node);
   const auto [first, last] = twins_.equal_range(hash);
   for (auto twin = first; twin != last; ++twin) {

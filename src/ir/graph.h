@@ -147,7 +147,7 @@ struct Node {
   Graph* graph = nullptr;
   int id = 0;  ///< Greater than that of every operand.
   OriginPtr origin;
-  bool reads_inputs = false;  ///< Depends on the elements of an input.
+  bool reads_inputs = false;   ///< Depends on the elements of an input.
   bool reads_symbols = false;  ///< Its shape or elements depend on a symbol.
 
   int rank() const { return static_cast<int>(shape.size()); }

@@ -92,8 +92,8 @@ bool atom_before(const AtomPtr& a, const AtomPtr& b) {
 }
 
 bool same_atom(const AtomPtr& a, const AtomPtr& b) {
-  return a == b ||
-         (a->hash == b->hash && a->kind == b->kind && a->id == b->id && a->a == b->a && a->b == b->b);
+  return a == b || (a->hash == b->hash && a->kind == b->kind && a->id == b->id && a->a == b->a &&
+                    a->b == b->b);
 }
 
 Expr make_atom(Atom::Kind kind, int id, const Expr& a, const Expr& b, Range range) {
