@@ -51,9 +51,8 @@ Value gather(Value data, const Shape& shape, Index index, const std::vector<Valu
     loaded_extents.push_back(extents[j]);
   }
   index = substitute(index, variables);
-  if (product(shape).range().min > 0) {
-    data->graph->require_at_least(product(extents), 1, "a gather needs an element to take");
-  }
+  data->graph->require_at_least(product(extents), min(product(shape), 1),
+                                "a gather needs an element to take");
   if (loaded_extents.empty()) return reindex(data, shape, std::move(index));
 
   if (const auto* view = data->as<op::Reindex>(); view != nullptr && view->guard.empty()) {

@@ -47,7 +47,8 @@ struct Operand {
 };
 
 /// Operands other than a condition must agree in type.
-Value apply(ScalarOp op, const std::vector<Operand>& operands);
+/// They are taken by value, or argument-dependent lookup would prefer std::apply.
+Value apply(ScalarOp op, std::vector<Operand> operands);
 Value cast(Value x, DType dtype);
 inline Value apply(ScalarOp op, Value x) { return apply(op, std::vector<Operand>{x}); }
 inline Value add(Operand a, Operand b) { return apply(ScalarOp::add, {a, b}); }

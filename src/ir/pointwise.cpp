@@ -116,7 +116,7 @@ std::vector<bool> varying_axes(Value value) {
   return varies;
 }
 
-Value apply(ScalarOp op, const std::vector<Operand>& operands) {
+Value apply(ScalarOp op, std::vector<Operand> operands) {
   ensure(std::ssize(operands) == operand_count(op), "an operation gets all its operands");
   const size_t first_data = op == ScalarOp::select ? 1 : 0;
   Graph* graph = nullptr;

@@ -120,6 +120,6 @@ std::string to_string(const Expr& a);
 template <>
 struct fmt::formatter<quench::Expr> : fmt::formatter<fmt::string_view> {
   auto format(const quench::Expr& a, format_context& context) const {
-    return fmt::formatter<fmt::string_view>::format(quench::to_string(a), context);
+    return fmt::format_to(context.out(), "{}", quench::to_string(a));
   }
 };

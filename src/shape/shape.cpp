@@ -1,6 +1,9 @@
 #include "shape/shape.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
 
 namespace quench {
 namespace {
@@ -34,6 +37,25 @@ Index coarse_index(const Digits& digits, size_t rank) {
     coordinate = coordinate * digits.sizes[i] + variables[i];
   }
   return index;
+}
+
+/// How far the address moves, typically, for each step of each variable. One that it does not use
+/// takes the figure of its outer neighbour, and so stays beside it.
+std::vector<double> typical_strides(const Shape& sizes, const Expr& address) {
+  std::vector<double> strides;
+  for (size_t digit = 0; digit < sizes.size(); ++digit) {
+    const auto stride_to = [&](int64_t steps) {
+      Dims point(sizes.size());
+      point[digit] = steps;
+      return std::abs(static_cast<double>(address.hint(point) - address.hint())) /
+             static_cast<double>(steps);
+    };
+    const double stride =
+        std::max(stride_to(1), stride_to(std::max<int64_t>(sizes[digit].hint() - 1, 1)));
+    const double outer = digit == 0 ? std::numeric_limits<double>::infinity() : strides.back();
+    strides.push_back(stride > 0 ? stride : outer);
+  }
+  return strides;
 }
 
 }  // namespace
@@ -139,6 +161,37 @@ Digits split_into_digits(const Shape& shape, const std::vector<Expr>& addresses)
     }
   }
   return digits;
+}
+
+Traversal memory_order(const Shape& shape, const Expr& address) {
+  const Digits digits = split_into_digits(shape, {address});
+  const std::vector<double> strides =
+      typical_strides(digits.sizes, substitute(address, digits.index));
+  std::vector<size_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](size_t a, size_t b) { return strides[a] > strides[b]; });
+
+  Traversal traversal{{}, Index(shape.size()), {}};
+  const Index coarse = variables_over(shape);
+  for (size_t next = 0; next < order.size();) {
+    // Digits of one axis that are still neighbours join again.
+    const int axis = digits.axis[order[next]];
+    const size_t first = order[next];
+    size_t end = first;
+    for (; next < order.size() && order[next] == end && digits.axis[end] == axis; ++next) ++end;
+    const Expr size = product(std::span(digits.sizes).subspan(first, end - first));
+    Expr weight = 1;
+    for (; end < order.size() && digits.axis[end] == axis; ++end) {
+      weight = weight * digits.sizes[end];
+    }
+    const Expr variable = Expr::variable(static_cast<int>(traversal.sizes.size()), size);
+    const bool outermost = first == 0 || digits.axis[first - 1] != axis;
+    const Expr above = floor_div(coarse[axis], weight);
+    traversal.sizes.push_back(size);
+    traversal.index[axis] = traversal.index[axis] + variable * weight;
+    traversal.inverse.push_back(outermost ? above : mod(above, size));
+  }
+  return traversal;
 }
 
 }  // namespace quench

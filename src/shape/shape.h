@@ -46,4 +46,15 @@ struct Digits {
 /// so that as many addresses as can be are linear in the digits.
 Digits split_into_digits(const Shape& shape, const std::vector<Expr>& addresses);
 
+/// The elements of a shape, visited in another order.
+struct Traversal {
+  Shape sizes;
+  Index index;    ///< Into the shape, over variables_over(sizes).
+  Index inverse;  ///< Into `sizes`, over variables_over(shape).
+};
+
+/// The order in which `address` moves through memory most nearly forwards. Axes are cut into
+/// digits only where those must change places.
+Traversal memory_order(const Shape& shape, const Expr& address);
+
 }  // namespace quench
