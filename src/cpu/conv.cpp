@@ -1,0 +1,170 @@
+#include <algorithm>
+
+#include "cpu/loops.h"
+#include "cpu/product.h"
+#include "cpu/tasks.h"
+
+namespace quench::cpu {
+namespace {
+
+/// What is fixed about a convolution's window.
+struct Window {
+  Dims sizes;
+  Dims strides;
+  Dims dilations;
+  int64_t channels = 0;  ///< Of one tap in one problem.
+  /// The taps along the last axis that make one segment: all of them where they are adjacent.
+  int64_t joined = 1;
+
+  size_t rank() const { return sizes.size(); }
+  int64_t segments() const { return element_count(sizes) / joined; }
+};
+
+/// Finds the input under the window of each output position, at the sizes of one run.
+class Patches {
+ public:
+  Patches(const Window& window, const Strided& x, const Shape& pads, const Shape& result,
+          const Frame& frame)
+      : window_(window),
+        x_(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
+           x.offset.evaluate(frame.symbols)),
+        sizes_(evaluate(x.shape, frame.symbols)),
+        strides_(evaluate(x.strides, frame.symbols)),
+        pads_(evaluate(pads, frame.symbols)),
+        positions_(evaluate(result, frame.symbols)) {
+    positions_.pop_back();
+    Odometer tap(window.sizes, 0);
+    for (int64_t segment = 0; segment < window.segments(); ++segment) {
+      int64_t offset = 0;
+      for (size_t axis = 0; axis < window.rank(); ++axis) {
+        shifts_.push_back(tap[axis] * window.dilations[axis]);
+        offset += shifts_.back() * strides_[axis + 1];
+      }
+      offsets_.push_back(offset);
+      for (int64_t i = 0; i < window.joined; ++i) tap.advance();
+    }
+  }
+
+  int64_t count() const { return element_count(positions_); }
+
+  void locate(int64_t group, int64_t first, int64_t count, const float** starts,
+              Scratch& scratch) const {
+    const float* zeros = padding(scratch);
+    Odometer position(positions_, first);
+    for (int64_t row = 0; row < count; ++row, position.advance(), starts += offsets_.size()) {
+      int64_t origin = position[0] * strides_[0] + group * window_.channels;
+      bool inside = true;
+      PerAxis corner;
+      for (size_t axis = 0; axis < window_.rank(); ++axis) {
+        corner[axis] = position[axis + 1] * window_.strides[axis] - pads_[axis];
+        origin += corner[axis] * strides_[axis + 1];
+        const int64_t reach = (window_.sizes[axis] - 1) * window_.dilations[axis];
+        inside = inside && corner[axis] >= 0 && corner[axis] + reach < sizes_[axis + 1];
+      }
+      for (size_t segment = 0; segment < offsets_.size(); ++segment) {
+        starts[segment] = inside ? x_ + origin + offsets_[segment]
+                                 : at_border(corner, origin, segment, zeros, scratch);
+      }
+    }
+  }
+
+ private:
+  float* padding(Scratch& scratch) const {
+    auto* zeros = scratch.take<float>(window_.joined * window_.channels);
+    std::fill_n(zeros, window_.joined * window_.channels, 0.0F);
+    return zeros;
+  }
+
+  /// A segment that is partly outside the input is copied into padding.
+  const float* at_border(const PerAxis& corner, int64_t origin, size_t segment, const float* zeros,
+                         Scratch& scratch) const {
+    const size_t last = window_.rank() - 1;
+    const int64_t* shifts = &shifts_[segment * window_.rank()];
+    for (size_t axis = 0; axis < last; ++axis) {
+      const int64_t coordinate = corner[axis] + shifts[axis];
+      if (coordinate < 0 || coordinate >= sizes_[axis + 1]) return zeros;
+    }
+    const int64_t coordinate = corner[last] + shifts[last];
+    const int64_t begin = std::max<int64_t>(-coordinate, 0);
+    const int64_t end = std::min(sizes_[last + 1] - coordinate, window_.joined);
+    if (begin >= end) return zeros;
+    const float* inside = x_ + (origin + offsets_[segment] + begin * window_.channels);
+    if (end - begin == window_.joined) return inside;
+    float* copy = padding(scratch);
+    std::copy_n(inside, (end - begin) * window_.channels, copy + begin * window_.channels);
+    return copy;
+  }
+
+  const Window& window_;
+  const float* x_;
+  Dims sizes_;
+  Dims strides_;
+  Dims pads_;
+  Dims positions_;
+  Dims offsets_;  ///< Of each segment from the window's corner,
+  Dims shifts_;   ///< and the same along each axis.
+};
+
+class Conv : public Step {
+ public:
+  Conv(StepList& steps, const ConvTask& task, const Body& body)
+      : x_(as_float_rows(steps, task.x)),
+        pads_(task.conv.pads),
+        result_(task.result),
+        body_(lower(nest_of(body), steps.buffers())) {
+    const Dims w = static_dims(task.w.shape).value();
+    const int64_t groups = task.conv.groups;
+    depthwise_ = groups > 1 && groups == w.front() && w.back() == 1;
+    problems_ = depthwise_ ? 1 : groups;
+    columns_ = w.front() / problems_;
+    window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations,
+               depthwise_ ? groups : w.back()};
+    // Joining pays where taps are short. Long ones are not worth a copy at each border.
+    constexpr int64_t long_tap = 64;
+    if (groups == 1 && w.back() < long_tap && window_.dilations.back() == 1 &&
+        x_.strides[window_.rank()] == w.back()) {
+      window_.joined = window_.sizes.back();
+    }
+
+    const int64_t depth = element_count(window_.sizes) * w.back();
+    const Strided matrices{
+        task.w.buffer, task.w.offset, {problems_, columns_, depth}, {columns_ * depth, depth, 1}};
+    panels_ = pack_panels(steps, matrices, depthwise_ ? columns_ : simd().panel_width);
+  }
+
+  void run(const Frame& frame) const override {
+    const Patches patches(window_, x_, pads_, result_, frame);
+    run_product({.problems = problems_,
+                 .rows = patches.count(),
+                 .columns = columns_,
+                 .segments = window_.segments(),
+                 .length = depthwise_ ? 1 : window_.joined * window_.channels,
+                 .side_by_side = true,
+                 .depthwise = depthwise_,
+                 .b = reinterpret_cast<const float*>(frame.buffers[panels_]),
+                 .locate = std::bind_front(&Patches::locate, &patches)},
+                body_, frame);
+  }
+
+  std::vector<int> buffers() const override { return body_.buffers({x_.buffer, panels_}); }
+  std::string_view tactic() const override { return depthwise_ ? "depthwise" : "indirect gemm"; }
+
+ private:
+  Strided x_;
+  Shape pads_;
+  Shape result_;
+  TileProgram body_;
+  Window window_;
+  bool depthwise_ = false;
+  int64_t problems_ = 1;
+  int64_t columns_ = 0;
+  int panels_ = 0;
+};
+
+}  // namespace
+
+void add_task(StepList& steps, const ConvTask& task, const Body& body) {
+  steps.add(std::make_unique<Conv>(steps, task, body));
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+
+#include "cpu/step_list.h"
+#include "cpu/tile_runner.h"
+
+/// The blocked product that serves MatMul and Conv. They differ in where its rows lie.
+namespace quench::cpu {
+
+/// The operand as f32 with its last axis adjacent: itself, or a dense copy.
+Strided as_float_rows(StepList& steps, const Strided& operand);
+
+/// Lays b[problems.., n, k] out as [problems.., panels, k, panel_width], padded with zeros.
+int pack_panels(StepList& steps, const Strided& b, int64_t panel_width);
+
+/// Independent problems, each a [rows, segments x length] matrix times packed panels.
+struct Product {
+  int64_t problems = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t segments = 1;
+  int64_t length = 0;
+  /// Whether the problems' results lie side by side, rather than one below the other.
+  bool side_by_side = false;
+  /// Whether `b` is [segments, columns], and each column of the result needs that column alone.
+  bool depthwise = false;
+  const float* b = nullptr;
+  /// Fills `starts` with where each segment of `count` rows lies.
+  std::function<void(int64_t problem, int64_t first_row, int64_t count, const float** starts,
+                     Scratch& scratch)>
+      locate;
+};
+
+/// Multiplies, and applies the body to each block of the result while that is in cache.
+void run_product(const Product& product, const TileProgram& body, const Frame& frame);
+
+/// Counts through the indices of a shape in row-major order.
+class Odometer {
+ public:
+  Odometer(std::span<const int64_t> sizes, int64_t position) : sizes_(sizes) {
+    for (size_t axis = sizes.size(); axis-- > 0; position /= sizes[axis]) {
+      index_[axis] = position % sizes[axis];
+    }
+  }
+  int64_t operator[](size_t axis) const { return index_[axis]; }
+  void advance() {
+    for (size_t axis = sizes_.size(); axis-- > 0 && ++index_[axis] == sizes_[axis];)
+      index_[axis] = 0;
+  }
+
+ private:
+  std::span<const int64_t> sizes_;
+  PerAxis index_;
+};
+
+}  // namespace quench::cpu

@@ -1,0 +1,196 @@
+#include "cpu/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <set>
+#include <utility>
+
+#include "cpu/loops.h"
+#include "cpu/tasks.h"
+#include "schedule/arena.h"
+
+namespace quench::cpu {
+namespace {
+
+/// Rounds a size that varies up by at most a quarter, so that one plan serves many shapes.
+size_t with_headroom(size_t bytes) {
+  const size_t step = std::max<size_t>(std::bit_floor(bytes) / 4, 1);
+  return (bytes + step - 1) / step * step;
+}
+
+void add_task(StepList& steps, std::monostate /*none*/, const Body& body) {
+  steps.add(make_loops(nest_of(body), steps.buffers()));
+}
+
+class CpuProgram : public Program {
+ public:
+  CpuProgram(Schedule schedule, const CompileOptions& options, WeightStore& store) {
+    StepList list(std::move(schedule.buffers), store);
+    for (Region& region : schedule.regions) {
+      if (options.progress) {
+        options.progress("compiling", static_cast<int>(regions_.size()),
+                         static_cast<int>(schedule.regions.size()));
+      }
+      const size_t before = list.size();
+      std::visit([&](const auto& task) { add_task(list, task, region.body); }, region.task);
+      regions_.push_back({.kind = std::move(region.kind),
+                          .kernels = static_cast<int>(list.size() - before),
+                          .origins = std::move(region.origins)});
+    }
+    parts_ = std::move(list).finish();
+    size_t steps = 0;
+    for (StepInfo& region : regions_) {
+      steps += region.kernels;
+      region.tactic = parts_.steps[steps - 1]->tactic();
+    }
+    find_lifetimes();
+  }
+
+  std::unique_ptr<Executor> create_executor() const override;
+
+  std::vector<StepInfo> steps(std::span<const int64_t> /*symbols*/) const override {
+    return regions_;
+  }
+
+  size_t weight_bytes() const override {
+    size_t bytes = 0;
+    for (const Weight& weight : std::set(parts_.weights.begin(), parts_.weights.end())) {
+      if (weight) bytes += weight->size();
+    }
+    return bytes;
+  }
+
+  size_t arena_bytes(std::span<const int64_t> symbols) const override {
+    std::vector<Allocation> allocations = lifetimes_;
+    enlarge(allocations, symbols);
+    return plan_arena(allocations).bytes;
+  }
+
+ private:
+  friend class CpuExecutor;
+
+  void find_lifetimes() {
+    lifetimes_.resize(parts_.buffers.size());
+    for (size_t step = 0; step < parts_.steps.size(); ++step) {
+      for (const int buffer : parts_.steps[step]->buffers()) {
+        std::vector<int>& steps = lifetimes_[buffer].steps;
+        if (steps.empty() || steps.back() != step) steps.push_back(static_cast<int>(step));
+      }
+    }
+  }
+
+  /// Makes room for each temporary buffer at these sizes. Returns whether any needed more.
+  bool enlarge(std::vector<Allocation>& allocations, std::span<const int64_t> symbols) const {
+    bool grew = false;
+    for (size_t i = 0; i < allocations.size(); ++i) {
+      const Buffer& buffer = parts_.buffers[i];
+      if (buffer.kind != Buffer::Kind::temporary) continue;
+      const size_t bytes = byte_size(buffer.dtype, buffer.size.evaluate(symbols));
+      if (bytes <= allocations[i].bytes) continue;
+      allocations[i].bytes = buffer.size.is_constant() ? bytes : with_headroom(bytes);
+      grew = true;
+    }
+    return grew;
+  }
+
+  StepList::Result parts_;
+  std::vector<StepInfo> regions_;
+  std::vector<Allocation> lifetimes_;  ///< Of each buffer, without a size.
+};
+
+class CpuExecutor : public Executor {
+ public:
+  explicit CpuExecutor(const CpuProgram& program)
+      : program_(program),
+        allocations_(program.lifetimes_),
+        offsets_(allocations_.size()),
+        memory_(allocations_.size()),
+        scratch_(thread_count()) {}
+
+  void run(const Call& call) override {
+    const Frame frame = prepare(call);
+    for (const StepPtr& step : program_.parts_.steps) step->run(frame);
+  }
+
+  std::vector<double> time_steps(const Call& call) override {
+    const Frame frame = prepare(call);
+    auto step = program_.parts_.steps.begin();
+    std::vector<double> times;
+    for (const StepInfo& region : program_.regions_) {
+      times.push_back(milliseconds([&] {
+        for (int i = 0; i < region.kernels; ++i) (*step++)->run(frame);
+      }));
+    }
+    return times;
+  }
+
+  size_t memory_bytes() const override {
+    size_t bytes = arena_.size();
+    for (const Scratch& scratch : scratch_) bytes += scratch.size();
+    return bytes;
+  }
+
+ private:
+  Frame prepare(const Call& call) {
+    if (program_.enlarge(allocations_, call.symbols)) replan();
+    for (size_t i = 0; i < memory_.size(); ++i) memory_[i] = address_of(i, call);
+    return {call.symbols, memory_, scratch_};
+  }
+
+  void replan() {
+    // If memory runs out, the next run starts again from nothing.
+    std::vector<Allocation> wanted = std::exchange(allocations_, program_.lifetimes_);
+    ArenaPlan plan = plan_arena(wanted);
+    if (plan.bytes > arena_.size()) {
+      arena_ = {};
+      arena_ = Bytes::allocate(plan.bytes);
+    }
+    offsets_ = std::move(plan.offsets);
+    allocations_ = std::move(wanted);
+  }
+
+  std::byte* address_of(size_t buffer, const Call& call) const {
+    const Buffer& described = program_.parts_.buffers[buffer];
+    switch (described.kind) {
+      case Buffer::Kind::input:
+        return static_cast<std::byte*>(const_cast<void*>(call.inputs[described.position]));
+      case Buffer::Kind::output:
+        return static_cast<std::byte*>(call.outputs[described.position]);
+      case Buffer::Kind::constant: {
+        const Weight& weight = program_.parts_.weights[buffer];
+        return weight ? weight->mutable_data() : nullptr;
+      }
+      case Buffer::Kind::temporary:
+        break;
+    }
+    return arena_.empty() ? nullptr : arena_.mutable_data() + offsets_[buffer];
+  }
+
+  const CpuProgram& program_;
+  std::vector<Allocation> allocations_;  ///< What the arena is planned for.
+  std::vector<size_t> offsets_;
+  Bytes arena_;
+  std::vector<std::byte*> memory_;
+  std::vector<Scratch> scratch_;
+};
+
+std::unique_ptr<Executor> CpuProgram::create_executor() const {
+  return std::make_unique<CpuExecutor>(*this);
+}
+
+}  // namespace
+
+std::unique_ptr<Program> compile_program(Schedule schedule, const CompileOptions& options,
+                                         WeightStore& store) {
+  return std::make_unique<CpuProgram>(std::move(schedule), options, store);
+}
+
+double milliseconds(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "ir/scalar_op.h"
+
+/// The inner loops that are compiled once for each instruction set.
+namespace quench::cpu {
+
+/// No vector is wider. Kernels may read and write this far past the end of an array of lanes.
+inline constexpr int64_t widest_vector = 16;
+
+/// An operand of an operation on many lanes: an array, or one value that serves them all.
+struct Lanes {
+  const void* data = nullptr;
+  bool uniform = false;
+};
+
+struct MapCall {
+  std::array<Lanes, 3> in;
+  void* out = nullptr;
+  int64_t count = 0;
+  /// What to compute, for the kernel that serves any operation.
+  ScalarOp op = ScalarOp::cast;
+  DType from = DType::f32;
+  DType to = DType::f32;
+};
+using MapKernel = void (*)(const MapCall&);
+
+/// Reduces in[outer, length, inner] to out[outer, inner]. `length` is at least 1.
+struct FoldCall {
+  const void* in = nullptr;
+  void* out = nullptr;
+  int64_t outer = 1;
+  int64_t length = 1;
+  int64_t inner = 1;
+};
+using FoldKernel = void (*)(const FoldCall&);
+
+/// Rows of a left operand that lie anywhere, each in several segments of equal length.
+struct IndirectRows {
+  const float* const* starts = nullptr;  ///< Segment s of row r is at starts[r * pitch + s].
+  int64_t pitch = 1;
+  int64_t count = 0;
+  int64_t segments = 1;
+  int64_t skip = 0;    ///< Where in each segment to begin,
+  int64_t length = 0;  ///< and how many elements to take.
+};
+
+/// c = a times b, or c += that. The rows of b and c are used in whole vectors.
+struct PanelProduct {
+  IndirectRows a;
+  const float* b = nullptr;  ///< One row for each element of a row of `a`.
+  int64_t b_pitch = 0;
+  float* c = nullptr;
+  int64_t c_pitch = 0;
+  int64_t columns = 0;  ///< At most Simd::panel_width.
+  bool accumulate = false;
+  /// The `b` of the next call, to be fetched meanwhile. It need not be valid memory.
+  const float* upcoming = nullptr;
+};
+
+/// The running state of one row of a softmax that is computed block by block.
+struct SoftmaxState {
+  float max = 0;
+  float sum = 0;
+};
+
+struct Simd {
+  std::string_view name;
+  int64_t panel_width = 0;
+  /// The kernel of an operation on f32 operands, or null.
+  MapKernel (*find_map)(ScalarOp op) = nullptr;
+  FoldKernel (*find_fold)(ReduceOp op) = nullptr;
+  /// Between f32 and the bits of f16 or bf16.
+  MapKernel (*find_widening)(DType half) = nullptr;
+  MapKernel (*find_narrowing)(DType half) = nullptr;
+  /// to[c, r] = from[r, c], for elements of four bytes, however aligned. Pitches count elements.
+  void (*transpose)(const std::byte* from, int64_t from_pitch, std::byte* to, int64_t to_pitch,
+                    int64_t rows, int64_t columns) = nullptr;
+  void (*multiply)(const PanelProduct& product) = nullptr;
+  /// c[r, j] = the sum over segments s of a[r, s, j] * b[s, j], for j below a.length.
+  void (*multiply_depthwise)(const PanelProduct& product) = nullptr;
+  /// Turns scores into weights relative to the greatest so far, and rescales the row's `totals`
+  /// to match. Returns whether any weight is other than 0.
+  bool (*soften)(float* scores, int64_t count, SoftmaxState& state, float* totals,
+                 int64_t total_count) = nullptr;
+};
+
+/// The instruction sets that this processor has, best first.
+std::vector<const Simd*> supported_simd();
+/// The best of them, or the one that QUENCH_CPU_ISA names.
+const Simd& simd();
+
+}  // namespace quench::cpu

@@ -1,0 +1,76 @@
+#include "cpu/step_list.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/loops.h"
+
+namespace quench::cpu {
+namespace {
+
+bool has_symbols(const Expr& expr) {
+  bool found = false;
+  for_each_atom(expr, [&](const Atom& atom) { found |= atom.kind == Atom::Kind::symbol; });
+  return found;
+}
+
+Nest copy_nest(const Shape& shape, const Access& source, int target) {
+  const Instruction load{.kind = Instruction::Kind::load, .access = source};
+  return {shape, 0, {load}, {Store{{target, flatten(variables_over(shape), shape)}}}};
+}
+
+Bytes gather_now(const Shape& shape, Access source, const Buffer& constant) {
+  const Bytes gathered = Bytes::allocate(byte_size(DType::f32, product(shape).constant()));
+  const std::array buffers = {Buffer{.dtype = constant.dtype}, Buffer{}};
+  const std::array memory = {constant.constant.bytes.mutable_data(), gathered.mutable_data()};
+  std::vector<Scratch> scratch(thread_count());
+  source.buffer = 0;
+  make_loops(copy_nest(shape, source, 1), buffers)->run({{}, memory, scratch});
+  return gathered;
+}
+
+}  // namespace
+
+StepList::StepList(std::vector<Buffer> buffers, WeightStore& store)
+    : buffers_(std::move(buffers)), store_(store) {}
+
+const Digest& StepList::digest_of_constant(int buffer) {
+  const auto [known, is_new] = digests_.try_emplace(buffer);
+  if (is_new) known->second = digest_of(buffers_[buffer].constant.bytes.text());
+  return known->second;
+}
+
+int StepList::gather(const Shape& shape, const Access& source) {
+  const auto target = static_cast<int>(buffers_.size());
+  buffers_.push_back({.size = product(shape)});
+  const Buffer& from = buffers_[source.buffer];
+  if (from.kind != Buffer::Kind::constant || !static_dims(shape) || has_symbols(source.offset) ||
+      std::ranges::any_of(source.guard, has_symbols)) {
+    add(make_loops(copy_nest(shape, source, target), buffers_));
+    return target;
+  }
+  const std::string recipe =
+      fmt::format("{} {} {} {} {}", digest_of_constant(source.buffer).hex(), dtype_name(from.dtype),
+                  to_string(shape), source.offset, to_string(source.guard));
+  buffers_[target].kind = Buffer::Kind::constant;
+  weights_[target] =
+      store_.share(digest_of(recipe), [&] { return gather_now(shape, source, from); });
+  return target;
+}
+
+StepList::Result StepList::finish() && {
+  std::vector<Weight> weights(buffers_.size());
+  for (const auto& [buffer, weight] : weights_) weights[buffer] = weight;
+  for (const StepPtr& step : steps_) {
+    for (const int buffer : step->buffers()) {
+      if (buffers_[buffer].kind != Buffer::Kind::constant || weights[buffer]) continue;
+      weights[buffer] = store_.share(digest_of_constant(buffer), [&] {
+        return Bytes::copy_of(buffers_[buffer].constant.bytes.text());
+      });
+    }
+  }
+  for (Buffer& buffer : buffers_) buffer.constant = {};
+  return {std::move(steps_), std::move(buffers_), std::move(weights)};
+}
+
+}  // namespace quench::cpu

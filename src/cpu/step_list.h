@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "cpu/step.h"
+#include "cpu/weights.h"
+#include "schedule/schedule.h"
+
+namespace quench::cpu {
+
+/// A program under construction: its steps, and its buffers with those that steps add.
+class StepList {
+ public:
+  StepList(std::vector<Buffer> buffers, WeightStore& store);
+
+  std::span<const Buffer> buffers() const { return buffers_; }
+  size_t size() const { return steps_.size(); }
+  void add(StepPtr step) { steps_.push_back(std::move(step)); }
+
+  /// A new f32 buffer that holds the element `source` for each index of `shape`. It is filled now
+  /// if that depends on constants alone, and else by a new step.
+  int gather(const Shape& shape, const Access& source);
+
+  struct Result {
+    std::vector<StepPtr> steps;
+    std::vector<Buffer> buffers;  ///< Without their constants.
+    std::vector<Weight> weights;  ///< For each buffer: set if it is a constant that a step reads.
+  };
+  Result finish() &&;
+
+ private:
+  const Digest& digest_of_constant(int buffer);
+
+  std::vector<StepPtr> steps_;
+  std::vector<Buffer> buffers_;
+  std::map<int, Weight> weights_;
+  std::map<int, Digest> digests_;
+  WeightStore& store_;
+};
+
+}  // namespace quench::cpu

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/bytes.h"
+#include "base/hash.h"
+
+namespace quench::cpu {
+
+using Weight = std::shared_ptr<const Bytes>;
+
+/// Lets programs share equal weights. It keeps none alive.
+class WeightStore {
+ public:
+  /// The weight with this key, from `make` if no program holds it.
+  Weight share(const Digest& key, const std::function<Bytes()>& make);
+
+ private:
+  std::mutex mutex_;
+  std::map<Digest, std::weak_ptr<const Bytes>> weights_;
+  size_t next_sweep_ = 0;
+};
+
+}  // namespace quench::cpu
