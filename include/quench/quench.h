@@ -1,0 +1,259 @@
+#pragma once
+
+#include <quench/types.h>
+
+#include <cstddef>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+/// Quench compiles an ONNX model into an engine tuned for this machine, and runs it.
+///
+///     const Engine engine = Engine::build(Model::read("model.onnx"));
+///     const std::vector<Array> outputs = engine.run({{"x", {DType::f32, {1, 3}, data}}});
+///
+/// Whatever fails throws Error.
+namespace quench {
+
+namespace onnx {
+struct Model;
+}
+class Cache;
+class Runner;
+
+std::string_view version();
+
+std::string_view to_string(DType dtype);           ///< As NumPy names it: "float32", "bool", ...
+std::string_view to_string(Precision precision);   ///< "fp32", "tf32", ...
+Precision parse_precision(std::string_view name);  ///< In any letter case.
+size_t size_in_bytes(DType dtype, const Dims& shape);
+
+/// An input or output of an engine.
+struct TensorInfo {
+  std::string name;
+  DType dtype = DType::f32;
+  Dims shape;                           ///< -1 on a dynamic axis.
+  std::vector<std::string> axis_names;  ///< For each axis; empty on a fixed one.
+};
+
+/// Dense row-major elements in host memory.
+struct Array {
+  DType dtype = DType::f32;
+  Dims shape;
+  const void* data = nullptr;
+  std::shared_ptr<const void> owner;  ///< Keeps `data` alive. May be null for an input.
+};
+
+// All by input name.
+using Feeds = std::map<std::string, Array>;
+using Shapes = std::map<std::string, Dims>;
+
+struct ShapeRange {
+  Dims min;
+  Dims opt;
+  Dims max;
+};
+
+/// Shapes that get kernels of their own, tuned at `opt`. Other shapes still run.
+using Profile = std::map<std::string, ShapeRange>;
+
+/// An ONNX model. Copies share the weights.
+class Model {
+ public:
+  /// Maps the file and its external data, which must not change while this object is in use.
+  static Model read(const std::filesystem::path& path);
+  /// Copies the bytes. External data is looked for in `folder`, and is refused without one.
+  static Model parse(std::span<const std::byte> bytes,
+                     const std::optional<std::filesystem::path>& folder = std::nullopt);
+
+ private:
+  friend class Engine;
+  explicit Model(onnx::Model model);
+
+  std::shared_ptr<const onnx::Model> model_;
+};
+
+/// The tuner's choices, to carry from one build to another. Choices for other devices and releases
+/// are kept but not used. Copies share the content, and threads may share it too.
+class TimingCache {
+ public:
+  TimingCache();
+  static TimingCache deserialize(std::span<const std::byte> bytes);
+  std::vector<std::byte> serialize() const;
+
+  void merge(const TimingCache& other);
+  size_t size() const;
+
+ private:
+  friend class CompiledModel;
+  std::shared_ptr<Cache> cache_;
+};
+
+/// Where an engine runs and what it tells its caller. None of this is saved in a plan.
+struct LoadOptions {
+  /// "cpu", "cuda", "cuda:1", or "auto": QUENCH_DEVICE if set, else a GPU if one works, else the
+  /// CPU. The engine binds to the current CUDA context, or else to the primary one.
+  std::string device = "auto";
+
+  /// Receives messages, from any thread, for as long as the engine lives. By default they go to
+  /// stderr, filtered by QUENCH_LOG.
+  std::function<void(Severity severity, std::string_view message)> log;
+
+  /// Called often, on the calling thread, until `build` or `load` returns. `total` is 0 where it is
+  /// not known. It cancels by throwing, and that exception reaches the caller.
+  std::function<void(std::string_view phase, int done, int total)> progress;
+
+  /// Holds tuning results and kernels. By default QUENCH_CACHE, or else `quench` in the user's
+  /// cache folder. An empty path means none.
+  std::optional<std::filesystem::path> cache_folder;
+
+  /// Consulted before tuning, and updated afterwards.
+  std::optional<TimingCache> timing_cache;
+
+  /// If set, receives the graph after each pass, the schedule and each kernel's source.
+  std::filesystem::path dump_folder;
+};
+
+/// Also what an engine computes, and how hard to tune it. These are saved in its plan.
+struct BuildOptions : LoadOptions {
+  /// Inputs and outputs keep the model's types whatever this is.
+  Precision precision = Precision::tf32;
+  std::vector<Profile> profiles;
+  /// From 0, which takes the likeliest tactics untimed, to 5, which tries the most.
+  int effort = 3;
+  /// The most scratch memory, in bytes, that one tactic may use.
+  size_t workspace_limit = size_t{1} << 30U;
+};
+
+/// A fused part of the model.
+struct Step {
+  std::string kind;  ///< "matmul", "conv", "attention", "reduce", "pointwise", ...
+  std::string tactic;
+  int kernels = 0;
+  std::vector<std::string> nodes;      ///< The ONNX nodes in it, by name or else first output.
+  std::vector<std::string> operators;  ///< The operator of each of those.
+  std::optional<double> milliseconds;  ///< Set by `profile`.
+};
+
+/// How an engine runs at some shapes.
+struct Report {
+  std::vector<Dims> input_shapes;
+  std::vector<Dims> output_shapes;
+  std::vector<Step> steps;
+  int kernels = 0;
+  size_t weight_bytes = 0;
+  size_t arena_bytes = 0;  ///< Intermediate values and scratch, for one context.
+};
+
+struct BenchmarkOptions {
+  double warm_up_seconds = 0.2;
+  double seconds = 1;
+  int least_runs = 10;
+};
+
+/// Times on the device, in milliseconds, with inputs and outputs staying there.
+struct Timings {
+  std::vector<double> latencies;  ///< Of each run that was started on an idle device.
+  double back_to_back = 0;        ///< The mean of runs enqueued without waiting.
+};
+
+/// One caller's shapes and working memory. It keeps its engine alive, and is used by one thread at
+/// a time. Inputs and outputs are numbered as in Engine::inputs and Engine::outputs.
+class Context {
+ public:
+  Context(Context&&) = default;
+  Context& operator=(Context&&) = default;
+
+  /// Checks the rank and the fixed sizes. An input with no dynamic axis need not be set.
+  void set_input_shape(size_t input, const Dims& shape);
+  /// Has -1 on the dynamic axes until it is set.
+  const Dims& input_shape(size_t input) const;
+  /// Checks the input shapes against each other. The first shapes outside every profile build
+  /// kernels for all shapes, which takes time. Valid until an input's shape changes.
+  const Dims& output_shape(size_t output);
+  /// Where profiles overlap, takes this one rather than the one whose `opt` is nearest.
+  void prefer_profile(std::optional<size_t> profile);
+
+  /// Runs on device pointers (on the CPU, host pointers), which may differ on every call, overlap
+  /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
+  /// whatever stream. The stream may be capturing, once these shapes have run uncaptured.
+  void enqueue(std::span<const void* const> inputs, std::span<void* const> outputs, Stream stream);
+  void synchronize(Stream stream);
+
+  /// Runs on host memory, whatever the device, and waits.
+  void run(std::span<const void* const> inputs, std::span<void* const> outputs);
+  /// Also sets the shapes and allocates the outputs.
+  std::vector<Array> run(const Feeds& feeds);
+
+  Report inspect();
+  /// As `enqueue`, but times the steps one by one, and waits.
+  Report profile(std::span<const void* const> inputs, std::span<void* const> outputs,
+                 Stream stream);
+  Report profile(const Feeds& feeds);
+  Timings benchmark(const Feeds& feeds, const BenchmarkOptions& options = {});
+
+  /// The device memory that this context holds now.
+  size_t memory_bytes() const;
+
+ private:
+  friend class Engine;
+  explicit Context(std::shared_ptr<Runner> runner) : runner_(std::move(runner)) {}
+
+  std::shared_ptr<Runner> runner_;
+};
+
+/// A compiled model. It owns its weights and depends on no file. Copies share it, and any number
+/// of threads may use it at once.
+class Engine {
+ public:
+  static Engine build(const Model& model, const BuildOptions& options = {});
+
+  /// A plan from another device or release opens too, and is tuned again.
+  static Engine load(const std::filesystem::path& path, const LoadOptions& options = {});
+  static Engine deserialize(std::span<const std::byte> plan, const LoadOptions& options = {});
+  /// Whether the file starts as a plan does.
+  static bool is_plan(const std::filesystem::path& path);
+
+  /// Atomic: a failure leaves the old file whole.
+  void save(const std::filesystem::path& path) const;
+  std::vector<std::byte> serialize() const;
+
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+  const std::vector<Profile>& profiles() const;
+  Precision precision() const;
+  std::string device() const;              ///< "cpu" or "cuda:0"
+  std::string device_description() const;  ///< "NVIDIA H100 80GB HBM3"
+  int cuda_ordinal() const;                ///< -1 on the CPU.
+
+  /// A shape for every input: those given, and for the rest what they imply or else the sizes that
+  /// the engine was first tuned at.
+  std::vector<Dims> complete_shapes(const Shapes& given = {}) const;
+  /// At complete_shapes(shapes).
+  Report inspect(const Shapes& shapes = {}) const;
+
+  Context create_context() const;
+  /// A context from the engine's pool, to which it returns when destroyed, even with work still in
+  /// flight. Name the stream that it will enqueue on, if any. Set all its shapes.
+  Context borrow_context(std::optional<Stream> stream = std::nullopt) const;
+
+  /// Runs in a borrowed context.
+  std::vector<Array> run(const Feeds& feeds) const;
+
+ private:
+  struct State;
+  explicit Engine(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+/// The engine's description and the report, as `quench inspect --json` prints them.
+std::string to_json(const Engine& engine, const Report& report);
+
+}  // namespace quench

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <quench/quench.h>
+
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "engine/pipeline.h"
+#include "engine/plan.h"
+
+namespace quench {
+
+/// A model with its variants on one device: one for each profile, or a default one if there is no
+/// profile, and a generic one that is built when some shapes first fit no other. Thread-safe.
+class CompiledModel {
+ public:
+  /// Building and loading differ only in how much the plan has learned.
+  CompiledModel(Plan plan, const LoadOptions& options);
+
+  /// Ends the dependence on the model's files. Not thread-safe.
+  void own_weights() { onnx::own_weights(model_); }
+  Plan plan() const { return {model_, settings_, cache_.entries()}; }
+
+  const Settings& settings() const { return settings_; }
+  const Ports& ports() const { return ports_; }
+  Device& device() const { return *device_; }
+
+  /// See Engine::complete_shapes.
+  std::vector<Dims> complete_shapes(const Shapes& given) const;
+
+  /// The best variant for these input shapes; sets its `symbols`. Throws Error if the model does
+  /// not allow them.
+  const Variant& select(const std::vector<Dims>& shapes, std::optional<size_t> preferred,
+                        std::vector<int64_t>& symbols);
+
+ private:
+  Pipeline pipeline() { return {model_, settings_, *device_, cache_}; }
+  void compile_profiles(const Monitor::Progress& progress);
+  void describe();
+  const Variant& generic_variant(const std::vector<Dims>& shapes);
+  void bind_or_fail(const Signature& signature, const std::vector<Dims>& shapes,
+                    std::vector<int64_t>& symbols) const;
+
+  onnx::Model model_;
+  Settings settings_;
+  Log log_;
+  std::filesystem::path dump_folder_;
+  std::shared_ptr<Device> device_;
+  Cache cache_;
+  std::vector<Variant> variants_;
+  Ports ports_;
+
+  /// Absent if the model can be imported only within its profiles; `generic_obstacle_` says why.
+  std::optional<Signature> generic_signature_;
+  std::string generic_obstacle_;
+  std::mutex generic_mutex_;
+  std::optional<Variant> generic_;
+};
+
+}  // namespace quench

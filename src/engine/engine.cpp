@@ -1,0 +1,91 @@
+#include <quench/quench.h>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "engine/compiled_model.h"
+#include "engine/runner_pool.h"
+
+namespace quench {
+
+struct Engine::State {
+  State(Plan plan, const LoadOptions& options) try : model(std::move(plan), options), pool(model) {
+  } catch (const std::bad_alloc&) {
+    fail("out of host memory while building the engine");
+  }
+
+  CompiledModel model;
+  RunnerPool pool;
+};
+
+Engine Engine::build(const Model& model, const BuildOptions& options) {
+  const Settings settings = {options.precision, options.profiles, options.effort,
+                             options.workspace_limit};
+  auto state = std::make_shared<State>(Plan{*model.model_, settings}, options);
+  // Only now, when the build has freed its temporary copies.
+  state->model.own_weights();
+  return Engine(std::move(state));
+}
+
+Engine Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
+  const Bytes file = read_file(path);
+  Plan plan;
+  try {
+    plan = unpack_plan(file);
+  } catch (const Error& error) {
+    fail("cannot load \"{}\": {}", path.string(), error.what());
+  }
+  return Engine(std::make_shared<State>(std::move(plan), options));
+}
+
+Engine Engine::deserialize(std::span<const std::byte> plan, const LoadOptions& options) {
+  const Bytes copy = Bytes::copy_of(plan.data(), plan.size());
+  return Engine(std::make_shared<State>(unpack_plan(copy), options));
+}
+
+bool Engine::is_plan(const std::filesystem::path& path) { return starts_as_plan(path); }
+
+void Engine::save(const std::filesystem::path& path) const {
+  pack_plan(state_->model.plan()).write(path, true);
+}
+
+std::vector<std::byte> Engine::serialize() const { return pack_plan(state_->model.plan()).join(); }
+
+const std::vector<TensorInfo>& Engine::inputs() const { return state_->model.ports().inputs; }
+
+const std::vector<TensorInfo>& Engine::outputs() const { return state_->model.ports().outputs; }
+
+const std::vector<Profile>& Engine::profiles() const { return state_->model.settings().profiles; }
+
+Precision Engine::precision() const { return state_->model.settings().precision; }
+
+std::string Engine::device() const { return state_->model.device().name(); }
+
+std::string Engine::device_description() const { return state_->model.device().description(); }
+
+int Engine::cuda_ordinal() const { return state_->model.device().cuda_ordinal(); }
+
+std::vector<Dims> Engine::complete_shapes(const Shapes& given) const {
+  return state_->model.complete_shapes(given);
+}
+
+Report Engine::inspect(const Shapes& shapes) const {
+  Context context = create_context();
+  size_t input = 0;
+  for (const Dims& shape : complete_shapes(shapes)) context.set_input_shape(input++, shape);
+  return context.inspect();
+}
+
+// In both kinds of context, the deleter is what keeps the engine alive.
+
+Context Engine::create_context() const {
+  return Context({new Runner(state_->model), [state = state_](Runner* runner) { delete runner; }});
+}
+
+Context Engine::borrow_context(std::optional<Stream> stream) const {
+  const auto loan = state_->pool.take(stream);
+  return Context({&*loan, [state = state_, loan](Runner*) { state->pool.give_back(loan); }});
+}
+
+std::vector<Array> Engine::run(const Feeds& feeds) const { return borrow_context().run(feeds); }
+
+}  // namespace quench

@@ -1,0 +1,117 @@
+#include "engine/pipeline.h"
+
+#include <algorithm>
+
+#include "cpu/cpu_device.h"
+#include "import/import.h"
+#include "passes/pipeline.h"
+#include "schedule/scheduler.h"
+
+namespace quench {
+namespace {
+
+ImportOptions generic_import() { return {.may_assume = false}; }
+
+ImportOptions import_within(const Profile& profile) {
+  ImportOptions options;
+  for (const auto& [name, range] : profile) {
+    std::vector<AxisRange>& axes = options.ranges[name];
+    for (size_t axis = 0; axis < range.opt.size(); ++axis) {
+      axes.push_back({range.min[axis], range.opt[axis], range.max[axis]});
+    }
+  }
+  return options;
+}
+
+/// Folds weights on the CPU back end, which is far faster than the reference.
+std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
+  std::vector<Tensor> results;
+  std::vector<void*> pointers;
+  for (const Port& output : graph.outputs) {
+    results.push_back(Tensor::allocate(output.value->dtype, evaluate(output.value->shape, {})));
+    pointers.push_back(results.back().bytes.mutable_data());
+  }
+  const std::shared_ptr<Device> cpu = cpu::open_device();
+  const auto program = cpu->compile(make_schedule(graph, Target::cpu(), Precision::fp32), {});
+  program->create_executor()->run({.outputs = pointers});
+  return results;
+}
+
+/// The symbols at the profile's `opt`, then at its `min` and `max` where the inputs are so much
+/// smaller or larger that other tactics may win.
+std::vector<std::vector<int64_t>> tuning_points(const Signature& signature,
+                                                const Profile& profile) {
+  constexpr double far = 4;
+  const std::vector<int64_t> typical = signature.hints();
+  std::vector<std::vector<int64_t>> points = {typical};
+  for (const Dims ShapeRange::*end : {&ShapeRange::min, &ShapeRange::max}) {
+    std::vector<int64_t> point = typical;
+    for (size_t input = 0; input < signature.inputs.size(); ++input) {
+      const auto range = profile.find(signature.inputs[input].name);
+      if (range != profile.end()) signature.read_symbols(input, range->second.*end, point);
+    }
+    // Empty tensors time nothing.
+    for (size_t id = 0; id < point.size(); ++id) {
+      if (point[id] == 0 && typical[id] > 0) point[id] = 1;
+    }
+
+    std::vector<Dims> shapes;
+    bool is_far = false;
+    for (const PortInfo& input : signature.inputs) {
+      shapes.push_back(evaluate(input.shape, point));
+      const auto here = static_cast<double>(product(input.shape).evaluate(point));
+      const auto there = static_cast<double>(product(input.shape).evaluate(typical));
+      is_far |= here != there && std::max(here, there) >= far * std::min(here, there);
+    }
+    if (is_far && !signature.bind(shapes, point)) points.push_back(point);
+  }
+  return points;
+}
+
+Schedule lower(const Pipeline& pipeline, const ImportOptions& options, Monitor& monitor) {
+  const Target target = pipeline.device.target();
+  const auto observe = [&](std::string_view stage, const Graph& graph) {
+    monitor.graph_changed(stage, graph);
+  };
+
+  monitor.report("importing", 0, 0);
+  const std::unique_ptr<Graph> graph = import_model(pipeline.model, options);
+  observe("import", *graph);
+
+  optimize(*graph, {.target = target, .evaluate = evaluate_on_cpu, .observe = observe});
+
+  monitor.report("scheduling", 0, 0);
+  Schedule schedule = make_schedule(*graph, target, pipeline.settings.precision);
+  if (monitor.dumps()) monitor.dump("schedule.txt", to_string(schedule));
+  return schedule;
+}
+
+Variant tune(const Pipeline& pipeline, Schedule schedule, const Profile& profile, int effort,
+             Monitor& monitor) {
+  Signature signature = Signature::of(schedule);
+  CompileOptions options = {.cache = &pipeline.cache,
+                            .log = monitor.log(),
+                            .tuning_points = tuning_points(signature, profile),
+                            .effort = effort,
+                            .workspace_limit = pipeline.settings.workspace_limit,
+                            .progress = std::bind_front(&Monitor::report, &monitor)};
+  if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);
+  return {std::move(signature), pipeline.device.compile(std::move(schedule), options)};
+}
+
+}  // namespace
+
+Variant Pipeline::compile(const Profile& profile, Monitor& monitor) const {
+  Schedule schedule = lower(*this, import_within(profile), monitor);
+  return tune(*this, std::move(schedule), profile, settings.effort, monitor);
+}
+
+Variant Pipeline::compile_generic(Monitor& monitor) const {
+  return tune(*this, lower(*this, generic_import(), monitor), {}, 0, monitor);
+}
+
+Signature generic_signature(const onnx::Model& model) {
+  return Signature::of(*import_model(model, generic_import()));
+}
+
+}  // namespace quench

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/monitor.h"
+#include "engine/settings.h"
+#include "engine/signature.h"
+#include "runtime/device.h"
+
+namespace quench {
+
+/// The model compiled for one set of shapes.
+struct Variant {
+  Signature signature;
+  std::unique_ptr<Program> program;
+};
+
+/// The way from a model to a program.
+struct Pipeline {
+  const onnx::Model& model;
+  const Settings& settings;
+  Device& device;
+  Cache& cache;
+
+  /// Tuned for the profile's shapes, and free to assume what holds at its `opt`.
+  Variant compile(const Profile& profile, Monitor& monitor) const;
+  /// Right for every shape that the model allows, and quick to build.
+  Variant compile_generic(Monitor& monitor) const;
+};
+
+/// That of the generic variant, without compiling it.
+Signature generic_signature(const onnx::Model& model);
+
+}  // namespace quench
