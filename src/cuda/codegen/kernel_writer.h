@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/codegen/kernel.h"
+#include "cuda/codegen/spelling.h"
 
 namespace quench::cuda {
 
@@ -24,8 +25,9 @@ class KernelWriter {
   /// `const T* name(index_t i0, .., bool& inside)` with `rank` coordinates, where T is the
   /// buffer's type. `inside` becomes the guard. Nothing is read, so any coordinates will do.
   void add_address(std::string_view name, const Access& access, int rank);
-  /// `void name(index_t i0, .., T (&values)[lanes])`: `lanes` neighbours along `axis`, from a
-  /// coordinate that is a multiple of `lanes`. Lanes past the end of that axis give 0.
+  /// `void name(index_t i0, .., T (&values)[lanes], bool inside = true)`: `lanes` neighbours along
+  /// `axis`, from a coordinate that is a multiple of `lanes`. Lanes past the end of that axis give
+  /// 0. So do all unless `inside`, and then the other coordinates may be anything.
   void add_function(std::string_view name, const Function& function, int axis, int lanes);
   /// The body of a region with a task, for `lanes` columns from a multiple of `lanes`. It comes
   /// in two halves, so that a kernel can have the loads of many calls in flight before any store:
@@ -33,11 +35,18 @@ class KernelWriter {
   ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[lanes])`
   /// The row and first column must exist; lanes past the last column are skipped.
   void add_epilogue(const Body& body, int lanes);
+  /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.
+  std::string add_tensor_map(TensorMap map);
+  /// `statements` are indented lines, as a Printer writes them.
+  void add_method(std::string_view signature, std::string_view statements);
 
   /// C++ for an expression, inside a method. Variable n is `in`.
   std::string text_of(const Expr& expr);
   /// The member that points to a buffer.
   std::string pointer_to(int buffer);
+  /// The member that holds a symbol.
+  std::string symbol_name(int symbol);
+  const Schedule& schedule() const { return schedule_; }
 
   /// `statement` is the entry point's code, and sees `const Problem problem`. The caller fills in
   /// the grid, shared memory and cluster.
@@ -50,13 +59,11 @@ class KernelWriter {
   std::string members_;
   std::vector<int> buffers_;
   std::vector<int> symbols_;
+  std::vector<TensorMap> tensor_maps_;
 };
 
 /// The most elements, a power of two up to `limit`, that are adjacent and aligned as a group
 /// and share their guard when `variable`, whose extent is `extent`, runs from a multiple of it.
 int vector_width(const Access& access, int variable, const Expr& extent, int limit);
-
-/// The type in memory: float, f16, bf16, int, ... (see prelude.cuh).
-std::string_view storage_type(DType dtype);
 
 }  // namespace quench::cuda

@@ -180,6 +180,12 @@ QUENCH_INLINE float approximate_reciprocal(float x) {
   asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+/// Cheaper, as it takes numbers below the least normal one for 0.
+QUENCH_INLINE float flushed_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
 QUENCH_INLINE float approximate_rsqrt(float x) {
   float y;
   asm("rsqrt.approx.f32 %0, %1;" : "=f"(y) : "f"(x));

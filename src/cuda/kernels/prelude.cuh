@@ -116,3 +116,8 @@ QUENCH_INLINE I floor_quotient(I a, I b) {
   const I sign = a >> (8 * sizeof(I) - 1);
   return quotient<I>(a ^ sign, b) ^ sign;
 }
+/// A position that was read from a tensor, forced into [0, extent).
+template <typename I>
+QUENCH_INLINE I clamp_position(long long position, I extent) {
+  return static_cast<I>(greater<long long>(lesser<long long>(position, extent - 1), 0));
+}

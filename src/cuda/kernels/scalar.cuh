@@ -6,6 +6,7 @@
 #include "storage.cuh"
 
 QUENCH_INLINE float infinity() { return bit_cast<float>(0x7F800000U); }
+QUENCH_INLINE float not_a_number() { return bit_cast<float>(0x7FC00000U); }
 inline constexpr float log2_e = 1.4426950408889634F;
 
 /// From a storage type to the type that it computes in, and back.
@@ -102,7 +103,7 @@ QUENCH_INLINE float div(float a, float b) {
 template <typename T>
 QUENCH_INLINE T sigmoid(T x) {
   if constexpr (is_same<T, float>)
-    return approximate_reciprocal(1.0F + exp(-x));
+    return flushed_reciprocal(1.0F + exp(-x));
   else
     return cast<T>(1.0 / (1.0 + ::exp(-static_cast<double>(x))));
 }
@@ -237,3 +238,24 @@ QUENCH_COMBINER(Max, max)
 #undef QUENCH_COMBINER
 
 }  // namespace scalar
+
+/// For values that will be rounded to half: the same functions, to 7e-7 rather than the last place.
+namespace coarse {
+
+QUENCH_INLINE float div(float a, float b) { return a * approximate_reciprocal(b); }
+
+QUENCH_INLINE float tanh(float x) {
+  return 1.0F - 2.0F * flushed_reciprocal(1.0F + approximate_exp2(2.0F * log2_e * x));
+}
+
+// The polynomial is a minimax fit of log2(erfc(t)) / t on [0, 4], beyond which erf is 1.
+QUENCH_INLINE float erf(float x) {
+  const float t = min_or_nan(fabsf(x), 4.0F);
+  float slope = fmaf(-0.00294415777F, t, 0.0295900422F);
+  slope = fmaf(slope, t, -0.148665629F);
+  slope = fmaf(slope, t, -0.918509365F);
+  slope = fmaf(slope, t, -1.62788901F);
+  return copysignf(1.0F - approximate_exp2(slope * t), x);
+}
+
+}  // namespace coarse

@@ -1,0 +1,15 @@
+#include "cuda/codegen/kernel.h"
+
+namespace quench::cuda {
+
+std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
+  const Task& task = request.region.task;
+  if (std::holds_alternative<std::monostate>(task)) return loop_tactics(request);
+  if (std::holds_alternative<AttentionTask>(task)) return attention_tactics(request);
+  if (std::holds_alternative<MatMulTask>(task) || std::holds_alternative<ConvTask>(task)) {
+    return product_tactics(request);
+  }
+  return ordering_tactics(request);
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,245 @@
+#include "cuda/codegen/kernel_writer.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/codegen/lowering.h"
+
+namespace quench::cuda {
+namespace {
+
+using Id = ScalarGraph::Id;
+
+template <typename T>
+size_t position_or_append(std::vector<T>& list, const T& item) {
+  const auto position = static_cast<size_t>(std::ranges::find(list, item) - list.begin());
+  if (position == list.size()) list.push_back(item);
+  return position;
+}
+
+std::string coordinate_name(size_t axis) { return fmt::format("i{}", axis); }
+
+std::string coordinate_parameters(size_t rank) {
+  std::string text;
+  for (size_t axis = 0; axis < rank; ++axis) text += "index_t " + coordinate_name(axis) + ", ";
+  return text;
+}
+
+/// Names the variables below `rank` i0, i1, ..., and keeps their ids.
+void declare_coordinates(IndexLowering& indices, int rank) {
+  for (int axis = 0; axis < rank; ++axis) indices.variable(coordinate_name(axis), 1);
+}
+
+/// Which group of `lanes` the coordinate called `name` starts.
+Id group_of(ScalarGraph& graph, const std::string& name, int lanes) {
+  const Id first = graph.leaf(name);
+  if (lanes == 1) return first;
+  return graph.value("index_t", fmt::format("quotient<index_t>($, {})", lanes), {first});
+}
+
+}  // namespace
+
+KernelWriter::KernelWriter(const Schedule& schedule, const Region& region)
+    : schedule_(schedule), region_(region), includes_{"prelude.cuh"} {}
+
+void KernelWriter::include(std::string_view header) {
+  position_or_append(includes_, std::string(header));
+}
+
+void KernelWriter::add_member(std::string_view text) { members_ += fmt::format("  {}\n", text); }
+
+void KernelWriter::add_method(std::string_view signature, std::string_view statements) {
+  members_ += fmt::format("\n  QUENCH_INLINE {} const {{\n{}  }}\n", signature, statements);
+}
+
+void KernelWriter::add_size(std::string_view name, const Expr& size) {
+  add_member(fmt::format("{}QUENCH_INLINE index_t {}() {}{{ return {}; }}",
+                         size.is_constant() ? "static constexpr " : "", name,
+                         size.is_constant() ? "" : "const ", text_of(size)));
+}
+
+void KernelWriter::add_address(std::string_view name, const Access& access, int rank) {
+  ScalarGraph graph;
+  IndexLowering indices(graph, *this);
+  declare_coordinates(indices, rank);
+  Printer code(graph);
+  code.line(fmt::format("inside = {};", code.use(indices.holds(access.guard))));
+  code.line(fmt::format("return {} + {};", pointer_to(access.buffer),
+                        code.use(indices.index(access.offset))));
+  add_method(fmt::format("const {}* {}({}bool& inside)",
+                         storage_type(schedule_.buffers[access.buffer].dtype), name,
+                         coordinate_parameters(rank)),
+             code.text());
+}
+
+void KernelWriter::add_function(std::string_view name, const Function& function, int axis,
+                                int lanes) {
+  Lowering lowering(*this);
+  ScalarGraph& graph = lowering.graph();
+  IndexLowering& indices = lowering.indices();
+  const Expr groups = ceil_div(function.shape[axis], lanes);
+  const Id group = group_of(graph, coordinate_name(axis), lanes);
+  lowering.enable_if(graph.value("bool", "inside & ($ < $)", {group, indices.index(groups)}));
+
+  Point point;
+  for (int i = 0; i < std::ssize(function.shape); ++i) {
+    point.push_back({i == axis ? indices.variable(group, groups)
+                               : indices.variable(coordinate_name(i), function.shape[i])});
+  }
+  std::vector<Point> points(lanes, point);
+  for (int lane = 0; lane < lanes; ++lane) {
+    points[lane][axis] = bounded(point[axis].value * lanes + lane, function.shape[axis]);
+  }
+
+  const DType dtype = function.code.back().dtype;
+  const std::vector<Id> values = lowering.expand(function, points).values.back();
+  std::vector<Id> statements;
+  for (int lane = 0; lane < lanes; ++lane) {
+    // A load that is disabled gives 0 by itself.
+    const Id value = as_load(function) && function.code.back().access.offset.uses(axis)
+                         ? values[lane]
+                         : lowering.masked(lowering.exists(points[lane]), values[lane], 0.0, dtype);
+    statements.push_back(graph.effect(fmt::format("values[{}] = $", lane), {value}));
+  }
+  Printer code(graph);
+  code.write(statements);
+  add_method(fmt::format("void {}({}{} (&values)[{}], bool inside = true)", name,
+                         coordinate_parameters(point.size()), value_type(dtype), lanes),
+             code.text());
+}
+
+void KernelWriter::add_epilogue(const Body& body, int lanes) {
+  Lowering lowering(*this);
+  ScalarGraph& graph = lowering.graph();
+  const Expr row = lowering.indices().variable("row", body.rows);
+  const Expr group =
+      lowering.indices().variable(group_of(graph, "column", lanes), ceil_div(body.columns, lanes));
+  std::vector<Point> points;
+  for (int lane = 0; lane < lanes; ++lane) {
+    points.push_back({{row}, bounded(group * lanes + lane, body.columns)});
+  }
+  const Lowering::Expansion expansion = lowering.expand(body, points, [&](int, int lane) {
+    return graph.leaf(fmt::format("result[{}]", lane), ScalarGraph::results);
+  });
+  Lowering::Expansion row_start = expansion.subset({0});
+  row_start.points[0][column_variable].exists = {-group};
+  std::vector<Id> stores;
+  for (const Store& store : body.stores) {
+    std::ranges::copy(lowering.write(body, store, store.per_row ? row_start : expansion),
+                      std::back_inserter(stores));
+  }
+
+  Printer fetch(graph);
+  Printer finish(graph);
+  std::string fields;
+  std::string fetched;
+  for (const Id load : fetch.issue_loads(stores, ScalarGraph::results)) {
+    const std::string field = fetch.use(load);
+    fields += fmt::format(" {} {};", graph[load].type, field);
+    fetched += (fetched.empty() ? "" : ", ") + field;
+    finish.define(load, "fetched." + field);
+  }
+  fetch.line(fmt::format("return {{{}}};", fetched));
+  finish.write(stores);
+
+  const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);
+  const DType dtype = result == body.code.end() ? DType::f32 : result->dtype;
+  add_member(fmt::format("struct Fetched {{{} }};", fields));
+  add_method("Fetched fetch(index_t row, index_t column)", fetch.text());
+  add_method(fmt::format("void finish(index_t row, index_t column, const Fetched& fetched, "
+                         "const {} (&result)[{}])",
+                         value_type(dtype), lanes),
+             finish.text());
+}
+
+std::string KernelWriter::add_tensor_map(TensorMap map) {
+  tensor_maps_.push_back(std::move(map));
+  return fmt::format("map{}", tensor_maps_.size() - 1);
+}
+
+std::string KernelWriter::text_of(const Expr& expr) {
+  int rank = 0;
+  for_each_atom(expr, [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::variable) rank = std::max(rank, atom.id + 1);
+  });
+  ScalarGraph graph;
+  IndexLowering indices(graph, *this);
+  declare_coordinates(indices, rank);
+  return graph.spelled_out(indices.index(expr));
+}
+
+std::string KernelWriter::pointer_to(int buffer) {
+  return fmt::format("buffer{}", position_or_append(buffers_, buffer));
+}
+
+std::string KernelWriter::symbol_name(int symbol) {
+  position_or_append(symbols_, symbol);
+  return fmt::format("size{}", symbol);
+}
+
+Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blocks) {
+  std::string fields;
+  std::string values;
+  std::string parameters = "const long long* sizes";
+  const auto add_field = [&](std::string_view type, std::string_view name, std::string_view value) {
+    fields += fmt::format("  {} {};\n", type, name);
+    values += fmt::format("{}{}", values.empty() ? "" : ", ", value);
+  };
+  for (const int symbol : symbols_) {
+    add_field("index_t", symbol_name(symbol), fmt::format("Problem::index_t(sizes[{}])", symbol));
+  }
+  for (const int id : buffers_) {
+    const Buffer& buffer = schedule_.buffers[id];
+    const bool is_written = std::ranges::find(region_.writes, id) != region_.writes.end();
+    const bool has_slot = buffer.kind == Buffer::Kind::input || buffer.kind == Buffer::Kind::output;
+    const std::string type =
+        fmt::format("{}{}*", is_written ? "" : "const ", storage_type(buffer.dtype));
+    const std::string name = pointer_to(id);
+    parameters += fmt::format(", {}{} {}", type, has_slot ? " const*" : "", name);
+    add_field(type, name, has_slot ? "*" + name : name);
+  }
+  parameters += ", char* scratch";
+  add_field("char*", "scratch", "scratch");
+  for (size_t i = 0; i < tensor_maps_.size(); ++i) {
+    parameters += fmt::format(", const __grid_constant__ TensorMap map{}", i);
+    add_field("const TensorMap*", fmt::format("map{}", i), fmt::format("&map{}", i));
+  }
+
+  std::string source;
+  for (const std::string& header : includes_) source += fmt::format("#include \"{}\"\n", header);
+  source += fmt::format("\nstruct Problem {{\n  using index_t = {};\n{}\n{}}};\n\n",
+                        region_.wide_indices ? "long long" : "int", fields, members_);
+  source +=
+      fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {})\n", threads, min_blocks);
+  source += fmt::format("QUENCH_KERNEL({}) {{\n  const Problem problem = {{{}}};\n  {}\n}}\n",
+                        parameters, values, statement);
+  return {.source = std::move(source),
+          .buffers = buffers_,
+          .tensor_maps = tensor_maps_,
+          .threads = threads};
+}
+
+int vector_width(const Access& access, int variable, const Expr& extent, int limit) {
+  const auto is_vector = [&](int width) {
+    const auto groups = exact_div(extent, width);
+    if (!groups) return false;
+    const auto at = [&](const Expr& expr, int lane) {
+      return substitute(expr, variable, Expr::variable(variable, *groups) * width + lane);
+    };
+    const Expr first = at(access.offset, 0);
+    if (!exact_div(first, width)) return false;
+    for (int lane = 1; lane < width; ++lane) {
+      const auto is_shared = [&](const Expr& condition) {
+        return lowest_terms(at(condition, lane)) == lowest_terms(at(condition, 0));
+      };
+      if (at(access.offset, lane) != first + lane) return false;
+      if (!std::ranges::all_of(access.guard, is_shared)) return false;
+    }
+    return true;
+  };
+  int width = static_cast<int>(std::bit_floor(static_cast<unsigned>(limit)));
+  while (width > 1 && !is_vector(width)) width /= 2;
+  return width;
+}
+
+}  // namespace quench::cuda

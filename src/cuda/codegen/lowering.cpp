@@ -1,0 +1,307 @@
+#include "cuda/codegen/lowering.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cuda/codegen/sizing.h"
+#include "cuda/codegen/spelling.h"
+
+namespace quench::cuda {
+namespace {
+
+using Id = ScalarGraph::Id;
+using Kind = Instruction::Kind;
+
+DType computed_as(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+
+Index values_of(const Point& point) {
+  Index values;
+  for (const Coordinate& coordinate : point) values.push_back(coordinate.value);
+  return values;
+}
+
+/// Neighbours that move as one access.
+struct Piece {
+  int64_t first = 0;
+  int width = 1;
+};
+
+/// Covers the wanted elements among `width` from `first` with aligned pieces. Those of up to
+/// `loose_width` elements may include others.
+void cover(const std::multimap<int64_t, int>& wanted, int64_t first, int width, int64_t loose_width,
+           std::vector<Piece>& pieces) {
+  const int64_t middle = first + width / 2;
+  int count = 0;
+  for (int i = 0; i < width; ++i) count += wanted.contains(first + i) ? 1 : 0;
+  if (count == 0) return;
+  const bool spans_both_halves = wanted.lower_bound(first)->first < middle &&
+                                 wanted.lower_bound(middle) != wanted.lower_bound(first + width);
+  if (count == width || (spans_both_halves && width <= loose_width)) {
+    pieces.push_back({first, width});
+  } else {
+    cover(wanted, first, width / 2, loose_width, pieces);
+    cover(wanted, middle, width / 2, loose_width, pieces);
+  }
+}
+
+std::vector<Piece> pieces_of(const std::multimap<int64_t, int>& wanted, const Expr& base,
+                             DType dtype, int64_t loose_width) {
+  const int64_t most = widest_access / static_cast<int64_t>(byte_size(dtype));
+  const auto width = static_cast<int>(std::gcd(most, term_divisor(base)));
+  std::vector<Piece> pieces;
+  for (auto next = wanted.begin(); next != wanted.end();) {
+    const int64_t first = next->first - mod(next->first, width).constant();
+    cover(wanted, first, width, loose_width, pieces);
+    next = wanted.lower_bound(first + width);
+  }
+  return pieces;
+}
+
+/// Whether the operation can turn an error in the last place into a large one.
+bool is_discontinuous(const Instruction& instruction) {
+  if (instruction.kind != Kind::apply) return false;
+  const ScalarOp op = instruction.scalar;
+  return !is_float(instruction.dtype) || op == ScalarOp::floor || op == ScalarOp::ceil ||
+         op == ScalarOp::round || op == ScalarOp::rem;
+}
+
+/// The instructions whose errors in the last places vanish when results are rounded to half.
+std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule) {
+  std::vector<bool> coarse(body.code.size(), true);
+  for (const Store& store : body.stores) {
+    if (!is_half(schedule.buffers[store.access.buffer].dtype)) coarse[store.value] = false;
+  }
+  for (size_t i = body.code.size(); i-- > 0;) {
+    if (coarse[i] && !is_discontinuous(body.code[i])) continue;
+    for (const int operand : body.code[i].operands) coarse[operand] = false;
+  }
+  return coarse;
+}
+
+}  // namespace
+
+Coordinate bounded(const Expr& value, const Expr& extent) {
+  Coordinate coordinate{value};
+  add_condition(coordinate.exists, extent - 1 - value);
+  return coordinate;
+}
+
+Lowering::Expansion Lowering::Expansion::subset(const std::vector<int>& chosen) const {
+  Expansion part{.values = std::vector<std::vector<Id>>(values.size())};
+  for (const int point : chosen) {
+    part.points.push_back(points[point]);
+    for (size_t i = 0; i < values.size(); ++i) part.values[i].push_back(values[i][point]);
+  }
+  return part;
+}
+
+Lowering::Lowering(KernelWriter& writer, bool pin_constants)
+    : writer_(writer),
+      pin_constants_(pin_constants),
+      indices_(graph_, writer),
+      enabled_(indices_.truth(true)) {}
+
+Lowering::Expansion Lowering::expand(const Function& function, std::vector<Point> points) {
+  return expand(function.code, std::move(points), {}, std::vector<bool>(function.code.size()));
+}
+
+Lowering::Expansion Lowering::expand(const Body& body, std::vector<Point> points,
+                                     const Provider& provider) {
+  return expand(body.code, std::move(points), provider,
+                coarse_instructions(body, writer_.schedule()));
+}
+
+Lowering::Expansion Lowering::expand(const std::vector<Instruction>& code,
+                                     std::vector<Point> points, const Provider& provider,
+                                     const std::vector<bool>& coarse) {
+  std::vector<std::vector<Id>> values;
+  const auto value_at = [&](int i, int point) -> Id {
+    const Instruction& instruction = code[i];
+    std::vector<Id> operands;
+    for (const int operand : instruction.operands) operands.push_back(values[operand][point]);
+    const DType from = operands.empty() ? DType::f32 : code[instruction.operands.back()].dtype;
+    switch (instruction.kind) {
+      case Kind::constant:
+        return graph_.leaf(literal(instruction.number, instruction.dtype));
+      case Kind::index:
+        return indices_.wide_index(substitute(instruction.expr, values_of(points[point])));
+      case Kind::within:
+        return indices_.holds(substitute(instruction.access.guard, values_of(points[point])));
+      case Kind::apply:
+        return apply(instruction.scalar, from, instruction.dtype, operands, coarse[i]);
+      case Kind::bind:
+        points[point].resize(std::max<size_t>(points[point].size(), instruction.variable + 1));
+        points[point][instruction.variable] = bind(instruction, operands[0], from);
+        return operands[0];
+      default:
+        return provider(i, point);
+    }
+  };
+  for (int i = 0; i < std::ssize(code); ++i) {
+    std::vector<Id> here;
+    if (code[i].kind == Kind::load) {
+      here = read(code[i], points);
+    } else {
+      for (int point = 0; point < std::ssize(points); ++point) here.push_back(value_at(i, point));
+    }
+    values.push_back(std::move(here));
+  }
+  return {std::move(points), std::move(values)};
+}
+
+std::vector<Id> Lowering::write(const Body& body, const Store& store, const Expansion& expansion) {
+  const DType dtype = writer_.schedule().buffers[store.access.buffer].dtype;
+  // Storing rounds, so a cast that rounds in the same way is not needed.
+  const Instruction& last = body.code[store.value];
+  const bool rounds_twice = is_half(dtype) && !store.combine && last.kind == Kind::apply &&
+                            last.scalar == ScalarOp::cast && last.dtype == dtype;
+  const int source = rounds_twice ? last.operands[0] : store.value;
+  const auto value_at = [&](int point) {
+    return convert(expansion.values[source][point], body.code[source].dtype, computed_as(dtype));
+  };
+
+  std::vector<Id> statements;
+  for (const Run& run : runs_of(store.access, expansion.points, true)) {
+    if (store.combine) {
+      const std::string pattern = fmt::format("merge<{}>($, $, $)", combiner_type(*store.combine));
+      for (const auto& [offset, point] : run.points) {
+        statements.push_back(
+            graph_.effect(pattern, {address(run, offset), value_at(point), run.inside}));
+      }
+      continue;
+    }
+    for (const auto& [first, width] : pieces_of(run.points, run.base, dtype, 1)) {
+      std::vector<Id> operands = {address(run, first)};
+      std::string elements;
+      for (int i = 0; i < width; ++i) {
+        elements += i == 0 ? "$" : ", $";
+        operands.push_back(value_at(std::prev(run.points.upper_bound(first + i))->second));
+      }
+      operands.push_back(run.inside);
+      statements.push_back(graph_.effect(
+          fmt::format("store($, pack<{}, {}>({{{}}}), $)", storage_type(dtype), width, elements),
+          operands));
+    }
+  }
+  return statements;
+}
+
+Id Lowering::exists(const Point& point) {
+  Guard guard;
+  for (const Coordinate& coordinate : point) {
+    guard.insert(guard.end(), coordinate.exists.begin(), coordinate.exists.end());
+  }
+  return indices_.both(enabled_, indices_.holds(guard));
+}
+
+Id Lowering::masked(Id condition, Id value, Scalar otherwise, DType dtype) {
+  return apply(ScalarOp::select, dtype, dtype,
+               {condition, value, graph_.leaf(literal(otherwise, dtype))}, false);
+}
+
+Id Lowering::combine(ReduceOp op, DType dtype, Id a, Id b) {
+  return apply(combiner(op), dtype, dtype, {a, b}, false);
+}
+
+std::vector<Lowering::Run> Lowering::runs_of(const Access& access, const std::vector<Point>& points,
+                                             bool is_store) {
+  std::vector<Run> runs;
+  for (int i = 0; i < std::ssize(points); ++i) {
+    const Index values = values_of(points[i]);
+    Guard guard = substitute(access.guard, values);
+    for (int variable = 0; variable < std::ssize(values); ++variable) {
+      const auto uses_it = [&](const Expr& expr) { return expr.uses(variable); };
+      if (is_store || uses_it(access.offset) || std::ranges::any_of(access.guard, uses_it)) {
+        const Guard& exists = points[i][variable].exists;
+        guard.insert(guard.end(), exists.begin(), exists.end());
+      }
+    }
+    const Id inside = indices_.both(enabled_, indices_.holds(guard));
+    if (inside == indices_.truth(false)) continue;
+    const Expr offset = substitute(access.offset, values);
+    const Expr base = offset.with_constant(0);
+    auto run = std::ranges::find_if(
+        runs, [&](const Run& other) { return other.inside == inside && other.base == base; });
+    if (run == runs.end()) run = runs.insert(run, {access.buffer, base, inside});
+    run->points.emplace(offset.constant(), i);
+  }
+  return runs;
+}
+
+std::vector<Id> Lowering::read(const Instruction& instruction, const std::vector<Point>& points) {
+  const Buffer& buffer = writer_.schedule().buffers[instruction.access.buffer];
+  // An aligned piece with one element in the buffer lies in it, if pieces tile the buffer.
+  const int64_t loose_width =
+      std::gcd(widest_access, std::gcd(term_divisor(buffer.size), buffer.size.constant()));
+  std::vector<Id> values(points.size(), graph_.leaf(literal(0.0, instruction.dtype)));
+  for (const Run& run : runs_of(instruction.access, points, false)) {
+    for (const auto& [first, width] : pieces_of(run.points, run.base, buffer.dtype, loose_width)) {
+      const Id vector = load(run, first, width);
+      for (auto wanted = run.points.lower_bound(first);
+           wanted != run.points.lower_bound(first + width); ++wanted) {
+        Id element = graph_.phrase(fmt::format("$.at[{}]", wanted->first - first), {vector});
+        if (is_half(buffer.dtype)) element = graph_.value("float", "widen($)", {element});
+        values[wanted->second] = convert(element, buffer.dtype, computed_as(instruction.dtype));
+      }
+    }
+  }
+  return values;
+}
+
+// The constant is added to the pointer, where it becomes part of the instruction.
+Id Lowering::address(const Run& run, int64_t first) {
+  const Expr joined = join_digits(run.base) + first;
+  const std::string pointer = writer_.pointer_to(run.buffer);
+  const Id base = indices_.index(joined.with_constant(0));
+  if (joined.constant() == 0) return graph_.phrase(pointer + " + $", {base});
+  return graph_.phrase(fmt::format("{} + $ + {}", pointer, joined.constant()), {base});
+}
+
+Id Lowering::load(const Run& run, int64_t first, int width) {
+  const Buffer& buffer = writer_.schedule().buffers[run.buffer];
+  const bool is_constant = buffer.kind == Buffer::Kind::constant;
+  return graph_.load(
+      fmt::format("Vector<{}, {}>", storage_type(buffer.dtype), width),
+      fmt::format("load<{}{}>($, $)", width, is_constant && !pin_constants_ ? ", true" : ""),
+      {address(run, first), run.inside}, static_cast<int>(byte_size(buffer.dtype, width)),
+      is_constant ? 0 : ScalarGraph::inputs);
+}
+
+Id Lowering::apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands,
+                   bool coarse) {
+  const std::string_view type = value_type(to);
+  if (op == ScalarOp::cast) return convert(operands[0], from, to);
+  if (op == ScalarOp::select) {
+    if (operands[0] == indices_.truth(true)) return operands[1];
+    if (operands[0] == indices_.truth(false)) return operands[2];
+    return graph_.value(type, "$ ? $ : $", operands);
+  }
+  if (is_float(from)) {
+    if (op == ScalarOp::add) return graph_.value(type, "$ + $", operands);
+    if (op == ScalarOp::sub) return graph_.value(type, "$ - $", operands);
+    if (op == ScalarOp::mul) return graph_.value(type, "$ * $", operands);
+  }
+  const bool has_coarse_form = computed_as(from) == DType::f32 &&
+                               (op == ScalarOp::div || op == ScalarOp::erf || op == ScalarOp::tanh);
+  return graph_.value(type,
+                      fmt::format("{}::{}({})", coarse && has_coarse_form ? "coarse" : "scalar",
+                                  op_name(op), operands.size() == 1 ? "$" : "$, $"),
+                      operands);
+}
+
+Id Lowering::convert(Id value, DType from, DType to) {
+  if (computed_as(from) == to) return value;
+  return graph_.value(value_type(to), fmt::format("scalar::cast<{}>($)", storage_type(to)),
+                      {value});
+}
+
+Coordinate Lowering::bind(const Instruction& instruction, Id position, DType dtype) {
+  const Id clamped =
+      graph_.value("index_t", "clamp_position<index_t>($, $)",
+                   {convert(position, dtype, DType::i64), indices_.index(instruction.expr)});
+  Coordinate coordinate{indices_.variable(clamped, instruction.expr)};
+  add_condition(coordinate.exists, instruction.expr - 1);
+  return coordinate;
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "cuda/codegen/index_lowering.h"
+
+namespace quench::cuda {
+
+/// The value of a loop variable at one of a thread's elements.
+struct Coordinate {
+  Expr value;    ///< Over the variables of an IndexLowering.
+  Guard exists;  ///< Fails past the end of the axis.
+};
+/// One element: a coordinate for each variable of the code.
+using Point = std::vector<Coordinate>;
+
+/// `value`, which exists below `extent`.
+Coordinate bounded(const Expr& value, const Expr& extent);
+
+/// Expands scalar code at all of a thread's elements at once. Their coordinates differ by
+/// constants, which the simplifier carries out to the offsets; accesses whose offsets then differ
+/// only in that constant, and which share a guard, become one vector access.
+class Lowering {
+ public:
+  using Id = ScalarGraph::Id;
+  /// Gives the node of a `reduce` or `result` instruction at a point.
+  using Provider = std::function<Id(int instruction, int point)>;
+
+  struct Expansion {
+    std::vector<Point> points;            ///< With the bound variables added.
+    std::vector<std::vector<Id>> values;  ///< By instruction, then by point.
+
+    Expansion subset(const std::vector<int>& chosen) const;
+  };
+
+  /// With `pin_constants` their loads stay where they are written, as before the wait.
+  explicit Lowering(KernelWriter& writer, bool pin_constants = false);
+  Lowering(const Lowering&) = delete;
+  Lowering& operator=(const Lowering&) = delete;
+
+  ScalarGraph& graph() { return graph_; }
+  IndexLowering& indices() { return indices_; }
+
+  /// Later accesses happen only if this bool holds.
+  void enable_if(Id condition) { enabled_ = condition; }
+
+  Expansion expand(const Function& function, std::vector<Point> points);
+  Expansion expand(const Body& body, std::vector<Point> points, const Provider& provider);
+  /// The statements that make the store at every point.
+  std::vector<Id> write(const Body& body, const Store& store, const Expansion& expansion);
+
+  Id exists(const Point& point);
+  /// `value` where the condition holds, else `otherwise`.
+  Id masked(Id condition, Id value, Scalar otherwise, DType dtype);
+  Id combine(ReduceOp op, DType dtype, Id a, Id b);
+
+ private:
+  /// Accesses that differ only in a constant.
+  struct Run {
+    int buffer = 0;
+    Expr base;
+    Id inside = 0;
+    std::multimap<int64_t, int> points;  ///< By that constant.
+  };
+
+  Expansion expand(const std::vector<Instruction>& code, std::vector<Point> points,
+                   const Provider& provider, const std::vector<bool>& coarse);
+  std::vector<Run> runs_of(const Access& access, const std::vector<Point>& points, bool is_store);
+  std::vector<Id> read(const Instruction& load, const std::vector<Point>& points);
+  Id address(const Run& run, int64_t first);
+  Id load(const Run& run, int64_t first, int width);
+  Id apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands, bool coarse);
+  Id convert(Id value, DType from, DType to);
+  Coordinate bind(const Instruction& instruction, Id position, DType dtype);
+
+  KernelWriter& writer_;
+  bool pin_constants_;
+  ScalarGraph graph_;
+  IndexLowering indices_;
+  Id enabled_;
+};
+
+}  // namespace quench::cuda
