@@ -7,7 +7,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __noinline__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
@@ -89,6 +89,7 @@ unsigned pack_pair(float low, float high) {
 
 inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
+inline float flushed_reciprocal(float x) { return 1 / x; }
 inline float approximate_rsqrt(float x) { return 1 / sqrtf(x); }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }

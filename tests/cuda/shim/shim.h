@@ -46,6 +46,37 @@ unsigned cluster_rank();
 /// Counts through the cluster, for emulations that keep state for each thread.
 unsigned thread_in_cluster();
 
+/// What a kernel gets for a cuda::TensorMap.
+struct TensorMap {
+  struct Axis {
+    long long size;
+    long long stride;
+    long long box;
+    long long step;
+  };
+  const char* first;
+  long long element_bytes;
+  long long rounds_to_tf32;
+  long long rank;
+  Axis axes[5];
+};
+
+/// Calls a kernel as CUDA does, with a pointer to each argument.
+using Entry = void (*)(void** arguments);
+
+template <typename... Parameters>
+void call(void (*kernel)(Parameters...), void** arguments) {
+  const auto next = [&] { return *arguments++; };
+  // Braces evaluate in order.
+  struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+  };
+  Call{kernel, *static_cast<Parameters*>(next())...};
+}
+
+/// Each program defines this.
+extern const Entry kernels[];
+
 }  // namespace shim
 
 // NOLINTBEGIN(readability-identifier-naming): CUDA's names.
