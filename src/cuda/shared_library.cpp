@@ -112,16 +112,19 @@ const SharedLibrary* driver_library() {
   return library ? &*library : nullptr;
 }
 
-std::vector<std::string> toolkit_sonames(std::string_view stem) {
-  int driver_version = 0;  // 12080 is CUDA 12.8. Without a driver, any version will do.
+int driver_version() {
+  int version = 0;
   if (const SharedLibrary* driver = driver_library()) {
-    reinterpret_cast<int (*)(int*)>(driver->require("cuDriverGetVersion"))(&driver_version);
+    reinterpret_cast<int (*)(int*)>(driver->require("cuDriverGetVersion"))(&version);
   }
+  return version;
+}
+
+std::vector<std::string> toolkit_sonames(std::string_view stem) {
+  const int newest = driver_version() / 1000;
   std::vector<std::string> sonames;
   for (const int major : {13, 12}) {
-    if (driver_version == 0 || major <= driver_version / 1000) {
-      sonames.push_back(fmt::format("{}.so.{}", stem, major));
-    }
+    if (newest == 0 || major <= newest) sonames.push_back(fmt::format("{}.so.{}", stem, major));
   }
   return sonames;
 }

@@ -31,6 +31,8 @@ class SharedLibrary {
 
 /// NVIDIA's driver library, or null.
 const SharedLibrary* driver_library();
+/// 12080 for a driver of CUDA 12.8, and 0 without one.
+int driver_version();
 
 /// "libnvrtc" gives "libnvrtc.so.13" and "libnvrtc.so.12", less what is too new for the driver.
 std::vector<std::string> toolkit_sonames(std::string_view stem);
@@ -43,7 +45,3 @@ std::vector<std::string> toolkit_sonames(std::string_view stem);
 /// functions with macros (cuMemAlloc is cuMemAlloc_v2), so the name is expanded before quoting.
 #define QUENCH_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.require(QUENCH_QUOTE(name)))
-
-/// The same for a function that old versions lack: it is then null.
-#define QUENCH_OPTIONAL_FUNCTION(name) \
-  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.find(QUENCH_QUOTE(name)))

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <new>
+#include <optional>
+#include <string>
+#include <type_traits>
+
+#include "cuda/codegen/kernel.h"
+#include "cuda/driver.h"
+
+namespace quench::cuda {
+
+/// A CUDA context, which Quench never destroys, and the facts about its GPU.
+struct Context {
+  CUcontext handle = nullptr;
+  int ordinal = 0;
+  std::string name;
+  Gpu gpu;
+  size_t memory_bytes = 0;
+  size_t l2_bytes = 0;
+  bool maps_memory = false;  ///< Whether addresses can be reserved first and backed later.
+};
+
+/// Why there is no GPU that Quench supports, or nothing if there is one.
+std::optional<std::string> gpu_problem();
+
+/// The current context if there is one (on that GPU, if one is named), else the primary context.
+Context bind_context(std::optional<int> ordinal);
+
+/// Makes a context current on this thread for a while. All else in this folder expects one.
+///
+/// It also lets the thread allocate while a graph is being captured, here or on another thread:
+/// by default that would break the capture.
+class ContextScope {
+ public:
+  explicit ContextScope(const Context& context);
+  /// For destructors, which may run after the context's owner has destroyed it.
+  ContextScope(CUcontext context, std::nothrow_t /*unused*/);
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope();
+
+  bool entered() const { return result_ == CUDA_SUCCESS; }
+
+ private:
+  CUresult result_;
+  CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// A handle of the driver or a library, such as Owned<CUstream>.
+template <typename Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+/// The last copy calls `destroy(handle)` within the context, from any thread.
+template <typename Handle, typename Destroy>
+Owned<Handle> own(const Context& context, Handle handle, Destroy destroy) {
+  return {handle, [owner = context.handle, destroy](Handle dying) {
+            if (const ContextScope scope(owner, std::nothrow); scope.entered()) destroy(dying);
+          }};
+}
+
+/// Not ordered with the default stream.
+Owned<CUstream> make_stream(const Context& context);
+Owned<CUevent> make_event(const Context& context, unsigned flags);
+void wait_for(CUstream stream);
+bool captures(CUstream stream);
+
+}  // namespace quench::cuda

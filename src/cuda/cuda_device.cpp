@@ -1,0 +1,148 @@
+#include "cuda/cuda_device.h"
+
+#include <charconv>
+#include <cstdlib>
+
+#include "base/error.h"
+#include "cuda/program.h"
+
+namespace quench::cuda {
+namespace {
+
+constexpr int most_lanes = 16;
+
+CUstream as_cuda(Stream stream) { return static_cast<CUstream>(stream); }
+
+void record_event(const Owned<CUevent>& event, Stream stream) {
+  check(driver().cuEventRecord(event.get(), as_cuda(stream)), "record an event");
+}
+
+class GpuEvent final : public Event {
+ public:
+  explicit GpuEvent(const Context& context)
+      : context_(context), event_(make_event(context, CU_EVENT_DISABLE_TIMING)) {}
+
+  void record(Stream stream) override {
+    const ContextScope scope(context_);
+    record_event(event_, stream);
+  }
+
+  void hold_back(Stream stream) override {
+    const ContextScope scope(context_);
+    check(driver().cuStreamWaitEvent(as_cuda(stream), event_.get(), 0), "wait for an event");
+  }
+
+ private:
+  Context context_;
+  Owned<CUevent> event_;
+};
+
+class GpuDevice final : public Device {
+ public:
+  explicit GpuDevice(std::shared_ptr<Resources> resources)
+      : resources_(std::move(resources)), context_(resources_->context) {}
+
+  std::string name() const override { return fmt::format("cuda:{}", context_.ordinal); }
+  std::string description() const override { return context_.name; }
+  int cuda_ordinal() const override { return context_.ordinal; }
+  Target target() const override { return Target::gpu(context_.gpu.multiprocessors); }
+
+  std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
+    const ContextScope scope(context_);
+    return compile_program(schedule, options, resources_);
+  }
+
+  std::shared_ptr<void> allocate(size_t bytes) override {
+    const ContextScope scope(context_);
+    return allocate_memory(context_, bytes, "a tensor");
+  }
+
+  void copy(void* to, const void* from, size_t bytes, Stream stream) override {
+    const ContextScope scope(context_);
+    copy_memory(address_of(to), address_of(from), bytes, as_cuda(stream));
+  }
+
+  void synchronize(Stream stream) override {
+    const ContextScope scope(context_);
+    wait_for(as_cuda(stream));
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const ContextScope scope(context_);
+    return make_stream(context_);
+  }
+
+  std::unique_ptr<Event> create_event() override {
+    const ContextScope scope(context_);
+    return std::make_unique<GpuEvent>(context_);
+  }
+
+  bool is_capturing(Stream stream) override {
+    const ContextScope scope(context_);
+    return captures(as_cuda(stream));
+  }
+
+  double time(Stream stream, const std::function<void()>& enqueue) override {
+    const ContextScope scope(context_);
+    const Owned<CUevent> start = make_event(context_, CU_EVENT_DEFAULT);
+    const Owned<CUevent> end = make_event(context_, CU_EVENT_DEFAULT);
+    record_event(start, stream);
+    enqueue();
+    record_event(end, stream);
+    check(driver().cuEventSynchronize(end.get()), "finish the work on a stream");
+    float milliseconds = 0;
+    check(driver().elapsed_time(&milliseconds, start.get(), end.get()), "read an event's time");
+    return milliseconds;
+  }
+
+ private:
+  std::shared_ptr<Resources> resources_;
+  const Context& context_;
+};
+
+std::string_view variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? text : "";
+}
+
+int parse_number(const char* name, std::string_view text, int least, int most) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end() || number < least || number > most) {
+    fail("{} has \"{}\" where a number from {} to {} belongs", name, text, least, most);
+  }
+  return number;
+}
+
+}  // namespace
+
+Switches Switches::from_environment() {
+  Switches switches;
+  if (const std::string_view text = variable("QUENCH_PORTABLE"); !text.empty()) {
+    switches.portable = parse_number("QUENCH_PORTABLE", text, 0, 1) == 1;
+  }
+  if (const std::string_view text = variable("QUENCH_BRANCHES"); !text.empty()) {
+    switches.lanes = parse_number("QUENCH_BRANCHES", text, 1, most_lanes);
+  }
+  const std::string_view tactic = variable("QUENCH_TACTIC");
+  const size_t mark = tactic.find('#');
+  switches.tactic_prefix = tactic.substr(0, mark);
+  if (mark != std::string_view::npos) {
+    switches.tactic_turn = parse_number("QUENCH_TACTIC", tactic.substr(mark + 1), 0, INT32_MAX);
+  }
+  return switches;
+}
+
+std::optional<std::string> unavailable_reason() { return gpu_problem(); }
+
+std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
+                                    const Switches& switches) {
+  Context context = bind_context(ordinal);
+  context.gpu.portable = switches.portable;
+  log(Severity::verbose, "cuda:{} is {}, sm_{}, with {} multiprocessors{}", context.ordinal,
+      context.name, context.gpu.architecture, context.gpu.multiprocessors,
+      switches.portable ? "; portable kernels only" : "");
+  return std::make_shared<GpuDevice>(std::make_shared<Resources>(std::move(context), switches));
+}
+
+}  // namespace quench::cuda

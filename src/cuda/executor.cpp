@@ -1,0 +1,169 @@
+#include "cuda/executor.h"
+
+#include <algorithm>
+#include <list>
+#include <numeric>
+
+#include "cuda/layout.h"
+
+namespace quench::cuda {
+namespace {
+
+constexpr size_t most_graphs = 64;
+constexpr int timed_replays = 9;
+
+/// The launch of the kernel that writes `words` to the argument block.
+class ArgumentLaunch {
+ public:
+  ArgumentLaunch(const ArgumentBlock& block, Address arena, std::vector<int64_t>& words)
+      : arena_(arena), parameters_{&arena_, words.data()}, function_(block.writer.function) {}
+  ArgumentLaunch(const ArgumentLaunch&) = delete;
+
+  KernelLaunch get() {
+    return {.function = function_, .parameters = parameters_.data(), .threads = 32};
+  }
+
+ private:
+  Address arena_;
+  std::array<void*, 2> parameters_;
+  CUfunction function_;
+};
+
+class GraphExecutor final : public Executor {
+ public:
+  explicit GraphExecutor(const Compiled& compiled)
+      : compiled_(compiled),
+        context_(compiled.context()),
+        capture_stream_(make_stream(context_)),
+        arena_(context_, compiled.buckets.vary()),
+        words_(compiled.arguments.words()) {}
+
+  void run(const Call& call) override {
+    const ContextScope scope(context_);
+    auto* const stream = static_cast<CUstream>(call.stream);
+    const Bucket bucket = take_arguments(call);
+    if (captures(stream)) {
+      // The caller's graph gets nodes of its own, and the arena that they use never moves.
+      const Layout layout = layout_for(bucket);
+      const Address arena = arena_.reserve(layout.bytes());
+      GraphRecorder::record(context_, stream, [&](GraphRecorder& recorder, const Frontier& start) {
+        return layout.record_steps(recorder, arena, record_arguments(recorder, arena, start));
+      });
+      return;
+    }
+    BucketGraph& graph = graph_for(bucket);
+    if (graph.words != words_) {
+      graph.executable.update(graph.writer,
+                              ArgumentLaunch(compiled_.arguments, graph.arena, words_).get());
+      graph.words = words_;
+    }
+    graph.executable.launch(stream);
+  }
+
+  std::vector<double> time_steps(const Call& call) override {
+    const ContextScope scope(context_);
+    const Bucket bucket = take_arguments(call);
+    const Branches one_lane = branch_out(compiled_.steps, compiled_.tuning_for(bucket).choices, 1);
+    const Layout layout(compiled_, bucket, one_lane);
+    auto* const stream = static_cast<CUstream>(call.stream);
+    std::vector<double> times = median_laps(layout, /*each_step=*/true, stream);
+    // Reading the clock between the steps takes time too: as much as it adds to the whole run.
+    const double added = std::accumulate(times.begin(), times.end(), 0.0) -
+                         median_laps(layout, /*each_step=*/false, stream).front();
+    const double each = std::max(added, 0.0) / static_cast<double>(times.size());
+    for (double& time : times) time = std::max(time - each, 0.0) / 1000;
+    return times;
+  }
+
+  size_t memory_bytes() const override { return arena_.bytes(); }
+
+ private:
+  struct BucketGraph {
+    Bucket bucket;
+    Address arena;
+    ExecutableGraph executable;
+    CUgraphNode writer;
+    std::vector<int64_t> words;  ///< What `writer` writes.
+  };
+
+  Bucket take_arguments(const Call& call) {
+    const auto as_word = [](const void* pointer) { return std::bit_cast<int64_t>(pointer); };
+    auto word = std::ranges::copy(call.symbols, words_.begin()).out;
+    word = std::ranges::transform(call.inputs, word, as_word).out;
+    std::ranges::transform(call.outputs, word, as_word);
+    return compiled_.buckets.bucket_of(call.symbols);
+  }
+
+  Layout layout_for(const Bucket& bucket) const {
+    return {compiled_, bucket, compiled_.tuning_for(bucket).branches};
+  }
+
+  /// Kernels read the block before they wait, so none may start early after its writer.
+  Frontier record_arguments(GraphRecorder& recorder, Address arena, const Frontier& after) {
+    return finished(
+        recorder.add_kernel(ArgumentLaunch(compiled_.arguments, arena, words_).get(), after));
+  }
+
+  BucketGraph& graph_for(const Bucket& bucket) {
+    const auto found = std::ranges::find(graphs_, bucket, &BucketGraph::bucket);
+    if (found != graphs_.end()) {
+      graphs_.splice(graphs_.begin(), graphs_, found);
+      return graphs_.front();
+    }
+    const Layout layout = layout_for(bucket);
+    const Address arena = arena_.reserve(layout.bytes());
+    CUgraphNode writer = nullptr;
+    ExecutableGraph executable(context_, capture_stream_.get(),
+                               [&](GraphRecorder& recorder, const Frontier& start) {
+                                 const Frontier written = record_arguments(recorder, arena, start);
+                                 writer = written.front().node;
+                                 return layout.record_steps(recorder, arena, written);
+                               });
+    if (graphs_.size() == most_graphs) graphs_.pop_back();
+    graphs_.push_front({bucket, arena, std::move(executable), writer, words_});
+    return graphs_.front();
+  }
+
+  /// Microseconds for writing the arguments and for each step, or else for the whole run.
+  std::vector<double> median_laps(const Layout& layout, bool each_step, CUstream stream) {
+    const size_t steps = compiled_.steps.size();
+    const Address arena = arena_.reserve(layout.bytes());
+    const Stopwatch stopwatch(context_, compiled_.resources->instruments(), steps + 2);
+    size_t stamps = 0;
+    const ExecutableGraph graph(context_, capture_stream_.get(),
+                                [&](GraphRecorder& recorder, Frontier frontier) {
+                                  frontier = stopwatch.add_stamp(recorder, stamps++, frontier);
+                                  frontier = record_arguments(recorder, arena, frontier);
+                                  for (size_t step = 0; step < steps; ++step) {
+                                    if (each_step)
+                                      frontier = stopwatch.add_stamp(recorder, stamps++, frontier);
+                                    frontier = layout.record_step(recorder, arena, step, frontier);
+                                  }
+                                  return stopwatch.add_stamp(recorder, stamps++, frontier);
+                                });
+    std::vector<std::vector<double>> samples(stamps - 1);
+    for (int replay = 0; replay < timed_replays; ++replay) {
+      const std::vector<double> laps = stopwatch.laps(graph, stamps, stream);
+      for (size_t i = 0; i < laps.size(); ++i) samples[i].push_back(laps[i]);
+    }
+    std::vector<double> medians;
+    std::ranges::transform(samples, std::back_inserter(medians), median);
+    return medians;
+  }
+
+  const Compiled& compiled_;
+  const Context& context_;
+  Owned<CUstream> capture_stream_;
+  Arena arena_;
+  std::vector<int64_t> words_;     ///< The argument block of the current call.
+  std::list<BucketGraph> graphs_;  ///< The most recently used first.
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_executor(const Compiled& compiled) {
+  const ContextScope scope(compiled.context());
+  return std::make_unique<GraphExecutor>(compiled);
+}
+
+}  // namespace quench::cuda

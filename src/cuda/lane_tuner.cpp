@@ -1,0 +1,125 @@
+#include "cuda/lane_tuner.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "cuda/executor.h"
+
+namespace quench::cuda {
+namespace {
+
+constexpr std::array lane_counts = {1, 2, 4};
+/// More lanes need more memory, so they must save this share of the time.
+constexpr double least_gain = 0.02;
+constexpr int most_runs = 15;
+constexpr int fewest_runs = 3;
+constexpr double enough_microseconds = 50'000;
+
+/// Inputs and outputs for a trial run.
+class TrialCall {
+ public:
+  TrialCall(const Compiled& compiled, const Point& point)
+      : point_(point),
+        stream_(make_stream(compiled.context())),
+        inputs_(compiled.arguments.inputs),
+        outputs_(compiled.arguments.outputs) {
+    for (const Buffer& buffer : compiled.buffers) {
+      if (!belongs_to_caller(buffer)) continue;
+      const int64_t count = greatest_value(buffer.size, Bucket::exactly(point));
+      void* data = memory_
+                       .emplace_back(allocate_memory(compiled.context(),
+                                                     byte_size(buffer.dtype, count), "tuning"))
+                       .get();
+      compiled.resources->instruments().fill({address_of(data), count, buffer.dtype},
+                                             memory_.size(), stream_.get());
+      (buffer.kind == Buffer::Kind::input ? inputs_ : outputs_)[buffer.position] = data;
+    }
+  }
+
+  /// By the host's clock, so that the cost of launching counts.
+  double microseconds(Executor& executor) const {
+    run(executor);
+    std::vector<double> times;
+    double total = 0;
+    while (times.size() < fewest_runs ||
+           (times.size() < most_runs && total < enough_microseconds)) {
+      total += times.emplace_back(run(executor));
+    }
+    return median(times);
+  }
+
+ private:
+  double run(Executor& executor) const {
+    const auto start = std::chrono::steady_clock::now();
+    executor.run({point_, inputs_, outputs_, stream_.get()});
+    wait_for(stream_.get());
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+        .count();
+  }
+
+  const Point& point_;
+  Owned<CUstream> stream_;
+  std::vector<DeviceMemory> memory_;
+  std::vector<void*> inputs_;
+  std::vector<void*> outputs_;
+};
+
+int fastest_lane_count(const Compiled& compiled, Tuning& tuning, const Log& log) {
+  const TrialCall call(compiled, tuning.point);
+  int best = 1;
+  double best_time = std::numeric_limits<double>::infinity();
+  for (const int lanes : lane_counts) {
+    tuning.branches = branch_out(compiled.steps, tuning.choices, lanes);
+    const double time = call.microseconds(*make_executor(compiled));
+    log(Severity::verbose, "{:.1f} us with at most {} branches side by side", time, lanes);
+    if (time < best_time * (1 - least_gain)) {
+      best = lanes;
+      best_time = time;
+    }
+    if (tuning.branches.lanes() < lanes) break;
+  }
+  return best;
+}
+
+Digest key_of(const Compiled& compiled, const Tuning& tuning) {
+  std::string text = "lanes";
+  for (size_t i = 0; i < compiled.steps.size(); ++i) {
+    text += fmt::format("\n{} {}:", tuning.choices[i].key.hex(), tuning.choices[i].best->name);
+    for (const int earlier : compiled.steps[i].after) text += fmt::format(" {}", earlier);
+  }
+  return digest_of(text);
+}
+
+int lane_count(const Compiled& compiled, Tuning& tuning, const CompileOptions& options) {
+  if (const std::optional<int> forced = compiled.resources->switches.lanes) return *forced;
+  if (options.effort == 0 || branch_out(compiled.steps, tuning.choices, 2).lanes() < 2) return 1;
+  Cache no_cache;
+  Cache& cache = options.cache != nullptr ? *options.cache : no_cache;
+  const Digest key = key_of(compiled, tuning);
+  const Bytes entry = cache.find(Cache::Kind::tactic, key).value_or(Bytes());
+  const auto* known =
+      std::ranges::find(lane_counts, entry.text(), [](int lanes) { return std::to_string(lanes); });
+  const int lanes =
+      known != lane_counts.end() ? *known : fastest_lane_count(compiled, tuning, options.log);
+  cache.store(Cache::Kind::tactic, key, Bytes::copy_of(std::to_string(lanes)));
+  return lanes;
+}
+
+}  // namespace
+
+void tune_lanes(Compiled& compiled, const CompileOptions& options) {
+  for (Tuning& tuning : compiled.tunings) {
+    tuning.branches = branch_out(compiled.steps, tuning.choices, 1);
+  }
+  int done = 0;
+  for (Tuning& tuning : compiled.tunings) {
+    const int lanes = lane_count(compiled, tuning, options);
+    tuning.branches = branch_out(compiled.steps, tuning.choices, lanes);
+    if (options.progress) {
+      options.progress("tune branches", ++done, static_cast<int>(compiled.tunings.size()));
+    }
+  }
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,65 @@
+#include "cuda/layout.h"
+
+#include "schedule/arena.h"
+
+namespace quench::cuda {
+
+Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches)
+    : compiled_(compiled),
+      bucket_(std::move(bucket)),
+      branches_(branches),
+      tactics_(compiled.tactics_for(bucket_)) {
+  std::vector<Allocation> allocations;
+  for (const Buffer& buffer : compiled.buffers) {
+    const bool in_arena = buffer.kind == Buffer::Kind::temporary;
+    allocations.push_back(
+        {in_arena ? byte_size(buffer.dtype, greatest_value(buffer.size, bucket_)) : 0, {}});
+  }
+  for (int step = 0; step < std::ssize(compiled.steps); ++step) {
+    for (const int buffer : compiled.steps[step].buffers) allocations[buffer].steps.push_back(step);
+    allocations.push_back({tactics_[step]->workspace_bytes(bucket_), {step}});
+  }
+  FinishesBefore order;
+  if (branches.lanes() > 1) {
+    order = [&](int earlier, int later) { return branches.finishes_before(earlier, later); };
+  }
+  ArenaPlan plan = plan_arena(allocations, order);
+  const size_t block_bytes = round_up(compiled.arguments.words() * sizeof(int64_t));
+  for (size_t& offset : plan.offsets) offset += block_bytes;
+  offsets_ = std::move(plan.offsets);
+  bytes_ = block_bytes + plan.bytes;
+}
+
+Address Layout::address_of_buffer(Address arena, int buffer) const {
+  const Buffer& facts = compiled_.buffers[buffer];
+  if (belongs_to_caller(facts)) return arena + compiled_.arguments.offset_of(facts);
+  if (facts.kind == Buffer::Kind::temporary) return arena + offsets_[buffer];
+  return address_of(compiled_.weights.at({buffer, facts.dtype}).get());
+}
+
+Frontier Layout::record_step(GraphRecorder& recorder, Address arena, size_t step,
+                             const Frontier& after) const {
+  const std::vector<int>& buffers = compiled_.steps[step].buffers;
+  Addresses addresses = {.sizes = arena};
+  for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));
+  tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],
+                        [&](int buffer, DType dtype) {
+                          return address_of(compiled_.weights.at({buffers[buffer], dtype}).get());
+                        });
+  return tactics_[step]->record(recorder, bucket_, addresses, after);
+}
+
+Frontier Layout::record_steps(GraphRecorder& recorder, Address arena, const Frontier& start) const {
+  std::vector<Frontier> ends;
+  for (size_t step = 0; step < tactics_.size(); ++step) {
+    const Branches::Placement& placement = branches_[step];
+    Frontier after = placement.previous >= 0 ? ends[placement.previous] : Frontier();
+    for (const int other : placement.others) join(after, ends[other]);
+    ends.push_back(record_step(recorder, arena, step, after.empty() ? start : after));
+  }
+  Frontier last;
+  for (const int step : branches_.last_steps()) join(last, ends[step]);
+  return last.empty() ? start : last;
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/compiled.h"
+
+namespace quench::cuda {
+
+/// The tactics and the arena plan for one bucket.
+class Layout {
+ public:
+  Layout(const Compiled& compiled, Bucket bucket, const Branches& branches);
+
+  /// The arena's size, with the argument block.
+  size_t bytes() const { return bytes_; }
+
+  /// Records one step, for an arena at that address.
+  Frontier record_step(GraphRecorder& recorder, Address arena, size_t step,
+                       const Frontier& after) const;
+  /// Records every step in its lane. `start` must have written the argument block.
+  Frontier record_steps(GraphRecorder& recorder, Address arena, const Frontier& start) const;
+
+ private:
+  Address address_of_buffer(Address arena, int buffer) const;
+
+  const Compiled& compiled_;
+  Bucket bucket_;
+  const Branches& branches_;
+  std::vector<const Tactic*> tactics_;
+  std::vector<size_t> offsets_;  ///< Of each buffer, and then of each step's workspace.
+  size_t bytes_ = 0;
+};
+
+}  // namespace quench::cuda

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "cuda/resources.h"
+#include "runtime/device.h"
+
+namespace quench::cuda {
+
+/// Tunes and compiles the regions, and uploads the weights.
+std::unique_ptr<Program> compile_program(const Schedule& schedule, const CompileOptions& options,
+                                         std::shared_ptr<Resources> resources);
+
+}  // namespace quench::cuda
