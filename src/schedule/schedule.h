@@ -131,8 +131,7 @@ struct SortTask {
   bool descending = false;
 };
 
-using Task =
-    std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask>;
+using Task = std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask>;
 
 /// One unit of work: a task with the body that consumes its result (and has no reductions), or a
 /// body alone. It never reads a buffer that it writes.

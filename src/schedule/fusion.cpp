@@ -1,0 +1,200 @@
+// Each piece of work joins the latest group that it reads from, if it reads that group's values
+// exactly where they are computed; or else a later group that reads what it reads. All else that
+// it needs is then earlier than the group, so no cycle can form and nothing is searched.
+
+#include "schedule/fusion.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace quench {
+namespace {
+
+constexpr int most_instructions = 1500;
+constexpr size_t most_members = 96;
+
+/// Shallow work first: what a side branch feeds into a main path is then ready in time to fuse.
+std::vector<const Work*> by_depth(const std::vector<Work>& list) {
+  std::map<Place, int> place_depth;
+  std::vector<std::pair<int, const Work*>> ranked;
+  for (const Work& work : list) {
+    int depth = work.kind == Work::Kind::scatter ? place_depth[work.place] + 1 : 1;
+    for (const Work::Read& read : work.reads) depth = std::max(depth, place_depth[read.place] + 1);
+    // Tasks count for most, or the length of an epilogue would decide which task is last.
+    constexpr int task_depth = 64;
+    if (work.kind == Work::Kind::task) depth += task_depth;
+    place_depth[work.place] = std::max(place_depth[work.place], depth);
+    ranked.emplace_back(depth, &work);
+  }
+  std::ranges::stable_sort(ranked, {}, &std::pair<int, const Work*>::first);
+  std::vector<const Work*> order;
+  order.reserve(ranked.size());
+  for (const auto& [depth, work] : ranked) order.push_back(work);
+  return order;
+}
+
+/// Depth first from the results, the longest way first, so that side branches run just in time.
+std::vector<Group> in_running_order(std::vector<Group> groups) {
+  std::vector<bool> has_successor(groups.size());
+  for (const Group& group : groups) {
+    for (const int earlier : group.after) has_successor[earlier] = true;
+  }
+  std::vector<int> pending;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (!has_successor[i]) pending.push_back(static_cast<int>(i));
+  }
+  std::ranges::reverse(pending);
+
+  std::vector<int> position(groups.size(), -1);
+  std::vector<Group> ordered;
+  while (!pending.empty()) {
+    const int current = pending.back();
+    const size_t waiting = pending.size();
+    for (const int earlier : groups[current].after) {
+      if (position[earlier] < 0) pending.push_back(earlier);
+    }
+    if (pending.size() > waiting) continue;
+    pending.pop_back();
+    if (position[current] >= 0) continue;
+    position[current] = static_cast<int>(ordered.size());
+    Group& placed = ordered.emplace_back(std::exchange(groups[current], {}));
+    for (int& earlier : placed.after) earlier = position[earlier];
+    std::ranges::sort(placed.after);
+  }
+  return ordered;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(const Target& target) : target_(target) {}
+
+  void add(const Work& work) {
+    std::vector<int> needs;
+    for (const Work::Read& read : work.reads) append_writers(read.place, needs);
+    if (work.kind == Work::Kind::scatter) append_writers(work.place, needs);
+    const int latest = needs.empty() ? -1 : std::ranges::max(needs);
+
+    int chosen = -1;
+    for (const int candidate : candidates(work, latest)) {
+      if (chosen < 0 && try_join(candidate, work)) chosen = candidate;
+    }
+    if (chosen < 0) {
+      chosen = static_cast<int>(groups_.size());
+      const Work::Kind kind = work.is_elementwise() ? Work::Kind::define : work.kind;
+      groups_.push_back({kind, work.rows, work.columns, {{&work, kind == Work::Kind::reduce}}});
+    }
+
+    Group& group = groups_[chosen];
+    group.instructions += work.instructions;
+    std::ranges::copy_if(needs, std::back_inserter(group.after),
+                         [&](int g) { return g != chosen; });
+    std::ranges::sort(group.after);
+    group.after.erase(std::unique(group.after.begin(), group.after.end()), group.after.end());
+    writers_[work.place].push_back(chosen);
+    for (const Work::Read& read : work.reads) {
+      if (group.kind != Work::Kind::task && is_main_read(work, read)) readers_[read.place] = chosen;
+    }
+  }
+
+  std::vector<Group> take() { return in_running_order(std::move(groups_)); }
+
+ private:
+  /// Whether sharing this read with a sibling is a gain, rather than a small table in common.
+  static bool is_main_read(const Work& work, const Work::Read& read) {
+    constexpr double share = 16;
+    return ir::typical_size(read.place.value) * share >= static_cast<double>(work.size().hint());
+  }
+
+  void append_writers(const Place& place, std::vector<int>& groups) const {
+    const auto found = writers_.find(place);
+    if (found != writers_.end())
+      groups.insert(groups.end(), found->second.begin(), found->second.end());
+  }
+
+  std::vector<int> candidates(const Work& work, int latest) const {
+    std::vector<int> siblings;
+    for (const Work::Read& read : work.reads) {
+      const auto found = readers_.find(read.place);
+      if (found != readers_.end() && is_main_read(work, read)) siblings.push_back(found->second);
+    }
+    append_writers(work.place, siblings);
+    std::erase_if(siblings, [&](int group) { return group <= latest; });
+    if (latest >= 0) siblings.insert(siblings.begin(), latest);
+    return siblings;
+  }
+
+  /// The loop that the group would have with the work in it, if there is one.
+  std::optional<Group> widened(const Group& group, const Work& work) const {
+    Group loop{group.kind, group.rows, group.columns, {{&work, false}}};
+    const bool same_size = work.size() == group.rows * group.columns;
+    if (work.kind == Work::Kind::reduce) {
+      const bool fits =
+          group.kind == Work::Kind::define
+              ? same_size && is_short_row(work.columns)
+              : group.kind == work.kind && group.rows == work.rows && group.columns == work.columns;
+      if (!fits) return std::nullopt;
+      return Group{work.kind, work.rows, work.columns, {{&work, true}}};
+    }
+    if (!work.is_elementwise() || group.kind == Work::Kind::scatter) return std::nullopt;
+    if (group.kind != Work::Kind::reduce) return same_size ? std::optional(loop) : std::nullopt;
+    loop.members[0].per_row = work.size() == group.rows;
+    if (loop.members[0].per_row || (same_size && is_short_row(group.columns))) return loop;
+    return std::nullopt;
+  }
+
+  bool is_short_row(const Expr& columns) const {
+    return columns.hint() <= target_.longest_fused_row;
+  }
+
+  bool try_join(int index, const Work& work) {
+    Group& group = groups_[index];
+    if (group.instructions + work.instructions > most_instructions ||
+        group.members.size() >= most_members) {
+      return false;
+    }
+    const auto loop = widened(group, work);
+    if (!loop) return false;
+    const bool per_row = loop->members[0].per_row;
+    const Expr row = Expr::variable(row_variable, loop->rows);
+    const Expr element = row_major_position(loop->rows, loop->columns);
+
+    bool reads_group = false;
+    for (const Work::Read& read : work.reads) {
+      for (const Group::Member& member : group.members) {
+        if (member.work->place != read.place) continue;
+        const Expr offset =
+            work.is_elementwise()
+                ? join_digits(substitute(read.offset, column_variable, per_row ? row : element))
+                : read.offset;
+        if (!member.work->defines() || offset != (member.per_row ? row : element)) return false;
+        if (work.is_elementwise() && per_row && !member.per_row) return false;
+        reads_group = true;
+      }
+    }
+    const bool mixes_kinds =
+        (work.kind == Work::Kind::reduce) != (group.kind == Work::Kind::reduce);
+    if (!reads_group && (mixes_kinds || group.kind == Work::Kind::task)) return false;
+
+    group.kind = loop->kind;
+    group.rows = loop->rows;
+    group.columns = loop->columns;
+    group.members.push_back(loop->members[0]);
+    return true;
+  }
+
+  const Target& target_;
+  std::vector<Group> groups_;
+  std::map<Place, std::vector<int>> writers_;
+  std::map<Place, int> readers_;  ///< The last group, without a task, to read much of it.
+};
+
+}  // namespace
+
+std::vector<Group> fuse(const std::vector<Work>& list, const Target& target) {
+  Fuser fuser(target);
+  for (const Work* work : by_depth(list)) fuser.add(*work);
+  return fuser.take();
+}
+
+}  // namespace quench

@@ -1,0 +1,227 @@
+// Turns fused groups into regions and buffers.
+
+#include "schedule/scheduler.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <set>
+
+#include "schedule/fusion.h"
+
+namespace quench {
+namespace {
+
+/// Leaves room for a grid that runs past the end.
+constexpr int64_t largest_narrow_index = (int64_t{1} << 31) - (int64_t{1} << 26);
+
+template <typename T>
+void add_once(std::vector<T>& list, const T& item) {
+  if (std::ranges::find(list, item) == list.end()) list.push_back(item);
+}
+
+std::string kind_of(const Group& group) {
+  const Value first = group.members[0].work->value;
+  if (group.kind == Work::Kind::reduce) return "reduce";
+  if (group.kind == Work::Kind::scatter) return "scatter";
+  if (group.kind != Work::Kind::task) return "pointwise";
+  if (first->is<op::MatMul>()) return "matmul";
+  if (first->is<op::Conv>()) return "conv";
+  if (first->is<op::Attention>()) return "attention";
+  return first->is<op::Scan>() ? "scan" : "sort";
+}
+
+/// The places that some group reads and another writes.
+std::set<Place> shared_places(const std::vector<Group>& groups) {
+  std::set<Place> shared;
+  for (const Group& group : groups) {
+    std::set<Place> own;
+    for (const Group::Member& member : group.members) {
+      for (const Work::Read& read : member.work->reads) {
+        if (!own.contains(read.place)) shared.insert(read.place);
+      }
+      own.insert(member.work->place);
+    }
+  }
+  return shared;
+}
+
+class Assembler {
+ public:
+  Assembler(const Graph& graph, const PrecisionPolicy& precision, const Storage& storage)
+      : precision_(precision), storage_(storage), may_assume_(graph.may_assume) {
+    schedule_.symbols = graph.symbols;
+    schedule_.requirements = graph.requirements;
+    for (const auto& [name, value] : graph.inputs) {
+      schedule_.inputs.push_back({name, value->dtype, value->shape});
+      buffer_of({value, value->dtype});
+    }
+    for (const auto& [name, value] : graph.outputs) {
+      buffer_of({value, value->dtype, static_cast<int>(schedule_.outputs.size())});
+      schedule_.outputs.push_back({name, value->dtype, value->shape});
+    }
+  }
+
+  void add(const Group& group, const std::set<Place>& shared) {
+    region_ = {.after = group.after, .kind = kind_of(group)};
+    extents_ = {group.rows * group.columns, group.rows};
+    if (group.kind == Work::Kind::task) region_.task = task_of(group.members[0].work->value);
+    region_.body = body_of(group, shared);
+    for (const Group::Member& member : group.members) add_origins(member.work->value, true);
+    visited_.clear();
+    region_.wide_indices = !std::ranges::all_of(extents_, [&](auto& e) { return is_narrow(e); });
+    schedule_.regions.push_back(std::move(region_));
+  }
+
+  Schedule take() { return std::move(schedule_); }
+
+ private:
+  int buffer_of(const Place& place) {
+    const auto [found, added] = buffers_.emplace(place, static_cast<int>(buffers_.size()));
+    if (!added) return found->second;
+    const Value value = place.value;
+    Buffer buffer{.dtype = place.dtype, .size = value->size(), .origin = value->origin};
+    if (place.output >= 0) {
+      buffer.kind = Buffer::Kind::output;
+      buffer.position = place.output;
+    } else if (value->is<op::Input>() && place.dtype == value->dtype) {
+      buffer.kind = Buffer::Kind::input;
+      buffer.position = value->as<op::Input>()->position;
+    } else if (const auto* constant = value->as<op::Constant>()) {
+      buffer.kind = Buffer::Kind::constant;
+      buffer.constant = convert(constant->tensor, place.dtype);
+    }
+    schedule_.buffers.push_back(std::move(buffer));
+    return found->second;
+  }
+
+  int use(const Place& place, std::vector<int>& uses) {
+    const int buffer = buffer_of(place);
+    add_once(uses, buffer);
+    extents_.push_back(place.value->size());
+    return buffer;
+  }
+
+  Lowering new_lowering(int loop_variables) {
+    return {storage_, loop_variables,
+            [this](const Place& place, const Expr&) { return use(place, region_.reads); }};
+  }
+
+  std::vector<Instruction> finish(const Lowering& lowering, const std::vector<int*>& results) {
+    extents_.insert(extents_.end(), lowering.extents().begin(), lowering.extents().end());
+    return lowering.finish(results);
+  }
+
+  Body body_of(const Group& group, const std::set<Place>& shared) {
+    Body body{group.rows, group.columns};
+    Lowering lowering = new_lowering(column_variable + 1);
+    for (const auto& [work, per_row] : group.members) {
+      const Expr position = per_row ? Expr::variable(row_variable, group.rows)
+                                    : row_major_position(group.rows, group.columns);
+      Store store = lower_work(*work, lowering, position);
+      if (work->defines()) lowering.define(work->value, store.value);
+      if (work->defines() && work->place.output < 0 && !shared.contains(work->place)) continue;
+      store.per_row = per_row;
+      store.access.buffer = use(work->place, region_.writes);
+      body.stores.push_back(std::move(store));
+    }
+    std::vector<int*> results;
+    for (Store& store : body.stores) results.push_back(&store.value);
+    body.code = finish(lowering, results);
+    return body;
+  }
+
+  Function function_of(Value value, const Shape& shape, const Index& index) {
+    Lowering lowering = new_lowering(static_cast<int>(shape.size()));
+    int result = lowering.evaluate(value, index);
+    Function function{shape, finish(lowering, {&result})};
+    // Only an unused bind can come after the result.
+    function.code.resize(result + 1);
+    return function;
+  }
+
+  Function function_of(Value value) {
+    return function_of(value, value->shape, variables_over(value->shape));
+  }
+
+  Function rows_of(Value value) {
+    const Shape leading(value->shape.begin(), value->shape.end() - 1);
+    const Shape shape = {product(leading), value->shape.back()};
+    Index index = unflatten(Expr::variable(row_variable, shape[0]), leading);
+    index.push_back(Expr::variable(column_variable, shape[1]));
+    return function_of(value, shape, index);
+  }
+
+  Strided operand_of(Value product, int position) {
+    auto [place, layout] = storage_.operand(product, position);
+    layout.buffer = use(place, region_.reads);
+    return layout;
+  }
+
+  Task task_of(Value node) {
+    const auto& x = node->operands;
+    if (const auto* scan = node->as<op::Scan>()) return ScanTask{rows_of(x[0]), scan->combine};
+    if (const auto* sort = node->as<op::Sort>()) return SortTask{rows_of(x[0]), sort->descending};
+    const Math math = precision_.math(node);
+    if (const auto* conv = node->as<op::Conv>()) {
+      return ConvTask{operand_of(node, 0), operand_of(node, 1), *conv, node->shape, math};
+    }
+    if (node->is<op::MatMul>()) return MatMulTask{operand_of(node, 0), operand_of(node, 1), math};
+    return AttentionTask{function_of(x[0]), function_of(x[1]), function_of(x[2]),
+                         function_of(x[3]), function_of(x[4]), math};
+  }
+
+  void add_origins(Value value, bool is_member) {
+    if ((!is_member && storage_.is_stored(value)) || !visited_.insert(value).second) return;
+    for (const Value operand : value->operands) add_origins(operand, false);
+    const bool is_moved = value->is<op::Reindex>() && !is_member;
+    if (value->origin && !is_moved) add_once(region_.origins, value->origin);
+  }
+
+  /// Without a profile no size has a bound, so the common case is assumed and checked.
+  bool is_narrow(const Expr& extent) {
+    if (extent.range().max <= largest_narrow_index) return true;
+    bool unbounded = false;
+    for_each_atom(extent, [&](const Atom& atom) {
+      unbounded |= atom.kind == Atom::Kind::symbol && atom.range.max > largest_narrow_index;
+    });
+    if (!may_assume_ || !unbounded || extent.hint() > largest_narrow_index) return false;
+    if (std::ranges::find(assumed_narrow_, extent) == assumed_narrow_.end()) {
+      assumed_narrow_.push_back(extent);
+      schedule_.requirements.push_back({Requirement::Kind::nonnegative,
+                                        largest_narrow_index - extent,
+                                        true,
+                                        "indices were taken to fit in 32 bits",
+                                        {}});
+    }
+    return true;
+  }
+
+  const PrecisionPolicy& precision_;
+  const Storage& storage_;
+  bool may_assume_;
+  Schedule schedule_;
+  std::map<Place, int> buffers_;
+  std::vector<Expr> assumed_narrow_;
+
+  // The region in the making.
+  Region region_;
+  std::vector<Expr> extents_;
+  std::set<Value> visited_;
+};
+
+}  // namespace
+
+Schedule make_schedule(const Graph& graph, const Target& target, Precision precision) {
+  const std::vector<Value> nodes = graph.live_nodes();
+  const PrecisionPolicy policy(graph, nodes, precision);
+  const Storage storage(graph, nodes, policy);
+  const std::vector<Work> work = list_work(graph, nodes, storage);
+  const std::vector<Group> groups = fuse(work, target);
+  const std::set<Place> shared = shared_places(groups);
+  Assembler assembler(graph, policy, storage);
+  for (const Group& group : groups) assembler.add(group, shared);
+  return assembler.take();
+}
+
+}  // namespace quench

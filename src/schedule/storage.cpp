@@ -1,0 +1,170 @@
+#include "schedule/storage.h"
+
+#include <algorithm>
+
+#include "ir/builder.h"
+
+namespace quench {
+namespace {
+
+// Costs are in additions, as op_cost gives them.
+constexpr int load_cost = 1;
+/// What is worth recomputing rather than storing, with one full-sized read and with none.
+constexpr int cheap_with_stream = 8;
+constexpr int cheap_without_stream = 24;
+/// Bounds the size of a kernel, and the depth of recursion, on very long chains.
+constexpr int dearest_inline = 400;
+/// Up to here attention is bound by reading the keys, so they are read where they lie.
+constexpr int64_t few_queries = 8;
+
+/// Views and concats only move elements: their users are really their operands' users.
+bool is_transparent(Value node) { return node->is<op::Reindex>() || node->is<op::Concat>(); }
+
+std::optional<Strided> strided_layout(Value value, const Expr& address) {
+  Strided layout{0, address, value->shape, {}};
+  for (int axis = 0; axis < value->rank(); ++axis) {
+    const auto stride = stride_of(address, axis);
+    if (!stride || stride->has_variables() || !provably_nonnegative(*stride)) return std::nullopt;
+    layout.strides.push_back(*stride);
+    layout.offset = substitute(layout.offset, axis, 0);
+  }
+  return layout;
+}
+
+/// The operand's layout within its source, if the product's kernels can read it there.
+std::optional<Strided> layout_in_source(Value product, int position) {
+  const Value operand = product->operands[position];
+  const Value source = ir::source_of(operand);
+  if (ir::is_guarded(operand)) return std::nullopt;
+  const bool must_be_dense =
+      position == 1 && (product->is<op::Conv>() || source->is<op::Constant>());
+  if (must_be_dense && !ir::keeps_order(operand)) return std::nullopt;
+  auto layout = strided_layout(operand, ir::address_of(operand));
+  if (!layout || operand->shape.back() == 1 || layout->strides.back() == 1) return layout;
+  // A transposed matrix will do, unless it is yet to be computed and so can be had either way.
+  const bool transposed = product->is<op::MatMul>() && layout->strides.rbegin()[1] == 1;
+  return transposed && !source->is<op::Concat>() ? layout : std::nullopt;
+}
+
+}  // namespace
+
+Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
+                 const PrecisionPolicy& precision)
+    : precision_(precision), facts_(graph) {
+  for (size_t position = 0; position < graph.outputs.size(); ++position) {
+    const Value value = graph.outputs[position].value;
+    facts_[value].users += 1;
+    facts_[value].evaluations += 1;
+    // These are assembled in place, by several regions.
+    if (value->is<op::Concat>() || value->is<op::Scatter>()) {
+      facts_[value].demanded = true;
+      facts_[value].output = static_cast<int>(position);
+    }
+  }
+  std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { count_uses(node); });
+  for (const Value node : nodes) {
+    estimate(node);
+    facts_[node].stored = should_store(node);
+  }
+}
+
+void Storage::count_uses(Value node) {
+  if (node->is<op::Attention>()) {
+    const Value scores = node->operands[3];
+    const bool few = scores->shape.rbegin()[1].range().max <= few_queries;
+    for (int i = 0; i < 3; ++i) demand_attention_operand(node->operands[i], few);
+    const auto area = static_cast<double>(product(std::span(scores->shape).last(2)).hint());
+    for (int i = 3; i < 5 && !few; ++i) forbid_scores(node->operands[i], area);
+  } else if (ir::is_product(node)) {
+    for (int i = 0; i < 2; ++i) {
+      if (layout_in_source(node, i)) facts_[ir::source_of(node->operands[i])].demanded = true;
+    }
+  }
+
+  const Facts& own = facts_[node];
+  const bool passes_on = is_transparent(node) && !own.demanded;
+  for (size_t i = 0; i < node->operands.size(); ++i) {
+    const Value operand = node->operands[i];
+    if (node->is<op::Pointwise>() && i > 0 && operand == node->operands[i - 1]) continue;
+    double evaluations = passes_on ? own.evaluations : 1;
+    if (i == 0 && (node->is<op::Reindex>() || node->is<op::Gather>())) {
+      evaluations *= ir::typical_size(node) / std::max(ir::typical_size(operand), 1.0);
+    }
+    facts_[operand].users += passes_on ? own.users : 1;
+    facts_[operand].evaluations += evaluations;
+  }
+}
+
+void Storage::demand_attention_operand(Value value, bool few_queries) {
+  const Value source = ir::source_of(value);
+  if (source->is<op::Concat>() && few_queries) {
+    for (const Value part : source->operands) demand_attention_operand(part, few_queries);
+  } else if (ir::is_op(source, ScalarOp::cast) && source->dtype == DType::f32 &&
+             is_half(source->operands[0]->dtype)) {
+    demand_attention_operand(source->operands[0], few_queries);
+  } else {
+    facts_[source].demanded = true;
+  }
+}
+
+void Storage::forbid_scores(Value value, double scores) {
+  const bool can_inline =
+      is_transparent(value) || value->is<op::Pointwise>() || value->is<op::Gather>();
+  if (!can_inline || facts_[value].forbidden || ir::typical_size(value) < scores) return;
+  facts_[value].forbidden = true;
+  for (const Value operand : value->operands) forbid_scores(operand, scores);
+}
+
+void Storage::estimate(Value node) {
+  Facts& own = facts_[node];
+  own.continues = has_task(node) || node->is<op::Reduce>();
+  if (const auto* pointwise = node->as<op::Pointwise>()) own.cost = op_cost(pointwise->scalar);
+  if (node->is<op::Gather>() || node->is<op::Concat>()) own.cost = cheap_with_stream;
+  for (size_t i = 0; i < node->operands.size(); ++i) {
+    const Value operand = node->operands[i];
+    if (ir::known_uniform(operand) || (i > 0 && operand == node->operands[i - 1])) continue;
+    const Facts& other = facts_[operand];
+    own.cost += other.stored ? load_cost : other.cost;
+    if (!ir::is_broadcast(node)) {
+      own.streams += other.stored ? 1 : other.streams;
+      own.owns_stream |=
+          other.stored ? other.users == 1 && !operand->operands.empty() : other.owns_stream;
+    }
+    const bool in_step =
+        node->is<op::Pointwise>() || (node->is<op::Reindex>() && ir::keeps_order(node));
+    own.continues |= in_step && other.continues && other.users == 1;
+  }
+}
+
+bool Storage::should_store(Value node) const {
+  const Facts& own = facts_[node];
+  if (own.demanded || node->is<op::Input>() || node->is<op::Constant>()) return true;
+  if (has_task(node) || node->is<op::Reduce>() || node->is<op::Scatter>()) return true;
+  if (own.cost > dearest_inline && !node->is<op::Reindex>()) return true;
+  if (own.forbidden || is_transparent(node) || node->operands.empty()) return false;
+  if (own.continues) return true;
+  // Slices that share out a value evaluate each element once, but in separate regions.
+  if (own.evaluations <= 1 && own.users == 1) return false;
+  if (own.streams == 0) return own.cost > cheap_without_stream;
+  return own.streams > 1 || own.owns_stream || own.cost > cheap_with_stream;
+}
+
+Place Storage::home(Value value) const {
+  const int output = facts_[value].output;
+  return {value, output >= 0 ? value->dtype : precision_.storage_type(value), output};
+}
+
+OperandPlace Storage::operand(Value product, int position) const {
+  Value value = product->operands[position];
+  auto layout = layout_in_source(product, position);
+  if (layout) {
+    value = ir::source_of(value);
+  } else {
+    layout = strided_layout(value, flatten(variables_over(value->shape), value->shape));
+  }
+  const DType dtype = operand_type(precision_.math(product));
+  const bool at_home = is_stored(value) && home(value).dtype == dtype;
+  return {at_home ? home(value) : Place{value, dtype}, layout.value()};
+}
+
+}  // namespace quench

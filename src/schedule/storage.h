@@ -1,0 +1,71 @@
+#pragma once
+
+#include <map>
+#include <tuple>
+#include <vector>
+
+#include "ir/query.h"
+#include "schedule/precision.h"
+#include "schedule/schedule.h"
+
+namespace quench {
+
+/// A value in memory, in row-major order. One value may have several places.
+struct Place {
+  Value value = nullptr;
+  DType dtype = DType::f32;
+  int output = -1;  ///< The graph output whose buffer it is, if any.
+
+  auto key() const { return std::tuple(value->id, dtype, output); }
+  bool operator==(const Place& other) const { return key() == other.key(); }
+  bool operator<(const Place& other) const { return key() < other.key(); }
+};
+
+/// Where a MatMul or Conv finds an operand. The layout's buffer is not filled in.
+struct OperandPlace {
+  Place place;
+  Strided layout;
+};
+
+/// Decides which values are stored. Every other one is recomputed, as a function of its index,
+/// wherever it is used. Storing is only an offer: if fusion brings all the readers of a value into
+/// the region that computes it, it never reaches memory.
+class Storage {
+ public:
+  Storage(const Graph& graph, const std::vector<Value>& nodes, const PrecisionPolicy& precision);
+
+  bool is_stored(Value value) const { return facts_[value].stored; }
+  /// Where readers find a stored value.
+  Place home(Value value) const;
+  OperandPlace operand(Value product, int position) const;
+
+ private:
+  struct Facts {
+    int users = 0;           ///< Distinct nodes and outputs that use it, looking through views.
+    double evaluations = 0;  ///< How often each element would be computed if it were not stored.
+    bool demanded = false;   ///< Some user needs it in memory.
+    bool forbidden = false;  ///< As large as attention's scores, and only there to modify them.
+    bool continues = false;  ///< A task or reduction, or the sole use of such: free to fuse there.
+    bool stored = false;
+    int cost = 0;              ///< Of computing an element from stored values.
+    int streams = 0;           ///< Full-sized stored values that this reads,
+    bool owns_stream = false;  ///< and whether any is stored for its sake alone.
+    int output = -1;
+  };
+
+  void count_uses(Value node);
+  void demand_attention_operand(Value value, bool few_queries);
+  void forbid_scores(Value value, double scores);
+  void estimate(Value node);
+  bool should_store(Value node) const;
+
+  const PrecisionPolicy& precision_;
+  ir::NodeMap<Facts> facts_;
+};
+
+/// Whether the node has a task of its own: a product, a scan or a sort.
+inline bool has_task(Value node) {
+  return ir::is_product(node) || node->is<op::Scan>() || node->is<op::Sort>();
+}
+
+}  // namespace quench
