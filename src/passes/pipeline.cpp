@@ -1,9 +1,36 @@
 #include "passes/pipeline.h"
 
+#include <array>
+
+#include "passes/passes.h"
+
 namespace quench {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  void (*run)(Graph&, const PassOptions&);
+};
+
+constexpr std::array pipeline = {
+    Pass{"recognise-attention", passes::recognise_attention},
+    Pass{"normalise-products", passes::normalise_products},
+    Pass{"choose-layouts", passes::choose_layouts},
+    Pass{"simplify", passes::simplify},
+    Pass{"merge-siblings", passes::merge_siblings},
+    Pass{"split-reductions", passes::split_reductions},
+    Pass{"pad-channels", passes::pad_channels},
+    Pass{"fold-constants", passes::fold_constants},
+    Pass{"expand-depthwise", passes::expand_depthwise},
+};
+
+}  // namespace
 
 void optimize(Graph& graph, const PassOptions& options) {
-  if (options.observe) options.observe("import", graph);
+  for (const Pass& pass : pipeline) {
+    pass.run(graph, options);
+    if (options.observe) options.observe(pass.name, graph);
+  }
 }
 
 }  // namespace quench

@@ -1,0 +1,121 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "ir/reference.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+/// A result may be this large, or this many times the constants behind it. Beyond that the
+/// memory costs more than the arithmetic.
+constexpr double generous_size = 1 << 22;
+constexpr double generous_growth = 4;
+/// A mask made of a few comparisons is quicker to compute than to load.
+constexpr int cheap_formula = 16;
+constexpr int not_a_formula = 1 << 16;
+
+class Selection {
+ public:
+  explicit Selection(const Graph& graph) : facts_(graph) {
+    const std::vector<Value> nodes = graph.live_nodes();
+    for (const Value node : nodes) measure(node);
+    for (const Port& output : graph.outputs) facts_[output.value].wanted = true;
+    std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { visit(node); });
+  }
+
+  /// Each chosen node, and the fixed value that it is a broadcast of.
+  const std::vector<std::pair<Value, Value>>& chosen() const { return chosen_; }
+
+ private:
+  struct Facts {
+    double stored_size = 0;  ///< Of the constants behind it.
+    int formula_cost = 0;
+    bool wanted = false;
+    bool is_weight = false;
+  };
+
+  void measure(Value node) {
+    Facts& own = facts_[node];
+    if (const auto* pointwise = node->as<op::Pointwise>()) {
+      own.formula_cost = op_cost(pointwise->scalar);
+    } else if (!node->is<op::Reindex>() && !node->is<op::Iota>() && !ir::known_uniform(node)) {
+      own.formula_cost = not_a_formula;
+    }
+    if (node->is<op::Constant>()) own.stored_size = ir::typical_size(node);
+    for (const Value operand : node->operands) {
+      own.stored_size += facts_[operand].stored_size;
+      own.formula_cost = std::min(own.formula_cost + facts_[operand].formula_cost, not_a_formula);
+    }
+  }
+
+  Value core_to_fold(Value node) const {
+    const Facts& own = facts_[node];
+    const Value source = ir::source_of(node);
+    if (!source->is_fixed() || node->size() == 0) return nullptr;
+    const Value core = ir::narrow(node, ir::varying_axes(node));
+    const bool is_done = ir::source_of(core)->is<op::Constant>() && ir::is_reshape(core);
+    if (!core->is_fixed() || (is_done && ir::source_of(core) == source)) return nullptr;
+    if (own.is_weight) return core;
+    // A view that repeats in a less simple way is left to read its smaller source.
+    const double size = ir::typical_size(core);
+    if (size > generous_growth * ir::typical_size(source)) return nullptr;
+    const bool fits = size <= std::max(generous_size, generous_growth * own.stored_size);
+    return fits && own.formula_cost > cheap_formula ? core : nullptr;
+  }
+
+  void visit(Value node) {
+    if (!facts_[node].wanted) return;
+    if (const Value core = core_to_fold(node)) {
+      chosen_.emplace_back(node, core);
+      return;
+    }
+    for (const Value operand : node->operands) {
+      facts_[operand].wanted = true;
+      facts_[operand].is_weight |= node->is<op::MatMul>() || node->is<op::Conv>();
+    }
+  }
+
+  ir::NodeMap<Facts> facts_;
+  std::vector<std::pair<Value, Value>> chosen_;
+};
+
+std::vector<Tensor> compute(const std::vector<Value>& values, const Evaluator& evaluate) {
+  Graph graph;
+  std::unordered_map<Value, Value> copies;
+  for (const Value node : nodes_behind(values)) {
+    std::vector<Value> operands;
+    for (const Value operand : node->operands) operands.push_back(copies.at(operand));
+    graph.origin = node->origin;
+    copies[node] = graph.intern(node->op, node->dtype, node->shape, std::move(operands));
+  }
+  for (const Value value : values) graph.outputs.push_back({"", copies.at(value)});
+  return evaluate ? evaluate(graph) : evaluate_graph(graph, {});
+}
+
+}  // namespace
+
+void fold_constants(Graph& graph, const PassOptions& options) {
+  const Selection selection(graph);
+  std::vector<Value> cores;
+  std::unordered_map<Value, size_t> position_of_core;
+  std::unordered_map<Value, size_t> position_of;
+  for (const auto& [node, core] : selection.chosen()) {
+    const auto [known, added] = position_of_core.emplace(core, cores.size());
+    if (added) cores.push_back(core);
+    position_of[node] = known->second;
+  }
+  if (cores.empty()) return;
+  const std::vector<Tensor> tensors = compute(cores, options.evaluate);
+  ensure(tensors.size() == cores.size(), "the evaluator gives every output");
+
+  rewrite(graph, [&](const Site& site) -> Value {
+    const auto found = position_of.find(site.original);
+    if (found == position_of.end()) return nullptr;
+    return ir::broadcast_to(ir::constant(graph, tensors[found->second]), site.original->shape);
+  });
+}
+
+}  // namespace quench::passes

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "passes/pipeline.h"
+
+/// Each pass is right on any graph. The order in pipeline.cpp is what lets each find its work.
+namespace quench::passes {
+
+/// Finds softmax(f(q k)) v, where f scales, adds and masks in any spelling.
+void recognise_attention(Graph& graph, const PassOptions& options);
+
+/// Gives each product its cheapest form: padding goes into convolutions, pointwise and patch
+/// convolutions become matrix products, and degenerate products become reductions.
+void normalise_products(Graph& graph, const PassOptions& options);
+
+/// Makes each operation run in the order in which its main operand lies in memory. The transposes
+/// around convolutions then cancel, and all between them is channels-last.
+void choose_layouts(Graph& graph, const PassOptions& options);
+
+/// Gathers per-channel constants, and moves scales into weights.
+void simplify(Graph& graph, const PassOptions& options);
+
+/// Makes one product of several that share their input.
+void merge_siblings(Graph& graph, const PassOptions& options);
+
+/// Rounds the channel counts of products up to what the target wants. The pointwise work after a
+/// product stays padded, so that a chain of them pads once.
+void pad_channels(Graph& graph, const PassOptions& options);
+
+/// Spreads long reductions with few results over the whole device, in two stages.
+void split_reductions(Graph& graph, const PassOptions& options);
+
+/// Computes what depends on no input and no symbol, laid out as its users read it.
+void fold_constants(Graph& graph, const PassOptions& options);
+
+/// Turns depthwise convolutions into reductions, if the target wants that.
+void expand_depthwise(Graph& graph, const PassOptions& options);
+
+}  // namespace quench::passes

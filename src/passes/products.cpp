@@ -1,0 +1,111 @@
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+/// Inner sizes up to this leave tensor cores nearly idle.
+constexpr int64_t degenerate_depth = 4;
+
+/// A view that is zero near the ends of its spatial axes is a smaller one with more padding.
+Value absorb_padding(Value node) {
+  Value x = node->operands[0];
+  op::Conv conv = *node->as<op::Conv>();
+  const op::Reindex view = ir::view_of(x);
+  if (view.guard.empty() || to_double(view.fill) != 0) return node;
+  const Index index = variables_over(x->shape);
+  for (int axis = 1; axis < x->rank() - 1; ++axis) {
+    Expr first = 0;
+    Expr end = x->shape[axis];
+    for (const Expr& condition : view.guard) {
+      const Expr lower = index[axis] - condition;
+      const Expr upper = index[axis] + condition + 1;
+      if (!lower.has_variables()) first = max(first, lower);
+      if (!upper.has_variables()) end = min(end, upper);
+    }
+    if (!provably_nonnegative(end - first)) continue;
+    x = ir::slice(x, axis, first, end - first);
+    conv.pads[axis - 1] = conv.pads[axis - 1] + first;
+  }
+  return ir::conv(x, node->operands[1], conv, node->shape);
+}
+
+/// Where windows do not overlap, the input is a matrix with a row for each.
+Value as_matrix_product(Value node, const Target& target) {
+  const auto& conv = *node->as<op::Conv>();
+  const Value x = node->operands[0];
+  const Value w = node->operands[1];
+  const size_t axes = conv.strides.size();
+  for (size_t axis = 0; axis < axes; ++axis) {
+    const Expr covered = node->shape[axis + 1] * conv.strides[axis];
+    if (w->shape[axis + 1] != conv.strides[axis] || conv.pads[axis] != 0 ||
+        (conv.dilations[axis] != 1 && conv.strides[axis] != 1) ||
+        !provably_nonnegative(x->shape[axis + 1] - covered)) {
+      return nullptr;
+    }
+  }
+  const Expr depth = product(std::span(w->shape).subspan(1));
+  // Patches take a copy, which pays only where odd channels would need one anyway.
+  const bool odd_channels = w->shape.back().constant() % target.channel_multiple != 0;
+  if (conv.groups != 1 || (depth != w->shape.back() && !odd_channels)) return nullptr;
+
+  Shape patches(node->shape.begin(), node->shape.end() - 1);
+  const Expr rows = product(patches);
+  patches.insert(patches.end(), w->shape.begin() + 1, w->shape.end());
+  const Index at = variables_over(patches);
+  Index index = {at[0]};
+  for (size_t axis = 0; axis < axes; ++axis) {
+    index.push_back(at[axis + 1] * conv.strides[axis] + at[axes + axis + 1]);
+  }
+  index.push_back(at.back());
+  const Value matrix = ir::reshape(ir::reindex(x, patches, index), {rows, depth});
+  return ir::reshape(ir::matmul_transposed(matrix, ir::reshape(w, {w->shape[0], depth})),
+                     node->shape);
+}
+
+/// Outer products and batches of dot products fuse with their neighbours as plain reductions.
+Value as_reduction(Value node) {
+  const Value a = node->operands[0];
+  const Value b = node->operands[1];
+  const bool shallow = a->shape.back().range().max <= (b->is_fixed() ? 1 : degenerate_depth);
+  if (!shallow && node->shape.back() != 1) return nullptr;
+  const Value terms = ir::mul(ir::cast(ir::unsqueeze(a, a->rank() - 1), DType::f32),
+                              ir::cast(ir::unsqueeze(b, b->rank() - 2), DType::f32));
+  return ir::cast(ir::reduce(ReduceOp::sum, terms, {terms->rank() - 1}, false), node->dtype);
+}
+
+}  // namespace
+
+void normalise_products(Graph& graph, const PassOptions& options) {
+  rewrite(graph, [&](const Site& site) -> Value {
+    if (!site.node->is<op::Conv>()) return nullptr;
+    const Value conv = absorb_padding(site.node);
+    const Value product = conv->is<op::Conv>() ? as_matrix_product(conv, options.target) : nullptr;
+    return product != nullptr ? product : conv;
+  });
+  rewrite(graph, [](const Site& site) {
+    return site.node->is<op::MatMul>() ? as_reduction(site.node) : nullptr;
+  });
+}
+
+void expand_depthwise(Graph& graph, const PassOptions& options) {
+  if (!options.target.depthwise_as_reduction) return;
+  rewrite(graph, [&](const Site& site) -> Value {
+    const auto* conv = site.node->as<op::Conv>();
+    if (conv == nullptr || conv->groups == 1) return nullptr;
+    Value w = site.node->operands[1];
+    if (w->shape.back() != 1) return nullptr;
+    // Neighbouring channels are read together, so their weights must lie together.
+    const int last = w->rank() - 1;
+    if (auto weights = ir::known_tensor(ir::move_axis(w, 0, last))) {
+      w = ir::move_axis(ir::constant(graph, *std::move(weights)), last, 0);
+    }
+    const Value x = ir::cast(site.node->operands[0], DType::f32);
+    return ir::cast(ir::conv_as_reduction(x, ir::cast(w, DType::f32), *conv, site.node->shape),
+                    site.node->dtype);
+  });
+}
+
+}  // namespace quench::passes

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "passes/layout.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+/// What one block of a GPU reduces in about the time that another kernel would cost.
+constexpr int64_t block_share = 1 << 14;
+constexpr int64_t threads_per_block = 512;
+/// How many neighbouring results a block takes when it reduces across memory.
+constexpr int64_t results_per_block = 16;
+constexpr int64_t most_chunks = 512;
+
+/// An operand [rows.., long.., inner..] is seen as [rows.., chunk, inner.., place in the chunk].
+/// The inner axes are reduced too, but only in the second stage: they are the ones that lie next
+/// to each other in memory, as the channels of a group do.
+struct Split {
+  int rows = 0;
+  int inner = 0;
+  Expr length;
+  int64_t chunk = 1;
+};
+
+std::optional<Split> plan_split(Value node, const Target& target) {
+  const Value operand = node->operands[0];
+  const Expr address = ir::address_of(operand);
+  const auto stride = [&](int axis) {
+    Dims point(operand->rank());
+    point[axis] = 1;
+    return std::abs(address.hint(point) - address.hint());
+  };
+  int64_t row_stride = std::numeric_limits<int64_t>::max();
+  for (int axis = 0; axis < node->rank(); ++axis) {
+    if (stride(axis) > 0) row_stride = std::min(row_stride, stride(axis));
+  }
+  Split split{node->rank()};
+  while (split.rows + split.inner < operand->rank() &&
+         stride(operand->rank() - 1 - split.inner) < row_stride) {
+    ++split.inner;
+  }
+  const auto reduced = std::span(operand->shape).subspan(split.rows);
+  const bool across_memory = split.inner < std::ssize(reduced);
+  if (!across_memory) split.inner = 0;
+  split.length = product(reduced.first(reduced.size() - split.inner));
+
+  const int64_t results = std::max<int64_t>(node->size().hint(), 1);
+  const int64_t per_block =
+      across_memory && split.inner == 0 ? std::min(results, results_per_block) : 1;
+  if (product(reduced).hint() * per_block <= block_share ||
+      results / per_block * threads_per_block >= target.parallelism) {
+    return std::nullopt;
+  }
+  const auto even_share = static_cast<uint64_t>(split.length.hint() / most_chunks);
+  split.chunk =
+      std::max<int64_t>(static_cast<int64_t>(std::bit_ceil(even_share)), across_memory ? 64 : 4096);
+  if (split.length.hint() < 2 * split.chunk) return std::nullopt;
+  return split;
+}
+
+Value in_chunks(Value x, const Split& split, Scalar fill) {
+  Shape flat(x->shape.begin(), x->shape.begin() + split.rows);
+  flat.push_back(split.length);
+  flat.insert(flat.end(), x->shape.end() - split.inner, x->shape.end());
+  Shape shape = flat;
+  shape[split.rows] = ceil_div(split.length, split.chunk);
+  shape.emplace_back(split.chunk);
+  Index index = variables_over(shape);
+  index[split.rows] = index[split.rows] * split.chunk + index.back();
+  index.pop_back();
+  const Guard guard = {split.length - index[split.rows] - 1};
+  return ir::reindex(ir::reshape(x, flat), shape, index, guard, fill);
+}
+
+Value partials(ReduceOp combine, Value x, const Split& split) {
+  return reduce_in_memory_order(combine, in_chunks(x, split, identity_of(combine, x->dtype)), 1);
+}
+
+/// A value of the operand's shape that holds, everywhere in a chunk, its first element.
+Value first_of_chunk(Value x, const Split& split) {
+  Index index = variables_over(x->shape);
+  const auto first = split.rows;
+  const auto last = x->rank() - split.inner;
+  const Shape spanned(x->shape.begin() + first, x->shape.begin() + last);
+  const Expr position = flatten({index.begin() + first, index.begin() + last}, spanned);
+  std::ranges::copy(unflatten(floor_div(position, split.chunk) * split.chunk, spanned),
+                    index.begin() + first);
+  return ir::reindex(x, x->shape, index);
+}
+
+/// The partial sums of (x - mean)^2, without waiting for the mean: so a norm reads x once.
+/// Each chunk is measured from its own first element, which bounds the cancellation.
+Value partial_squares(Value x, Value mean, const Split& split) {
+  const auto at_chunk_start = [&](Value value) {
+    const Value chunks = in_chunks(value, split, 0.0);
+    const Value start = ir::slice(chunks, chunks->rank() - 1, 0, 1);
+    return ir::reshape(start, {chunks->shape.begin(), chunks->shape.end() - 1});
+  };
+  const Value sums = partials(ReduceOp::sum, x, split);
+  const Expr chunk = variables_over(sums->shape)[split.rows];
+  const Value count = ir::cast(
+      ir::iota(*x->graph, sums->shape, min(split.length - chunk * split.chunk, split.chunk)),
+      x->dtype);
+
+  // The squares are built in the order of memory, so that they share a kernel with the sums.
+  const Value chunks = in_chunks(x, split, 0.0);
+  const Traversal order = memory_order(chunks->shape, ir::address_of(chunks));
+  const auto ordered = [&](Value value) { return ir::reindex(value, order.sizes, order.index); };
+  const Value offset =
+      ir::sub(ordered(chunks), ordered(in_chunks(first_of_chunk(x, split), split, 0.0)));
+  const Value squares = reduce_in_memory_order(
+      ReduceOp::sum, ir::reindex(ir::mul(offset, offset), chunks->shape, order.inverse), 1);
+
+  const Value start = at_chunk_start(x);
+  const Value shift = ir::sub(start, at_chunk_start(mean));
+  const Value offsets = ir::sub(sums, ir::mul(count, start));
+  const Value correction = ir::mul(shift, ir::add(ir::mul(2.0, offsets), ir::mul(count, shift)));
+  return ir::maximum(ir::add(squares, correction), 0.0);
+}
+
+/// x and m, if the reduction sums (x - m)^2 for an m that is constant along each row.
+std::optional<std::pair<Value, Value>> squared_deviations(Value node) {
+  const Value operand = node->operands[0];
+  const Value square = ir::source_of(operand);
+  if (node->as<op::Reduce>()->combine != ReduceOp::sum || node->dtype != DType::f32 ||
+      ir::is_guarded(operand) || !ir::is_op(square, ScalarOp::mul) ||
+      square->operands[0] != square->operands[1] ||
+      !ir::is_op(square->operands[0], ScalarOp::sub)) {
+    return std::nullopt;
+  }
+  const auto side = [&](size_t i) {
+    return ir::reindex(square->operands[0]->operands[i], operand->shape,
+                       ir::view_of(operand).index);
+  };
+  const std::vector<bool> varies = ir::varying_axes(side(1));
+  if (std::find(varies.begin() + node->rank(), varies.end(), true) != varies.end()) return {};
+  return std::pair(side(0), side(1));
+}
+
+}  // namespace
+
+void split_reductions(Graph& graph, const PassOptions& options) {
+  rewrite(graph, [&](const Site& site) -> Value {
+    const Value node = site.node;
+    const auto* reduce = node->as<op::Reduce>();
+    if (reduce == nullptr || !node->reads_inputs || is_half(node->dtype)) return nullptr;
+    const auto split = plan_split(node, options.target);
+    if (!split) return nullptr;
+    const auto deviations = squared_deviations(node);
+    const Value parts = deviations ? partial_squares(deviations->first, deviations->second, *split)
+                                   : partials(reduce->combine, node->operands[0], *split);
+    std::vector<int> axes(parts->rank() - node->rank());
+    std::iota(axes.begin(), axes.end(), node->rank());
+    return ir::reduce(reduce->combine, parts, axes, false);
+  });
+}
+
+}  // namespace quench::passes

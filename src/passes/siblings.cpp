@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+using Consumers = ir::NodeMap<std::vector<Value>>;
+
+/// A product, its bias, and then the steps that treat all channels alike.
+struct Branch {
+  Value product = nullptr;
+  Value bias = nullptr;
+  std::vector<Value> steps;
+  Value end = nullptr;
+};
+
+/// The channels of a value that is fixed, and the same along every other axis.
+Value channel_vector(Value value) {
+  std::vector<bool> varies = ir::varying_axes(value);
+  if (std::find(varies.begin(), varies.end() - 1, true) != varies.end() - 1) return nullptr;
+  varies.back() = true;
+  const Value row = ir::narrow(value, varies);
+  return row->is_fixed() ? ir::reshape(row, {value->shape.back()}) : nullptr;
+}
+
+/// The only node that uses the value, if it is pointwise.
+Value sole_step(Value value, const Consumers& consumers) {
+  const std::vector<Value>& users = consumers[value];
+  return users.size() == 1 && users[0] != nullptr && users[0]->is<op::Pointwise>() ? users[0]
+                                                                                   : nullptr;
+}
+
+Branch follow(Value product, const Consumers& consumers) {
+  Branch branch{product, nullptr, {}, product};
+  const Value sum = sole_step(product, consumers);
+  if (sum != nullptr && ir::is_op(sum, ScalarOp::add)) {
+    branch.bias = channel_vector(sum->operands[sum->operands[0] == product ? 1 : 0]);
+    if (branch.bias != nullptr) branch.end = sum;
+  }
+  while (const Value step = sole_step(branch.end, consumers)) {
+    const auto is_plain = [&](Value x) { return x == branch.end || ir::known_uniform(x); };
+    if (step->dtype != product->dtype || !std::ranges::all_of(step->operands, is_plain)) break;
+    branch.steps.push_back(step);
+    branch.end = step;
+  }
+  return branch;
+}
+
+/// A slice of a merged product cannot have an epilogue of its own, so merging would cost a kernel.
+bool has_own_epilogue(const Branch& branch, const Consumers& consumers) {
+  return std::ranges::all_of(consumers[branch.end], [](Value user) {
+    return user == nullptr || user->is<op::Pointwise>();
+  });
+}
+
+bool same_step(Value a, Value b) {
+  return a->op == b->op && std::ranges::equal(a->operands, b->operands, [](Value x, Value y) {
+           return ir::known_uniform(x) == ir::known_uniform(y);
+         });
+}
+
+bool can_merge(const Branch& a, const Branch& b) {
+  const auto after_filters = [](Value w) { return std::span(w->shape).subspan(1); };
+  const auto before_channels = [](Value y) { return std::span(y->shape).first(y->rank() - 1); };
+  return a.product->op == b.product->op &&
+         std::ranges::equal(after_filters(a.product->operands[1]),
+                            after_filters(b.product->operands[1])) &&
+         std::ranges::equal(before_channels(a.product), before_channels(b.product)) &&
+         std::ranges::equal(a.steps, b.steps, same_step);
+}
+
+bool is_mergeable(Value node, const Target& target) {
+  const auto* conv = node->as<op::Conv>();
+  const bool is_plain =
+      conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
+  return is_plain && node->reads_inputs && node->operands[1]->is_fixed() &&
+         node->shape.back().constant() % target.channel_multiple == 0;
+}
+
+std::vector<std::vector<Branch>> find_families(const Graph& graph, const Target& target) {
+  const std::vector<Value> nodes = graph.live_nodes();
+  Consumers consumers(graph);
+  for (const Port& output : graph.outputs) consumers[output.value].push_back(nullptr);
+  for (const Value node : nodes) {
+    for (const Value operand : node->operands) consumers[operand].push_back(node);
+  }
+  std::vector<std::vector<Branch>> families;
+  ir::NodeMap<std::vector<size_t>> families_of(graph);
+  for (const Value node : nodes) {
+    if (!is_mergeable(node, target)) continue;
+    Branch branch = follow(node, consumers);
+    if (has_own_epilogue(branch, consumers)) continue;
+    std::vector<size_t>& known = families_of[node->operands[0]];
+    auto match =
+        std::ranges::find_if(known, [&](size_t i) { return can_merge(families[i][0], branch); });
+    if (match == known.end()) {
+      match = known.insert(match, families.size());
+      families.emplace_back();
+    }
+    families[*match].push_back(std::move(branch));
+  }
+  std::erase_if(families, [](const auto& family) { return family.size() < 2; });
+  return families;
+}
+
+Value merge(const std::vector<Branch>& family, Value input) {
+  const Value first = family[0].product;
+  std::vector<Value> weights;
+  std::vector<Value> biases;
+  for (const Branch& branch : family) {
+    weights.push_back(branch.product->operands[1]);
+    biases.push_back(branch.bias != nullptr ? branch.bias
+                                            : ir::full(*first->graph, first->dtype,
+                                                       {branch.product->shape.back()}, 0.0));
+  }
+  const Value w = ir::concat(weights, 0);
+  Shape shape = first->shape;
+  shape.back() = w->shape[0];
+  const auto* conv = first->as<op::Conv>();
+  Value merged =
+      conv != nullptr ? ir::conv(input, w, *conv, shape) : ir::matmul_transposed(input, w);
+  if (std::ranges::any_of(family, &Branch::bias)) merged = ir::add(merged, ir::concat(biases, 0));
+  for (const Value step : family[0].steps) {
+    std::vector<Value> operands;
+    for (const Value operand : step->operands) {
+      const auto uniform = ir::known_uniform(operand);
+      operands.push_back(uniform ? ir::full(*first->graph, operand->dtype, shape, *uniform)
+                                 : merged);
+    }
+    merged = ir::rebuild(step, operands);
+  }
+  return merged;
+}
+
+}  // namespace
+
+void merge_siblings(Graph& graph, const PassOptions& options) {
+  const auto families = find_families(graph, options.target);
+  struct Share {
+    size_t family = 0;
+    Expr first_channel;
+  };
+  std::unordered_map<Value, size_t> family_led_by;
+  std::unordered_map<Value, Share> shares;
+  for (size_t i = 0; i < families.size(); ++i) {
+    family_led_by[families[i][0].product] = i;
+    Expr channel;
+    for (const Branch& branch : families[i]) {
+      shares[branch.end] = {i, channel};
+      channel = channel + branch.product->shape.back();
+    }
+  }
+
+  std::vector<Value> merged(families.size());
+  rewrite(graph, [&](const Site& site) -> Value {
+    if (const auto led = family_led_by.find(site.original); led != family_led_by.end()) {
+      merged[led->second] = merge(families[led->second], site.node->operands[0]);
+    }
+    const auto share = shares.find(site.original);
+    if (share == shares.end()) return nullptr;
+    return ir::slice(merged[share->second.family], site.node->rank() - 1,
+                     share->second.first_channel, site.node->shape.back());
+  });
+}
+
+}  // namespace quench::passes

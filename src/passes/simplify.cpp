@@ -1,0 +1,118 @@
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+using ir::is_op;
+
+bool is_fixed_broadcast(Value value) { return ir::source_of(value)->is_fixed(); }
+
+/// x + c or x * c, where c is known when building.
+struct WithConstant {
+  Value x = nullptr;
+  Value c = nullptr;
+};
+
+std::optional<WithConstant> with_constant(Value node, ScalarOp op) {
+  if (!is_op(node, op)) return std::nullopt;
+  for (size_t side = 0; side < 2; ++side) {
+    if (node->operands[side]->reads_inputs && is_fixed_broadcast(node->operands[1 - side])) {
+      return WithConstant{node->operands[side], node->operands[1 - side]};
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_per_channel(Value value) {
+  const std::vector<bool> varies = ir::varying_axes(value);
+  return varies.empty() || std::find(varies.begin(), varies.end() - 1, true) == varies.end() - 1;
+}
+
+bool has_fixed_weights(Value node) {
+  return (node->is<op::Conv>() || (node->is<op::MatMul>() && node->rank() == 2)) &&
+         node->operands[1]->is_fixed();
+}
+
+/// Regrouping changes rounding. That is harmless on activations with per-channel constants, but
+/// coordinates scaled by plain numbers must round as they were written.
+bool may_regroup(Value x, Value c) {
+  const auto biased = with_constant(x, ScalarOp::add);
+  return has_fixed_weights(biased ? biased->x : x) ||
+         (ir::is_broadcast(c) && !ir::known_uniform(c));
+}
+
+Value shifted(Value x, Value c, const Users& users) {
+  const auto inner = with_constant(x, ScalarOp::add);
+  if (!inner || !users.is_sole(x) || !may_regroup(x, c) || !is_per_channel(inner->c) ||
+      !is_per_channel(c)) {
+    return ir::add(x, c);
+  }
+  return ir::add(inner->x, ir::add(inner->c, c));
+}
+
+Value scale_weights(Value product, Value c) {
+  const Value w = product->operands[1];
+  std::vector<bool> channels(c->rank());
+  channels.back() = true;
+  Shape column(w->rank(), 1);
+  column[0] = w->shape[0];
+  return ir::rebuild(
+      product, {product->operands[0], ir::mul(w, ir::reshape(ir::narrow(c, channels), column))});
+}
+
+Value scaled(Value x, Value c, const Users& users) {
+  if (!users.is_sole(x) || !is_per_channel(c) || !may_regroup(x, c)) return ir::mul(x, c);
+  if (has_fixed_weights(x)) return scale_weights(x, c);
+  const auto biased = with_constant(x, ScalarOp::add);
+  if (biased && is_per_channel(biased->c) && has_fixed_weights(biased->x) &&
+      users.is_sole(biased->x)) {
+    return ir::add(scale_weights(biased->x, c), ir::mul(biased->c, c));
+  }
+  const auto inner = with_constant(x, ScalarOp::mul);
+  return inner && is_per_channel(inner->c) ? ir::mul(inner->x, ir::mul(inner->c, c))
+                                           : ir::mul(x, c);
+}
+
+bool is_norm(Value divisor) {
+  const Value source = ir::source_of(divisor);
+  return source->is<op::Reduce>() || is_op(source, ScalarOp::sqrt);
+}
+
+Value simplify_division(Value node, const Users& users) {
+  const Value x = node->operands[0];
+  const Value divisor = node->operands[1];
+  if (!ir::is_broadcast(divisor) || !x->reads_inputs) return nullptr;
+  if (is_norm(divisor)) return ir::mul(x, ir::div(1.0, divisor));
+  const bool regroups = is_fixed_broadcast(divisor) && may_regroup(x, divisor);
+  return regroups ? scaled(x, ir::div(1.0, divisor), users) : nullptr;
+}
+
+Value simplify_node(const Site& site) {
+  const Value node = site.node;
+  if (node->dtype != DType::f32 || node->size() == 0) return nullptr;
+  if (const auto sum = with_constant(node, ScalarOp::add))
+    return shifted(sum->x, sum->c, site.users);
+  if (const auto product = with_constant(node, ScalarOp::mul)) {
+    return scaled(product->x, product->c, site.users);
+  }
+  if (is_op(node, ScalarOp::sub) && node->reads_inputs && is_fixed_broadcast(node->operands[1])) {
+    return shifted(node->operands[0], ir::apply(ScalarOp::neg, node->operands[1]), site.users);
+  }
+  if (is_op(node, ScalarOp::div)) return simplify_division(node, site.users);
+  // GELU divides by the root of 2, where the last bit cannot matter.
+  if (is_op(node, ScalarOp::erf) && is_op(node->operands[0], ScalarOp::div)) {
+    const auto& quotient = node->operands[0]->operands;
+    if (!ir::known_uniform(quotient[1])) return nullptr;
+    return ir::apply(ScalarOp::erf, ir::mul(quotient[0], ir::div(1.0, quotient[1])));
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void simplify(Graph& graph, const PassOptions& /*options*/) { rewrite(graph, simplify_node); }
+
+}  // namespace quench::passes
