@@ -22,6 +22,8 @@ def export(
         for entry in workload.inputs
     }
     dynamo = exporter == "dynamo"
+    # The fused form of nn.MultiheadAttention has no ONNX spelling.
+    torch.backends.mha.set_fastpath_enabled(False)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(

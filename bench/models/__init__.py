@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from bench.models import bert, decoder, estimator, reid, segmentation, stereo_features, stereo_post
+from bench.models import (
+    bert,
+    decoder,
+    estimator,
+    general,
+    reid,
+    segmentation,
+    stereo_features,
+    stereo_post,
+)
 from bench.workload import Workload
 
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
@@ -16,5 +25,12 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "reid-extras": partial(reid.workload, extras=True),
     "estimator": estimator.workload,
     "bert": bert.workload,
+    "resnet50": general.resnet50,
+    "vit": general.vit,
+    "swin": general.swin,
+    "convnext": general.convnext,
+    "mobilenet": general.mobilenet,
+    "whisper": general.whisper,
+    "raft": general.raft,
 }
 """By name, a function from whether the small form is wanted to the workload."""

@@ -16,12 +16,11 @@ class EncoderLayer(Layer):
         self.attention = SelfAttention(width, heads, width // heads)
         self.attention_norm = nn.LayerNorm(width, _EPSILON)
         self.mlp = mlp(width, 4 * width)
-        self.mlp_norm = nn.LayerNorm(width, _EPSILON)
+        self.mlp_norm = Chain(nn.LayerNorm(width, _EPSILON))
 
     def forward(self, x: Tensor, bias: Tensor) -> Tensor:
         x = self.attention_norm(x + self.attention(x, bias))
-        x = self.mlp_norm(x + self.mlp(x))
-        return x
+        return self.mlp_norm(x + self.mlp(x))
 
 
 class Bert(nn.Module):

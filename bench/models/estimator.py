@@ -45,7 +45,7 @@ class Stage(Layer):
         self.first = ConvUnit(inputs, width)
         self.time = Chain(nn.Mish(), nn.Linear(4 * width, width))
         self.second = ConvUnit(width, width)
-        self.shortcut = nn.Conv1d(inputs, width, 1)
+        self.shortcut = Chain(nn.Conv1d(inputs, width, 1))
         self.blocks = nn.ModuleList(TransformerBlock(width, heads) for _ in range(depth))
 
     def forward(self, x: Tensor, mask: Tensor, time: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ def workload(small: bool) -> Workload:
         ranges={"length": Range(4, 25, 150) if small else Range(4, 193, 6800)},
         opset=18,
         gains={
-            "*.shortcut.weight": 0.65,
+            "*.shortcut.0.weight": 0.65,
             "*.second.norm.weight": 0.5,
             "*.out.weight": 0.25,
             "*.mlp.1.2.weight": 0.25,

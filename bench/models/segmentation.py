@@ -184,7 +184,7 @@ def workload(small: bool) -> Workload:
             **RESIDUAL_GAINS,
             "*_key.1.weight": 0.3,
             "*.bias_mlp.2.weight": 0.5,
-            "*.attention_norm.weight": 0.4,
+            "*.attention_norm.0.weight": 0.4,
             "swin.*.mlp.1.weight": 0.4,
             "*.from_*.1.weight": 0.3,
         },

@@ -77,7 +77,7 @@ class SwinBlock(Layer):
         self.window = window
         self.shift = window // 2 if shifted else 0
         self.attention = WindowAttention(width, heads, window)
-        self.attention_norm = nn.LayerNorm(width)
+        self.attention_norm = Chain(nn.LayerNorm(width))
         self.mlp = Chain(mlp(width, 4 * width), nn.LayerNorm(width))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class SwinBlock(Layer):
 
 
 class SwinStage(Layer):
-    """Blocks, then a patch merge that halves the resolution and doubles the width. Channels last."""
+    """Channels-last blocks, then a patch merge: half the resolution, twice the width."""
 
     def __init__(self, width: int, heads: int, window: int, depth: int) -> None:
         super().__init__()
