@@ -1,0 +1,102 @@
+"""Measures Quench beside PyTorch. docs/benchmarks.md describes the method."""
+
+import argparse
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+
+from bench import accuracy, shapes, speed
+from bench.cases import select
+from bench.export import EXPORTERS
+from bench.report import Report
+from bench.session import Session
+from bench.store import Store
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    common = argparse.ArgumentParser(add_help=False)
+    option = common.add_argument
+    option("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
+    option("--small", action="store_true", help="use the models' small forms")
+    option("--exporter", choices=EXPORTERS, default=EXPORTERS[0])
+    option("--work", type=Path, default=Path("build/bench"), help="for models, caches and logs")
+    option("--json", type=Path, help="default: COMMAND.json in the work folder")
+    option("--jobs", type=_positive, help="jobs at once (default: two for each core)")
+    option("--timeout", type=_positive, default=300, help="seconds allowed to any one step")
+
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    cases = "groups (ten, general, all), workloads, or patterns such as 'reid-*' (default: ten)"
+
+    option = commands.add_parser("speed", parents=[common], help="time the cases").add_argument
+    option("cases", nargs="*", default=["ten"], help=cases)
+    option("--no-peer", action="store_true", help="time Quench alone")
+    option("--max-autotune", action="store_true", help="compile the decoder step in that mode")
+    option("--static", action="store_true", help="build for each case's exact shapes")
+    option("--warm", action="store_true", help="keep Quench's caches from the last run")
+    option("--effort", type=int, help="how hard Quench tunes (default: its own default)")
+    option("--builds", type=_positive, default=1, help="builds at once; over 1 disturbs tuning")
+    option("--profiles", type=Path, metavar="DIR", help="write each case's time per step there")
+
+    summary = "compare with exact float32 at several precisions and shapes"
+    option = commands.add_parser("accuracy", parents=[common], help=summary).add_argument
+    option("cases", nargs="*", default=["ten"], help=cases)
+    option("--precision", action="append", choices=accuracy.PRECISIONS, help="default: all")
+
+    summary = "time calls whose shapes keep changing, and measure memory"
+    option = commands.add_parser("shapes", parents=[common], help=summary).add_argument
+    option("cases", nargs="*", default=list(shapes.LENGTHS), help=" or ".join(shapes.LENGTHS))
+    return parser
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    try:
+        cases = select(args.cases)
+    except ValueError as error:
+        parser.error(str(error))
+    workloads = list(dict.fromkeys(case.workload for case in cases))
+    if args.command == "shapes" and not set(workloads) <= set(shapes.LENGTHS):
+        parser.error(f"shapes measures only {' and '.join(shapes.LENGTHS)}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU. Use --device cpu")
+
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    store = Store(args.work.resolve(), args.small, args.exporter, device)
+    hardware = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
+    context = {"command": sys.argv[1:], "hardware": hardware, "torch": torch.__version__}
+    report = Report(args.json or args.work / f"{args.command}.json", context)
+
+    with Session(store, args.jobs or 2 * (os.cpu_count() or 1), args.timeout) as session:
+        session.say(f"{hardware}, PyTorch {torch.__version__}")
+        if args.command == "accuracy":
+            accuracy.run(session, workloads, args.precision or accuracy.PRECISIONS, report)
+        elif args.command == "shapes":
+            shapes.run(session, workloads, report)
+        else:
+            options = speed.Options(
+                peer=not args.no_peer,
+                max_autotune=args.max_autotune,
+                static=args.static,
+                warm=args.warm,
+                builds=args.builds,
+                effort=args.effort,
+                profiles=args.profiles,
+            )
+            speed.run(session, cases, options, report)
+        session.say("done")
+    return 0 if report.passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""Times Quench beside PyTorch.
+
+First everything is prepared at once: exports, references, PyTorch's compilations, and Quench's
+builds, which take turns because tuning times kernels. Then, with the machine quiet, the cases are
+timed one after another.
+"""
+
+import json
+import statistics
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bench.cases import Case, EngineSpec, engines_for
+from bench.engine import Engine
+from bench.pytorch import Peer
+from bench.report import ERROR_COLUMNS, Column, Report, Row, judge_error, noting_failure
+from bench.session import Session, together
+from bench.worker import Worker, WorkerError
+from bench.workload import Sizes
+
+_COLUMNS = (
+    Column("case", "case", width=15),
+    Column("quench_ms", "Quench ms", ".3f"),
+    Column("eager_ms", "eager ms", ".3f"),
+    Column("compiled_ms", "compiled ms", ".3f"),
+    Column("ratio", "ratio", ".2f"),
+    Column("kernels", "kernels"),
+    *ERROR_COLUMNS,
+    Column("build_s", "build s", ".1f"),
+    Column("load_s", "load s", ".2f"),
+    Column("weights_mib", "weights MiB", ".0f"),
+    Column("arena_mib", "arena MiB", ".0f"),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    peer: bool
+    max_autotune: bool
+    static: bool
+    warm: bool
+    builds: int
+    effort: int | None
+    profiles: Path | None
+
+
+@dataclass
+class _Run:
+    """One case on its way through the benchmark."""
+
+    case: Case
+    sizes: Sizes
+    row: Row
+    engine: Worker[Engine] | None = None
+    peer: Worker[Peer] | None = None
+    compiled: bool = False
+
+
+def run(session: Session, cases: Sequence[Case], options: Options, report: Report) -> None:
+    runs = {}
+    for case in cases:
+        workload = session.store.workload(case.workload)
+        sizes = case.sizes_in(workload)
+        row = {"case": case.name, "precision": workload.precision, "sizes": sizes, "problems": []}
+        runs[case.name] = _Run(case, sizes, row)
+
+    turns = threading.Semaphore(options.builds)
+    tasks = [
+        partial(_prepare_engine, session, spec, [runs[c.name] for c in served], options, turns)
+        for spec, served in engines_for(cases, session.store.small, options.static)
+    ]
+    if options.peer:
+        tasks += [partial(_prepare_peer, session, each, options) for each in runs.values()]
+    together(tasks)
+
+    report.start_table(_COLUMNS)
+    for each in runs.values():
+        _time(each)
+        report.add(each.row)
+    if ratios := [each.row["ratio"] for each in runs.values() if "ratio" in each.row]:
+        title = f"Geometric mean of compiled / Quench over {len(ratios)} of {len(runs)} cases"
+        report.conclude("mean_ratio", title, statistics.geometric_mean(ratios))
+    # Last, because a fault here would end a worker that still had a case to time.
+    if options.profiles:
+        for each in runs.values():
+            _write_profile(session, each, options.profiles)
+
+
+def _prepare_engine(
+    session: Session,
+    spec: EngineSpec,
+    runs: Sequence[_Run],
+    options: Options,
+    turns: threading.Semaphore,
+) -> None:
+    rows = [each.row for each in runs]
+    with noting_failure(*rows):
+        engine = session.start_engine(spec, [each.sizes for each in runs], cold=not options.warm)
+        with turns:
+            built = engine.call(Engine.build, options.effort)
+            for each in runs:
+                each.row.update(built)
+                with noting_failure(each.row):
+                    _try_case(session, engine, each)
+
+        engine.call(Engine.save)
+        loaded = _load_afresh(session, spec)
+        for row in rows:
+            row.update(loaded)
+    for each in runs:
+        for problem in each.row["problems"]:
+            session.say(f"{each.case.name}: {problem}")
+
+
+def _try_case(session: Session, engine: Worker[Engine], run: _Run) -> None:
+    row = run.row
+    row.update(engine.call(Engine.check, run.sizes))
+    judge_error(row)
+    run.engine = engine
+    rough = engine.call(Engine.time, run.sizes)["quench_ms"]
+    row.update(engine.call(Engine.footprint, run.sizes))
+    session.say(
+        f"{run.case.name}: built in {row['build_s']:.1f} s, {row['kernels']} kernels, "
+        f"error {row['error']:.1e}, {rough:.3f} ms on the busy machine"
+    )
+
+
+def _load_afresh(session: Session, spec: EngineSpec) -> Row:
+    with session.worker(f"load-{spec.name}", Engine(session.store, spec)) as loader:
+        loader.call(Engine.start, session.store.cache(f"load-{spec.name}"), cold=True)
+        return loader.call(Engine.load)
+
+
+def _prepare_peer(session: Session, run: _Run, options: Options) -> None:
+    store, case = session.store, run.case
+    autotune = options.max_autotune and case.workload == "decoder-step"
+    with noting_failure(run.row), session.job_slots:
+        state = Peer(case.workload, store.small, run.sizes, store.device)
+        peer = session.worker(f"pytorch-{case.name}", state)
+        peer.call(Peer.load)
+        run.peer = peer
+        peer.call(Peer.compile, store.cache("inductor"), autotune)
+        run.compiled = True
+        run.row["max_autotune"] = autotune
+        session.say(f"{case.name}: torch.compile is ready")
+
+
+def _time(run: _Run) -> None:
+    row = run.row
+    if run.engine:
+        with noting_failure(row):
+            row.update(run.engine.call(Engine.time, run.sizes))
+    if run.peer:
+        with noting_failure(row), run.peer:
+            if run.compiled:
+                row["compiled_ms"] = run.peer.call(Peer.compiled_ms)
+            row["eager_ms"] = run.peer.call(Peer.eager_ms)
+    if "quench_ms" in row and "compiled_ms" in row:
+        row["ratio"] = row["compiled_ms"] / row["quench_ms"]
+
+
+def _write_profile(session: Session, run: _Run, folder: Path) -> None:
+    if not run.engine:
+        return
+    try:
+        steps = run.engine.call(Engine.profile, run.sizes)
+    except WorkerError as error:
+        session.say(f"{run.case.name}: {error}")
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(json.dumps(step) for step in steps)
+    (folder / f"{run.case.name}.json").write_text(f"[\n{lines}\n]\n")
