@@ -1,0 +1,73 @@
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.cases import engines_for, select
+from bench.measure import relative_error
+from bench.worker import Worker, WorkerError
+from bench.workload import Range
+
+
+def test_cases_are_selected_by_group_workload_or_pattern():
+    assert len(select(["ten"])) == 10
+    assert [case.name for case in select(["bert-1", "reid", "*-step"])] == [
+        "decoder-step",
+        "reid-1",
+        "reid-32",
+        "bert-1",
+    ]
+    with pytest.raises(ValueError, match="no case matches 'ried'"):
+        select(["ried"])
+
+
+def test_both_reid_cases_are_profiles_of_one_engine():
+    ((spec, _),) = engines_for(select(["reid"]), small=False, static=False)
+    assert spec.profiles == [{"batch": Range(1, 1, 1)}, {"batch": Range(1, 32, 32)}]
+
+
+def test_a_nan_in_any_output_is_an_infinite_error():
+    ones = torch.ones(4)
+    assert relative_error([ones, 1.5 * ones], [ones, ones]) == pytest.approx(0.5)
+    assert relative_error([math.nan * ones, ones], [ones, ones]) == math.inf
+
+
+def test_a_worker_keeps_its_state_through_an_exception(tmp_path):
+    with Worker([7], tmp_path / "log", timeout=120) as worker:
+        with pytest.raises(WorkerError, match="IndexError"):
+            worker.call(list.pop, 5)
+        assert worker.call(list.pop) == 7
+
+
+def test_a_workers_death_is_reported(tmp_path):
+    with Worker(3, tmp_path / "log", timeout=120) as worker:
+        with pytest.raises(WorkerError, match="status 3"):
+            worker.call(os._exit)
+
+
+def test_a_hung_worker_is_ended(tmp_path):
+    with Worker(3600, tmp_path / "log", timeout=0.1) as worker:
+        with pytest.raises(WorkerError, match="no answer"):
+            worker.call(time.sleep)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "figures"),
+    [
+        (["speed", "reid", "--no-peer"], {"quench_ms", "kernels", "error", "build_s", "load_s"}),
+        (["accuracy", "reid", "--precision", "fp16"], {"error", "pytorch_fp16_error"}),
+        (["shapes", "decoder-step"], {"slowdown", "longest_call_ms"}),
+    ],
+)
+def test_each_command_writes_its_figures(tmp_path, arguments, figures):
+    command = [sys.executable, "-m", "bench", *arguments, "--small", "--work", tmp_path]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    rows = json.loads((tmp_path / f"{arguments[0]}.json").read_text())["results"]
+    assert rows
+    assert all(row[figure] > 0 for row in rows for figure in figures)
