@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ir/graph.h"
+
+namespace quench::testing {
+
+/// Fills an empty graph with a small model that follows from the seed. Over the seeds every
+/// primitive appears, mostly with dynamic shapes, and any values of the symbols in range will do.
+///
+/// With inputs from Dice::tensor it is well conditioned: values stay near 1, and whatever jumps
+/// (comparisons, rounding, sorting, indices) sees only values that every precision holds exactly.
+void build_random_graph(Graph& graph, uint64_t seed);
+
+}  // namespace quench::testing
