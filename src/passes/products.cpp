@@ -65,6 +65,52 @@ Value as_matrix_product(Value node, const Target& target) {
                      node->shape);
 }
 
+/// How many neighbours along each axis to move into the channels: a stride's worth, or else the
+/// whole width of the window.
+Dims neighbours_to_fold(const op::Conv& conv, const Dims& weights) {
+  constexpr int64_t most_channels = 32;
+  Dims folds = conv.strides;
+  if (element_count(folds) == 1) folds.back() = weights.rbegin()[1];
+  const bool fits = element_count(folds) * weights.back() <= most_channels;
+  return fits && element_count(conv.dilations) == 1 && conv.groups == 1 ? folds : Dims{1};
+}
+
+/// An image's few channels must be padded, which takes a copy. Filling the room with neighbouring
+/// pixels rather than zeros shortens the window, and removes the stride.
+Value fold_window_into_channels(Value node, const Target& target) {
+  const auto& conv = *node->as<op::Conv>();
+  const Value x = node->operands[0];
+  const Value w = node->operands[1];
+  const Dims weights = evaluate(w->shape, {});
+  const Shape folds = to_shape(neighbours_to_fold(conv, weights));
+  if (weights.back() >= target.channel_multiple || product(folds) == 1) return node;
+
+  const size_t axes = folds.size();
+  Shape x_shape = {x->shape[0]};
+  Shape w_shape = {w->shape[0]};
+  for (size_t axis = 0; axis < axes; ++axis) {
+    w_shape.push_back(ceil_div(weights[axis + 1], folds[axis]));
+    x_shape.push_back(node->shape[axis + 1] + w_shape.back() - 1);
+  }
+  const auto folded = [&](Value source, Shape shape, const Shape& pads) {
+    Shape channels = folds;
+    channels.emplace_back(weights.back());
+    shape.push_back(product(channels));
+    const Index at = variables_over(shape);
+    const Index within = unflatten(at.back(), channels);
+    Index index = {at[0]};
+    Guard guard;
+    for (size_t axis = 0; axis < axes; ++axis) {
+      index.push_back(at[axis + 1] * conv.strides[axis] + within[axis] - pads[axis]);
+      add_bounds(guard, index.back(), source->shape[axis + 1]);
+    }
+    index.push_back(within.back());
+    return ir::reindex(source, shape, index, guard);
+  };
+  return ir::conv(folded(x, x_shape, conv.pads), folded(w, w_shape, Shape(axes)),
+                  op::Conv{Dims(axes, 1), Dims(axes, 1), Shape(axes), 1}, node->shape);
+}
+
 /// Outer products and batches of dot products fuse with their neighbours as plain reductions.
 Value as_reduction(Value node) {
   const Value a = node->operands[0];
@@ -82,8 +128,9 @@ void normalise_products(Graph& graph, const PassOptions& options) {
   rewrite(graph, [&](const Site& site) -> Value {
     if (!site.node->is<op::Conv>()) return nullptr;
     const Value conv = absorb_padding(site.node);
-    const Value product = conv->is<op::Conv>() ? as_matrix_product(conv, options.target) : nullptr;
-    return product != nullptr ? product : conv;
+    if (!conv->is<op::Conv>()) return conv;
+    const Value product = as_matrix_product(conv, options.target);
+    return product != nullptr ? product : fold_window_into_channels(conv, options.target);
   });
   rewrite(graph, [](const Site& site) {
     return site.node->is<op::MatMul>() ? as_reduction(site.node) : nullptr;
