@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "engine/devices.h"
 #include "engine/names.h"
 
 namespace quench {
@@ -33,15 +32,14 @@ double distance(const Signature& signature, std::span<const int64_t> symbols) {
 
 }  // namespace
 
-CompiledModel::CompiledModel(Plan plan, const LoadOptions& options)
+CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options)
     : model_(std::move(plan.model)),
       settings_(std::move(plan.settings)),
       log_(options.log),
       dump_folder_(options.dump_folder),
+      device_(std::move(device)),
       cache_(options.cache_folder.value_or(default_cache_folder()), log_) {
   check_settings(settings_, model_);
-  device_ = open_named_device(options.device, log_);
-
   cache_.preload(plan.learned);
   if (options.timing_cache) cache_.preload(options.timing_cache->cache_->entries());
   compile_profiles(options.progress);

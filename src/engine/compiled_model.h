@@ -16,7 +16,7 @@ namespace quench {
 class CompiledModel {
  public:
   /// Building and loading differ only in how much the plan has learned.
-  CompiledModel(Plan plan, const LoadOptions& options);
+  CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options);
 
   /// Ends the dependence on the model's files. Not thread-safe.
   void own_weights() { onnx::own_weights(model_); }

@@ -3,12 +3,15 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/compiled_model.h"
+#include "engine/devices.h"
 #include "engine/runner_pool.h"
 
 namespace quench {
 
 struct Engine::State {
-  State(Plan plan, const LoadOptions& options) try : model(std::move(plan), options), pool(model) {
+  State(Plan plan, const LoadOptions& options) try
+      : model(std::move(plan), open_named_device(options.device, Log(options.log)), options),
+        pool(model) {
   } catch (const std::bad_alloc&) {
     fail("out of host memory while building the engine");
   }
