@@ -8,6 +8,8 @@ option(QUENCH_WERROR "Treat compiler warnings as errors" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
+# The few files that gain from -O3 ask for it.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -42,6 +44,13 @@ quench_library(cli EXCEPT "/main\\.cpp$" USES quench_engine)
 target_include_directories(quench_base PUBLIC include src)
 target_link_libraries(quench_cuda PRIVATE quench_cuda_headers)
 quench_embed_kernels(quench_codegen)
+
+add_executable(quench src/cli/main.cpp)
+target_link_libraries(quench PRIVATE quench_cli)
+
+if(QUENCH_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(QUENCH_TESTS)
   enable_testing()

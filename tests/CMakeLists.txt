@@ -1,3 +1,6 @@
+# Tests take longer to compile than to run.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
 quench_require(gtest/gtest.h libgtest-dev)
 quench_require(gmock/gmock.h libgmock-dev)
 add_library(quench_gtest INTERFACE)
@@ -37,3 +40,4 @@ quench_tests(cpu USES quench_support)
 quench_tests(cuda/codegen USES quench_support)
 quench_tests(cuda EXCEPT "/tests/cuda/(codegen|shim)/" USES quench_support quench_cuda_headers)
 quench_tests(engine)
+quench_tests(cli)

@@ -1,0 +1,29 @@
+# Before 3.26 CMake does not know the stable ABI. Wheels are built with a later one.
+if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
+  set(stable_abi Development.SABIModule)
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${stable_abi})
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+quench_sources(sources ${CMAKE_CURRENT_SOURCE_DIR}/native "")
+nanobind_add_module(quench_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN quench
+  ${sources})
+target_link_libraries(quench_python PRIVATE quench_cli)
+
+# The module shares a process with torch and others, which may need a later C++ library than the
+# system's. So it brings its own, and shows none of it.
+target_link_options(quench_python PRIVATE -static-libstdc++ -static-libgcc
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
+install(TARGETS quench_python LIBRARY DESTINATION quenchrt)
+
+# With links to the Python files beside it, this folder of the build tree can go on PYTHONPATH.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/quenchrt)
+set_target_properties(quench_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/quenchrt quenchrt/*)
+foreach(name IN LISTS files)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/quenchrt/${name} ${package}/${name} SYMBOLIC)
+endforeach()

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <quench/quench.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace quench::python {
+
+using InputArray = nanobind::ndarray<nanobind::ro, nanobind::c_contig>;
+
+/// One run, in two halves, so that the caller's own framework can allocate the outputs between
+/// them. Call its methods with the GIL held; they release it while they work.
+class PendingCall {
+ public:
+  /// With a stream, the arrays are on the engine's GPU; without, on the host. Their element types
+  /// have been checked.
+  PendingCall(const Engine& engine, std::vector<InputArray> inputs,
+              std::optional<uintptr_t> stream);
+
+  const std::vector<Dims>& output_shapes() const { return output_shapes_; }
+
+  // Either of these ends the call.
+  void run(const std::vector<uintptr_t>& outputs);
+  std::string profile(const std::vector<uintptr_t>& outputs);  ///< The report, as JSON.
+
+ private:
+  Context take_context();
+
+  Engine engine_;
+  std::vector<InputArray> inputs_;
+  std::vector<const void*> pointers_;
+  std::optional<Stream> stream_;
+  std::optional<Context> context_;
+  std::vector<Dims> output_shapes_;
+};
+
+}  // namespace quench::python

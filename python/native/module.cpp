@@ -1,0 +1,165 @@
+// quenchrt._native: the C++ API, for the quenchrt package alone. See _native.pyi.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <quench/quench.h>
+
+#include "call.h"
+#include "cli/cli.h"
+
+namespace quench::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using Path = std::filesystem::path;
+using Buffer = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Names in a model, and so messages too, need not be UTF-8.
+nb::object to_text(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+std::span<const std::byte> bytes_of(const Buffer& buffer) {
+  return std::as_bytes(std::span(buffer.data(), buffer.size()));
+}
+
+/// Lets Ctrl-C stop a build.
+void check_signals(std::string_view /*phase*/, int /*done*/, int /*total*/) {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+nb::list describe(const std::vector<TensorInfo>& ports) {
+  nb::list list;
+  for (const TensorInfo& port : ports) {
+    nb::list shape;
+    for (size_t axis = 0; axis < port.shape.size(); ++axis) {
+      const int64_t size = port.shape[axis];
+      shape.append(size >= 0 ? nb::cast(size) : to_text(port.axis_names[axis]));
+    }
+    list.append(nb::make_tuple(to_text(port.name), to_string(port.dtype), nb::tuple(shape)));
+  }
+  return list;
+}
+
+void bind_error(nb::module_& module) {
+  PyObject* type = PyErr_NewExceptionWithDoc(
+      "quenchrt.Error", "A refusal or failure. The message names the cause.", nullptr, nullptr);
+  module.attr("Error") = nb::handle(type);
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* error_type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Error& error) {
+          PyErr_SetObject(static_cast<PyObject*>(error_type), to_text(error.what()).ptr());
+        }
+      },
+      type);
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<ShapeRange>(module, "ShapeRange").def(nb::init<Dims, Dims, Dims>());
+
+  nb::class_<BuildOptions>(module, "Options")
+      .def("__init__",
+           [](BuildOptions* self) { (new (self) BuildOptions)->progress = check_signals; })
+      .def_rw("device", &BuildOptions::device)
+      .def_rw("dump_folder", &BuildOptions::dump_folder)
+      .def_rw("profiles", &BuildOptions::profiles)
+      .def_rw("effort", &BuildOptions::effort)
+      .def_rw("workspace_limit", &BuildOptions::workspace_limit)
+      .def_prop_rw(
+          "precision", [](const BuildOptions& self) { return to_string(self.precision); },
+          [](BuildOptions& self, std::string_view name) {
+            self.precision = parse_precision(name);
+          });
+}
+
+/// Each takes a path, or the content of a file.
+void bind_sources(nb::module_& module) {
+  module.def(
+      "build",
+      [](const Buffer& model, const BuildOptions& options) {
+        return Engine::build(Model::parse(bytes_of(model)), options);
+      },
+      WithoutGil());
+  module.def(
+      "build",
+      [](const Path& model, const BuildOptions& options) {
+        return Engine::build(Model::read(model), options);
+      },
+      WithoutGil());
+  module.def(
+      "load",
+      [](const Buffer& plan, const BuildOptions& options) {
+        return Engine::deserialize(bytes_of(plan), options);
+      },
+      WithoutGil());
+  module.def(
+      "load",
+      [](const Path& plan, const BuildOptions& options) { return Engine::load(plan, options); },
+      WithoutGil());
+}
+
+nb::bytes serialize(const Engine& engine) {
+  std::vector<std::byte> plan;
+  {
+    const nb::gil_scoped_release released;
+    plan = engine.serialize();
+  }
+  return nb::bytes(plan.data(), plan.size());
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def_prop_ro("inputs", [](const Engine& self) { return describe(self.inputs()); })
+      .def_prop_ro("outputs", [](const Engine& self) { return describe(self.outputs()); })
+      .def_prop_ro("precision", [](const Engine& self) { return to_string(self.precision()); })
+      .def_prop_ro("device", &Engine::device)
+      .def_prop_ro("cuda_ordinal", &Engine::cuda_ordinal)
+      .def("save", &Engine::save, WithoutGil())
+      .def("serialize", serialize)
+      .def(
+          "inspect",
+          [](const Engine& self, const Shapes& shapes) {
+            return to_json(self, self.inspect(shapes));
+          },
+          WithoutGil());
+
+  nb::class_<PendingCall>(module, "PendingCall")
+      .def(nb::init<const Engine&, std::vector<InputArray>, std::optional<uintptr_t>>(), "engine"_a,
+           "inputs"_a.noconvert(), "stream"_a.none())
+      .def_prop_ro("output_shapes", &PendingCall::output_shapes)
+      .def("run", &PendingCall::run)
+      .def("profile", &PendingCall::profile);
+}
+
+/// The arguments come as bytes, since file names need not be UTF-8.
+int run_cli(const std::vector<nb::bytes>& encoded) {
+  std::vector<std::string> arguments;
+  for (const nb::bytes& argument : encoded) arguments.emplace_back(argument.c_str());
+  return cli::run(std::move(arguments));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // An engine that a daemon thread still holds at exit is not worth a warning.
+  nb::set_leak_warnings(false);
+  module.attr("version") = version();
+  module.def("run_cli", run_cli);
+  bind_error(module);
+  bind_options(module);
+  bind_engine(module);
+  bind_sources(module);
+}
+
+}  // namespace quench::python

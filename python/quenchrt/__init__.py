@@ -1,0 +1,12 @@
+"""Quench compiles an ONNX model into an engine tuned for this machine, and runs it.
+
+engine = quenchrt.build("model.onnx", precision="fp16")
+outputs = engine.run({"x": x})
+"""
+
+from ._build import build, load
+from ._engine import Engine, TensorInfo
+from ._native import Error
+from ._native import version as __version__
+
+__all__ = ["Engine", "Error", "TensorInfo", "__version__", "build", "load"]

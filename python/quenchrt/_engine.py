@@ -1,0 +1,147 @@
+"""A compiled model."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _native
+from ._arguments import PathLike, Shape, to_dims, to_path
+from ._frameworks import Framework, framework_of, numpy_dtype
+from ._native import Error
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. In its shape, a fixed size is an int and a dynamic one is a name."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+class _Types(NamedTuple):
+    """The element types of an engine's inputs and outputs by name, in one framework's terms."""
+
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+
+
+class Engine:
+    """A compiled model, from `build` or `load`. Many threads may run it at once."""
+
+    def __init__(self, native: _native.Engine) -> None:
+        self._native = native
+        self._inputs = _describe(native.inputs)
+        self._outputs = _describe(native.outputs)
+        self._types: dict[Framework, _Types] = {}
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return list(self._inputs)
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return list(self._outputs)
+
+    @property
+    def device(self) -> str:
+        """Where the engine runs: "cpu" or "cuda:0"."""
+        return self._native.device
+
+    @property
+    def precision(self) -> str:
+        return self._native.precision
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives new arrays by output name, in the model's order, of the same kind as the inputs.
+
+        torch and CuPy arrays on the engine's GPU are not copied: the work is enqueued on the
+        caller's current stream, like any other operation on them.
+        """
+        call, outputs, addresses = self._begin(feeds)
+        call.run(addresses)
+        return outputs
+
+    def profile(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms"."""
+        call, _outputs, addresses = self._begin(feeds)
+        steps: list[dict[str, Any]] = json.loads(call.profile(addresses))["steps"]
+        return steps
+
+    def inspect(self, shapes: Mapping[str, Shape] | None = None) -> dict[str, Any]:
+        """Gives what `quench inspect --json` prints, at these input shapes or the tuned ones."""
+        dims = {name: to_dims(shape, name) for name, shape in (shapes or {}).items()}
+        report: dict[str, Any] = json.loads(self._native.inspect(dims))
+        return report
+
+    def save(self, path: PathLike) -> None:
+        """Writes a plan. A failure leaves an existing file whole."""
+        self._native.save(to_path(path, "the plan"))
+
+    def serialize(self) -> bytes:
+        """Gives the content of a plan, which `load` takes too."""
+        return self._native.serialize()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(_spell, side)) for side in (self._inputs, self._outputs))
+        return f"<quenchrt.Engine ({inputs}) -> ({outputs}), {self.precision} on {self.device}>"
+
+    def _begin(
+        self, feeds: Mapping[str, Any]
+    ) -> tuple[_native.PendingCall, dict[str, Any], list[int]]:
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise Error(f"the feeds must map input names to arrays. {self._list_inputs()}")
+        framework = framework_of(next(iter(feeds.values()), None))
+        types = self._types.get(framework) or self._learn(framework)
+        if feeds.keys() != types.inputs.keys():
+            raise self._wrong_names(feeds)
+
+        inputs = []
+        for name, dtype in types.inputs.items():
+            array: Any = feeds[name]
+            if not isinstance(array, framework.array_type) or array.dtype != dtype:
+                array = framework.adopt(array, name)
+                if array.dtype != dtype:
+                    raise Error(
+                        f'input "{name}" is {array.dtype}, but the model takes {dtype}. Convert it'
+                    )
+            inputs.append(framework.export(array))
+
+        call = _native.PendingCall(self._native, inputs, framework.stream())
+        outputs = {
+            name: framework.empty(shape, dtype)
+            for (name, dtype), shape in zip(types.outputs.items(), call.output_shapes, strict=True)
+        }
+        return call, outputs, list(map(framework.address, outputs.values()))
+
+    def _learn(self, framework: Framework) -> _Types:
+        if framework.gpu not in (None, self._native.cuda_ordinal):
+            raise Error(
+                f"the inputs are on cuda:{framework.gpu}, but the engine is on {self.device}. "
+                "Move them, or build or load the engine for that device"
+            )
+        inputs, outputs = (
+            {info.name: framework.dtype(info.dtype.name) for info in side}
+            for side in (self._inputs, self._outputs)
+        )
+        return self._types.setdefault(framework, _Types(inputs, outputs))
+
+    def _wrong_names(self, feeds: Mapping[str, Any]) -> Error:
+        names = [info.name for info in self._inputs]
+        faults = [f'the model has no input "{name}"' for name in feeds if name not in names]
+        faults += [f'input "{name}" is missing' for name in names if name not in feeds]
+        return Error(f"{'; '.join(faults)}. {self._list_inputs()}")
+
+    def _list_inputs(self) -> str:
+        return f"The inputs are {', '.join(map(_spell, self._inputs)) or 'none'}"
+
+
+def _describe(ports: list[tuple[str, str, tuple[int | str, ...]]]) -> list[TensorInfo]:
+    return [TensorInfo(name, numpy_dtype(dtype), shape) for name, dtype, shape in ports]
+
+
+def _spell(info: TensorInfo) -> str:
+    return f"{info.name}: {info.dtype}[{','.join(map(str, info.shape))}]"

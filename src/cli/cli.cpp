@@ -1,0 +1,97 @@
+#include "cli/cli.h"
+
+#include <quench/quench.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace quench::cli {
+namespace {
+
+constexpr int refused = 2;
+
+void add_list(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
+              const std::string& form, const std::string& help) {
+  command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
+}
+
+/// Adds a command with the options that all share.
+CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& name,
+                      const std::string& summary, void (*action)(const Arguments&)) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.callback([&arguments, action] { action(arguments); });
+  command
+      .add_option("file", arguments.file, name == "build" ? "An ONNX model" : "A model or a plan")
+      ->required();
+  command.add_option("--precision", arguments.precision, "fp32, tf32 (the default), fp16 or bf16");
+  add_list(command, "--shape", arguments.shapes, "NAME=SIZES",
+           "As x=1..8..32,3,224,224: each axis is a size or min..opt..max");
+  command.add_option("--device", arguments.device, "auto (the default), cpu, cuda or cuda:N");
+  command.add_option("--effort", arguments.effort, "Of tuning, from 0 to 5; 3 by default");
+  command
+      .add_option("--workspace", arguments.workspace_mib, "Most scratch memory; 1024 by default")
+      ->type_name("MIB");
+  command.add_option("--timing-cache", arguments.timing_cache, "Tuning results to use and update")
+      ->type_name("FILE");
+  command.add_option("--dump", arguments.dump, "Write the graphs, schedule and kernels here")
+      ->type_name("DIR");
+  for (const std::string flag : {"--tolerance", "--samples"}) {
+    const auto refuse = [flag](const std::string&) {
+      fail("{} is not supported in this release. Choose a --precision instead", flag);
+    };
+    command.add_option_function<std::string>(flag, refuse)->group("");
+  }
+  return command;
+}
+
+void add_commands(CLI::App& app, Arguments& arguments) {
+  CLI::App& build =
+      add_command(app, arguments, "build", "Compile a model to a plan", build_command);
+  build.add_option("-o,--output", arguments.output, "The plan")->type_name("FILE")->required();
+
+  CLI::App& run = add_command(app, arguments, "run", "Run once, on .npy files", run_command);
+  add_list(run, "--input", arguments.inputs, "NAME=FILE", "One for each input");
+  run.add_option("-o,--output", arguments.output, "Receives <output>.npy for each output")
+      ->type_name("DIR")
+      ->required();
+
+  CLI::App& bench = add_command(app, arguments, "bench", "Measure speed and memory", bench_command);
+  add_list(bench, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
+  bench.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
+  bench.add_flag("--json", arguments.json, "Print JSON");
+
+  CLI::App& inspect =
+      add_command(app, arguments, "inspect", "Show inputs, outputs and kernels", inspect_command);
+  inspect.add_flag("--json", arguments.json, "Print JSON");
+}
+
+}  // namespace
+
+int run(std::vector<std::string> arguments) {
+  CLI::App app("Compiles ONNX models into engines tuned for this machine, and runs them.",
+               "quench");
+  app.set_version_flag("--version", fmt::format("quench {}", version()));
+  app.require_subcommand(0, 1);
+  Arguments parsed;
+  add_commands(app, parsed);
+
+  std::ranges::reverse(arguments);  // CLI11 takes them from the back.
+  try {
+    app.parse(arguments);
+    if (app.get_subcommands().empty()) fail("name a command\n{}", app.help());
+    if (std::fflush(stdout) != 0) fail("cannot write the result to stdout");
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : refused;
+  } catch (const std::exception& error) {
+    Log().write(Severity::error, error.what());
+    return refused;
+  }
+}
+
+}  // namespace quench::cli

@@ -1,0 +1,140 @@
+#include "cli/commands.h"
+
+#include <quench/quench.h>
+
+#include <chrono>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "cli/feeds.h"
+#include "cli/flags.h"
+#include "cli/printing.h"
+
+namespace quench::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+TimingCache read_timing_cache(const fs::path& path) {
+  if (!fs::exists(path)) return {};
+  const Bytes file = read_file(path);
+  try {
+    return TimingCache::deserialize({file.data(), file.size()});
+  } catch (const Error& error) {
+    Log()(Severity::warning, "starting \"{}\" afresh: {}", path.string(), error.what());
+    return {};
+  }
+}
+
+void write_timing_cache(const fs::path& path, const TimingCache& cache) {
+  const std::vector<std::byte> bytes = cache.serialize();
+  write_file(path, std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+}
+
+/// With no --shape, a model is tuned for the inputs at hand.
+BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs) {
+  BuildOptions options;
+  options.device = arguments.device;
+  options.dump_folder = arguments.dump;
+  if (!arguments.timing_cache.empty()) {
+    options.timing_cache = read_timing_cache(arguments.timing_cache);
+  }
+  if (arguments.precision) options.precision = parse_precision(*arguments.precision);
+  if (arguments.effort) options.effort = *arguments.effort;
+  if (const std::optional<double> mib = arguments.workspace_mib) {
+    if (!(*mib >= 0 && *mib < 1e12)) fail("--workspace {} is not a size in MiB", *mib);
+    options.workspace_limit = static_cast<size_t>(*mib * 1024 * 1024);
+  }
+  options.profiles = parse_profiles(arguments.shapes);
+  if (options.profiles.empty() && !inputs.empty()) {
+    Profile& profile = options.profiles.emplace_back();
+    for (const auto& [name, input] : inputs) profile[name] = {input.dims, input.dims, input.dims};
+  }
+  return options;
+}
+
+Engine open_engine(const Arguments& arguments, const NamedTensors& inputs = {}) {
+  const bool is_plan = Engine::is_plan(arguments.file);
+  if (is_plan && (arguments.precision || arguments.effort || arguments.workspace_mib)) {
+    fail(
+        "\"{}\" is a plan, which has its own --precision, --effort and --workspace. To change "
+        "them, give the ONNX model",
+        arguments.file);
+  }
+  const BuildOptions options = options_for(arguments, inputs);
+  Engine engine = is_plan ? Engine::load(arguments.file, options)
+                          : Engine::build(Model::read(arguments.file), options);
+  if (options.timing_cache) write_timing_cache(arguments.timing_cache, *options.timing_cache);
+  return engine;
+}
+
+/// Those of the inputs, and for the rest the first `opt` in the --shape flags.
+Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs = {}) {
+  Shapes shapes;
+  for (const auto& [name, input] : inputs) shapes[name] = input.dims;
+  if (const std::vector<Profile> profiles = parse_profiles(arguments.shapes); !profiles.empty()) {
+    for (const auto& [name, range] : profiles.front()) shapes.emplace(name, range.opt);
+  }
+  return shapes;
+}
+
+void refuse_shapes_for_plan(const Arguments& arguments) {
+  if (!arguments.shapes.empty() && Engine::is_plan(arguments.file)) {
+    fail("\"{}\" is a plan, which has its own profiles. Leave out --shape, or give the ONNX model",
+         arguments.file);
+  }
+}
+
+}  // namespace
+
+void build_command(const Arguments& arguments) {
+  // These would otherwise show only after the whole build, or not at all.
+  const fs::path folder = fs::absolute(arguments.output).parent_path();
+  if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
+  if (std::error_code absent; fs::equivalent(arguments.file, arguments.output, absent) &&
+                              !Engine::is_plan(arguments.file)) {
+    fail("the plan would overwrite the model \"{}\". Give -o another name", arguments.file);
+  }
+  refuse_shapes_for_plan(arguments);
+
+  const auto start = std::chrono::steady_clock::now();
+  const Engine engine = open_engine(arguments);
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  engine.save(arguments.output);
+  fmt::print("{}: {} on {}, built in {:.1f} s\n", arguments.output, to_string(engine.precision()),
+             engine.device(), took.count());
+}
+
+void run_command(const Arguments& arguments) {
+  refuse_shapes_for_plan(arguments);
+  const NamedTensors inputs = read_inputs(arguments.inputs);
+  const Engine engine = open_engine(arguments, inputs);
+  const std::vector<Array> outputs = engine.run(to_feeds(engine, inputs));
+  for (const fs::path& path : write_outputs(engine, outputs, arguments.output)) {
+    fmt::print("{}\n", path.string());
+  }
+}
+
+void bench_command(const Arguments& arguments) {
+  if (!(arguments.seconds >= 0)) fail("--seconds {} is not a duration", arguments.seconds);
+  const NamedTensors inputs = read_inputs(arguments.inputs);
+  const Engine engine = open_engine(arguments, inputs);
+  Feeds feeds = to_feeds(engine, inputs);
+  add_generated_feeds(engine, engine.complete_shapes(shapes_to_use(arguments, inputs)), feeds);
+
+  Context context = engine.create_context();
+  Timings timings = context.benchmark(
+      feeds, {.warm_up_seconds = arguments.seconds / 5, .seconds = arguments.seconds});
+  const Measurement measurement = {context.inspect(), std::move(timings), context.memory_bytes()};
+  fmt::print("{}", (arguments.json ? measurement_json : measurement_text)(engine, measurement));
+}
+
+void inspect_command(const Arguments& arguments) {
+  const Engine engine = open_engine(arguments);
+  const Report report = engine.inspect(shapes_to_use(arguments));
+  fmt::print("{}",
+             arguments.json ? to_json(engine, report) + "\n" : inspection_text(engine, report));
+}
+
+}  // namespace quench::cli

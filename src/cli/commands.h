@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace quench::cli {
+
+/// The command line as typed. What was left out is empty.
+struct Arguments {
+  std::string file;  ///< A model or a plan.
+  std::string output;
+  std::vector<std::string> inputs;
+  std::vector<std::string> shapes;
+  std::optional<std::string> precision;
+  std::optional<int> effort;
+  std::optional<double> workspace_mib;
+  std::string device = "auto";
+  std::string timing_cache;
+  std::string dump;
+  double seconds = 1;
+  bool json = false;
+};
+
+// Results go to stdout. Refusals are thrown as Error.
+void build_command(const Arguments& arguments);
+void run_command(const Arguments& arguments);
+void bench_command(const Arguments& arguments);
+void inspect_command(const Arguments& arguments);
+
+}  // namespace quench::cli
