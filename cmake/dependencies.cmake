@@ -86,6 +86,7 @@ endfunction()
 
 quench_require_cuda(cuda.h nvidia-cuda-runtime)
 quench_require_cuda(crt/host_defines.h nvidia-cuda-crt)
+quench_require_cuda(nv/target nvidia-cuda-cccl)
 quench_require_cuda(nvrtc.h nvidia-cuda-nvrtc)
 quench_require_cuda(cublasLt.h nvidia-cublas)
 quench_require_cuda(cudnn.h nvidia-cudnn-cu13)

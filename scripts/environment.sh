@@ -1,0 +1,62 @@
+# Sourced by ./run, ./run-tests and .ci/run. Keeps a virtual environment in step with the checkout.
+#   QUENCH_VENV  where that environment is; .venv by default
+#   PYTHON       the interpreter that makes it; python3 by default
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${QUENCH_VENV:-$root/.venv}
+build=$root/build/release
+
+export PATH=$venv/bin:$PATH
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+if command -v ccache >/dev/null; then
+  # Relative paths let every checkout share the cache.
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root
+fi
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+stop() {
+  echo "$1" >&2
+  exit 2
+}
+
+make_environment() {
+  [ -x "$venv/bin/pip" ] && return
+  local python=${PYTHON:-python3}
+  "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+    stop "Quench needs Python 3.10 or later. Name one in PYTHON."
+  "$python" -m venv "$venv" ||
+    stop "Could not make $venv. On Debian and Ubuntu, install python3-venv and python3-dev."
+}
+
+# They stay in the environment, rather than in one of pip's own, so that later builds are partial.
+install_build_requirements() {
+  pip install --quiet 'pip>=23.1' build
+  python - "$root" <<'PYTHON'
+import subprocess, sys
+from build import ProjectBuilder
+
+builder = ProjectBuilder(sys.argv[1])
+subprocess.check_call(["pip", "install", "--quiet", *builder.build_system_requires])
+subprocess.check_call(["pip", "install", "--quiet", "pip", *builder.get_requires_for_build("wheel")])
+PYTHON
+}
+
+# Builds and installs Quench with the extras in $1, unless that is done and no source has changed.
+install_quench() {
+  local extras=${1:-} sources=(CMakeLists.txt pyproject.toml cmake include python src)
+  local stamp=$build/installed$extras
+  if [ -x "$venv/bin/quench" ] && [ -f "$stamp" ] &&
+    [ -z "$(cd "$root" && find "${sources[@]}" -newer "$stamp" -print -quit)" ]; then
+    return
+  fi
+  command -v "${CXX:-c++}" >/dev/null ||
+    stop "Quench needs a C++20 compiler. On Debian and Ubuntu, install g++."
+
+  echo "Building Quench into $venv. The first time, this takes some minutes." >&2
+  mkdir -p "$build"
+  touch "$stamp.started"
+  make_environment
+  install_build_requirements
+  pip install --quiet --no-build-isolation --config-settings build-dir="$build" "$root$extras"
+  mv "$stamp.started" "$stamp"
+}

@@ -1,0 +1,70 @@
+"""Runs clang-tidy on each source of a finished build that has not yet passed as it is."""
+
+import argparse
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def own_dependencies(build: Path) -> dict[Path, list[Path]]:
+    """For each compiled source of the project's, itself and the project's headers that it reads."""
+    dependencies = {}
+    for record in output_of("ninja", "-C", build, "-t", "deps").strip().split("\n\n"):
+        files = [Path(os.path.normpath(build / line.strip())) for line in record.splitlines()[1:]]
+        own = [file for file in files if file.is_relative_to(ROOT) and file.is_file()]
+        if own and own[0] == files[0] and not own[0].is_relative_to(build):
+            dependencies[own[0]] = own
+    return dependencies
+
+
+def fingerprint(configuration: str, files: list[Path]) -> str:
+    digest = hashlib.sha256(configuration.encode())
+    for file in files:
+        digest.update(bytes(file.relative_to(ROOT)) + file.read_bytes())
+    return digest.hexdigest()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", type=Path, help="a Ninja build folder")
+    parser.add_argument("passed", type=Path, help="a folder to remember clean files in")
+    arguments = parser.parse_args()
+    build = arguments.build.resolve()
+    arguments.passed.mkdir(parents=True, exist_ok=True)
+
+    configuration = output_of("clang-tidy", "--version") + (ROOT / ".clang-tidy").read_text()
+    commands = json.loads((build / "compile_commands.json").read_text())
+    current = {Path(command["file"]) for command in commands}
+    marks = {
+        source: arguments.passed / fingerprint(configuration, files)
+        for source, files in own_dependencies(build).items()
+        if source in current
+    }
+    stale = [source for source, mark in marks.items() if not mark.exists()]
+
+    def check(source: Path) -> bool:
+        result = subprocess.run(["clang-tidy", "--quiet", "-p", build, source], capture_output=True)
+        if result.returncode == 0:
+            marks[source].touch()
+        else:
+            print((result.stdout + result.stderr).decode(errors="replace"), flush=True)
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = list(pool.map(check, stale)).count(False)
+    print(f"clang-tidy: {len(marks)} files, {len(stale)} checked anew, {failures} failed")
+    return 1 if failures or not marks else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
