@@ -37,6 +37,26 @@ Id group_of(ScalarGraph& graph, const std::string& name, int lanes) {
   return graph.value("index_t", fmt::format("quotient<index_t>($, {})", lanes), {first});
 }
 
+/// The points of a method that takes the function's coordinates, and `inside`.
+std::vector<Point> lanes_of(const Function& function, int axis, int lanes, Lowering& lowering) {
+  ScalarGraph& graph = lowering.graph();
+  IndexLowering& indices = lowering.indices();
+  const Expr groups = ceil_div(function.shape[axis], lanes);
+  const Id group = group_of(graph, coordinate_name(axis), lanes);
+  lowering.enable_if(graph.value("bool", "inside & ($ < $)", {group, indices.index(groups)}));
+
+  Point point;
+  for (int i = 0; i < std::ssize(function.shape); ++i) {
+    point.push_back({i == axis ? indices.variable(group, groups)
+                               : indices.variable(coordinate_name(i), function.shape[i])});
+  }
+  std::vector<Point> points(lanes, point);
+  for (int lane = 0; lane < lanes; ++lane) {
+    points[lane][axis] = bounded(point[axis].value * lanes + lane, function.shape[axis]);
+  }
+  return points;
+}
+
 }  // namespace
 
 KernelWriter::KernelWriter(const Schedule& schedule, const Region& region)
@@ -50,6 +70,10 @@ void KernelWriter::add_member(std::string_view text) { members_ += fmt::format("
 
 void KernelWriter::add_method(std::string_view signature, std::string_view statements) {
   members_ += fmt::format("\n  QUENCH_INLINE {} const {{\n{}  }}\n", signature, statements);
+}
+
+void KernelWriter::add_constant(std::string_view name, int64_t value) {
+  add_member(fmt::format("static constexpr int {} = {};", name, value));
 }
 
 void KernelWriter::add_size(std::string_view name, const Expr& size) {
@@ -76,21 +100,7 @@ void KernelWriter::add_function(std::string_view name, const Function& function,
                                 int lanes) {
   Lowering lowering(*this);
   ScalarGraph& graph = lowering.graph();
-  IndexLowering& indices = lowering.indices();
-  const Expr groups = ceil_div(function.shape[axis], lanes);
-  const Id group = group_of(graph, coordinate_name(axis), lanes);
-  lowering.enable_if(graph.value("bool", "inside & ($ < $)", {group, indices.index(groups)}));
-
-  Point point;
-  for (int i = 0; i < std::ssize(function.shape); ++i) {
-    point.push_back({i == axis ? indices.variable(group, groups)
-                               : indices.variable(coordinate_name(i), function.shape[i])});
-  }
-  std::vector<Point> points(lanes, point);
-  for (int lane = 0; lane < lanes; ++lane) {
-    points[lane][axis] = bounded(point[axis].value * lanes + lane, function.shape[axis]);
-  }
-
+  const std::vector<Point> points = lanes_of(function, axis, lanes, lowering);
   const DType dtype = function.code.back().dtype;
   const std::vector<Id> values = lowering.expand(function, points).values.back();
   std::vector<Id> statements;
@@ -104,7 +114,24 @@ void KernelWriter::add_function(std::string_view name, const Function& function,
   Printer code(graph);
   code.write(statements);
   add_method(fmt::format("void {}({}{} (&values)[{}], bool inside = true)", name,
-                         coordinate_parameters(point.size()), value_type(dtype), lanes),
+                         coordinate_parameters(function.shape.size()), value_type(dtype), lanes),
+             code.text());
+}
+
+void KernelWriter::add_prefetch(std::string_view name, const Function& function, int axis,
+                                int lanes) {
+  Lowering lowering(*this);
+  const std::vector<Point> points = lanes_of(function, axis, lanes, lowering);
+  Printer code(lowering.graph());
+  for (const Instruction& instruction : function.code) {
+    // Addresses from here on may depend on what has been read.
+    if (instruction.kind == Instruction::Kind::bind) break;
+    if (instruction.kind == Instruction::Kind::load &&
+        schedule_.buffers[instruction.access.buffer].kind == Buffer::Kind::input) {
+      code.write(lowering.prefetch(instruction.access, points));
+    }
+  }
+  add_method(fmt::format("void {}({}bool inside)", name, coordinate_parameters(points[0].size())),
              code.text());
 }
 

@@ -20,6 +20,8 @@ class KernelWriter {
   void include(std::string_view header);
   /// Any member, as "static constexpr int stages = 4;".
   void add_member(std::string_view text);
+  /// `static constexpr int name`.
+  void add_constant(std::string_view name, int64_t value);
   /// `index_t name()`, static constexpr if the size is fixed.
   void add_size(std::string_view name, const Expr& size);
   /// `const T* name(index_t i0, .., bool& inside)` with `rank` coordinates, where T is the
@@ -29,6 +31,9 @@ class KernelWriter {
   /// `axis`, from a coordinate that is a multiple of `lanes`. Lanes past the end of that axis give
   /// 0. So do all unless `inside`, and then the other coordinates may be anything.
   void add_function(std::string_view name, const Function& function, int axis, int lanes);
+  /// `void name(index_t i0, .., bool inside)`: starts fetching what that function would read from
+  /// the model's inputs. It may be called before the wait.
+  void add_prefetch(std::string_view name, const Function& function, int axis, int lanes);
   /// The body of a region with a task, for `lanes` columns from a multiple of `lanes`. It comes
   /// in two halves, so that a kernel can have the loads of many calls in flight before any store:
   ///   `Fetched fetch(index_t row, index_t column)`

@@ -320,9 +320,7 @@ std::vector<KernelTactic> loop_tactics(const TacticRequest& request) {
   const Body body = with_elements_as_rows(request.region.body);
   std::vector<KernelTactic> tactics;
   for (const LoopLayout& layout : LayoutChooser(request, body).layouts()) {
-    std::string name = layout.name();
-    if (std::ranges::find(tactics, name, &KernelTactic::name) != tactics.end()) continue;
-    tactics.push_back({std::move(name), {loop_kernel(request, body, layout)}});
+    add_unless_known(tactics, {layout.name(), {loop_kernel(request, body, layout)}});
   }
   return tactics;
 }

@@ -186,6 +186,18 @@ std::vector<Id> Lowering::write(const Body& body, const Store& store, const Expa
   return statements;
 }
 
+std::vector<Id> Lowering::prefetch(const Access& access, const std::vector<Point>& points) {
+  const DType dtype = writer_.schedule().buffers[access.buffer].dtype;
+  std::vector<Id> statements;
+  for (const Run& run : runs_of(access, points, false)) {
+    for (const Piece& piece : pieces_of(run.points, run.base, dtype, 1)) {
+      statements.push_back(
+          graph_.effect("prefetch($, $)", {address(run, piece.first), run.inside}));
+    }
+  }
+  return statements;
+}
+
 Id Lowering::exists(const Point& point) {
   Guard guard;
   for (const Coordinate& coordinate : point) {

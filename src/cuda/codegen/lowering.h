@@ -50,6 +50,8 @@ class Lowering {
   Expansion expand(const Body& body, std::vector<Point> points, const Provider& provider);
   /// The statements that make the store at every point.
   std::vector<Id> write(const Body& body, const Store& store, const Expansion& expansion);
+  /// Statements that bring what a load would read into the cache.
+  std::vector<Id> prefetch(const Access& access, const std::vector<Point>& points);
 
   Id exists(const Point& point);
   /// `value` where the condition holds, else `otherwise`.

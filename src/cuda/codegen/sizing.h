@@ -26,4 +26,11 @@ inline int64_t typical(const TacticRequest& request, const Expr& size) {
   return std::max<int64_t>(size.evaluate(request.symbols), 1);
 }
 
+/// Different starting points often end at the same tiles.
+inline void add_unless_known(std::vector<KernelTactic>& tactics, KernelTactic tactic) {
+  if (std::ranges::find(tactics, tactic.name, &KernelTactic::name) == tactics.end()) {
+    tactics.push_back(std::move(tactic));
+  }
+}
+
 }  // namespace quench::cuda

@@ -21,7 +21,6 @@ QUENCH_INLINE char* shared_memory() {
 
 // Clusters, from sm_90 on. A block must not end while others may use its shared memory.
 
-#if __CUDA_ARCH__ >= 900
 QUENCH_INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
 }
@@ -33,7 +32,6 @@ QUENCH_INLINE T* in_block(T* shared, int rank) {
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
   return remote;
 }
-#endif
 
 // Warps. All 32 threads take part.
 
@@ -109,6 +107,11 @@ QUENCH_INLINE void write_global(void* address, const V& value, bool inside) {
     asm volatile(QUENCH_IF("%1, 0; @p st.global.u8 [%0], %2")::"l"(address), "r"(on),
                  "r"(unsigned{bit_cast<unsigned char>(value)}));
   }
+}
+
+/// Starts bringing a line into L2. As that cache is coherent, this may precede wait_for_inputs().
+QUENCH_INLINE void prefetch(const void* address, bool inside) {
+  asm volatile(QUENCH_IF("%1, 0; @p prefetch.global.L2 [%0]")::"l"(address), "r"(int{inside}));
 }
 
 #undef QUENCH_LOAD

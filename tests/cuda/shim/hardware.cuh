@@ -69,6 +69,8 @@ void write_global(void* address, const V& value, bool inside) {
   if (inside) *static_cast<V*>(address) = value;
 }
 
+inline void prefetch(const void*, bool) {}
+
 inline void atomic_add(float* address, float value) { *address += value; }
 template <typename T, typename Change>
 void atomic_update(T* address, Change change) {
