@@ -1,0 +1,93 @@
+#include <algorithm>
+#include <limits>
+
+#include "support/sketch.h"
+
+namespace quench::testing {
+namespace {
+
+class Passes : public Sketch {
+ protected:
+  /// [batch, length, 32] to [batch, 2, length, 16].
+  static Value heads(Value x) {
+    return ir::transpose(ir::reshape(x, {x->shape[0], x->shape[1], 2, 16}), {0, 2, 1, 3});
+  }
+  static Value scores(Value q, Value k) { return ir::matmul_transposed(q, k); }
+  int count(const std::string& kind) const {
+    return static_cast<int>(std::ranges::count(schedule.regions, kind, &Region::kind));
+  }
+};
+
+TEST_F(Passes, AResidualBlockIsOneKernelForEachConvolution) {
+  const Value image = input({graph.add_symbol({1, 3}, 2), 3, 12, 10});
+  const Value x = relu(conv(ir::sub(image, weight({3, 1, 1})), 16, 7, 2));
+  const Value normalised = ir::mul(conv(x, 8, 3), weight({8, 1, 1}));
+  const Value y = relu(ir::add(conv(relu(normalised), 16, 1), x));
+  EXPECT_EQ(compile({ir::mean(y, {2, 3}, false)}, Precision::fp16),
+            (Kinds{"pointwise", "conv", "conv", "matmul", "reduce"}));
+  // The scale has gone into the weights: only the bias is loaded.
+  EXPECT_EQ(std::ranges::count(schedule.regions[2].body.code, Instruction::Kind::load,
+                               &Instruction::kind),
+            1);
+}
+
+TEST_F(Passes, OddChannelsArePaddedOnce) {
+  Value x = input({1, 13, 6, graph.add_symbol({1, 9}, 5)});
+  for (const int64_t channels : {28, 21, 30}) x = relu(conv(x, channels, 3));
+  EXPECT_EQ(compile({conv(x, 8, 3)}), (Kinds{"pointwise", "conv", "conv", "conv", "conv"}));
+  EXPECT_EQ(schedule.regions[1].body.columns, 32);
+  EXPECT_EQ(schedule.regions[1].writes.size(), 1);
+}
+
+TEST_F(Passes, PaddingMovesIntoAConvolution) {
+  const Value x = relu(conv(input({1, 8, 5, graph.add_symbol({1, 9}, 5)}), 8, 3));
+  const Value causal = ir::pad(x, {0, 0, 0, 2}, {0, 0, 1, 0});
+  EXPECT_EQ(compile({conv(causal, 8, 3)}), (Kinds{"pointwise", "conv", "conv"}));
+}
+
+TEST_F(Passes, ATransformerLayerHasOneProjectionAndNoStoredMask) {
+  const Expr length = graph.add_symbol({1, 40}, 17);
+  const Value x = input({2, length, 32});
+  const Value keep = ir::cast(input({2, 1, 1, length}, DType::boolean), DType::f32);
+  const Value tiled = ir::broadcast_to(keep, {2, 2, length, length});
+  const Value q = ir::mul(heads(linear(x, 32)), 0.5);
+  const Value k = ir::mul(heads(linear(x, 32)), 0.5);
+  const Value weights = ir::softmax(ir::add(scores(q, k), ir::mul(ir::sub(1.0, tiled), -1e10)), 3);
+  const Value mixed = ir::transpose(ir::matmul(weights, heads(linear(x, 32))), {0, 2, 1, 3});
+  EXPECT_EQ(compile({linear(ir::reshape(mixed, x->shape), 32)}),
+            (Kinds{"matmul", "attention", "matmul"}));
+}
+
+TEST_F(Passes, AttentionIsFoundThroughReshapesAndSelects) {
+  const Expr length = graph.add_symbol({1, 40}, 17);
+  const Shape square = {length, length};
+  const Value q = input({6, length, 8});
+  const Value future = ir::less(ir::iota(graph, square, Expr::variable(0, length)),
+                                ir::iota(graph, square, Expr::variable(1, length)));
+  const Value split = ir::reshape(ir::div(scores(q, input(q->shape)), 3.0), {2, 3, length, length});
+  const Value masked = ir::select(future, -std::numeric_limits<double>::infinity(), split);
+  const Value weights = ir::softmax(ir::reshape(masked, {6, length, length}), 2);
+  EXPECT_EQ(compile({ir::matmul(weights, input(q->shape))}), Kinds{"attention"});
+}
+
+TEST_F(Passes, DecodingReadsTheCacheWhereItLies) {
+  const Shape cache = {graph.add_symbol({0, 40}, 17), 2, 16};
+  const auto extended = [&] {
+    const Value past = ir::transpose(input(cache), {1, 0, 2});
+    return ir::concat({past, input({2, 1, 16})}, 1);
+  };
+  const Value weights = ir::softmax(scores(input({2, 1, 16}), extended()), 2);
+  EXPECT_EQ(compile({ir::matmul(weights, extended())}), Kinds{"attention"});
+}
+
+TEST_F(Passes, ALargeGroupNormReadsItsInputTwiceOnly) {
+  const Expr width = graph.add_symbol({70, 130}, 101);
+  const Value x = ir::add(conv(input({1, 8, 45, width}), 16, 1), 20.0);
+  const Value groups = standardise(ir::reshape(x, {1, 2, width * 45 * 8}), {2});
+  compile({ir::move_axis(relu(ir::reshape(groups, x->shape)), 1, 3)});
+  EXPECT_EQ(count("reduce"), 2) << to_string(schedule);
+  EXPECT_EQ(count("pointwise"), 2) << to_string(schedule);
+}
+
+}  // namespace
+}  // namespace quench::testing

@@ -1,0 +1,64 @@
+#include "support/sketch.h"
+
+namespace quench::testing {
+namespace {
+
+using Fusion = Sketch;
+
+TEST_F(Fusion, ResidualAndLayerNormShareOneKernel) {
+  const Shape shape = {graph.add_symbol({1, 40}, 7), 96};
+  const Value x = input(shape);
+  const Value sum = ir::add(x, input(shape));
+  EXPECT_EQ(compile({ir::mul(standardise(sum, {1}), weight({96})), sum}), Kinds{"reduce"});
+}
+
+TEST_F(Fusion, ViewsAndGathersCostNothing) {
+  const Expr rows = graph.add_symbol({1, 9}, 5);
+  const Value table = ir::transpose(input({16, 12}), {1, 0});
+  const Value picked = ir::gather(table, {rows, 16}, {Expr::variable(2, 12), Expr::variable(1, 16)},
+                                  {input({rows, 1}, DType::i64)}, {12});
+  const Value padded = ir::pad(ir::reshape(picked, {rows, 4, 4}), {0, 1, 0}, {0, 1, 0});
+  EXPECT_EQ(compile({ir::reduce(ReduceOp::max, padded, {2}, false)}), Kinds{"reduce"});
+}
+
+TEST_F(Fusion, BiasGeluAndResidualAreAnEpilogue) {
+  const Value x = input({graph.add_symbol({1, 3}, 2), graph.add_symbol({1, 20}, 9), 32});
+  const Value h = linear(x, 64);
+  const Value gelu = ir::mul(h, ir::add(ir::apply(ScalarOp::erf, ir::div(h, 1.4142)), 1.0));
+  EXPECT_EQ(compile({ir::add(linear(gelu, 32), x)}), (Kinds{"matmul", "matmul"}));
+  EXPECT_EQ(schedule.regions[0].writes.size(), 1);
+}
+
+TEST_F(Fusion, ProducersWriteTheirSlicesOfAConcat) {
+  const Value x = input({graph.add_symbol({1, 20}, 9), 16});
+  const Value left = relu(linear(x, 24));
+  const Value right = ir::apply(ScalarOp::tanh, linear(left, 8));
+  EXPECT_EQ(compile({linear(ir::concat({left, right}, 1), 8)}), Kinds(3, "matmul"));
+}
+
+TEST_F(Fusion, AProductStoresThroughAPermutation) {
+  const Expr length = graph.add_symbol({1, 20}, 9);
+  const Value heads = ir::reshape(linear(input({length, 16}), 32), {length, 4, 8});
+  EXPECT_EQ(compile({ir::transpose(heads, {1, 0, 2})}), Kinds{"matmul"});
+}
+
+TEST_F(Fusion, AVeryLongChainIsCutIntoBoundedKernels) {
+  Value x = input({8});
+  for (int i = 0; i < 1500; ++i) x = ir::apply(ScalarOp::sin, ir::add(x, 0.5));
+  EXPECT_LT(compile({x}).size(), 20);
+  for (const Region& region : schedule.regions) EXPECT_LT(region.body.code.size(), 2000);
+}
+
+TEST_F(Fusion, UnboundedSizesAreAssumedToFitIn32Bits) {
+  const Expr length = graph.add_symbol({1, (int64_t{1} << 31) - 1}, 9);
+  graph.outputs.push_back({"y", relu(input({length, 64}))});
+  schedule = make_schedule(graph, Target::gpu(), Precision::fp32);
+  EXPECT_FALSE(schedule.regions.at(0).wide_indices);
+  EXPECT_FALSE(schedule.requirements.at(0).holds(Dims{int64_t{1} << 25}));
+
+  graph.may_assume = false;
+  EXPECT_TRUE(make_schedule(graph, Target::gpu(), Precision::fp32).regions.at(0).wide_indices);
+}
+
+}  // namespace
+}  // namespace quench::testing
