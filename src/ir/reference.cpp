@@ -17,8 +17,8 @@ namespace {
 /// Calls `work(i)` for each i in [0, count), on several threads if there is enough to do.
 template <typename Work>
 void for_each(int64_t count, int64_t steps_each, const Work& work) {
-  constexpr int64_t kStepsPerTask = 1 << 16;
-  const int64_t per_task = std::max<int64_t>(1, kStepsPerTask / std::max<int64_t>(1, steps_each));
+  constexpr int64_t steps_per_task = 1 << 16;
+  const int64_t per_task = std::max<int64_t>(1, steps_per_task / std::max<int64_t>(1, steps_each));
   const auto task = [&](int64_t number, int /*worker*/) {
     const int64_t end = std::min(count, (number + 1) * per_task);
     for (int64_t i = number * per_task; i < end; ++i) work(i);
@@ -283,11 +283,11 @@ class Evaluator {
     const int64_t n = operands_[3].dims.back();
     const int64_t d = operands_[0].dims.back();
     const int64_t e = dims_.back();
-    constexpr double kMasked = -std::numeric_limits<double>::infinity();
+    constexpr double masked = -std::numeric_limits<double>::infinity();
     return by_rows(n * (d + e), [&](const Tensor& result, int64_t query) {
       const int64_t first_key = query / m * n;
       std::vector<double> scores(static_cast<size_t>(n));
-      double highest = kMasked;
+      double highest = masked;
       for (int64_t j = 0; j < n; ++j) {
         const double scaled = dot(q.data() + query * d, k.data() + (first_key + j) * d, d) *
                               to_double(operands_[3].get(query * n + j));
@@ -298,7 +298,7 @@ class Evaluator {
       std::vector<double> sums(static_cast<size_t>(e));
       double total = 0;
       for (int64_t j = 0; j < n; ++j) {
-        const double weight = scores[j] == kMasked ? 0 : std::exp(scores[j] - highest);
+        const double weight = scores[j] == masked ? 0 : std::exp(scores[j] - highest);
         total += weight;
         for (int64_t i = 0; i < e; ++i) sums[i] += weight * v[(first_key + j) * e + i];
       }

@@ -17,7 +17,7 @@ struct Row {
 };
 
 // In the order of ScalarOp.
-constexpr auto kRows = std::to_array<Row>({
+constexpr auto rows = std::to_array<Row>({
     {"cast", 1, 1},     {"neg", 1, 1},        {"abs", 1, 1},         {"sqrt", 1, 4},
     {"exp", 1, 6},      {"expm1", 1, 12},     {"log", 1, 10},        {"log1p", 1, 14},
     {"sin", 1, 20},     {"cos", 1, 20},       {"tan", 1, 24},        {"asin", 1, 20},
@@ -30,9 +30,9 @@ constexpr auto kRows = std::to_array<Row>({
     {"bit_xor", 2, 1},  {"shift_left", 2, 1}, {"shift_right", 2, 1}, {"equal", 2, 1},
     {"less", 2, 1},     {"less_equal", 2, 1}, {"select", 3, 1},
 });
-static_assert(kRows.size() == static_cast<size_t>(ScalarOp::select) + 1);
+static_assert(rows.size() == static_cast<size_t>(ScalarOp::select) + 1);
 
-const Row& row_of(ScalarOp op) { return kRows.at(static_cast<size_t>(op)); }
+const Row& row_of(ScalarOp op) { return rows.at(static_cast<size_t>(op)); }
 
 [[noreturn]] void undefined_on(ScalarOp op, DType dtype) {
   fail("{} is not defined on {}", op_name(op), dtype_name(dtype));
@@ -173,21 +173,21 @@ int operand_count(ScalarOp op) { return row_of(op).operands; }
 int op_cost(ScalarOp op) { return row_of(op).cost; }
 
 std::string_view op_name(ReduceOp op) {
-  constexpr std::array<std::string_view, 4> kNames = {"sum", "product", "min", "max"};
-  return kNames.at(static_cast<size_t>(op));
+  constexpr std::array<std::string_view, 4> names = {"sum", "product", "min", "max"};
+  return names.at(static_cast<size_t>(op));
 }
 
 ScalarOp combiner(ReduceOp op) {
-  constexpr std::array kOps = {ScalarOp::add, ScalarOp::mul, ScalarOp::min, ScalarOp::max};
-  return kOps.at(static_cast<size_t>(op));
+  constexpr std::array ops = {ScalarOp::add, ScalarOp::mul, ScalarOp::min, ScalarOp::max};
+  return ops.at(static_cast<size_t>(op));
 }
 
 Scalar identity_of(ReduceOp op, DType dtype) {
   if (op == ReduceOp::sum || op == ReduceOp::product) {
     return cast_scalar(int64_t{op == ReduceOp::sum ? 0 : 1}, DType::i64, dtype);
   }
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  if (is_float(dtype)) return op == ReduceOp::min ? kInfinity : -kInfinity;
+  constexpr double infinity = std::numeric_limits<double>::infinity();
+  if (is_float(dtype)) return op == ReduceOp::min ? infinity : -infinity;
   const uint64_t least =
       is_signed(dtype) ? uint64_t{1} << static_cast<unsigned>(bit_width(dtype) - 1) : 0;
   return wrap(op == ReduceOp::min ? ~least : least, dtype);

@@ -21,12 +21,12 @@ std::string quoted(std::string name) {
 struct Describe {
   std::string operator()(const op::Input& op) const { return fmt::format("input {}", op.position); }
   std::string operator()(const op::Constant& op) const {
-    constexpr int64_t kShown = 6;
+    constexpr int64_t shown = 6;
     std::vector<std::string> elements;
-    for (int64_t i = 0; i < std::min(op.tensor.size(), kShown); ++i) {
+    for (int64_t i = 0; i < std::min(op.tensor.size(), shown); ++i) {
       elements.push_back(scalar_text(op.tensor.get(i)));
     }
-    if (op.tensor.size() > kShown) elements.emplace_back("...");
+    if (op.tensor.size() > shown) elements.emplace_back("...");
     return fmt::format("constant [{}]", fmt::join(elements, ","));
   }
   std::string operator()(const op::Sizes& op) const { return "sizes " + to_string(op.elements); }

@@ -11,7 +11,7 @@ namespace quench::onnx {
 namespace {
 
 /// Subgraphs are read and imported by recursion, which must not exhaust the stack.
-constexpr int kDeepestSubgraph = 32;
+constexpr int deepest_subgraph = 32;
 
 std::string read_domain(Message& in) {
   std::string domain = in.text();
@@ -127,7 +127,7 @@ class Reader {
   }
 
   Graph graph(Message in) {
-    if (++depth_ > kDeepestSubgraph) fail("its subgraphs nest more than {} deep", kDeepestSubgraph);
+    if (++depth_ > deepest_subgraph) fail("its subgraphs nest more than {} deep", deepest_subgraph);
     Graph result;
     while (in.next()) {
       switch (in.field()) {
@@ -196,8 +196,8 @@ class Reader {
   // clang-format on
 
   static Attribute::Type attribute_type(int64_t number) {
-    constexpr int64_t kSparseTensor = 11;
-    if (number == kSparseTensor) return Attribute::Type::tensor;
+    constexpr int64_t sparse_tensor = 11;
+    if (number == sparse_tensor) return Attribute::Type::tensor;
     const bool is_kept = number >= 0 && number <= static_cast<int64_t>(Attribute::Type::graphs);
     return is_kept ? static_cast<Attribute::Type>(number) : Attribute::Type::undefined;
   }

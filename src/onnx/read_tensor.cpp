@@ -72,8 +72,8 @@ Bytes normalised_bools(const Bytes& bytes) {
 }
 
 void fill(Tensor& tensor, const Elements& elements, const TensorSource& source) {
-  constexpr int64_t kMostElements = int64_t{1} << 48;
-  if (tensor.size() > kMostElements) fail("it is too large, with {} elements", tensor.size());
+  constexpr int64_t most_elements = int64_t{1} << 48;
+  if (tensor.size() > most_elements) fail("it is too large, with {} elements", tensor.size());
   if (!is_known(tensor.dtype)) return;
   const size_t needed = byte_size(tensor.dtype, tensor.size());
   tensor.bytes = bytes_of(elements, tensor.dtype, needed, source);
@@ -87,8 +87,8 @@ void fill(Tensor& tensor, const Elements& elements, const TensorSource& source) 
 /// `indices` has a position, or a whole index, for each of the values.
 Tensor make_dense(const Tensor& values, const Tensor& indices, const Dims& dims) {
   // A few bytes of a file must not be able to claim all memory.
-  constexpr int64_t kMostElements = int64_t{1} << 30;
-  if (element_count(dims) > kMostElements) fail("it is too large to be made dense");
+  constexpr int64_t most_elements = int64_t{1} << 30;
+  if (element_count(dims) > most_elements) fail("it is too large to be made dense");
   if (!is_known(values.dtype) || bit_width(values.dtype) < 8) {
     fail("sparse tensors of {} are not supported", type_name(values.dtype));
   }

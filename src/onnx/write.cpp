@@ -132,19 +132,19 @@ class Writer {
   }
 
   void tensor(Message out, const Tensor& tensor, const std::string& name) {
-    constexpr size_t kLargestInside = 256;
-    constexpr size_t kProtobufLimit = size_t{1} << 31U;
+    constexpr size_t largest_inside = 256;
+    constexpr size_t protobuf_limit = size_t{1} << 31U;
     for (const int64_t size : tensor.dims) out.add_int64(field::tensor::dims, size);
     out.add_int32(field::tensor::dtype, static_cast<int>(tensor.dtype));
     out.add_string(field::tensor::name, name);
-    if (weights_ != nullptr && tensor.bytes.size() > kLargestInside) {
+    if (weights_ != nullptr && tensor.bytes.size() > largest_inside) {
       write_entry({out, field::tensor::external}, "location", std::to_string(weights_->size()));
       out.add_int32(field::tensor::location, 1);
       weights_->push_back(tensor.bytes);
       return;
     }
     bytes_inside_ += tensor.bytes.size();
-    if (bytes_inside_ >= kProtobufLimit) fail("the weights exceed the 2 GiB of a single ONNX file");
+    if (bytes_inside_ >= protobuf_limit) fail("the weights exceed the 2 GiB of a single ONNX file");
     out.add_bytes(field::tensor::raw, tensor.bytes.text().data(), tensor.bytes.size());
   }
 

@@ -1,0 +1,54 @@
+#include "import/import.h"
+
+#include "base/error.h"
+#include "import/input_sizes.h"
+#include "import/narrow_types.h"
+#include "import/operators.h"
+#include "import/scope.h"
+
+namespace quench {
+namespace {
+
+using importer::Import;
+using importer::Item;
+
+Value output_value(const onnx::ValueInfo& declared, const Item& item) {
+  if (item.tensor == nullptr) {
+    fail("output \"{}\" is not a tensor. Sequences and optionals are supported only inside a model",
+         declared.name);
+  }
+  const DType dtype = onnx::is_known(declared.dtype) ? declared.dtype : item.dtype;
+  return importer::encode(item.tensor, dtype, {.saturate = false});
+}
+
+void import_graph(Import& import, const importer::InputSizes& sizes) {
+  const onnx::Graph& source = import.model.graph;
+  const importer::Items outputs = importer::Scope(import).run(source, sizes.declare(import.graph));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    import.graph.outputs.push_back(
+        {source.outputs[i].name, output_value(source.outputs[i], outputs[i])});
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Graph> import_model(const onnx::Model& model, const ImportOptions& options) {
+  if (model.graph.outputs.empty()) fail("the model has no outputs");
+  importer::InputSizes sizes(model.graph, options);
+  // Each round but the last removes a symbol.
+  while (true) {
+    auto graph = std::make_unique<Graph>();
+    Import import{model, *graph};
+    try {
+      import_graph(import, sizes);
+      if (!sizes.learn_from(*graph)) return graph;
+    } catch (const Error&) {
+      if (import.met_unsupported_operator)
+        throw Error(importer::describe_unsupported_operators(model));
+      // The node may have needed a size that the nodes before it have shown to be fixed.
+      if (!sizes.learn_from(*graph)) throw;
+    }
+  }
+}
+
+}  // namespace quench

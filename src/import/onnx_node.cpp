@@ -1,0 +1,237 @@
+#include "import/onnx_node.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "import/scope.h"
+#include "ir/builder.h"
+#include "ir/text.h"
+
+namespace quench::importer {
+namespace {
+
+template <typename T>
+const T& only(const std::vector<T>& values, std::string_view attribute, std::string_view kind) {
+  if (values.size() != 1) fail("the attribute \"{}\" must be {}", attribute, kind);
+  return values.front();
+}
+
+/// The inputs whose elements, and not only whose shapes, the value depends on.
+std::vector<std::string> inputs_behind(Value value) {
+  std::vector<std::string> names;
+  for (const Value node : nodes_behind({value})) {
+    if (const auto* input = node->as<op::Input>()) {
+      names.push_back('"' + node->graph->inputs[input->position].name + '"');
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+Item Item::sequence_of(std::vector<Item> elements) {
+  Item item;
+  item.sequence = std::make_shared<const Items>(std::move(elements));
+  return item;
+}
+
+Value Item::as_tensor() const {
+  if (tensor == nullptr)
+    fail("expected a tensor, but found {}", sequence ? "a sequence" : "nothing");
+  return tensor;
+}
+
+const Items& Item::as_sequence() const {
+  if (!sequence) fail("expected a sequence, but found {}", is_nothing() ? "nothing" : "a tensor");
+  return *sequence;
+}
+
+int resolve_axis(int64_t axis, int rank) {
+  if (axis < -rank || axis >= rank) fail("there is no axis {} among {} axes", axis, rank);
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+std::vector<int> resolve_axes(const Dims& axes, int rank) {
+  std::vector<int> resolved;
+  for (const int64_t axis : axes) {
+    resolved.push_back(resolve_axis(axis, rank));
+    if (std::ranges::count(resolved, resolved.back()) > 1) fail("axis {} is listed twice", axis);
+  }
+  return resolved;
+}
+
+void fail_unknown(Value value, std::string_view what) {
+  if (value->reads_inputs) {
+    fail(
+        "{} must be known when the engine is built, but it depends on the values of the model's "
+        "input {}. Shapes and control flow that depend on data are not supported: make that "
+        "input a constant",
+        what, fmt::join(inputs_behind(value), ", "));
+  }
+  fail(
+      "{} must be known when the engine is built, but it depends on a dynamic size. Give the "
+      "model's inputs fixed shapes",
+      what);
+}
+
+Graph& OnnxNode::graph() const { return scope_.graph(); }
+
+int64_t OnnxNode::serial() const { return scope_.nodes_imported(); }
+
+const Item& OnnxNode::item(int i) const {
+  if (!has_input(i)) fail("input {} is missing", i);
+  return inputs_[i];
+}
+
+Value OnnxNode::input(int i, int least_rank) const {
+  const Value value = item(i).as_tensor();
+  if (value->rank() < least_rank) {
+    fail("input {} must have at least {} axes, but it is {}", i, least_rank, type_text(value));
+  }
+  return value;
+}
+
+Value OnnxNode::input_of_rank(int i, int rank) const {
+  const Value value = input(i);
+  if (value->rank() != rank)
+    fail("input {} must have {} axes, but it is {}", i, rank, type_text(value));
+  return value;
+}
+
+std::vector<Value> OnnxNode::inputs() const {
+  std::vector<Value> values{input(0)};
+  for (int i = 1; i < std::ssize(inputs_); ++i) values.push_back(input(i));
+  return values;
+}
+
+Value OnnxNode::scalar_input(int i) const {
+  graph().require_equal(input(i)->size(), 1, fmt::format("input {} must have one element", i));
+  return ir::reshape(input(i), {});
+}
+
+Shape OnnxNode::known_sizes(int i) const {
+  const Value value = ir::cast(input(i), DType::i64);
+  if (value->size() == Expr(0)) return {};
+  if (std::optional<Shape> sizes = ir::known_sizes(value)) return *sizes;
+  const std::optional<Tensor> tensor = ir::known_tensor(value);
+  if (!tensor) fail_unknown(value, fmt::format("input {}", i));
+  Shape sizes;
+  for (int64_t k = 0; k < tensor->size(); ++k) sizes.emplace_back(to_integer(tensor->get(k)));
+  return sizes;
+}
+
+Expr OnnxNode::known_size(int i) const {
+  scalar_input(i);
+  return known_sizes(i).front();
+}
+
+Dims OnnxNode::known_integers(int i) const {
+  const std::optional<Dims> integers = static_dims(known_sizes(i));
+  if (!integers) fail_unknown(input(i), fmt::format("input {}", i));
+  return *integers;
+}
+
+int64_t OnnxNode::known_integer(int i) const {
+  scalar_input(i);
+  return known_integers(i).front();
+}
+
+std::vector<double> OnnxNode::known_reals(int i) const {
+  const std::optional<Tensor> tensor = ir::known_tensor(input(i));
+  if (!tensor) fail_unknown(input(i), fmt::format("input {}", i));
+  std::vector<double> reals;
+  for (int64_t k = 0; k < tensor->size(); ++k) reals.push_back(to_double(tensor->get(k)));
+  return reals;
+}
+
+std::optional<Shape> OnnxNode::sizes_from(std::string_view attribute, int i) const {
+  if (has(attribute)) return to_shape(integers(attribute));
+  return has_input(i) ? std::optional(known_sizes(i)) : std::nullopt;
+}
+
+std::optional<Dims> OnnxNode::integers_from(std::string_view attribute, int i) const {
+  if (has(attribute)) return integers(attribute);
+  return has_input(i) ? std::optional(known_integers(i)) : std::nullopt;
+}
+
+const onnx::Attribute& OnnxNode::attribute(std::string_view name) const {
+  const auto found = attributes_.find(name);
+  if (found == attributes_.end()) fail("the attribute \"{}\" is missing", name);
+  return *found->second;
+}
+
+int64_t OnnxNode::integer(std::string_view name, std::optional<int64_t> fallback) const {
+  return fallback && !has(name) ? *fallback : only(attribute(name).integers, name, "an integer");
+}
+
+bool OnnxNode::flag(std::string_view name, bool fallback) const {
+  return integer(name, fallback ? 1 : 0) != 0;
+}
+
+double OnnxNode::real(std::string_view name, std::optional<double> fallback) const {
+  return fallback && !has(name) ? *fallback : only(attribute(name).reals, name, "a float");
+}
+
+std::string OnnxNode::text(std::string_view name, const char* fallback) const {
+  if (fallback != nullptr && !has(name)) return fallback;
+  return only(attribute(name).strings, name, "a string");
+}
+
+std::string OnnxNode::choice(std::string_view name,
+                             std::initializer_list<std::string_view> choices) const {
+  std::string chosen = text(name, "");
+  if (chosen.empty()) return std::string(*choices.begin());
+  if (std::ranges::count(choices, chosen) == 0) {
+    fail("the attribute \"{}\" is \"{}\", but must be one of {}", name, chosen,
+         fmt::join(choices, ", "));
+  }
+  return chosen;
+}
+
+DType OnnxNode::dtype(std::string_view name, std::optional<DType> fallback) const {
+  if (fallback && integer(name, 0) == 0) return *fallback;
+  const auto dtype = static_cast<DType>(std::clamp<int64_t>(integer(name), 0, UINT8_MAX));
+  if (!onnx::is_known(dtype)) fail("the element type {} is not supported", onnx::type_name(dtype));
+  return dtype;
+}
+
+int OnnxNode::axis(int rank, std::optional<int64_t> fallback) const {
+  return resolve_axis(integer("axis", fallback), rank);
+}
+
+Tensor OnnxNode::tensor(std::string_view name) const {
+  return only(attribute(name).tensors, name, "a tensor");
+}
+
+const onnx::Graph& OnnxNode::subgraph(std::string_view name) const {
+  return only(attribute(name).graphs, name, "a graph");
+}
+
+Dims OnnxNode::integers(std::string_view name) const {
+  return has(name) ? attribute(name).integers : Dims{};
+}
+
+std::vector<float> OnnxNode::reals(std::string_view name) const {
+  return has(name) ? attribute(name).reals : std::vector<float>{};
+}
+
+std::vector<std::string> OnnxNode::texts(std::string_view name) const {
+  return has(name) ? attribute(name).strings : std::vector<std::string>{};
+}
+
+Dims OnnxNode::integers(std::string_view name, int count, int64_t fallback) const {
+  Dims values = integers(name);
+  if (values.empty()) values.assign(count, fallback);
+  if (std::ssize(values) != count) {
+    fail("the attribute \"{}\" must have {} values, but it has {}", name, count, values.size());
+  }
+  return values;
+}
+
+Items OnnxNode::run(const onnx::Graph& subgraph, const Items& arguments) const {
+  return scope_.run_nested(subgraph, arguments);
+}
+
+}  // namespace quench::importer

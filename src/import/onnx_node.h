@@ -1,0 +1,120 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/graph.h"
+#include "onnx/model.h"
+
+namespace quench::importer {
+
+class Scope;
+
+/// What a name in an ONNX graph stands for: a tensor, a sequence, or nothing (an empty optional, or
+/// an input that is left out). Sequences and optionals exist only while importing.
+struct Item {
+  Item() = default;
+  Item(Value tensor)
+      : tensor(tensor), dtype(tensor->dtype) {}  // NOLINT(google-explicit-constructor)
+  Item(Value tensor, DType dtype) : tensor(tensor), dtype(dtype) {}
+  static Item sequence_of(std::vector<Item> elements);
+
+  bool is_nothing() const { return tensor == nullptr && sequence == nullptr; }
+  /// These throw Error if the item is of another kind.
+  Value as_tensor() const;
+  const std::vector<Item>& as_sequence() const;
+
+  Value tensor = nullptr;
+  /// In ONNX's terms. If it is not native, `tensor` has the same numbers in a type that is.
+  DType dtype{};
+  std::shared_ptr<const std::vector<Item>> sequence;
+};
+using Items = std::vector<Item>;
+
+using Attributes = std::map<std::string_view, const onnx::Attribute*>;
+
+/// Counts from the end if negative. Throws Error if there is no such axis.
+int resolve_axis(int64_t axis, int rank);
+/// In the given order. Throws Error if one is repeated.
+std::vector<int> resolve_axes(const Dims& axes, int rank);
+
+/// Refuses a value that is not known while building, and says what it depends on.
+[[noreturn]] void fail_unknown(Value value, std::string_view what);
+
+/// An ONNX node as its operator's function sees it. Whatever is missing or ill-formed throws Error.
+class OnnxNode {
+ public:
+  OnnxNode(const onnx::Node& node, Items inputs, Attributes attributes, int64_t opset, Scope& scope)
+      : node_(node),
+        inputs_(std::move(inputs)),
+        attributes_(std::move(attributes)),
+        opset_(opset),
+        scope_(scope) {}
+
+  Graph& graph() const;
+  int64_t opset() const { return opset_; }
+  /// Differs for each node, and for each call or trip that repeats one.
+  int64_t serial() const;
+  int output_count() const { return static_cast<int>(node_.outputs.size()); }
+  bool has_output(int i) const { return i < output_count() && !node_.outputs[i].empty(); }
+
+  // Inputs
+
+  const Items& items() const { return inputs_; }
+  const Item& item(int i) const;
+  bool has_input(int i) const { return i < std::ssize(inputs_) && !inputs_[i].is_nothing(); }
+  Value input(int i, int least_rank = 0) const;
+  Value input_of_rank(int i, int rank) const;
+  std::vector<Value> inputs() const;
+  /// An input with one element, as a tensor without axes.
+  Value scalar_input(int i) const;
+
+  // Inputs that must be known while building
+
+  Shape known_sizes(int i) const;  ///< May depend on dynamic sizes.
+  Expr known_size(int i) const;
+  Dims known_integers(int i) const;
+  int64_t known_integer(int i) const;
+  std::vector<double> known_reals(int i) const;
+  /// For a list that is an attribute in early operator sets and input `i` in later ones.
+  std::optional<Shape> sizes_from(std::string_view attribute, int i) const;
+  std::optional<Dims> integers_from(std::string_view attribute, int i) const;
+
+  // Attributes. Without a fallback they are required.
+
+  bool has(std::string_view name) const { return attributes_.contains(name); }
+  int64_t integer(std::string_view name, std::optional<int64_t> fallback = {}) const;
+  bool flag(std::string_view name, bool fallback = false) const;
+  double real(std::string_view name, std::optional<double> fallback = {}) const;
+  std::string text(std::string_view name, const char* fallback = nullptr) const;
+  /// One of `choices`, of which the first is the default.
+  std::string choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  DType dtype(std::string_view name, std::optional<DType> fallback = {}) const;
+  int axis(int rank, std::optional<int64_t> fallback = {}) const;  ///< The attribute "axis".
+  Tensor tensor(std::string_view name) const;
+  const onnx::Graph& subgraph(std::string_view name) const;
+  // These are empty if the attribute is missing.
+  Dims integers(std::string_view name) const;
+  std::vector<float> reals(std::string_view name) const;
+  std::vector<std::string> texts(std::string_view name) const;
+  /// `count` integers, all `fallback` if the attribute is missing.
+  Dims integers(std::string_view name, int count, int64_t fallback) const;
+
+  /// Imports a subgraph, which sees the names that this node sees, and gives its outputs.
+  Items run(const onnx::Graph& subgraph, const Items& arguments) const;
+
+ private:
+  const onnx::Attribute& attribute(std::string_view name) const;
+
+  const onnx::Node& node_;
+  Items inputs_;
+  Attributes attributes_;
+  int64_t opset_;
+  Scope& scope_;
+};
+
+}  // namespace quench::importer

@@ -1,0 +1,130 @@
+#include "base/error.h"
+#include "import/formulas.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+/// [batch, time, heads * depth] as [batch, heads, time, depth].
+Value split_heads(const OnnxNode& node, Value x, std::string_view heads_attribute) {
+  if (x->rank() == 4) return x;
+  if (x->rank() != 3) fail("the inputs must have 3 or 4 axes, but one has {}", x->rank());
+  const int64_t heads = node.integer(heads_attribute);
+  if (heads < 1) fail("the number of heads must be positive, but it is {}", heads);
+  return move_axis(split_axis(x, 2, {heads, floor_div(x->shape[2], heads)}), 2, 1);
+}
+
+Value merge_heads(Value x) { return merge_axes(move_axis(x, 1, 2), 2, 4); }
+
+/// Consecutive heads of the queries share a head of the keys and values.
+Value repeat_heads(Value x, const Expr& heads) {
+  const Expr sharing = floor_div(heads, max(x->shape[1], 1));
+  x->graph->require_equal(sharing * x->shape[1], heads,
+                          "the query heads must be a multiple of the key heads");
+  Shape shape = x->shape;
+  shape[1] = heads;
+  Index index = variables_over(shape);
+  index[1] = floor_div(index[1], max(sharing, 1));
+  return reindex(x, shape, index);
+}
+
+/// What is added to the scores: -infinity where a query may not see a key.
+Value attention_bias(const OnnxNode& node, const Expr& queries, const Expr& keys, DType dtype) {
+  Graph& graph = node.graph();
+  Value bias = scalar(graph, dtype, 0.0);
+  const auto allow = [&](Value allowed) { bias = select(allowed, bias, -infinity); };
+  if (node.has_input(3)) {
+    const Value mask = node.input(3, 1);
+    const bool is_boolean = mask->dtype == DType::boolean;
+    Shape missing(mask->rank());
+    missing.back() = at_least(graph, keys - mask->shape.back(), 0);
+    if (graph.assume_equal(keys, mask->shape.back())) missing.back() = 0;
+    const Value padded = pad(mask, Shape(mask->rank()), missing, is_boolean ? 0 : -infinity);
+    bias = is_boolean ? select(padded, bias, -infinity) : cast(padded, dtype);
+  }
+  const Value key = count_up(graph, keys);
+  Value earlier = size_value(graph, node.has_input(4) ? node.input(4)->shape[2] : 0);
+  if (node.has_input(6)) {
+    const Value length = along(node.input(6), 0, 4);
+    allow(less(key, length));
+    earlier = sub(length, size_value(graph, queries));
+  }
+  const Value query = add(along(count_up(graph, queries), 0, 2), earlier);
+  const int64_t left = node.integer("left_window_size", -1);
+  const int64_t right = node.flag("is_causal") ? 0 : node.integer("right_window_size", -1);
+  if (left >= 0) allow(less_equal(sub(query, left), key));
+  if (right >= 0) allow(less_equal(key, add(query, right)));
+  return bias;
+}
+
+/// The result, and the scores at the stage that the node asks for.
+std::pair<Value, Value> attention_in_steps(const OnnxNode& node, Value q, Value k, Value v,
+                                           Value scale, Value bias) {
+  Value scores = mul(matmul_transposed(widen(q), widen(k)), scale);
+  std::vector<Value> stages = {scores};
+  if (const double cap = node.real("softcap", 0); cap > 0)
+    scores = mul(tanh(div(scores, cap)), cap);
+  stages.push_back(scores);
+  bias = broadcast_to(bias, scores->shape);
+  stages.push_back(add(scores, bias));
+  const Value sees_nothing = equal(reduce(ReduceOp::max, bias, {3}, true), -infinity);
+  stages.push_back(select(sees_nothing, 0, softmax(stages.back(), 3)));
+  const int64_t stage = node.integer("qk_matmul_output_mode", 0);
+  if (stage < 0 || stage >= std::ssize(stages)) fail("there is no qk_matmul_output_mode {}", stage);
+  return {matmul(cast(stages.back(), v->dtype), v), cast(stages[stage], q->dtype)};
+}
+
+Outputs attention_node(const OnnxNode& node) {
+  Graph& graph = node.graph();
+  const Value q = split_heads(node, node.input(0), "q_num_heads");
+  Value keys = split_heads(node, node.input(1), "kv_num_heads");
+  Value values = split_heads(node, node.input(2), "kv_num_heads");
+  if (node.has_input(4)) keys = concat({node.input_of_rank(4, 4), keys}, 2);
+  if (node.has_input(5)) values = concat({node.input_of_rank(5, 4), values}, 2);
+  const Value k = repeat_heads(keys, q->shape[1]);
+  const Value v = repeat_heads(values, q->shape[1]);
+
+  const DType dtype = widen(q)->dtype;
+  const Value scale = node.has("scale") ? scalar(graph, dtype, node.real("scale"))
+                                        : div(1, sqrt(size_value(graph, q->shape[3], dtype)));
+  const Value bias = attention_bias(node, q->shape[2], k->shape[2], dtype);
+  const bool is_plain = dtype == DType::f32 && v->dtype == q->dtype && q->shape[3].is_constant() &&
+                        v->shape[3].is_constant() && node.real("softcap", 0) <= 0;
+  auto [y, scores] = attention_in_steps(node, q, k, v, scale, bias);
+  y = is_plain ? attention(q, k, v, scale, bias) : cast(y, q->dtype);
+  return {node.input(0)->rank() == 3 ? merge_heads(y) : y, keys, values, scores};
+}
+
+/// Each element is paired with another, and the pair is turned through an angle.
+Value rotary_embedding(const OnnxNode& node) {
+  const Value x = split_heads(node, node.input(0), "num_heads");
+  const int64_t limit = node.integer("rotary_embedding_dim", 0);
+  const Expr depth = limit > 0 ? limit : x->shape[3];
+  const Expr half = floor_div(depth, 2);
+  const std::vector<Value> parts = split(x, 3, {half * 2, x->shape[3] - depth});
+  const bool interleaved = node.flag("interleaved");
+  const int member = interleaved ? 4 : 3;
+  const Value pairs = split_axis(parts[0], 3, interleaved ? Shape{half, 2} : Shape{2, half});
+  const auto per_pair = [&](int i) {
+    const Value table = node.has_input(3)
+                            ? take(node.input_of_rank(i, 2), 0, node.input_of_rank(3, 2))
+                            : node.input_of_rank(i, 3);
+    return broadcast_to(unsqueeze(unsqueeze(table, 1), member), pairs->shape);
+  };
+  const Value signs = along(constant(node.graph(), Tensor::of_floats({2}, {-1, 1})), member, 5);
+  const Value turned = add(mul(pairs, per_pair(1)),
+                           mul(flip(pairs, member), mul(per_pair(2), cast(signs, x->dtype))));
+  const Value y = concat({merge_axes(turned, 3, 5), parts[1]}, 3);
+  return node.input(0)->rank() == 3 ? merge_heads(y) : y;
+}
+
+}  // namespace
+
+Operators attention_operators() {
+  return {
+      {"Attention", attention_node},
+      {"RotaryEmbedding", rotary_embedding, Types::widened},
+  };
+}
+
+}  // namespace quench::importer

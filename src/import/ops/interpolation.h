@@ -1,0 +1,29 @@
+#pragma once
+
+#include "import/formulas.h"
+
+namespace quench::importer {
+
+/// One of the elements along an axis that an interpolation reads. Both members broadcast to the
+/// result's shape.
+struct Tap {
+  Value position;
+  Value weight;
+};
+using Taps = std::vector<Tap>;
+
+/// For the coordinate `whole` + `fraction`, where the fraction is in [0, 1).
+Taps linear_taps(Value whole, Value fraction);
+Taps cubic_taps(Value whole, Value fraction, double a);
+/// Keys' cubic kernel with the parameter `a`, at a distance that is not negative.
+Value cubic_weight(Value distance, double a);
+/// Whether a position is on an axis of that size.
+Value is_within(Value position, const Expr& size);
+/// Taps that are outside the axis get no weight. Otherwise they would read its nearest end.
+Taps without_outside(Taps taps, const Expr& size);
+
+/// The weighted sum, over every choice of one tap for each extent, of what ir::gather reads there.
+Value interpolate(Value x, const Shape& shape, const Index& index, const std::vector<Taps>& taps,
+                  const Shape& extents, ScalarOp combine = ScalarOp::add);
+
+}  // namespace quench::importer

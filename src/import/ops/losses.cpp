@@ -1,0 +1,46 @@
+#include "import/formulas.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+Value negative_log_likelihood(const OnnxNode& node, Value log_probabilities) {
+  const Shape& shape = log_probabilities->shape;
+  const Value targets =
+      with_shape(node.input(1), joined({{shape[0]}, part_of(shape, 2)}), "the targets");
+  Value weights = node.has_input(2)
+                      ? take(with_shape(node.input(2), {shape[1]}, "the weights"), 0, targets)
+                      : full(node.graph(), log_probabilities->dtype, targets->shape, 1.0);
+  Value losses =
+      mul(neg(pick(take_along(log_probabilities, 1, unsqueeze(targets, 1)), 1, 0)), weights);
+  if (node.has("ignore_index")) {
+    const Value is_ignored = equal(targets, node.integer("ignore_index"));
+    weights = select(is_ignored, 0, weights);
+    losses = select(is_ignored, 0, losses);
+  }
+  const std::string reduction = node.choice("reduction", {"mean", "sum", "none"});
+  if (reduction == "none") return losses;
+  const std::vector<int> axes = axes_between(0, targets->rank());
+  const Value total = sum(losses, axes, false);
+  return reduction == "sum" ? total : div(total, sum(weights, axes, false));
+}
+
+Value likelihood_loss(const OnnxNode& node) {
+  return negative_log_likelihood(node, node.input(0, 2));
+}
+
+Outputs cross_entropy_loss(const OnnxNode& node) {
+  const Value log_probabilities = log_softmax(node.input(0, 2), 1);
+  return {negative_log_likelihood(node, log_probabilities), log_probabilities};
+}
+
+}  // namespace
+
+Operators loss_operators() {
+  return {
+      {"NegativeLogLikelihoodLoss", likelihood_loss, Types::widened},
+      {"SoftmaxCrossEntropyLoss", cross_entropy_loss, Types::widened},
+  };
+}
+
+}  // namespace quench::importer

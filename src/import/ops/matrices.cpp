@@ -1,0 +1,71 @@
+#include "import/formulas.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+Value matmul_node(const OnnxNode& node) { return matmul(node.input(0), node.input(1)); }
+
+Value transposed(Value x) { return x->rank() < 2 ? x : move_axis(x, x->rank() - 1, x->rank() - 2); }
+
+Value gemm(const OnnxNode& node) {
+  const Value a = node.input(0, 1);
+  const Value b = node.input_of_rank(1, 2);
+  const double alpha = node.real("alpha", 1);
+  const double beta = node.has_input(2) ? node.real("beta", 1) : 0;
+  const auto times = [](Value x, double factor) {
+    return factor == 1 ? x : cast(mul(as_float(x), factor), x->dtype);
+  };
+  const Value y = times(
+      matmul(node.flag("transA") ? transposed(a) : a, node.flag("transB") ? transposed(b) : b),
+      alpha);
+  return beta == 0 ? y : add(y, broadcast_to(times(node.input(2), beta), y->shape));
+}
+
+Value grouped_matmul(const OnnxNode& node) {
+  const Value weights = node.input_of_rank(1, 3);
+  const Value groups = node.input_of_rank(2, 2);
+  // Every group's product, then the chosen ones: this reads the weights once, with no copy per row.
+  const Value all =
+      matmul(node.input_of_rank(0, 2), node.flag("transB") ? transposed(weights) : weights);
+  const Shape shape = {all->shape[1], groups->shape[1], all->shape[2]};
+  const Value y = take_along(move_axis(all, 0, 1), 1, broadcast_to(unsqueeze(groups, 2), shape));
+  return node.has_input(3) ? add(y, take(node.input_of_rank(3, 2), 0, groups)) : y;
+}
+
+/// Gaussian elimination with partial pivoting. Each step removes the first column and one row.
+Value determinant(const OnnxNode& node) {
+  Graph& graph = node.graph();
+  Value x = node.input(0, 2);
+  const int rows = x->rank() - 2;
+  const int columns = rows + 1;
+  const Shape batch = part_of(x->shape, 0, rows);
+  graph.require_equal(x->shape[rows], x->shape[columns], "the matrices must be square");
+  Value result = full(graph, x->dtype, joined({batch, {1, 1}}), 1.0);
+  for (int64_t size = steps_to_unroll(x->shape[rows], "the matrices' size"); size > 0; --size) {
+    const Value best = position_of(ReduceOp::max, abs(slice(x, columns, 0, 1)), rows);
+    const Value place = along(count_up(graph, size), rows, x->rank());
+    const Value order = select(equal(place, 0), best, select(equal(place, best), 0, place));
+    x = take_along(x, rows, broadcast_to(order, x->shape));
+    const Value top = slice(x, rows, 0, 1);
+    const Value below = slice(x, rows, 1, size - 1);
+    const Value pivot = slice(top, columns, 0, 1);
+    result = mul(result, select(equal(best, 0), pivot, neg(pivot)));
+    const Value factors = div(slice(below, columns, 0, 1), select(equal(pivot, 0), 1, pivot));
+    x = slice(sub(below, mul(factors, top)), columns, 1, size - 1);
+  }
+  return reshape(result, batch);
+}
+
+}  // namespace
+
+Operators matrix_operators() {
+  return {
+      {"Det", determinant, Types::widened},
+      {"Gemm", gemm},
+      {"GroupedMatMul", grouped_matmul},
+      {"MatMul", matmul_node},
+  };
+}
+
+}  // namespace quench::importer

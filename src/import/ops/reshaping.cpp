@@ -1,0 +1,169 @@
+#include <algorithm>
+
+#include "base/error.h"
+#include "import/formulas.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+/// The size that -1 stands for. Common factors are cancelled first, which keeps it simple.
+Expr remaining_size(Shape have, const Shape& taken) {
+  Shape divisors;
+  for (const Expr& size : taken) {
+    if (size == 0) fail("a size of -1 is ambiguous beside a size of 0");
+    const auto same = std::ranges::find(have, size);
+    if (same == have.end()) {
+      divisors.push_back(size);
+    } else {
+      have.erase(same);
+    }
+  }
+  const Expr total = product(have);
+  const std::optional<Expr> exact = exact_div(total, product(divisors));
+  return exact ? *exact : floor_div(total, product(divisors));
+}
+
+Value reshape_node(const OnnxNode& node) {
+  const Value x = node.input(0);
+  Shape shape = node.known_sizes(1);
+  std::optional<int> inferred;
+  for (int axis = 0; axis < std::ssize(shape); ++axis) {
+    if (shape[axis] == -1) {
+      if (inferred) fail("only one size may be -1, but the shape is {}", to_string(shape));
+      inferred = axis;
+    } else if (shape[axis] == 0 && !node.flag("allowzero")) {
+      shape[axis] = x->shape[resolve_axis(axis, x->rank())];
+    } else {
+      // A dynamic size is taken literally. Were it meant as 0 or -1, a requirement would fail.
+      node.graph().require_at_least(shape[axis], 0, "a size may not be negative");
+    }
+  }
+  if (inferred) {
+    shape[*inferred] = remaining_size(
+        x->shape, joined({part_of(shape, 0, *inferred), part_of(shape, *inferred + 1)}));
+  }
+  return reshape(x, shape);
+}
+
+Value flatten_node(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int axis = node.integer("axis", 1) == x->rank() ? x->rank() : node.axis(x->rank(), 1);
+  return reshape(x, {product(part_of(x->shape, 0, axis)), product(part_of(x->shape, axis))});
+}
+
+/// Without a list of axes, the rank depends on which dynamic sizes are 1. They are taken not to be.
+std::vector<int> unit_axes(Value x) {
+  std::vector<int> axes;
+  for (int axis = 0; axis < x->rank(); ++axis) {
+    if (x->shape[axis] == 1) {
+      axes.push_back(axis);
+    } else if (!provably_differ(x->shape[axis], 1)) {
+      const Expr distance = max(x->shape[axis] - 1, 1 - x->shape[axis]);
+      x->graph->require_at_least(
+          distance, 1,
+          "a Squeeze without axes cannot remove a dynamic axis, so its size may not be 1");
+    }
+  }
+  return axes;
+}
+
+Value squeeze(const OnnxNode& node) {
+  Value x = node.input(0);
+  const std::optional<Dims> listed = node.integers_from("axes", 1);
+  std::vector<int> axes =
+      listed && !listed->empty() ? resolve_axes(*listed, x->rank()) : unit_axes(x);
+  std::ranges::sort(axes, std::greater());
+  for (const int axis : axes) {
+    node.graph().require_equal(x->shape[axis], 1, "a squeezed axis must have the size 1");
+    x = pick(x, axis, 0);
+  }
+  return x;
+}
+
+Value unsqueeze_node(const OnnxNode& node) {
+  Value x = node.input(0);
+  const Dims listed = node.has("axes") ? node.integers("axes") : node.known_integers(1);
+  std::vector<int> axes = resolve_axes(listed, x->rank() + static_cast<int>(listed.size()));
+  std::ranges::sort(axes);
+  for (const int axis : axes) x = unsqueeze(x, axis);
+  return x;
+}
+
+Value transpose_node(const OnnxNode& node) {
+  const Value x = node.input(0);
+  if (node.has("perm")) return transpose(x, resolve_axes(node.integers("perm"), x->rank()));
+  const std::vector<int> axes = axes_between(0, x->rank());
+  return transpose(x, {axes.rbegin(), axes.rend()});
+}
+
+Value expand(const OnnxNode& node) {
+  const Shape shape = node.known_sizes(1);
+  for (const Expr& size : shape)
+    node.graph().require_at_least(size, 0, "a size may not be negative");
+  return broadcast_to(node.input(0), broadcast_shapes(node.graph(), node.input(0)->shape, shape));
+}
+
+Value tile(const OnnxNode& node) {
+  const Shape repeats = node.known_sizes(1);
+  const Value x = node.input_of_rank(0, static_cast<int>(repeats.size()));
+  Shape shape;
+  Index index;
+  for (int axis = 0; axis < x->rank(); ++axis) {
+    node.graph().require_at_least(repeats[axis], 0, "a number of repeats may not be negative");
+    shape.push_back(x->shape[axis] * repeats[axis]);
+    index.push_back(x->shape[axis] == 0 ? 0
+                                        : mod(Expr::variable(axis, shape[axis]), x->shape[axis]));
+  }
+  return reindex(x, shape, index);
+}
+
+Value concat_node(const OnnxNode& node) {
+  return concat(node.inputs(), node.axis(node.input(0)->rank()));
+}
+
+int64_t block_size(const OnnxNode& node) {
+  const int64_t block = node.integer("blocksize");
+  if (block < 1) fail("the block size must be positive, but it is {}", block);
+  return block;
+}
+
+Value depth_to_space(const OnnxNode& node) {
+  const Value x = node.input_of_rank(0, 4);
+  const Expr block = block_size(node);
+  const Expr depth = floor_div(x->shape[1], block * block);
+  const Value blocks = node.choice("mode", {"DCR", "CRD"}) == "DCR"
+                           ? transpose(split_axis(x, 1, {block, block, depth}), {0, 3, 4, 1, 5, 2})
+                           : transpose(split_axis(x, 1, {depth, block, block}), {0, 1, 4, 2, 5, 3});
+  return reshape(blocks, {x->shape[0], depth, x->shape[2] * block, x->shape[3] * block});
+}
+
+Value space_to_depth(const OnnxNode& node) {
+  const Value x = node.input_of_rank(0, 4);
+  const Expr block = block_size(node);
+  const Value blocks = reshape(x, {x->shape[0], x->shape[1], floor_div(x->shape[2], block), block,
+                                   floor_div(x->shape[3], block), block});
+  return merge_axes(node.choice("mode", {"DCR", "CRD"}) == "DCR"
+                        ? transpose(blocks, {0, 3, 5, 1, 2, 4})
+                        : transpose(blocks, {0, 1, 3, 5, 2, 4}),
+                    1, 4);
+}
+
+}  // namespace
+
+Operators reshaping_operators() {
+  return {
+      {"Concat", concat_node, Types::moved},
+      {"DepthToSpace", depth_to_space},
+      {"Expand", expand, Types::moved},
+      {"Flatten", flatten_node, Types::moved},
+      {"Reshape", reshape_node, Types::moved},
+      {"SpaceToDepth", space_to_depth},
+      {"Squeeze", squeeze, Types::moved},
+      {"Tile", tile},
+      {"Transpose", transpose_node, Types::moved},
+      {"Unsqueeze", unsqueeze_node, Types::moved},
+  };
+}
+
+}  // namespace quench::importer

@@ -1,0 +1,292 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "import/formulas.h"
+#include "import/operators.h"
+#include "import/ops/interpolation.h"
+
+namespace quench::importer {
+namespace {
+
+// Coordinates are exact fractions, so that no device's rounding decides which pixel is nearest.
+struct Fraction {
+  Expr numerator;
+  Expr denominator = 1;
+};
+
+/// The simplest fraction that rounds to the same float: 0.6f means 3/5.
+Fraction to_fraction(double value) {
+  constexpr double limit = 1 << 20;
+  if (!(std::abs(value) < limit)) fail("{} is not a usable scale or coordinate", value);
+  // The last two convergents of the continued fraction.
+  double p = std::floor(value);
+  double q = 1;
+  double earlier_p = 1;
+  double earlier_q = 0;
+  for (double rest = value - p; static_cast<float>(p / q) != static_cast<float>(value);) {
+    const double digit = std::floor(1 / rest);
+    if (digit * q + earlier_q > limit) break;
+    rest = 1 / rest - digit;
+    earlier_p = std::exchange(p, digit * p + earlier_p);
+    earlier_q = std::exchange(q, digit * q + earlier_q);
+  }
+  return {static_cast<int64_t>(p), static_cast<int64_t>(q)};
+}
+
+Fraction ratio(const Expr& a, const Expr& b) {
+  if (b == 0) return {1};
+  if (const std::optional<Expr> whole = exact_div(a, b); whole && *whole != 0) return {*whole};
+  if (const std::optional<Expr> whole = a == 0 ? std::nullopt : exact_div(b, a)) return {1, *whole};
+  return {max(a, 1), max(b, 1)};
+}
+
+struct ResizedAxis {
+  int axis;
+  Expr from;
+  Expr to;
+  Fraction scale;
+  Fraction start{0};  ///< Of the region of interest.
+  Fraction end{1};
+};
+
+/// Older exporters divide the wanted sizes by the input's, to get scales that depend on both.
+Shape sizes_from_dynamic_scales(Value scales, const Shape& from) {
+  const Value exact =
+      mul(scales, cast(sizes(*scales->graph, from, {std::ssize(from)}), scales->dtype));
+  const std::optional<Shape> to = known_sizes(exact);
+  if (!to) fail_unknown(scales, "the scales");
+  return *to;
+}
+
+void scale_axis(ResizedAxis& axis, double scale) {
+  axis.scale = to_fraction(scale);
+  if (axis.scale.numerator.constant() <= 0) fail("a scale must be positive, but one is {}", scale);
+  axis.to = floor_div(axis.from * axis.scale.numerator, axis.scale.denominator);
+}
+
+void keep_aspect_ratio(std::vector<ResizedAxis>& axes, bool not_larger) {
+  Fraction scale = axes.front().scale;
+  for (const ResizedAxis& axis : axes) {
+    const Expr is_less = less_than(axis.scale.numerator * scale.denominator,
+                                   scale.numerator * axis.scale.denominator);
+    const Expr replaces = not_larger ? is_less : 1 - is_less;
+    scale = {max(scale.numerator + replaces * (axis.scale.numerator - scale.numerator), 1),
+             max(scale.denominator + replaces * (axis.scale.denominator - scale.denominator), 1)};
+  }
+  for (ResizedAxis& axis : axes) {
+    axis.scale = scale;
+    axis.to = floor_div(axis.from * scale.numerator * 2 + scale.denominator, scale.denominator * 2);
+  }
+}
+
+template <typename List>
+List with_length(List list, size_t length, std::string_view what) {
+  if (list.size() != length) fail("{} must have {} values, not {}", what, length, list.size());
+  return list;
+}
+
+std::vector<ResizedAxis> resized_axes(const OnnxNode& node) {
+  const Value x = node.input(0, 1);
+  std::vector<ResizedAxis> axes;
+  Shape from;
+  for (const int axis : node.integers("axes").empty()
+                            ? axes_between(0, x->rank())
+                            : resolve_axes(node.integers("axes"), x->rank())) {
+    axes.push_back({.axis = axis, .from = from.emplace_back(x->shape[axis])});
+  }
+  const int scales_input = node.opset() < 11 ? 1 : 2;
+  const bool has_sizes = node.has_input(3) && node.input(3)->size() != 0;
+  if (!has_sizes && (node.has("scales") || node.input(scales_input)->is_fixed())) {
+    const std::vector<float> listed = node.reals("scales");
+    const std::vector<double> scales =
+        with_length(listed.empty() ? node.known_reals(scales_input)
+                                   : std::vector<double>(listed.begin(), listed.end()),
+                    axes.size(), "the scales");
+    for (size_t i = 0; i < axes.size(); ++i) scale_axis(axes[i], scales[i]);
+    return axes;
+  }
+  const Shape to = with_length(
+      has_sizes ? node.known_sizes(3) : sizes_from_dynamic_scales(node.input(scales_input), from),
+      axes.size(), "the sizes");
+  for (size_t i = 0; i < axes.size(); ++i) {
+    node.graph().require_at_least(to[i], 0, "a size may not be negative");
+    axes[i].to = to[i];
+    axes[i].scale = ratio(to[i], from[i]);
+  }
+  const std::string policy =
+      node.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
+  if (policy != "stretch") keep_aspect_ratio(axes, policy == "not_larger");
+  return axes;
+}
+
+/// Resize and Upsample.
+class Resize {
+ public:
+  explicit Resize(const OnnxNode& node)
+      : node_(node),
+        graph_(node.graph()),
+        rank_(node.input(0)->rank()),
+        mode_(node.choice("mode", {"nearest", "linear", "bilinear", "cubic"})),
+        transformation_(node.opset() < 11
+                            ? "asymmetric"
+                            : node.choice("coordinate_transformation_mode",
+                                          {"half_pixel", "half_pixel_symmetric",
+                                           "pytorch_half_pixel", "align_corners", "asymmetric",
+                                           "tf_half_pixel_for_nn", "tf_crop_and_resize"})),
+        axes_(resized_axes(node)) {
+    if (crops()) read_region();
+    std::erase_if(axes_, [&](const ResizedAxis& axis) {
+      const Expr place = Expr::variable(0, axis.to);
+      const auto [numerator, denominator] = source(axis, place);
+      const bool keeps_size = axis.from == axis.to;
+      return keeps_size && (crops() ? numerator == place * denominator
+                                    : axis.scale.numerator == axis.scale.denominator);
+    });
+  }
+
+  Value result() const {
+    const Value x = node_.input(0);
+    Value y = x;
+    if (mode_ == "nearest") {
+      for (const ResizedAxis& axis : axes_) y = nearest(y, axis);
+    } else if (mode_ == "cubic" || node_.flag("antialias")) {
+      for (const ResizedAxis& axis : axes_) y = filtered(y, axis);
+    } else {
+      y = linear(x);
+    }
+    for (const ResizedAxis& axis : axes_) {
+      if (crops()) y = select(is_in_input(axis), y, node_.real("extrapolation_value", 0));
+    }
+    return y->dtype == x->dtype ? y : from_float(y, x->dtype);
+  }
+
+ private:
+  bool crops() const { return transformation_ == "tf_crop_and_resize"; }
+
+  void read_region() {
+    const std::vector<double> region =
+        with_length(node_.known_reals(1), 2 * axes_.size(), "the region");
+    for (size_t i = 0; i < axes_.size(); ++i) {
+      axes_[i].start = to_fraction(region[i]);
+      axes_[i].end = to_fraction(region[axes_.size() + i]);
+    }
+  }
+
+  /// The coordinate in the input of a place in the output.
+  Fraction source(const ResizedAxis& axis, const Expr& place) const {
+    const auto& [p, q] = axis.scale;
+    const Expr has_several = min(max(axis.to - 1, 0), 1);
+    const Expr intervals = max(axis.to - 1, 1);
+    if (transformation_ == "half_pixel") return {(place * 2 + 1) * q - p, p * 2};
+    if (transformation_ == "pytorch_half_pixel")
+      return {((place * 2 + 1) * q - p) * has_several, p * 2};
+    if (transformation_ == "half_pixel_symmetric")
+      return {(axis.from - 1) * p + (place * 2 + 1 - axis.to) * q, p * 2};
+    if (transformation_ == "asymmetric") return {place * q, p};
+    if (transformation_ == "tf_half_pixel_for_nn") return {(place * 2 + 1) * q, p * 2};
+    if (transformation_ == "align_corners") return {place * (axis.from - 1), intervals};
+    // A single output samples the middle of the region.
+    const Expr halves = place * 2 + 1 - has_several;
+    const Expr start = axis.start.numerator * axis.end.denominator;
+    const Expr end = axis.end.numerator * axis.start.denominator;
+    return {(start * intervals * 2 + (end - start) * halves) * (axis.from - 1),
+            axis.start.denominator * axis.end.denominator * intervals * 2};
+  }
+
+  /// A function of the source coordinate, for each place on the axis.
+  template <typename Function>
+  Value per_place(const ResizedAxis& axis, const Function& function) const {
+    Shape shape(rank_, 1);
+    shape[axis.axis] = axis.to;
+    const auto [numerator, denominator] = source(axis, Expr::variable(axis.axis, axis.to));
+    return iota(graph_, shape, function(numerator, denominator));
+  }
+
+  Value whole_part(const ResizedAxis& axis) const { return per_place(axis, floor_div); }
+
+  Value fraction(const ResizedAxis& axis) const {
+    const DType dtype = node_.input(0)->dtype == DType::f64 ? DType::f64 : DType::f32;
+    return div(cast(per_place(axis, mod), dtype),
+               size_value(graph_, source(axis, 0).denominator, dtype));
+  }
+
+  Value is_in_input(const ResizedAxis& axis) const {
+    return both(less_equal(0, whole_part(axis)),
+                less(per_place(axis, ceil_div), size_value(graph_, axis.from)));
+  }
+
+  Expr nearest_position(const ResizedAxis& axis, const Expr& place) const {
+    const auto [n, d] = source(axis, place);
+    std::string rounding =
+        node_.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"});
+    if (node_.opset() < 11)
+      rounding = provably_less(axis.scale.numerator, axis.scale.denominator) ? "ceil" : "floor";
+    if (rounding == "floor") return floor_div(n, d);
+    if (rounding == "ceil") return ceil_div(n, d);
+    return floor_div(n * 2 + d - (rounding == "round_prefer_floor" ? 1 : 0), d * 2);
+  }
+
+  Value nearest(Value x, const ResizedAxis& axis) const {
+    Shape shape = x->shape;
+    shape[axis.axis] = axis.to;
+    Index index = variables_over(shape);
+    index[axis.axis] = max(min(nearest_position(axis, index[axis.axis]), axis.from - 1), 0);
+    graph_.require_at_least(axis.from, min(axis.to, 1), "an empty axis cannot be enlarged");
+    return reindex(x, shape, index);
+  }
+
+  /// All the corners are read from the input, so that nothing in between need be stored.
+  Value linear(Value x) const {
+    Shape shape = x->shape;
+    for (const ResizedAxis& axis : axes_) shape[axis.axis] = axis.to;
+    Index index = variables_over(shape);
+    std::vector<Taps> taps;
+    Shape extents;
+    for (const ResizedAxis& axis : axes_) {
+      index[axis.axis] = Expr::variable(rank_ + static_cast<int>(extents.size()), axis.from);
+      taps.push_back(linear_taps(whole_part(axis), fraction(axis)));
+      extents.push_back(axis.from);
+    }
+    return interpolate(x, shape, index, taps, extents);
+  }
+
+  /// One axis, with the taps along a new last axis. Antialiasing widens the filter when shrinking.
+  Value filtered(Value x, const ResizedAxis& axis) const {
+    const Expr& narrow = axis.scale.numerator;
+    const Expr wide = node_.flag("antialias") ? max(axis.scale.denominator, narrow) : narrow;
+    const int reach = mode_ == "cubic" ? 2 : 1;
+    const Expr radius = wide == narrow ? reach : ceil_div(wide * reach, narrow);
+    const Value offsets = sub(count_up(graph_, radius * 2), size_value(graph_, radius - 1));
+    const Value positions = add(unsqueeze(whole_part(axis), rank_), offsets);
+    const Value fractions = unsqueeze(fraction(axis), rank_);
+    const DType dtype = fractions->dtype;
+    const Value stretch = div(size_value(graph_, wide, dtype), size_value(graph_, narrow, dtype));
+    const Value distances = div(abs(sub(cast(offsets, dtype), fractions)), stretch);
+    Value weights = reach == 2 ? cubic_weight(distances, node_.real("cubic_coeff_a", -0.75))
+                               : maximum(sub(1, distances), 0);
+    if (node_.flag("exclude_outside"))
+      weights = select(is_within(positions, axis.from), weights, 0);
+    const Value total = sum(weights, {rank_}, true);
+    weights = div(weights, select(equal(total, 0), 1, total));
+
+    const Value taps = take(x, axis.axis, reshape(positions, {axis.to, radius * 2}));
+    return sum(mul(cast(move_axis(taps, axis.axis + 1, rank_), dtype), weights), {rank_}, false);
+  }
+
+  const OnnxNode& node_;
+  Graph& graph_;
+  int rank_;
+  std::string mode_;
+  std::string transformation_;
+  std::vector<ResizedAxis> axes_;  ///< Only those that change.
+};
+
+Value resize(const OnnxNode& node) { return Resize(node).result(); }
+
+}  // namespace
+
+Operators resize_operators() { return {{"Resize", resize}, {"Upsample", resize}}; }
+
+}  // namespace quench::importer

@@ -1,0 +1,149 @@
+#include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+#include "import/formulas.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+/// A start or an end of a slice, counted from the front and clamped to [low, high].
+Expr slice_bound(Graph& graph, const Expr& given, const Expr& size, const Expr& low,
+                 const Expr& high) {
+  // Exporters write "to the end" as the greatest 32-bit or 64-bit integer.
+  const int64_t beyond =
+      size.is_constant() ? size.constant() + 1 : std::numeric_limits<int32_t>::max();
+  if (given.is_constant() && given.constant() >= beyond) return high;
+  if (given.is_constant() && given.constant() <= -beyond) return at_most(graph, low, high);
+  Expr position = given;
+  if (!graph.assume_at_least(given, 0)) {
+    position = given + (graph.assume_at_least(-1, given) ? size : size * less_than(given, 0));
+  }
+  return at_most(graph, at_least(graph, position, low), high);
+}
+
+Value slice_axis(Value x, int axis, const Expr& start, const Expr& end, int64_t step) {
+  constexpr int64_t longest_step = int64_t{1} << 40;
+  if (step == 0) fail("a step may not be 0");
+  step = std::clamp(step, -longest_step, longest_step);
+  Graph& graph = *x->graph;
+  const Expr& size = x->shape[axis];
+  const Expr last = step > 0 ? size : size - 1;
+  const Expr first = slice_bound(graph, start, size, 0, last);
+  const Expr stop = slice_bound(graph, end, size, step > 0 ? 0 : -1, last);
+  const Expr length = at_least(graph, step > 0 ? stop - first : first - stop, 0);
+  return slice(x, axis, first, ceil_div(length, std::abs(step)), step);
+}
+
+std::vector<int> axes_or_first(const std::optional<Dims>& axes, size_t count, int rank) {
+  if (axes) return resolve_axes(*axes, rank);
+  return axes_between(0, std::min(static_cast<int>(count), rank));
+}
+
+Value slice_node(const OnnxNode& node) {
+  Value x = node.input(0);
+  const Shape starts = node.sizes_from("starts", 1).value_or(Shape{});
+  const Shape ends = node.sizes_from("ends", 2).value_or(Shape{});
+  const std::vector<int> axes =
+      axes_or_first(node.integers_from("axes", 3), starts.size(), x->rank());
+  const Dims steps = node.has_input(4) ? node.known_integers(4) : Dims(starts.size(), 1);
+  if (starts.size() != axes.size() || ends.size() != axes.size() || steps.size() != axes.size()) {
+    fail("starts, ends, axes and steps must be equally long, and no longer than the input's rank");
+  }
+  for (size_t i = 0; i < axes.size(); ++i) x = slice_axis(x, axes[i], starts[i], ends[i], steps[i]);
+  return x;
+}
+
+Outputs split_node(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const int axis = node.axis(x->rank(), 0);
+  const int count = node.output_count();
+  Shape lengths = node.sizes_from("split", 1).value_or(Shape{});
+  if (lengths.empty() && node.opset() < 18) lengths.assign(count, floor_div(x->shape[axis], count));
+  if (lengths.empty()) {
+    lengths.assign(count, ceil_div(x->shape[axis], count));
+    lengths.back() = x->shape[axis] - lengths.front() * (count - 1);
+  }
+  const std::vector<Value> parts = split(x, axis, lengths);
+  return Items(parts.begin(), parts.end());
+}
+
+/// Where a padding mode finds the element for a position that may be outside the axis.
+Expr position_inside(const std::string& mode, const Expr& position, const Expr& size) {
+  if (mode == "edge") return max(min(position, size - 1), 0);
+  if (mode == "wrap") return mod(position, size);
+  const Expr period = max(size * 2 - 2, 1);
+  const Expr phase = mod(position, period);
+  return min(phase, period - phase);
+}
+
+Value pad_from_inside(Value x, const Shape& before, const Shape& after, const std::string& mode) {
+  for (int axis = 0; axis < x->rank(); ++axis) {
+    // Cropping comes first, so that what is cropped is not repeated.
+    const Expr cut = max(-before[axis], 0);
+    const Expr kept = x->shape[axis] - cut - max(-after[axis], 0);
+    const Expr added = max(before[axis], 0) + max(after[axis], 0);
+    x->graph->require_at_least(kept, min(added, 1), "padding needs an element to repeat");
+    Shape shape = x->shape;
+    shape[axis] = kept + added;
+    Index index = variables_over(shape);
+    if (added != 0) index[axis] = position_inside(mode, index[axis] - max(before[axis], 0), kept);
+    index[axis] = index[axis] + cut;
+    x = reindex(x, shape, index);
+  }
+  return x;
+}
+
+Value pad_node(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Shape pads = node.sizes_from("pads", 1).value_or(Shape{});
+  const std::vector<int> axes = axes_or_first(node.integers_from("axes", 3), x->rank(), x->rank());
+  if (pads.size() != 2 * axes.size())
+    fail("there must be two pads for each of {} axes, but there are {}", axes.size(), pads.size());
+  Shape before(x->rank());
+  Shape after(x->rank());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    before[axes[i]] = pads[i];
+    after[axes[i]] = pads[axes.size() + i];
+  }
+  const std::string mode = node.choice("mode", {"constant", "reflect", "edge", "wrap"});
+  if (mode != "constant") return pad_from_inside(x, before, after, mode);
+  if (!node.has_input(2) || node.input(2)->size() == 0)
+    return pad(x, before, after, node.real("value", 0));
+  const Value fill = node.scalar_input(2);
+  if (const std::optional<Tensor> known = known_tensor(fill))
+    return pad(x, before, after, known->get(0));
+  const Value is_inside =
+      pad(full(node.graph(), DType::boolean, x->shape, int64_t{1}), before, after);
+  return select(is_inside, pad(x, before, after), fill);
+}
+
+Value center_crop_pad(const OnnxNode& node) {
+  const Value x = node.input(0);
+  const Shape wanted = node.known_sizes(1);
+  const std::vector<int> axes = axes_or_first(node.integers_from("axes", 2), x->rank(), x->rank());
+  if (wanted.size() != axes.size())
+    fail("there must be a size for each of {} axes, but there are {}", axes.size(), wanted.size());
+  Shape before(x->rank());
+  Shape after(x->rank());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Expr growth = wanted[i] - x->shape[axes[i]];
+    before[axes[i]] = floor_div(max(growth, 0), 2) - floor_div(max(-growth, 0), 2);
+    after[axes[i]] = growth - before[axes[i]];
+  }
+  return pad(x, before, after);
+}
+
+}  // namespace
+
+Operators slicing_operators() {
+  return {
+      {"CenterCropPad", center_crop_pad},
+      {"Pad", pad_node, Types::moved},
+      {"Slice", slice_node},
+      {"Split", split_node},
+  };
+}
+
+}  // namespace quench::importer

@@ -1,0 +1,113 @@
+#include "import/scope.h"
+
+#include "base/error.h"
+#include "import/narrow_types.h"
+#include "import/node_order.h"
+#include "import/operators.h"
+
+namespace quench::importer {
+namespace {
+
+// Functions are inlined and loops unrolled, so a small file could otherwise expand without end.
+constexpr int deepest_scope = 64;
+constexpr int64_t most_nodes = 2'000'000;
+
+}  // namespace
+
+Scope::Scope(Import& import, const onnx::Opsets& opsets, Attributes given, const Scope* outer,
+             int depth)
+    : import_(import), opsets_(opsets), given_(std::move(given)), outer_(outer), depth_(depth) {
+  if (depth > deepest_scope) fail("functions and subgraphs nest more than {} deep", deepest_scope);
+}
+
+Items Scope::run(const onnx::Graph& body, const Items& arguments) {
+  if (arguments.size() != body.inputs.size()) {
+    fail("the graph \"{}\" takes {} inputs, but is given {}", body.name, body.inputs.size(),
+         arguments.size());
+  }
+  for (size_t i = 0; i < arguments.size(); ++i) items_[body.inputs[i].name] = arguments[i];
+  for (const auto& [name, tensor] : body.initializers) initializers_[name] = &tensor;
+  if (!import_.orders.contains(&body)) import_.orders[&body] = needed_nodes(body);
+
+  const OriginPtr caller = graph().origin;
+  for (const onnx::Node* node : import_.orders[&body]) import_node(*node);
+  graph().origin = caller;
+
+  Items outputs;
+  for (const onnx::ValueInfo& output : body.outputs) outputs.push_back(look_up(output.name));
+  return outputs;
+}
+
+Items Scope::run_nested(const onnx::Graph& subgraph, const Items& arguments) {
+  return Scope(import_, opsets_, given_, this, depth_ + 1).run(subgraph, arguments);
+}
+
+Item Scope::look_up(const std::string& name) const {
+  if (name.empty()) return {};
+  if (const auto found = items_.find(name); found != items_.end()) return found->second;
+  if (const auto found = initializers_.find(name); found != initializers_.end()) {
+    return constant_item(graph(), *found->second);
+  }
+  if (outer_ == nullptr) fail("no node, input or initializer gives the tensor \"{}\"", name);
+  return outer_->look_up(name);
+}
+
+Attributes Scope::attributes_of(const onnx::Node& node) const {
+  Attributes attributes;
+  for (const onnx::Attribute& attribute : node.attributes) {
+    if (attribute.reference.empty()) {
+      attributes[attribute.name] = &attribute;
+    } else if (const auto found = given_.find(attribute.reference); found != given_.end()) {
+      attributes[attribute.name] = found->second;
+    }
+  }
+  return attributes;
+}
+
+int64_t Scope::default_opset() const {
+  for (const onnx::Opsets* opsets : {&opsets_, &import_.model.opsets}) {
+    if (const auto found = opsets->find(""); found != opsets->end()) return found->second;
+  }
+  fail("the model does not say which version of ONNX's operators it uses");
+}
+
+void Scope::import_node(const onnx::Node& node) {
+  graph().origin = std::make_shared<Origin>(Origin{node.name, node.op_type, node.outputs.front()});
+  try {
+    if (++import_.nodes_imported > most_nodes) {
+      fail("the model has over {} nodes once its functions and loops are expanded", most_nodes);
+    }
+    const Items outputs = outputs_of(node);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      if (node.outputs[i].empty()) continue;
+      if (i >= outputs.size()) fail("the operator has no output {}", i);
+      items_[node.outputs[i]] = outputs[i];
+    }
+  } catch (const Error& error) {
+    fail("{} {}: {}", node.op_type, label_of(node), error.what());
+  }
+}
+
+Items Scope::outputs_of(const onnx::Node& node) {
+  Items inputs;
+  for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
+  if (const onnx::Function* function = find_function(import_.model, node)) {
+    return call(*function, std::move(inputs), attributes_of(node));
+  }
+  const Operator* known = find_operator(node);
+  if (known == nullptr) {
+    import_.met_unsupported_operator = true;
+    fail("the operator is not supported");
+  }
+  return known->apply(node, std::move(inputs), attributes_of(node), default_opset(), *this);
+}
+
+Items Scope::call(const onnx::Function& function, Items arguments, Attributes attributes) {
+  if (arguments.size() < function.body.inputs.size()) arguments.resize(function.body.inputs.size());
+  for (const onnx::Attribute& fallback : function.defaults)
+    attributes.emplace(fallback.name, &fallback);
+  return Scope(import_, function.opsets, std::move(attributes), nullptr, depth_ + 1)
+      .run(function.body, arguments);
+}
+
+}  // namespace quench::importer
