@@ -49,16 +49,6 @@ struct Walk {
   }
 };
 
-std::string text_of(const Schedule& schedule) {
-  const Region& region = schedule.regions.front();
-  std::string text = fmt::format("{}\nwide={}", to_string(region), region.wide_indices);
-  for (const Buffer& buffer : schedule.buffers) {
-    text += fmt::format("\n{} {}[{}]", static_cast<int>(buffer.kind), dtype_name(buffer.dtype),
-                        buffer.size);
-  }
-  return text;
-}
-
 }  // namespace
 
 LoneRegion cut_out(const Schedule& schedule, const Region& region) {
@@ -81,7 +71,7 @@ LoneRegion cut_out(const Schedule& schedule, const Region& region) {
     buffer.dtype = schedule.buffers[id].dtype;
     buffer.size = schedule.buffers[id].size;
   }
-  lone.text = text_of(lone.schedule);
+  lone.text = to_string(lone.schedule);
   return lone;
 }
 

@@ -1,0 +1,38 @@
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+
+#include "cuda/cuda_device.h"
+
+namespace quench::cuda {
+namespace {
+
+/// Reads the switches while one variable has this value.
+Switches with(const char* name, const char* value) {
+  const char* old = std::getenv(name);
+  const std::shared_ptr<void> restore(nullptr,
+                                      [name, text = std::string(old != nullptr ? old : "")](void*) {
+                                        setenv(name, text.c_str(), 1);
+                                      });
+  setenv(name, value, 1);
+  return Switches::from_environment();
+}
+
+TEST(Switches, ComeFromTheEnvironment) {
+  EXPECT_TRUE(with("QUENCH_PORTABLE", "1").portable);
+  EXPECT_FALSE(with("QUENCH_PORTABLE", "0").portable);
+  EXPECT_EQ(with("QUENCH_BRANCHES", "3").lanes, 3);
+  EXPECT_FALSE(with("QUENCH_TACTIC", "").force_tactic());
+  const Switches forced = with("QUENCH_TACTIC", "cudnn#2");
+  EXPECT_EQ(forced.tactic_prefix, "cudnn");
+  EXPECT_EQ(forced.tactic_turn, 2);
+}
+
+TEST(Switches, AMalformedOneIsNamed) {
+  EXPECT_THAT([] { with("QUENCH_BRANCHES", "0"); },
+              ::testing::ThrowsMessage<Error>(::testing::HasSubstr("QUENCH_BRANCHES has \"0\"")));
+  EXPECT_THROW(with("QUENCH_PORTABLE", "yes"), Error);
+}
+
+}  // namespace
+}  // namespace quench::cuda
