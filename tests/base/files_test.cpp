@@ -1,0 +1,64 @@
+#include "base/files.h"
+
+#include <sys/resource.h>
+
+#include <csignal>
+
+#include "base/expect_error.h"
+#include "base/log.h"
+#include "base/scratch_folder.h"
+
+namespace quench {
+namespace {
+
+TEST(Files, WhatIsWrittenIsReadAndMapped) {
+  const ScratchFolder folder;
+  for (const std::string_view content : {"some text", ""}) {
+    write_file(folder / "file", content);
+    EXPECT_EQ(read_file(folder / "file").text(), content);
+    EXPECT_EQ(map_file(folder / "file").text(), content);
+  }
+  EXPECT_EQ(folder.file_count(), 1);
+}
+
+TEST(Files, ErrorsNameTheFileAndTheReason) {
+  const ScratchFolder folder;
+  EXPECT_ERROR(map_file(folder / "absent"), "absent\": No such file");
+  EXPECT_ERROR(map_file(folder.path()), "Is a directory");
+  EXPECT_ERROR(write_file(folder / "absent/file", "text"), "absent/file\": No such file");
+}
+
+TEST(Files, AWriteThatFailsHalfWayLeavesTheOldFile) {
+  const ScratchFolder folder;
+  write_file(folder / "file", "old");
+
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit tight = {1 << 20, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &tight);
+  EXPECT_ERROR(write_file(folder / "file", std::string(2 << 20, 'x')), "File too large");
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+
+  EXPECT_EQ(read_file(folder / "file").text(), "old");
+  EXPECT_EQ(folder.file_count(), 1);
+}
+
+TEST(Files, WritingGoesThroughALink) {
+  const ScratchFolder folder;
+  write_file(folder / "file", "old");
+  std::filesystem::create_symlink("file", folder / "link");
+  write_file(folder / "link", "new");
+  EXPECT_EQ(read_file(folder / "file").text(), "new");
+}
+
+TEST(UsersText, BecomesNeitherAPathNorATerminalCommand) {
+  EXPECT_EQ(safe_file_name("present.0.key"), "present.0.key");
+  EXPECT_EQ(safe_file_name("../up:0"), "_._up_0");
+  EXPECT_EQ(safe_file_name(""), "_");
+  EXPECT_EQ(printable("a\x1b[2J"), "a\\x1b[2J");
+}
+
+}  // namespace
+}  // namespace quench

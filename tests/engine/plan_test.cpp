@@ -1,0 +1,94 @@
+#include "engine/plan.h"
+
+#include <fstream>
+
+#include "base/expect_error.h"
+#include "base/files.h"
+#include "base/scratch_folder.h"
+#include "engine/models.h"
+
+namespace quench {
+namespace {
+
+using testing::ElementsAre;
+
+/// Files of every released format. They are never regenerated: each release must open them all.
+const std::filesystem::path golden = QUENCH_SOURCE_DIR "/tests/engine/golden";
+
+std::span<const std::byte> span_of(std::string_view text) { return std::as_bytes(std::span(text)); }
+
+Bytes joined(const Container& container) {
+  const std::vector<std::byte> file = container.join();
+  return Bytes::copy_of(file.data(), file.size());
+}
+
+TEST(Plan, VersionOneOpens) {
+  // y[n,4] = x[n,128] @ w, where w[i,j] is j + 1.
+  const Engine engine = Engine::load(golden / "version-1.plan", on_cpu());
+  EXPECT_EQ(engine.precision(), Precision::fp16);
+  EXPECT_THAT(engine.profiles().at(0).at("x").opt, ElementsAre(2, 128));
+  const std::vector<float> ones(128, 1);
+  EXPECT_THAT(floats_of(engine.run({{"x", {DType::f32, {1, 128}, ones.data()}}})[0]),
+              ElementsAre(128, 256, 384, 512));
+}
+
+TEST(Plan, KeepsTheSettingsAndWhatWasLearned) {
+  const Profile profile = {{"b", {{1, 4}, {2, 4}, {3, 4}}}};
+  const Cache::Key key = {Cache::Kind::kernel, {5, 6}};
+  const Plan plan = unpack_plan(joined(pack_plan(
+      {sum_model(), {Precision::fp16, {{}, profile}, 4, 99}, {{key, Bytes::copy_of("code")}}})));
+  EXPECT_EQ(plan.settings.precision, Precision::fp16);
+  EXPECT_EQ(plan.settings.effort, 4);
+  EXPECT_EQ(plan.settings.workspace_limit, 99);
+  EXPECT_TRUE(plan.settings.profiles.at(0).empty());
+  EXPECT_THAT(plan.settings.profiles.at(1).at("b").max, ElementsAre(3, 4));
+  EXPECT_EQ(plan.learned.at(key).text(), "code");
+}
+
+TEST(Plan, AnEngineDependsOnNoFile) {
+  const ScratchFolder folder;
+  const auto overwrite = [&](const std::string& name) { std::ofstream(folder / name) << "gone"; };
+  write_file(folder / "model.onnx", onnx::write_model(reversal_model()).text());
+  const Engine built = Engine::build(Model::read(folder / "model.onnx"), on_cpu());
+  overwrite("model.onnx");
+  built.save(folder / "plan");
+  const Engine loaded = Engine::load(folder / "plan", on_cpu());
+  overwrite("plan");
+
+  EXPECT_EQ(loaded.serialize(), built.serialize());
+  for (const Engine& engine : {built, loaded, Engine::deserialize(loaded.serialize(), on_cpu())}) {
+    EXPECT_THAT(floats_of(engine.run({{"x", counting(1)}})[0]), ElementsAre(3, 2, 1, 0));
+  }
+}
+
+TEST(Plan, OtherFilesAreNamedForWhatTheyAre) {
+  EXPECT_ERROR(Engine::deserialize({}), "empty");
+  EXPECT_ERROR(Engine::deserialize(span_of("ftrt....")), "NVIDIA's TensorRT. Delete it");
+  EXPECT_ERROR(Engine::deserialize(span_of(onnx::write_model(sum_model()).text())), "ONNX model");
+  EXPECT_ERROR(Model::read(golden / "version-1.plan"), "is a plan");
+}
+
+TEST(TimingCache, VersionOneOpens) {
+  const Bytes file = read_file(golden / "version-1.timings");
+  EXPECT_EQ(TimingCache::deserialize(span_of(file.text())).size(), 1);
+}
+
+TEST(TimingCache, TakesTheTacticsOfAnEngineButNotItsCode) {
+  const Bytes plan = joined(pack_plan({sum_model(),
+                                       {},
+                                       {{{Cache::Kind::tactic, {1}}, Bytes::copy_of("tactic")},
+                                        {{Cache::Kind::kernel, {2}}, Bytes::copy_of("code")}}}));
+  const TimingCache cache;
+  LoadOptions options = on_cpu();
+  options.timing_cache = cache;
+  Engine::deserialize(span_of(plan.text()), options);
+  EXPECT_EQ(cache.size(), 1);
+
+  TimingCache other;
+  other.merge(TimingCache::deserialize(cache.serialize()));
+  EXPECT_EQ(other.serialize(), cache.serialize());
+  EXPECT_ERROR(TimingCache::deserialize(span_of(plan.text())), "not a Quench timing cache");
+}
+
+}  // namespace
+}  // namespace quench
