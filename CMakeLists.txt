@@ -3,7 +3,6 @@ project(quench VERSION 0.1.0 LANGUAGES CXX)
 
 option(QUENCH_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(QUENCH_PYTHON "Build the Python module" OFF)
-option(QUENCH_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -19,8 +18,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-ffunction-sections -fdata-sections
-  -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare
-  $<$<BOOL:${QUENCH_WERROR}>:-Werror>)
+  -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 add_link_options(LINKER:--gc-sections)
 
 include(cmake/dependencies.cmake)
@@ -42,9 +40,11 @@ quench_library(engine USES quench_import quench_passes quench_cpu quench_cuda)
 quench_library(cli EXCEPT "/main\\.cpp$" USES quench_engine)
 
 target_include_directories(quench_base PUBLIC include src)
+target_compile_features(quench_base PUBLIC cxx_std_20)
 target_link_libraries(quench_cuda PRIVATE quench_cuda_headers)
 quench_embed_kernels(quench_codegen)
 
+add_library(quench::quench ALIAS quench_engine)
 add_executable(quench src/cli/main.cpp)
 target_link_libraries(quench PRIVATE quench_cli)
 

@@ -1,0 +1,103 @@
+"""The `quench` command."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import quenchrt
+
+
+def test_build_inspect_and_bench(dense, device, quench, tmp_path):
+    plan = tmp_path / "modèle 1.plan"
+    on_device = "--device", device
+    quench("build", "--shape", "x=1..8..32,32", dense.path, "-o", plan, *on_device)
+
+    report = json.loads(quench("inspect", plan, "--json", *on_device).stdout)
+    assert report == quenchrt.load(plan, device).inspect()
+    assert report["profiles"] == [{"x": {"min": [1, 32], "opt": [8, 32], "max": [32, 32]}}]
+    assert "x: float32 [rows=8, 32]" in quench("inspect", plan, *on_device).stdout
+
+    bench = "bench", plan, "--seconds", 0, "--shape", "x=5,32", *on_device
+    result = json.loads(quench(*bench, "--json").stdout)
+    assert result["outputs"][0]["at"] == [5, 16]
+    assert result["runs"] == 10
+    latency = result["latency_ms"]
+    assert latency["min"] <= latency["median"] <= latency["p99"] <= latency["max"]
+    assert "throughput" in quench(*bench).stdout
+
+
+@pytest.mark.parametrize(
+    ("dtype", "order", "version"),
+    [("<f4", "C", (1, 0)), (">f4", "F", (2, 0)), ("<f8", "F", (3, 0)), (">f2", "C", (1, 0))],
+)
+def test_reads_npy_as_numpy_saves_it(dense, quench, tmp_path, dtype, order, version):
+    x = dense.input(3).astype(dtype, order=order)
+    with open(tmp_path / "x.npy", "wb") as file:
+        np.lib.format.write_array(file, x, version)
+    out = tmp_path / "new/folder"
+    result = quench("run", dense.path, "--input", f"x={file.name}", "-o", out, "--precision=fp32")
+    assert result.stdout.splitlines() == [f"{out}/y.npy", f"{out}/sums.npy"]
+    dense.check(x.astype("f4"), {name: np.load(out / f"{name}.npy") for name in ("y", "sums")})
+
+
+def test_integers_are_narrowed_only_if_they_fit(write_model, quench, tmp_path):
+    path = write_model("(int32 n) => (int32 y) { y = Neg(n) }")
+    command = "run", path, "--input", f"n={tmp_path}/n.npy", "-o", tmp_path
+    np.save(tmp_path / "n.npy", 7)
+    quench(*command)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.int32(-7), strict=True)
+    np.save(tmp_path / "n.npy", 2**40)
+    assert "does not fit" in quench(*command, status=2).stderr
+
+
+def test_output_names_stay_inside_the_folder(write_model, quench, tmp_path):
+    path = write_model("(float x) => (float a, float b) { a = Neg(x)  b = Abs(x) }")
+    model = onnx.load(path)
+    for node, output, name in zip(
+        model.graph.node, model.graph.output, ["../y", "..:y"], strict=True
+    ):
+        node.output[0] = output.name = name
+    onnx.save(model, path)
+    np.save(tmp_path / "x.npy", np.float32(2))
+    quench("run", path, "--input", f"x={tmp_path}/x.npy", "-o", tmp_path / "out")
+    written = {file.name: np.load(file).item() for file in (tmp_path / "out").iterdir()}
+    assert written == {"_._y.npy": -2, "_._y-2.npy": 2}
+
+
+def test_a_foreign_timing_cache_is_a_warning(dense, quench, tmp_path):
+    (tmp_path / "timings").write_text("from another program")
+    command = "inspect", dense.path, "--timing-cache", tmp_path / "timings"
+    assert "not a Quench timing cache" in quench(*command).stderr
+    assert "timing cache" not in quench(*command).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "name a command"),
+        ("build model.onnx", "--output is required"),
+        ("build words.txt -o new", "not an ONNX"),
+        ("build model.onnx -o model.onnx", "overwrite the model"),
+        ("build model.onnx -o absent/new", "no folder"),
+        ("build model.onnx -o new --tolerance 0.01", "--tolerance is not supported"),
+        ("build model.onnx -o new --samples .", "--samples is not supported"),
+        ("build model.onnx -o new --precision int8", "int8 precision is not supported"),
+        ("build model.onnx -o new --shape x=n,32", '"n" is not a size'),
+        ("bench plan --precision fp16", "is a plan"),
+        ("run plan -o new", '"x" is missing'),
+        ("run plan -o new --input x=words.txt", "not a .npy file"),
+        ("run plan -o new --input x=narrow.npy", "[2,31], but the model takes [rows,32]"),
+        ("run model.onnx -o new --input x=narrow.npy", "[rows,32]"),
+    ],
+)
+def test_refusals(dense, quench, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "words.txt").write_text("these are some words")
+    np.save("narrow.npy", np.zeros((2, 31), "f4"))
+    quenchrt.build(dense.path, device="cpu").save("plan")
+    result = quench(*command.split(), status=2)
+    assert message in result.stderr
+    assert not result.stdout
+    assert not (tmp_path / "new").exists()

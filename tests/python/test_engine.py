@@ -1,0 +1,171 @@
+"""The Python interface, on NumPy arrays."""
+
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import quenchrt
+
+
+def test_builds_describes_and_runs(dense, device):
+    shapes = {"x": ((1, 32), (4, 32), (8, 32))}
+    engine = quenchrt.build(dense.path, precision="FP32", shapes=shapes, device=device)
+    assert engine.inputs == [quenchrt.TensorInfo("x", np.dtype("float32"), ("rows", 32))]
+    assert [(y.name, y.shape) for y in engine.outputs] == [("y", ("rows", 16)), ("sums", ("rows",))]
+    for rows in 1, 4, 8, 100, 0:
+        x = dense.input(rows)
+        outputs = engine.run({"x": x})
+        assert list(outputs) == ["y", "sums"]
+        dense.check(x, outputs)
+
+
+def test_half_precision_keeps_the_models_types(dense, device):
+    x = dense.input(5)
+    engine = quenchrt.build(dense.path.read_bytes(), precision="fp16", device=device)
+    dense.check(x, engine.run({"x": x}), tolerance=2e-2)
+
+
+def test_takes_arrays_however_they_are_stored(dense, device):
+    engine = quenchrt.build(dense.path, "fp32", device=device)
+    x = dense.input(6)
+    read_only = np.frombuffer(x.tobytes(), np.float32).reshape(x.shape)
+    misaligned = np.frombuffer(b"." + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    strided = np.repeat(x, 2, axis=1)[:, ::2]
+    for form in np.asfortranarray(x), x.astype(">f4"), read_only, misaligned, strided:
+        dense.check(x, engine.run({"x": form}))
+
+
+@pytest.mark.parametrize(
+    ("onnx_type", "dtype"),
+    [
+        ("bool", np.bool_),
+        ("uint8", np.uint8),
+        ("int64", np.int64),
+        ("float16", np.float16),
+        ("bfloat16", ml_dtypes.bfloat16),
+        ("double", np.float64),
+    ],
+)
+def test_element_types_and_scalars(write_model, device, onnx_type, dtype):
+    graph = "(T[2,3] x, T s) => (T[3,2] y, T t) { y = Transpose(x)  t = Identity(s) }"
+    path = write_model(re.sub(r"\bT\b", onnx_type, graph))
+    x = np.arange(6).reshape(2, 3).astype(dtype)
+    outputs = quenchrt.build(path, device=device).run({"s": x[0, 1], "x": x})
+    np.testing.assert_array_equal(outputs["y"], x.T, strict=True)
+    np.testing.assert_array_equal(outputs["t"], np.array(1, dtype), strict=True)
+
+
+def test_many_threads_run_one_engine(dense, device):
+    engine = quenchrt.build(dense.path, "fp32", {"x": ((1, 32), (4, 32), (8, 32))}, device)
+    inputs = [dense.input(1 + call % 12) for call in range(300)]
+    with ThreadPoolExecutor(6) as pool:
+        for x, outputs in zip(
+            inputs, pool.map(lambda x: engine.run({"x": x}), inputs), strict=True
+        ):
+            dense.check(x, outputs)
+
+
+def test_inspects_and_profiles(dense, device):
+    engine = quenchrt.build(dense.path, shapes=[{"x": (3, 32)}, {"x": (64, 32)}], device=device)
+    report = engine.inspect()
+    assert report["outputs"][0]["at"] == [3, 16]
+    assert report["kernels"] == sum(step["kernels"] for step in report["steps"]) > 0
+    assert report["weight_bytes"] >= 32 * 16 * 4
+    assert {"product", "total"} <= {node for step in report["steps"] for node in step["nodes"]}
+
+    steps = engine.profile({"x": dense.input(64)})
+    assert all(step.pop("ms") >= 0 for step in steps)
+    assert steps == engine.inspect({"x": (64, 32)})["steps"]
+
+
+def test_says_when_and_why_it_chooses_the_cpu(dense, capfd, monkeypatch):
+    monkeypatch.setenv("QUENCH_LOG", "info")
+    monkeypatch.delenv("QUENCH_DEVICE", raising=False)
+    on_cpu = quenchrt.build(dense.path).device == "cpu"
+    assert ("using the CPU, as there is no usable GPU: " in capfd.readouterr().err) == on_cpu
+
+    monkeypatch.setenv("QUENCH_DEVICE", "cpu")
+    assert quenchrt.build(dense.path).device == "cpu"
+    assert "QUENCH_DEVICE" in capfd.readouterr().err
+
+
+def test_a_signal_stops_a_build(write_model, tmp_path):
+    chain = "\n".join(f"x{i + 1} = Sin(x{i})" for i in range(3000))
+    path = write_model(f"(float[4] x0) => (float[4] x3000) {{ {chain} }}")
+    dump = tmp_path / "dump"
+
+    def interrupt_once_begun(*_):
+        if dump.exists():
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGALRM, interrupt_once_begun)
+    signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            quenchrt.build(path, device="cpu", dump=dump)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    assert not (dump / "default/schedule.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"precision": "fp8"}, "not a precision"),
+        ({"precision": "int8"}, "int8 precision is not supported"),
+        ({"tolerance": 1e-2}, "tolerance is not supported"),
+        ({"samples": []}, "samples is not supported"),
+        ({"device": "tpu"}, "not a device"),
+        ({"device": "cuda:99"}, "99"),
+        ({"effort": 9}, "from 0 to 5"),
+        ({"shapes": {"x": ((1, 32), (2, 32))}}, "one shape or three"),
+        ({"shapes": {"x": (-1, 32)}}, 'a size of "x"'),
+        ({"shapes": {"x": (1, 33)}}, r"the model's \[rows,32\]"),
+        ({"shapes": {"z": (1, 32)}}, 'no input "z"'),
+        ({"shapes": "x"}, "shapes must map"),
+    ],
+)
+def test_refuses_wrong_arguments(dense, arguments, message):
+    with pytest.raises(quenchrt.Error, match=message):
+        quenchrt.build(dense.path, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("feeds", "message"),
+    [
+        ({"x": np.zeros((2, 31), "f4")}, r'"x" has the shape \[2,31\].*takes \[rows,32\]'),
+        ({"x": np.zeros(32, "f4")}, r'"x" has the shape \[32\]'),
+        ({"x": np.zeros((2, 32))}, "is float64, but the model takes float32"),
+        ({"x": None}, "is object"),
+        ({"X": np.zeros((2, 32), "f4")}, 'no input "X"; input "x" is missing'),
+        ({}, r"The inputs are x: float32\[rows,32\]"),
+        (np.zeros((2, 32), "f4"), "must map input names"),
+    ],
+)
+def test_refuses_wrong_feeds(dense, feeds, message):
+    with pytest.raises(quenchrt.Error, match=message):
+        quenchrt.build(dense.path, device="cpu").run(feeds)
+
+
+def test_refuses_what_is_not_onnx(tmp_path):
+    with pytest.raises(quenchrt.Error, match="No such file"):
+        quenchrt.build(tmp_path / "absent.onnx")
+    with pytest.raises(quenchrt.Error, match="not an ONNX"):
+        quenchrt.build(b"these are some words")
+    with pytest.raises(quenchrt.Error, match="must be a path"):
+        quenchrt.build(onnx.ModelProto())
+
+
+def test_lists_every_unsupported_operator(write_model):
+    path = write_model("""(float[4] x) => (float[4] z) {
+        [first] a = Frobnicate(x)  b = Relu(a)  [second] z = Quux(b) }""")
+    with pytest.raises(quenchrt.Error) as refusal:
+        quenchrt.build(path)
+    assert all(word in str(refusal.value) for word in ("Frobnicate", "first", "Quux", "second"))
