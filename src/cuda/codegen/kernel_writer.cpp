@@ -135,10 +135,10 @@ void KernelWriter::add_prefetch(std::string_view name, const Function& function,
              code.text());
 }
 
-void KernelWriter::add_epilogue(const Body& body, int lanes) {
-  Lowering lowering(*this);
+void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constants) {
+  Lowering lowering(*this, hoists_constants);
   ScalarGraph& graph = lowering.graph();
-  const Expr row = lowering.indices().variable("row", body.rows);
+  const Expr row = lowering.indices().variable("row", body.rows, ScalarGraph::loop);
   const Expr group =
       lowering.indices().variable(group_of(graph, "column", lanes), ceil_div(body.columns, lanes));
   std::vector<Point> points;
@@ -158,24 +158,38 @@ void KernelWriter::add_epilogue(const Body& body, int lanes) {
 
   Printer fetch(graph);
   Printer finish(graph);
-  std::string fields;
-  std::string fetched;
-  for (const Id load : fetch.issue_loads(stores, ScalarGraph::results)) {
-    const std::string field = fetch.use(load);
-    fields += fmt::format(" {} {};", graph[load].type, field);
-    fetched += (fetched.empty() ? "" : ", ") + field;
-    finish.define(load, "fetched." + field);
+  // Adds a method that issues the loads which need none of `missing`, and a struct of them.
+  const auto add_loads = [&](Printer& code, ScalarGraph::Needs missing, std::string_view type,
+                             std::string_view name, std::string_view signature) {
+    std::string fields;
+    std::string values;
+    for (const Id load : code.issue_loads(stores, missing)) {
+      const std::string field = code.use(load);
+      fields += fmt::format(" {} {};", graph[load].type, field);
+      values += (values.empty() ? "" : ", ") + field;
+      for (Printer* later : {&fetch, &finish}) {
+        if (later != &code) later->define(load, fmt::format("{}.{}", name, field));
+      }
+    }
+    code.line(fmt::format("return {{{}}};", values));
+    add_member(fmt::format("struct {} {{{} }};", type, fields));
+    add_method(fmt::format("{} {}", type, signature), code.text());
+  };
+  const std::string_view last = hoists_constants ? ", const Constants& hoisted" : "";
+  if (hoists_constants) {
+    Printer constants(graph);
+    add_loads(constants, ScalarGraph::inputs | ScalarGraph::loop | ScalarGraph::results,
+              "Constants", "hoisted", "constants(index_t column)");
   }
-  fetch.line(fmt::format("return {{{}}};", fetched));
+  add_loads(fetch, ScalarGraph::results, "Fetched", "fetched",
+            fmt::format("fetch(index_t row, index_t column{})", last));
   finish.write(stores);
 
   const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);
   const DType dtype = result == body.code.end() ? DType::f32 : result->dtype;
-  add_member(fmt::format("struct Fetched {{{} }};", fields));
-  add_method("Fetched fetch(index_t row, index_t column)", fetch.text());
   add_method(fmt::format("void finish(index_t row, index_t column, const Fetched& fetched, "
-                         "const {} (&result)[{}])",
-                         value_type(dtype), lanes),
+                         "const {} (&result)[{}]{})",
+                         value_type(dtype), lanes, last),
              finish.text());
 }
 

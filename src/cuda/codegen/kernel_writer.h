@@ -39,7 +39,10 @@ class KernelWriter {
   ///   `Fetched fetch(index_t row, index_t column)`
   ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[lanes])`
   /// The row and first column must exist; lanes past the last column are skipped.
-  void add_epilogue(const Body& body, int lanes);
+  ///
+  /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
+  /// move to `Constants constants(index_t column)`, and both halves take its result last.
+  void add_epilogue(const Body& body, int lanes, bool hoists_constants = false);
   /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.
   std::string add_tensor_map(TensorMap map);
   /// `statements` are indented lines, as a Printer writes them.
