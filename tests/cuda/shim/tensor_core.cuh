@@ -19,29 +19,45 @@ T* shared_pointer(unsigned address) {
 
 namespace shim {
 
-/// One thread's copies in flight, oldest first. One of no bytes closes a group.
-struct CopyQueue {
-  struct Copy {
-    char* to;
-    size_t size;
-    char bytes[16];
-  };
-  static constexpr unsigned capacity = 512;
-  Copy copies[capacity];
-  unsigned first;
-  unsigned end;
-  int groups;
-
-  Copy& push(char* to, size_t size) {
-    if (end - first == capacity) fault("too many copies in flight");
-    return copies[end++ % capacity] = {to, size, {}};
+/// One thread's asynchronous work, in groups, oldest first.
+template <typename Work>
+class GroupQueue {
+ public:
+  void push(const Work& work) {
+    if (end_ - first_ == capacity) fault("too much asynchronous work in flight");
+    entries_[end_++ % capacity] = {work, committed_};
   }
+  void commit() { ++committed_; }
+  void run_all_but(unsigned groups) {
+    while (first_ != end_ && committed_ - entries_[first_ % capacity].group > groups) {
+      entries_[first_++ % capacity].work.run();
+    }
+  }
+
+ private:
+  struct Entry {
+    Work work;
+    unsigned group;
+  };
+  static constexpr unsigned capacity = 1024;
+  Entry entries_[capacity];
+  unsigned first_;
+  unsigned end_;
+  unsigned committed_;
 };
 
-inline CopyQueue& copy_queue() {
-  static CopyQueue queues[8 * 512];
+template <typename Work>
+GroupQueue<Work>& queue_of_thread() {
+  static GroupQueue<Work> queues[8 * 640];
   return queues[thread_in_cluster()];
 }
+
+struct Copy {
+  void* to;
+  size_t size;
+  char bytes[16];
+  void run() const { std::memcpy(to, bytes, size); }
+};
 
 /// Element `i` of a row of an operand, as tensor cores read it.
 template <typename Type>
@@ -70,28 +86,17 @@ float dot_product(const void* a, const void* b) {
 template <int bytes = 16, bool reused = false>
 void copy_async(unsigned to, const void* from, bool inside = true) {
   if (inside && reinterpret_cast<size_t>(from) % bytes != 0) shim::fault("a misaligned copy");
-  auto* place = reinterpret_cast<char*>(shared_pointer<Vector<char, bytes>>(to));
-  auto& copy = shim::copy_queue().push(place, bytes);
+  shim::Copy copy = {shared_pointer<Vector<char, bytes>>(to), bytes, {}};
   if (inside) std::memcpy(copy.bytes, from, bytes);
-  std::memset(place, 0xFF, bytes);
+  std::memset(copy.to, 0xFF, bytes);
+  shim::queue_of_thread<shim::Copy>().push(copy);
 }
 
-inline void commit_copies() {
-  shim::copy_queue().push(nullptr, 0);
-  ++shim::copy_queue().groups;
-}
+inline void commit_copies() { shim::queue_of_thread<shim::Copy>().commit(); }
 
 template <int pending>
 void wait_for_copies() {
-  shim::CopyQueue& queue = shim::copy_queue();
-  while (queue.groups > pending) {
-    const auto& copy = queue.copies[queue.first++ % queue.capacity];
-    if (copy.size == 0) {
-      --queue.groups;
-    } else {
-      std::memcpy(copy.to, copy.bytes, copy.size);
-    }
-  }
+  shim::queue_of_thread<shim::Copy>().run_all_but(pending);
 }
 
 template <bool transposed = false>

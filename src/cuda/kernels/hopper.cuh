@@ -1,0 +1,110 @@
+#pragma once
+
+// Hopper's barriers, copy engine (TMA) and warpgroup products (wgmma). The tests replace this file.
+
+#include "tensor_core.cuh"
+
+/// True in one thread of the warp, and the compiler knows it. All 32 take part.
+QUENCH_INLINE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// Lets the copy engine and wgmma see what this thread wrote to shared memory.
+QUENCH_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Barriers take 8 bytes of shared memory. A phase ends when all arrivals and bytes have come.
+
+QUENCH_INLINE void init_barrier(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+QUENCH_INLINE void arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+QUENCH_INLINE void arrive_and_expect(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// Waits for the end of the current or the previous phase, whichever has this parity.
+QUENCH_INLINE void wait_for_phase(unsigned barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::
+          "r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// The copy engine.
+
+/// A CUtensorMap.
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
+
+/// The box of a tensor that starts at `corner`, innermost coordinate first.
+template <int rank>
+struct Box {
+  const TensorMap* map;
+  int corner[rank];
+};
+
+QUENCH_INLINE void prefetch_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+#define QUENCH_ON_BOX(instruction, before, after, to, barrier)                                     \
+  const auto at = [&](int axis) { return box.corner[axis < rank ? axis : 0]; };                    \
+  if constexpr (rank == 2) QUENCH_ASM(instruction ".2d" before "{%3, %4}" after, to, barrier);     \
+  if constexpr (rank == 3) QUENCH_ASM(instruction ".3d" before "{%3, %4, %5}" after, to, barrier); \
+  if constexpr (rank == 4)                                                                         \
+    QUENCH_ASM(instruction ".4d" before "{%3, %4, %5, %6}" after, to, barrier);                    \
+  if constexpr (rank == 5)                                                                         \
+  QUENCH_ASM(instruction ".5d" before "{%3, %4, %5, %6, %7}" after, to, barrier)
+#define QUENCH_ASM(text, to, barrier)                                                          \
+  asm volatile(text ::"r"(to), "r"(barrier), "l"(box.map), "r"(at(0)), "r"(at(1)), "r"(at(2)), \
+               "r"(at(3)), "r"(at(4))                                                          \
+               : "memory")
+
+/// Starts a copy whose bytes, the zeros from outside the tensor included, count on the barrier.
+template <int rank>
+QUENCH_INLINE void copy_box(unsigned to, const Box<rank>& box, unsigned barrier) {
+  QUENCH_ON_BOX("cp.async.bulk.tensor",
+                ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, ", "], [%1];", to,
+                barrier);
+}
+
+/// Into the L2 cache.
+template <int rank>
+QUENCH_INLINE void prefetch_box(const Box<rank>& box) {
+  QUENCH_ON_BOX("cp.async.bulk.prefetch.tensor", ".L2.global [%2, ", "];", 0, 0);
+}
+
+#undef QUENCH_ASM
+#undef QUENCH_ON_BOX
+
+// Warpgroup products. All 128 threads take part.
+
+/// Where an operand lies in shared memory, and how.
+using Descriptor = unsigned long long;
+
+/// sums[64, n] += left[64, k] * right[n, k], where k is 32 bytes and the operands are descriptors.
+/// Each n is an instruction of its own, so the generator spells out its text and registers.
+#define QUENCH_WGMMA(Type, sums, left, right, text, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned." text ";" : __VA_ARGS__ : "l"(left), "l"(right))
+
+QUENCH_INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QUENCH_INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for all committed groups but the latest `pending`.
+template <int pending>
+QUENCH_INLINE void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+
+/// Keeps the compiler from moving a use of the sum across the instructions above.
+QUENCH_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }

@@ -1,0 +1,259 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+#include <set>
+
+#include "base/error.h"
+#include "cuda/codegen/product_boxes.h"
+#include "cuda/codegen/product_plan.h"
+#include "product_cases.h"
+#include "shim_runner.h"
+
+namespace quench::testing {
+namespace {
+
+using cuda::Gpu;
+using cuda::ProductPlan;
+using ::testing::ContainsRegex;
+using ::testing::StartsWith;
+
+// Few multiprocessors and little shared memory make small products reuse their stages.
+constexpr Gpu hopper = {90, 4, 80 * 1024};
+constexpr Gpu ampere = {80, 4, 24 * 1024};
+constexpr Gpu turing = {75, 4, 24 * 1024};
+
+const Expr length = Expr::symbol(0, {0, 1000}, 40);
+
+struct Trial {
+  ProductCase product;
+  Gpu gpu;
+  /// For each of these patterns, the likeliest plan whose name has it is run.
+  std::vector<std::string> patterns;
+  /// Values of `length`. The plans are made for the first.
+  std::vector<int64_t> lengths = {0};
+};
+
+Tensor random_tensor(const Buffer& buffer, int64_t size, std::mt19937& random) {
+  Tensor tensor = Tensor::allocate(buffer.dtype, {buffer.size.evaluate({&size, 1})});
+  std::uniform_real_distribution<double> uniform(-1, 1);
+  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, uniform(random));
+  return tensor;
+}
+
+Region copy_region(int from, int to, const Expr& size) {
+  const Expr position = Expr::variable(column_variable, size);
+  return {.body = {1,
+                   size,
+                   {{.kind = Instruction::Kind::load, .access = {from, position}}},
+                   {{{to, position}}}},
+          .reads = {from},
+          .writes = {to}};
+}
+
+/// The product's schedule, with ports, and with a first region that fills the temporary A.
+Schedule complete(const ProductCase& product, const std::vector<Tensor>& contents) {
+  Schedule schedule = product.schedule;
+  schedule.symbols = {length};
+  schedule.buffers.push_back(schedule.buffers[ProductCase::a]);
+  const int source = static_cast<int>(schedule.buffers.size()) - 1;
+  const auto make_port = [&](int id, Buffer::Kind kind, std::vector<PortInfo>& ports) {
+    Buffer& buffer = schedule.buffers[id];
+    buffer.kind = kind;
+    buffer.position = static_cast<int>(ports.size());
+    ports.push_back({"", buffer.dtype, {buffer.size}});
+  };
+  make_port(source, Buffer::Kind::input, schedule.inputs);
+  make_port(ProductCase::residual, Buffer::Kind::input, schedule.inputs);
+  make_port(ProductCase::result, Buffer::Kind::output, schedule.outputs);
+  for (const int id : {ProductCase::b, ProductCase::bias}) {
+    if (schedule.buffers[id].size.is_constant()) {
+      schedule.buffers[id].constant = contents[id];
+    } else {
+      make_port(id, Buffer::Kind::input, schedule.inputs);
+    }
+  }
+  schedule.regions.front().after = {0};
+  schedule.regions.insert(schedule.regions.begin(),
+                          copy_region(source, ProductCase::a, schedule.buffers[source].size));
+  return schedule;
+}
+
+cuda::KernelTactic tactic_like(const cuda::TacticRequest& request, const std::string& pattern) {
+  const cuda::Product product = cuda::product_of(request.schedule, request.region);
+  const cuda::ProductSizes sizes = cuda::sizes_of(product, request);
+  const auto is_wanted = ::testing::Matcher<std::string>(ContainsRegex(pattern));
+  std::vector<ProductPlan> plans = cuda::possible_plans(product, sizes, request.gpu);
+  std::erase_if(plans,
+                [&](const ProductPlan& plan) { return !is_wanted.Matches(to_string(plan)); });
+  if (plans.empty()) fail("no plan is like '{}'", pattern);
+  return cuda::write_product(request, product, sizes,
+                             std::ranges::min(plans, {}, [&](const ProductPlan& plan) {
+                               return cuda::estimate_cycles(product, sizes, plan, request.gpu);
+                             }));
+}
+
+void expect_right(const std::vector<Trial>& trials) {
+  std::mt19937 random(1);
+  std::vector<ShimRun> runs;
+  std::vector<std::vector<double>> expected;
+  std::vector<double> tolerances;
+  for (const Trial& trial : trials) {
+    for (const int64_t size : trial.lengths) {
+      std::vector<Tensor> contents;
+      for (const Buffer& buffer : trial.product.schedule.buffers) {
+        contents.push_back(random_tensor(buffer, size, random));
+      }
+      std::vector<double> result(contents[ProductCase::result].size());
+      for (size_t i = 0; i < result.size(); ++i) {
+        result[i] = trial.product.expected(contents, {&size, 1}, static_cast<int64_t>(i));
+      }
+      ShimRun run = {complete(trial.product, contents), {}, {}, {size}};
+      const Schedule& schedule = run.schedule;
+      run.inputs = {contents[ProductCase::a], contents[ProductCase::residual]};
+      for (const int id : {ProductCase::b, ProductCase::bias}) {
+        if (schedule.buffers[id].kind == Buffer::Kind::input) run.inputs.push_back(contents[id]);
+      }
+      const auto tuned = std::span(trial.lengths).first(1);
+      for (const std::string& pattern : trial.patterns) {
+        run.tactics = {cuda::loop_tactics({schedule, schedule.regions[0], trial.gpu, tuned})[0],
+                       tactic_like({schedule, schedule.regions[1], trial.gpu, tuned}, pattern)};
+        runs.push_back(run);
+        expected.push_back(result);
+        tolerances.push_back(trial.product.tolerance());
+      }
+    }
+  }
+  const std::vector<std::vector<Tensor>> outputs = run_on_shim(runs);
+  for (size_t i = 0; i < runs.size(); ++i) {
+    double differences = 0;
+    double norm = 0;
+    for (int64_t j = 0; j < std::ssize(expected[i]); ++j) {
+      differences += std::pow(to_double(outputs[i][0].get(j)) - expected[i][j], 2);
+      norm += std::pow(expected[i][j], 2);
+    }
+    EXPECT_LE(std::sqrt(differences), tolerances[i] * std::sqrt(norm))
+        << "run " << i << ", " << runs[i].tactics[1].name << ", length " << runs[i].symbols[0];
+  }
+}
+
+ProductCase linear(Math math, const Expr& rows, const Expr& depth, const Expr& columns,
+                   Tail tail = Tail::residual) {
+  return matmul_case(math, laid_out({rows, depth}), laid_out({columns, depth}), tail);
+}
+
+TEST(Product, PortableKernelsTakeRaggedTiles) {
+  expect_right({
+      {linear(Math::f16, 70, 328, 41), ampere, {"mma 32x64 warps=4 stages=2", "mma 16x32"}},
+      {linear(Math::tf32, 33, 100, 24, Tail::gelu), ampere, {"mma"}},
+      {linear(Math::f32, 37, 132, 50), ampere, {"fma 32x32"}},
+      {linear(Math::bf16, 20, 72, 16), turing, {"fma"}},
+  });
+}
+
+TEST(Product, GathersOperandsWithAnyLayout) {
+  Strided shifted = laid_out({3, 21, 68});
+  shifted.offset = 2;
+  Strided shared = laid_out({2, 3, 10, 24}, {0, 2, 1, 3});
+  shared.strides[0] = 0;
+  expect_right({
+      {linear(Math::f16, 19, 77, 9), hopper, {"wgmma"}},
+      {matmul_case(Math::f16, shifted, laid_out({3, 17, 68}, {0, 2, 1})), ampere, {"mma"}},
+      {matmul_case(Math::tf32, laid_out({40, 450}, {1, 0}), laid_out({70, 450})),
+       hopper,
+       {"swapped.*residents=.$", "splits=3"}},
+      {matmul_case(Math::bf16, laid_out({2, 3, 9, 24}), shared), hopper, {"tma"}},
+  });
+}
+
+TEST(Product, CopyEngineFeedsWarpgroups) {
+  expect_right({
+      {linear(Math::f16, 150, 456, 72),
+       hopper,
+       {"128x72 tma.* warps=8.*residents=.$", "40x128 swapped.* warps=4"}},
+      {linear(Math::tf32, 30, 400, 60), hopper, {"swapped.*splits=4"}},
+  });
+}
+
+TEST(Product, ConvolutionsReadOnlyWhatIsInside) {
+  const op::Conv strided = {.strides = {2, 3}, .dilations = {2, 1}, .pads = {3, 0}};
+  const op::Conv grouped = {.groups = 3};
+  expect_right({
+      {conv_case(Math::f16, {2, 9, 14, 24}, {16, 3, 2, 24}, Tail::relu, strided),
+       hopper,
+       {"tma", "x16 warps"}},
+      {conv_case(Math::f16, {1, 6, 7, 24}, {18, 3, 3, 8}, Tail::residual, grouped),
+       hopper,
+       {"halo"}},
+      {conv_case(Math::f32, {2, 4, 5, 6, 3}, {5, 2, 3, 3, 3}), ampere, {"fma"}},
+  });
+}
+
+TEST(Product, HaloServesEveryPositionOfTheWindow) {
+  expect_right({
+      {conv_case(Math::f16, {1, 11, 13, 144}, {24, 3, 3, 144}),
+       hopper,
+       {"64x24 halo.*residents=.$", "swapped halo.*splits"}},
+      {conv_case(Math::f16, {1, 5, 9, 10, 32}, {8, 3, 3, 3, 32}), hopper, {"256x8 halo"}},
+      {conv_case(Math::tf32, {2, 70, 8}, {8, 5, 8}, Tail::gelu, {.dilations = {3}}),
+       hopper,
+       {"halo"}},
+  });
+}
+
+TEST(Product, FewRowsNeedNoTensorCores) {
+  expect_right({
+      {linear(Math::f32, 3, 520, 21), ampere, {"gemv 4x16", "gemv 4x2.*stages=3"}},
+      {linear(Math::f16, length, 264, 10), hopper, {"gemv"}, {2, 7}},
+      {linear(Math::f16, 1, 8 * length, 5), hopper, {"gemv"}, {8, 100}},
+  });
+}
+
+TEST(Product, OneKernelServesEverySize) {
+  expect_right({
+      {linear(Math::f16, length, 64, 24), hopper, {"tma"}, {40, 0, 1, 131}},
+      {matmul_case(Math::f16, laid_out({2, 12, length}), laid_out({2, length, length}), Tail::relu),
+       hopper,
+       {"splits=2"},
+       {100, 1, 270}},
+      {linear(Math::tf32, 9, length, 8), ampere, {"mma"}, {40, 0, 203}},
+      {conv_case(Math::f16, {2, length, 16}, {16, 3, 16}), hopper, {"wgmma"}, {40, 1, 77}},
+      {conv_case(Math::f16, {length, 3, 4, 16}, {8, 3, 3, 16}), hopper, {"halo", "tma"}, {2, 19}},
+  });
+}
+
+std::vector<cuda::KernelTactic> tactics_of(const ProductCase& product, const Gpu& gpu, int effort) {
+  const int64_t size = length.hint();
+  return cuda::product_tactics({product.schedule, product.region(), gpu, {&size, 1}, effort});
+}
+
+TEST(ProductTactics, AreFewDistinctAndFitTheGpu) {
+  const ProductCase product = conv_case(Math::f16, {8, 56, 56, 64}, {128, 3, 3, 64});
+  for (const Gpu& gpu : {Gpu{}, Gpu{75, 40, 64 * 1024}, Gpu{89, 128, 99 * 1024}}) {
+    EXPECT_EQ(tactics_of(product, gpu, 0).size(), 1);
+    std::set<std::string> names;
+    for (const cuda::KernelTactic& tactic : tactics_of(product, gpu, 5)) {
+      EXPECT_TRUE(names.insert(tactic.name).second) << tactic.name;
+      EXPECT_LE(tactic.kernels[0].shared_bytes, gpu.shared_bytes);
+      EXPECT_THAT(tactic.name, StartsWith(gpu.has_hopper_kernels() ? "wgmma" : "mma"));
+    }
+    EXPECT_GT(names.size(), tactics_of(product, gpu, 3).size());
+  }
+}
+
+TEST(ProductTactics, TensorMapsDescribeOnlyWhatTheyCan) {
+  const auto fits = [](const ProductCase& product) {
+    return cuda::fits_tensor_maps(cuda::product_of(product.schedule, product.region()));
+  };
+  ProductCase from_caller = linear(Math::f16, 64, 64, 64);
+  EXPECT_TRUE(fits(from_caller));
+  from_caller.schedule.buffers[ProductCase::a].kind = Buffer::Kind::input;
+  EXPECT_FALSE(fits(from_caller));
+  EXPECT_FALSE(fits(linear(Math::f16, 64, 60, 64)));
+  EXPECT_FALSE(fits(conv_case(Math::f16, {1, length, 64}, {64, 3, 64})));
+  EXPECT_TRUE(fits(conv_case(Math::f16, {2, length, 64}, {64, 1, 64})));
+}
+
+}  // namespace
+}  // namespace quench::testing

@@ -1,0 +1,131 @@
+#pragma once
+
+// Stands in for src/cuda/kernels/hopper.cuh. A copy lands as soon as it starts, and wgmma reads
+// only when it is waited for, so that a stage which is refilled too early shows.
+
+#include "tensor_core.cuh"
+
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
+inline void publish_shared() {}
+
+namespace shim {
+
+struct Barrier {
+  unsigned char arrivals;
+  unsigned char missing;
+  unsigned char parity;
+  int bytes;
+};
+
+inline void count_on_barrier(unsigned address, int arrivals, int bytes) {
+  Barrier& barrier = *shared_pointer<Barrier>(address);
+  if (barrier.missing < arrivals) fault("too many arrivals at a barrier");
+  barrier.missing -= arrivals;
+  barrier.bytes += bytes;
+  if (barrier.missing != 0 || barrier.bytes != 0) return;
+  barrier.missing = barrier.arrivals;
+  barrier.parity ^= 1;
+}
+
+inline unsigned swizzled(unsigned address, unsigned row_bytes) {
+  return address ^ (address >> 3 & (row_bytes - 16));
+}
+
+}  // namespace shim
+
+inline void init_barrier(unsigned barrier, int arrivals) {
+  const auto count = static_cast<unsigned char>(arrivals);
+  *shared_pointer<shim::Barrier>(barrier) = {count, count, 0, 0};
+}
+inline void arrive(unsigned barrier) { shim::count_on_barrier(barrier, 1, 0); }
+inline void arrive_and_expect(unsigned barrier, int bytes) {
+  shim::count_on_barrier(barrier, 1, bytes);
+}
+inline void wait_for_phase(unsigned barrier, int parity) {
+  while (shared_pointer<shim::Barrier>(barrier)->parity == parity) shim::yield();
+}
+
+using TensorMap = shim::TensorMap;
+using Descriptor = unsigned long long;
+
+template <int rank>
+struct Box {
+  const TensorMap* map;
+  int corner[rank];
+};
+
+inline void prefetch_map(const TensorMap*) {}
+template <int rank>
+void prefetch_box(const Box<rank>&) {}
+
+template <int rank>
+void copy_box(unsigned to, const Box<rank>& box, unsigned barrier) {
+  const TensorMap& map = *box.map;
+  if (to % 128 != 0 || map.rank != rank) shim::fault("a bad copy of a box");
+  int counts[rank];
+  int elements = 1;
+  for (int axis = 0; axis < rank; ++axis) {
+    counts[axis] = (map.axes[axis].box + map.axes[axis].step - 1) / map.axes[axis].step;
+    elements *= counts[axis];
+  }
+  for (int i = 0; i < elements; ++i) {
+    long long offset = 0;
+    bool inside = true;
+    for (int axis = 0, rest = i; axis < rank; rest /= counts[axis++]) {
+      const int at = box.corner[axis] + rest % counts[axis] * map.axes[axis].step;
+      inside = inside && at >= 0 && at < map.axes[axis].size;
+      offset += at * map.axes[axis].stride;
+    }
+    unsigned bits = 0;
+    if (inside) std::memcpy(&bits, map.first + offset * map.element_bytes, map.element_bytes);
+    if (map.rounds_to_tf32) bits = round_to_tf32(bit_cast<float>(bits));
+    const unsigned place =
+        shim::swizzled(to + i * map.element_bytes, counts[0] * map.element_bytes);
+    std::memcpy(shared_pointer<char>(place), &bits, map.element_bytes);
+  }
+  shim::count_on_barrier(barrier, 0, -elements * map.element_bytes);
+}
+
+namespace shim {
+
+inline Vector<unsigned, 8> described_row(unsigned long long descriptor, unsigned row) {
+  const unsigned row_bytes = 256U >> (descriptor >> 62);
+  const unsigned group_bytes = (descriptor >> 32 & 0x3FFF) * 16;
+  const unsigned address = (descriptor & 0x3FFF) * 16 + row / 8 * group_bytes + row % 8 * row_bytes;
+  using Half = Vector<unsigned, 4>;
+  return bit_cast<Vector<unsigned, 8>>(
+      Vector<Half, 2>{{*shared_pointer<Half>(swizzled(address, row_bytes)),
+                       *shared_pointer<Half>(swizzled(address + 16, row_bytes))}});
+}
+
+/// One thread's part of a wgmma.
+struct Wgmma {
+  float* sums;
+  unsigned count;
+  unsigned long long left;
+  unsigned long long right;
+  float (*dot)(const void*, const void*);
+
+  void run() const {
+    const unsigned row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+    const Vector<unsigned, 8> rows[] = {described_row(left, row), described_row(left, row + 8)};
+    for (unsigned i = 0; i < count; ++i) {
+      const auto column = described_row(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      sums[i] += dot(&rows[i / 2 % 2], &column);
+    }
+  }
+};
+
+}  // namespace shim
+
+#define QUENCH_WGMMA(Type, sums, left, right, ...) \
+  shim::queue_of_thread<shim::Wgmma>().push(       \
+      {sums, sizeof(sums) / 4, left, right, shim::dot_product<Type>})
+
+inline void begin_wgmma() {}
+inline void commit_wgmma() { shim::queue_of_thread<shim::Wgmma>().commit(); }
+template <int pending>
+void wait_for_wgmma() {
+  shim::queue_of_thread<shim::Wgmma>().run_all_but(pending);
+}
+inline void pin(float&) {}
