@@ -63,6 +63,20 @@ std::optional<Value> simplify(ScalarOp op, DType dtype, const std::vector<Value>
   return std::nullopt;
 }
 
+/// Whether the value would read inside its source even if it had more elements along the axes that
+/// its index does not use. A view need only be right where it has elements.
+bool is_inside_regardless(Value value) {
+  const auto* view = value->as<op::Reindex>();
+  if (view == nullptr) return value->is<op::Iota>();
+  Guard unproved;
+  for (size_t axis = 0; axis < view->index.size(); ++axis) {
+    add_bounds(unproved, view->index[axis], value->operands[0]->shape[axis]);
+  }
+  return std::ranges::all_of(unproved, [&](const Expr& condition) {
+    return std::ranges::count(view->guard, condition) != 0;
+  });
+}
+
 /// The operands have one shape.
 Value pointwise(ScalarOp op, DType dtype, std::vector<Value> operands) {
   if (const auto simpler = simplify(op, dtype, operands)) return *simpler;
@@ -111,7 +125,8 @@ std::vector<bool> varying_axes(Value value) {
   }
   std::vector<bool> varies(value->rank());
   for (int axis = 0; axis < value->rank(); ++axis) {
-    varies[axis] = std::ranges::any_of(dependencies, [&](const Expr& e) { return e.uses(axis); });
+    varies[axis] = std::ranges::any_of(dependencies, [&](const Expr& e) { return e.uses(axis); }) ||
+                   (!provably_less(0, value->shape[axis]) && !is_inside_regardless(value));
   }
   return varies;
 }

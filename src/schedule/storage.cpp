@@ -31,6 +31,14 @@ std::optional<Strided> strided_layout(Value value, const Expr& address) {
   return layout;
 }
 
+Strided dense_layout(const Shape& shape) {
+  Strided layout{0, 0, shape, {}};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    layout.strides.push_back(shape[axis] == 1 ? 0 : product(std::span(shape).subspan(axis + 1)));
+  }
+  return layout;
+}
+
 /// The operand's layout within its source, if the product's kernels can read it there.
 std::optional<Strided> layout_in_source(Value product, int position) {
   const Value operand = product->operands[position];
@@ -160,7 +168,7 @@ OperandPlace Storage::operand(Value product, int position) const {
   if (layout) {
     value = ir::source_of(value);
   } else {
-    layout = strided_layout(value, flatten(variables_over(value->shape), value->shape));
+    layout = dense_layout(value->shape);
   }
   const DType dtype = operand_type(precision_.math(product));
   const bool at_home = is_stored(value) && home(value).dtype == dtype;

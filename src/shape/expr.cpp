@@ -113,7 +113,9 @@ Expr Expr::symbol(int id, Range range, int64_t hint) {
 
 Expr Expr::variable(int id, const Expr& extent) {
   const int64_t most = extent.range().max;
-  const int64_t last = is_saturated(most) ? most : std::max<int64_t>(most - 1, 0);
+  // An axis that is 0 or 1 long keeps its variable, or it would pass for one that is not there.
+  const int64_t last =
+      is_saturated(most) ? most : std::max<int64_t>(most - 1, extent.is_constant() ? 0 : 1);
   return make_atom(Atom::Kind::variable, id, extent, 0, {0, last});
 }
 

@@ -63,5 +63,16 @@ TEST_F(Builder, SizesThatCannotAgreeAreRefused) {
   EXPECT_THROW(reshape(b, {5, 7}), Error);
 }
 
+TEST_F(Builder, AnAxisThatMayBeEmptyIsNoBroadcast) {
+  // Both elements of the view are the input's first, which need not exist.
+  const Expr size = graph.add_symbol({0, 1}, 1);
+  const Value twice = reindex(graph.add_input("x", DType::f32, {size}), {size * 2},
+                              {floor_div(Expr::variable(0, size * 2), 2)});
+  EXPECT_EQ(apply(ScalarOp::exp, twice)->operands, std::vector{twice});
+
+  const Value bias = broadcast_to(graph.add_input("bias", DType::f32, {8}), {size * 2, 8});
+  EXPECT_EQ(varying_axes(bias), (std::vector{false, true}));
+}
+
 }  // namespace
 }  // namespace quench::ir

@@ -60,5 +60,20 @@ TEST_F(Fusion, UnboundedSizesAreAssumedToFitIn32Bits) {
   EXPECT_TRUE(make_schedule(graph, Target::gpu(), Precision::fp32).regions.at(0).wide_indices);
 }
 
+TEST_F(Fusion, AProductCopiesAnOperandOfAnyDynamicShape) {
+  const Expr length = graph.add_symbol({1, 1000}, 9);
+  const Expr batch = graph.add_symbol({0, 4}, 2);
+  const Expr half = floor_div(length, 2);
+  const Value x = ir::slice(input({3, batch, length, 16}), 2, half, length - half);
+  const Value reversed = ir::slice(x, 3, 15, 16, -1);
+  EXPECT_EQ(compile({ir::matmul(reversed, input({3, 1, 16, 8}))}).back(), "matmul");
+}
+
+TEST_F(Fusion, AReductionOverAtMostOneElementIsStillDone) {
+  const Expr length = graph.add_symbol({0, 6}, 3);
+  const Value first = ir::slice(input({5, length}), 1, 0, min(length, 1));
+  EXPECT_EQ(compile({ir::reduce(ReduceOp::sum, first, {1}, false)}), Kinds{"reduce"});
+}
+
 }  // namespace
 }  // namespace quench::testing
