@@ -72,27 +72,30 @@ struct Case {
   std::vector<Tensor> expected;
 };
 
-std::vector<std::vector<int64_t>> default_sizes(const Graph& graph, Dice& dice) {
-  std::vector<std::vector<int64_t>> sizes(graph.symbols.empty() ? 1 : 3);
-  for (const Expr& symbol : graph.symbols) {
-    const auto [least, most] = symbol.range();
-    sizes[0].push_back(symbol.hint());
-    sizes[1].push_back(least);
-    sizes[2].push_back(dice.between(least, std::min(most, 2 * symbol.hint() + 1)));
-  }
-  return sizes;
-}
-
 bool fits(const Graph& graph, std::span<const int64_t> symbols) {
   return std::ranges::all_of(graph.requirements,
                              [&](const Requirement& rule) { return rule.holds(symbols); });
+}
+
+std::vector<std::vector<int64_t>> default_sizes(const Graph& graph, Dice& dice) {
+  constexpr int most_draws = 100;
+  std::vector<std::vector<int64_t>> sizes;
+  for (int draw = 0; draw < most_draws && sizes.size() < 3; ++draw) {
+    std::vector<int64_t> symbols;
+    for (const Expr& symbol : graph.symbols) {
+      const auto [least, most] = symbol.range();
+      const int64_t any = dice.between(least, std::min(most, 2 * symbol.hint() + 1));
+      symbols.push_back(draw == 0 ? symbol.hint() : draw == 1 ? least : any);
+    }
+    if (fits(graph, symbols) && std::ranges::count(sizes, symbols) == 0) sizes.push_back(symbols);
+  }
+  return sizes;
 }
 
 std::vector<Case> make_cases(const Graph& graph, const Trial& trial) {
   Dice dice(trial.seed);
   std::vector<Case> cases;
   for (const auto& symbols : trial.sizes.empty() ? default_sizes(graph, dice) : trial.sizes) {
-    if (trial.sizes.empty() && !fits(graph, symbols)) continue;
     Case& added = cases.emplace_back(Case{symbols});
     if (trial.inputs) added.inputs = trial.inputs(symbols);
     for (size_t i = added.inputs.size(); i < graph.inputs.size(); ++i) {
@@ -124,6 +127,13 @@ AssertionResult run_cases(const Schedule& schedule, const Runner& runner,
                           const std::vector<Case>& cases, double tolerance) {
   const Run run = runner(schedule);
   for (const auto& [symbols, inputs, expected] : cases) {
+    bool is_for_another_variant = false;
+    for (const Requirement& rule : schedule.requirements) {
+      if (rule.holds(symbols)) continue;
+      if (!rule.assumed) return AssertionFailure() << "a pass newly requires that " << rule.what;
+      is_for_another_variant = true;
+    }
+    if (is_for_another_variant) continue;
     const std::vector<Tensor> outputs = run_schedule(schedule, run, symbols, inputs);
     for (size_t i = 0; i < expected.size(); ++i) {
       if (const auto close = is_close(outputs.at(i), expected[i], tolerance); !close) {

@@ -31,6 +31,7 @@ class GraphGrower {
   void add_outputs();
 
   Value unary(Value x);
+  Value open_broadcast(Value x);
   Value binary(Value x);
   Value choice(Value x);
   Value other_type(Value x);

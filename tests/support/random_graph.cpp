@@ -12,6 +12,7 @@ using enum ScalarOp;
 
 /// At the hints. The reference evaluator is slow.
 constexpr int64_t most_elements = 6000;
+constexpr int64_t long_axis = 17000;
 constexpr int highest_rank = 6;
 
 Value at_least(Value x, double least) { return ir::add(ir::apply(abs, x), least); }
@@ -32,7 +33,17 @@ void GraphGrower::grow() {
     graph_.symbols.clear();
     for (Expr& size : shape) size = random_size();
   } while (product(shape).hint() > most_elements / 2);
+  const bool is_large = dice_.one_in(30);
+  if (is_large) {
+    graph_.symbols.clear();
+    shape = {dice_.pick({1, 2}), dice_.pick({1, 1, 4, 16, 24})};
+    const int64_t length = long_axis / shape[1].constant() * dice_.pick({1, 2});
+    const Expr size = dice_.one_in(2) ? graph_.add_symbol({1, length + 99}, length) : length;
+    shape.insert(shape.begin() + dice_.between(1, 2), size);
+  }
+  graph_.may_assume = dice_.one_in(3);
   values_.push_back(input(dtype_, shape));
+  const int64_t limit = std::max(most_elements, product(shape).hint());
 
   using G = GraphGrower;
   const std::vector moves = {
@@ -47,11 +58,13 @@ void GraphGrower::grow() {
   std::vector favourites = moves;
   if (dice_.one_in(3))
     favourites = {dice_.pick(moves), dice_.pick(moves), dice_.pick(moves), &G::binary};
-  for (int remaining = dice_.between(2, 12); remaining > 0; --remaining) {
+  if (is_large)
+    favourites = {&G::norm, &G::norm, &G::softmax, &G::reduction, &G::reshape, &G::transpose};
+  for (int remaining = dice_.between(2, is_large ? 3 : 12); remaining > 0; --remaining) {
     const Value x = recent();
     Value y = (this->*dice_.pick(favourites))(x);
     if (y->rank() == 0) y = ir::unsqueeze(y, 0);
-    if (y->size().hint() <= most_elements && y->rank() <= highest_rank) values_.push_back(y);
+    if (y->size().hint() <= limit && y->rank() <= highest_rank) values_.push_back(y);
   }
   add_outputs();
 }
@@ -205,7 +218,16 @@ Value GraphGrower::unary(Value x) {
   }
 }
 
+/// Adds an input with a dynamic size of its own, which may turn out to be 1 or that of `x`.
+Value GraphGrower::open_broadcast(Value x) {
+  Shape shape = x->shape;
+  Expr& size = shape[any_axis(x)];
+  size = graph_.add_symbol({1, 2 * size.hint() + 2}, std::max<int64_t>(size.hint(), 1));
+  return ir::add(x, input(dtype_, shape));
+}
+
 Value GraphGrower::binary(Value x) {
+  if (dice_.one_in(12)) return open_broadcast(x);
   const Value y = dice_.one_in(5) ? ir::scalar(graph_, dtype_, dice_.pick({0.0, 1.0, -1.0, 0.375}))
                                   : partner(x->shape);
   const ScalarOp op = dice_.pick({add, add, add, sub, mul, mul, div, min, max});

@@ -7,7 +7,8 @@
 namespace quench::testing {
 
 /// Fills an empty graph with a small model that follows from the seed. Over the seeds every
-/// primitive appears, mostly with dynamic shapes, and any values of the symbols in range will do.
+/// primitive appears, mostly with dynamic shapes. A few are large enough for reductions to be
+/// split.
 ///
 /// With inputs from Dice::tensor it is well conditioned: values stay near 1, and whatever jumps
 /// (comparisons, rounding, sorting, indices) sees only values that every precision holds exactly.

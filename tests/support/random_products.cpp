@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "support/graph_grower.h"
 
@@ -24,15 +25,17 @@ Value swap_last(Value x) { return ir::move_axis(x, x->rank() - 1, x->rank() - 2)
 ir::Window GraphGrower::window_over(Value x, Dims& sizes) {
   ir::Window window;
   const bool is_pointwise = dice_.one_in(5);
+  const bool takes_patches = dice_.one_in(8);
   for (int axis = 1; axis < x->rank() - 1; ++axis) {
     sizes.push_back(is_pointwise ? 1 : dice_.pick({1, 2, 3, 3, x->rank() == 3 ? 7 : 3}));
-    window.strides.push_back(dice_.pick({1, 1, 1, 2, 2, 3}));
+    window.strides.push_back(takes_patches ? sizes.back() : dice_.pick({1, 1, 1, 2, 2, 3}));
     window.dilations.push_back(dice_.pick({1, 1, 1, 2}));
     const int64_t span = (sizes.back() - 1) * window.dilations.back() + 1;
-    const int64_t before = dice_.one_in(2) ? span / 2 : dice_.below(span);
+    const int64_t before = takes_patches ? 0 : dice_.one_in(2) ? span / 2 : dice_.below(span);
     const int64_t needed = span - before - std::max<int64_t>(x->shape[axis].range().min, 0);
     window.pads_before.emplace_back(before);
-    window.pads_after.emplace_back(std::max<int64_t>(dice_.below(span), needed));
+    window.pads_after.emplace_back(
+        std::max<int64_t>(takes_patches ? 0 : dice_.below(span), needed));
   }
   return window;
 }
@@ -90,8 +93,17 @@ Value GraphGrower::conv(Value x) {
   const int64_t groups = dice_.pick<int64_t>({1, 1, 1, channels % 2 == 0 ? 2 : 1, channels});
   const int64_t filters = groups > 2 ? dice_.pick({1, 1, 1, 2}) : dice_.pick({1, 3, 8, 12, 16, 20});
   Dims dims = {groups * filters};
-  const ir::Window window = window_over(x, dims);
+  ir::Window window = window_over(x, dims);
   dims.push_back(channels / groups);
+  if (dice_.one_in(6)) {  // As exporters write padding that is not symmetric.
+    const auto on_all_axes = [](Shape& pads) {
+      Shape all = std::exchange(pads, Shape(pads.size()));
+      all.insert(all.begin(), 0);
+      all.emplace_back(0);
+      return all;
+    };
+    x = ir::pad(x, on_all_axes(window.pads_before), on_all_axes(window.pads_after));
+  }
   const Value y = ir::conv(x, weight(dims, element_count(dims) / dims[0]), window, groups);
   return channels_first ? finish_layer(ir::move_axis(y, last, 1), 1) : finish_layer(y, last);
 }
