@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "cuda/codegen/product_plan.h"
 
@@ -10,13 +11,38 @@ namespace {
 
 using Core = ProductPlan::Core;
 
-// In clock cycles, and bytes for each cycle and multiprocessor, as measured on an H100.
-constexpr double launch_cycles = 2200;
-constexpr double load_latency = 1000;
-constexpr double cluster_cycles = 900;
-constexpr double lone_l2_rate = 56;  // While few others are loading.
-constexpr double shared_l2_rate = 34;
-constexpr double memory_rate = 12;
+// Fitted to bench/kernels on Hopper. Times are in clock cycles, and rates in bytes for each cycle
+// and multiprocessor.
+constexpr double launch_cycles = 670;
+constexpr double late_launch_cycles = 490;  // If the next kernel finds no room beside this one.
+constexpr double block_cycles = 94;
+constexpr double load_latency = 1100;
+constexpr double cluster_cycles = 1200;
+constexpr double cluster_crowding = 590;
+constexpr double cluster_rate = 8.1;
+constexpr double inflow_rate = 120;
+constexpr double outflow_rate = 29;
+constexpr double l2_rate = 51;
+constexpr double hot_line_cycles = 6.2;  // For each request, where all blocks want the same line.
+constexpr double memory_rate = 11;
+constexpr double staging_rate = 43;
+constexpr double early_weights = 0.47;  // How much of the load of the first stages is hidden.
+constexpr double wgmma_left_cycles = 18;
+constexpr double wgmma_slack = 1;
+constexpr double boxed_step_cycles = 56;
+constexpr double gathered_step_cycles = 170;
+constexpr double gather_issue = 1.4;
+constexpr double gather_chunk_cycles = 0.054;
+constexpr double lone_warp_issue = 0.47;  // Lost by a scheduler that has no other warp to turn to.
+constexpr double epilogue_issue = 0.63;
+constexpr double resident_interference = 0.8;
+constexpr double thin_cycles_each = 0.67;
+constexpr double scalar_slack = 0.87;
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+/// Two things that overlap, but not perfectly.
+double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
 
 class Estimate {
  public:
@@ -31,32 +57,27 @@ class Estimate {
         turns_(std::ceil(blocks_ / gpu.multiprocessors)),
         steps_(real(layout_.block_steps)) {}
 
-  double cycles() const { return plan_.core == Core::thin ? thin_cycles() : tiled_cycles(); }
-
- private:
-  static double real(int64_t count) { return static_cast<double>(count); }
-  /// Two things that overlap, but not perfectly.
-  static double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
-
-  double l2_rate() const {
-    return std::min(lone_l2_rate, shared_l2_rate * gpu_.multiprocessors * turns_ / blocks_);
+  double cycles() const {
+    const double work = plan_.core == Core::thin ? thin_cycles() : tiled_cycles();
+    return overlapped(launch_cycles + work, memory_cycles());
   }
 
-  /// For all that the kernel must read and write once.
+ private:
+  /// For the weights, and for whatever else is too large to stay in the L2 cache.
   double memory_cycles() const {
-    const double bytes = real(sizes_.columns * sizes_.depth_bytes()) +
-                         real(sizes_.rows * sizes_.channel_bytes) +
-                         real(sizes_.rows * sizes_.columns) * sizes_.epilogue_bytes / sizes_.lanes;
-    return real(sizes_.batches) * bytes / (memory_rate * gpu_.multiprocessors);
+    constexpr double cached = 24 << 20;
+    const double others =
+        real(sizes_.batches * sizes_.rows) *
+        (real(sizes_.channel_bytes) + real(sizes_.columns) * sizes_.epilogue_bytes / sizes_.lanes);
+    const double weights = real(sizes_.batches * sizes_.columns * sizes_.depth_bytes());
+    return (weights + std::max(others - cached, 0.0)) / (memory_rate * gpu_.multiprocessors);
   }
 
   double thin_cycles() const {
     const double sums = plan_.tile_rows * plan_.tile_columns;
-    const double elements = 16.0 / product_.element_bytes();
-    const double instructions = steps_ * sums * elements + 4 * sums + 100;
-    const double bytes = real(sizes_.depth_bytes() * (plan_.tile_rows + plan_.tile_columns));
-    return launch_cycles + 0.6 * memory_cycles() + std::ceil(steps_ / plan_.stages) * load_latency +
-           turns_ * (instructions * plan_.workers / 128 + 0.3 * bytes / l2_rate());
+    const double instructions = steps_ * sums * 16 / product_.element_bytes() + 4 * sums + 100;
+    return std::ceil(steps_ / plan_.stages) * load_latency +
+           thin_cycles_each * instructions * std::max(1.0, turns_ * plan_.workers / 128);
   }
 
   /// Of the multiplier or of shared memory, for 32 bytes of depth.
@@ -64,77 +85,95 @@ class Estimate {
     const double area = plan_.tile_rows * plan_.tile_columns;
     if (plan_.core == Core::warpgroup) {
       const double width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns;
-      return area / (64 * width) * std::max(width / 2, 18 + width / 4);
+      return area / (64 * width) * std::max(wgmma_slack * width / 2, wgmma_left_cycles + width / 4);
     }
-    const double edges = 16.0 * (plan_.tile_rows + plan_.tile_columns);
-    if (plan_.core == Core::scalar) return (area / 4 + edges / 16) / product_.element_bytes();
+    if (plan_.core == Core::scalar) {
+      return (scalar_slack * area / 4 + 6.0 * (plan_.tile_rows + plan_.tile_columns)) /
+             product_.element_bytes();
+    }
     const auto [height, width] = warp_tile(plan_);
     const double warps = plan_.workers / 32.0;
     return overlapped(area / 80 * std::max(1.0, 4 / warps), warps * (height + width) / 4);
   }
 
-  /// Of each worker at each step, to load an operand.
-  double gather_instructions(const ProductOperand& operand, int rows, double each) const {
-    return std::ceil(rows * 8.0 / plan_.workers) * each * 16 / operand.piece_bytes;
+  /// The lines of the L2 cache that a row of a stage touches, on average.
+  double lines_per_row() const {
+    const auto aligned = real(std::gcd(sizes_.channel_bytes, 128));
+    return 1 + std::max(0.0, std::min(real(sizes_.channel_bytes), 128.0) - aligned) / 128;
+  }
+
+  /// For a block's loads, as its multiprocessor and the L2 cache allow.
+  double load_cycles() const {
+    const double a_bytes = layout_.a_box_bytes * steps_ / layout_.reuse;
+    double b_bytes = layout_.b_box_bytes * steps_;
+    if (product_.b.is_constant() && gpu_.launches_early()) {
+      b_bytes *= 1 - early_weights * std::min(1.0, plan_.stages / steps_) / turns_;
+    }
+    const double bytes = a_bytes + b_bytes;
+    const double lines = bytes / plan_.row_bytes * lines_per_row();
+    const double share = blocks_ / turns_ / gpu_.multiprocessors;
+    return overlapped(bytes / inflow_rate, (bytes + 128 * lines) / 2 * share / l2_rate);
+  }
+
+  /// For the workers to start a block's loads.
+  double gather_cycles() const {
+    const auto pieces = [&](const ProductOperand& operand, int rows) {
+      return std::ceil(rows * 8.0 / plan_.workers) * 16 / operand.piece_bytes;
+    };
+    const double a = pieces(product_.a, plan_.tile_rows);
+    const double b = pieces(product_.b, plan_.tile_columns);
+    const double instructions = a * (sizes_.window > 1 ? 9 : 4) + b * 4 + 40;
+    const double scattered = sizes_.channel_bytes < 128 || product_.a.piece_bytes < 16 ? 3 : 1;
+    return steps_ * (gather_issue * instructions * std::max(1.0, plan_.workers / 128.0) +
+                     gather_chunk_cycles * a * plan_.workers * scattered);
   }
 
   double loop_cycles() const {
-    const double slices = plan_.patch ? real(divide_up(sizes_.channel_bytes, 32) * sizes_.window) *
-                                            steps_ / real(layout_.steps)
-                                      : 4 * steps_;
-    const double multiplying = slices * slice_cycles();
-    double a_bytes = layout_.a_box_bytes * steps_ / layout_.reuse;
-    double b_bytes = layout_.b_box_bytes * steps_;
-    if (product_.b.is_constant() && gpu_.launches_early()) {
-      b_bytes *= 1 - 0.7 * std::min(1.0, plan_.stages / steps_) / turns_;
-    }
-    if (plan_.patch) {
-      const double rows = (a_bytes + b_bytes) / plan_.row_bytes;
-      return overlapped(multiplying, std::max((a_bytes + b_bytes) / l2_rate(), 1.5 * rows));
-    }
-    if (sizes_.window > 1) a_bytes *= 0.6;
-    const double instructions =
-        gather_instructions(product_.a, plan_.tile_rows, sizes_.window > 1 ? 9 : 4) +
-        gather_instructions(product_.b, plan_.tile_columns, 4) + 40;
-    const double issuing = steps_ * instructions * std::max(1.0, plan_.workers / 128.0);
-    return overlapped(multiplying + 0.5 * issuing, (a_bytes + b_bytes) / l2_rate());
+    if (!plan_.patch)
+      return overlapped(4 * steps_ * slice_cycles() + gather_cycles(), load_cycles());
+    const double slices = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window);
+    return overlapped(slices * steps_ / real(layout_.steps) * slice_cycles(), load_cycles());
   }
 
   /// The least that a block's loop takes, however little it has to do.
   double loop_latency() const {
     const int in_flight = plan_.stages - (plan_.patch || plan_.core != Core::warpgroup ? 1 : 2);
     const double refills = std::max(0.0, steps_ - plan_.stages);
-    return std::max(steps_ * (plan_.patch ? 90 : 200),
-                    refills * load_latency / std::max(in_flight, 1));
+    return std::max(steps_ * (plan_.patch ? boxed_step_cycles : gathered_step_cycles),
+                    refills / std::max(in_flight, 1) * load_latency);
   }
 
-  double epilogue_cycles() const {
+  double epilogue_cycles(double issue) const {
     const double area = plan_.tile_rows * plan_.tile_columns;
     const double calls = area / sizes_.lanes / plan_.splits;
-    const double issuing = calls * sizes_.epilogue_instructions / 128;
-    return area / (plan_.splits > 1 ? 6 : 24) +
-           overlapped(issuing * (plan_.workers < 256 ? 1.6 : 1.2),
-                      calls * sizes_.epilogue_bytes / l2_rate());
+    return 4 * area / staging_rate + 4 * area * (plan_.splits - 1) / plan_.splits / cluster_rate +
+           overlapped(issue * calls * sizes_.epilogue_instructions / 128,
+                      calls * sizes_.epilogue_bytes / outflow_rate);
+  }
+
+  double cluster_overhead() const {
+    if (plan_.splits == 1) return 0;
+    // A cluster needs room in one group of multiprocessors, of which there are 16 or 18.
+    const double usable = gpu_.multiprocessors * (plan_.splits > 2 ? 0.88 : 1);
+    return cluster_cycles +
+           cluster_crowding * std::log2(plan_.splits) * std::pow(blocks_ / usable, 2);
   }
 
   double tiled_cycles() const {
     const double loop = loop_cycles();
-    const double epilogue = epilogue_cycles();
-    const double alone = load_latency + overlapped(loop, loop_latency()) + epilogue +
-                         (plan_.splits > 1 ? cluster_cycles + 40 * plan_.splits : 0) +
-                         (plan_.has_halo() ? layout_.a_box_bytes / l2_rate() : 0);
+    const double alone = load_latency + overlapped(loop, loop_latency()) +
+                         epilogue_cycles(epilogue_issue + lone_warp_issue * 128 / plan_.workers) +
+                         (plan_.has_halo() ? layout_.a_box_bytes / inflow_rate : 0);
     // Residents hide each other's waits, but take turns at the multiplier.
-    const double busy = overlapped(loop, epilogue);
+    const double busy = block_cycles + overlapped(loop, epilogue_cycles(epilogue_issue));
     const double rounds = std::ceil(turns_ / plan_.residents);
-    double cycles =
-        std::max(alone + (turns_ - 1) * busy, rounds * alone + (turns_ - rounds) * 0.4 * busy);
-    // A cluster needs its multiprocessors in one group of 16 or 18.
-    if (plan_.splits > 2 && blocks_ > 0.88 * gpu_.multiprocessors * turns_) cycles += busy;
-    // Without room beside it, the next kernel starts late and with no weights.
-    if (gpu_.launches_early() && plan_.residents == 1 && 2 * blocks_ > gpu_.multiprocessors) {
-      cycles += load_latency;
-    }
-    return launch_cycles + overlapped(cycles, memory_cycles());
+    const double cycles =
+        std::max(alone + (turns_ - 1) * busy,
+                 rounds * alone + (turns_ - rounds) * resident_interference * busy);
+    const double requests = plan_.patch ? std::max(1.0, 128 / real(sizes_.channel_bytes)) : 0;
+    const bool is_full = plan_.residents <= turns_ && 2 * blocks_ > gpu_.multiprocessors;
+    return overlapped(cycles, hot_line_cycles * requests * real(layout_.row_tiles)) +
+           cluster_overhead() + (gpu_.launches_early() && is_full ? late_launch_cycles : 0);
   }
 
   const Product& product_;
