@@ -16,6 +16,10 @@ namespace {
 /// kernel before it cannot release it early. And it serves only one size.
 constexpr double library_margin_microseconds = 0.3;
 
+/// A generated tactic this fast is not raced against a library. No library call takes under 3 us,
+/// and on Hopper, where generated kernels start early, none was seen to win under 13.
+double beyond_libraries_microseconds(const Gpu& gpu) { return gpu.has_hopper_kernels() ? 8 : 3; }
+
 /// One region at one set of sizes.
 struct Job {
   const LoneRegion* lone = nullptr;
@@ -206,7 +210,7 @@ class Tuner {
     }
     if (job.library == nullptr) return;
     const bool forced = switches_.force_tactic();
-    if (!forced && job.microseconds < job.library->least_microseconds()) return;
+    if (!forced && job.microseconds < beyond_libraries_microseconds(context_.gpu)) return;
     job.candidates = plan_library(job);
     respect_workspace_limit(job);
     std::erase_if(job.candidates, [&](const Tactic& tactic) { return !has_forced_name(tactic); });

@@ -70,8 +70,6 @@ class CublasLt final : public Library {
     return calls;
   }
 
-  double least_microseconds() const override { return 2.5; }
-
  private:
   static bool can_fuse(const Epilogue& epilogue) {
     const DType dtype = epilogue.result.dtype;

@@ -183,8 +183,6 @@ class Cudnn final : public Library {
     }
   }
 
-  double least_microseconds() const override { return 4; }
-
  private:
   std::vector<LibraryCall> plan(const std::shared_ptr<Convolution>& convolution, Math math,
                                 const Selection& selection) const {

@@ -35,8 +35,6 @@ class Library {
   /// library cannot do the problem. Thread-safe. The library must outlive the calls.
   virtual std::vector<LibraryCall> plan(const LibraryProblem& problem,
                                         const Selection& selection) const = 0;
-  /// None of its calls takes less.
-  virtual double least_microseconds() const = 0;
 };
 
 /// These throw Error if the library is not installed.

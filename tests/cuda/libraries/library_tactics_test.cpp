@@ -19,7 +19,6 @@ class AnyLibrary final : public Library {
     if (!selection.includes("any")) return {};
     return {{"any", 1000, {}}};
   }
-  double least_microseconds() const override { return 0; }
 
   mutable std::optional<LibraryProblem> first;
 };
