@@ -1,6 +1,7 @@
 #include "cuda/tuner.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <sstream>
 
@@ -103,6 +104,7 @@ class Tuner {
   void for_each_job(std::string_view phase, Stage stage) {
     for_each_in_parallel(context_, options_, phase, jobs_.size(),
                          [&](size_t i) { (this->*stage)(jobs_[i]); });
+    log_duration(phase);
   }
 
   /// Compiles every job's candidates, and lets `choose` pick among those that compiled.
@@ -114,6 +116,7 @@ class Tuner {
       }
     }
     kernels_.load(sources);
+    log_duration(fmt::format("compile {} kernels", sources.size()));
     int done = 0;
     for (Job& job : jobs_) {
       link_candidates(job);
@@ -122,6 +125,13 @@ class Tuner {
       if (options_.progress) options_.progress(phase, ++done, static_cast<int>(jobs_.size()));
     }
     workbench_.reset();
+    log_duration(phase);
+  }
+
+  void log_duration(std::string_view phase) {
+    const auto start = std::exchange(phase_start_, std::chrono::steady_clock::now());
+    options_.log(Severity::verbose, "{}: {:.2f} s", phase,
+                 std::chrono::duration<double>(phase_start_ - start).count());
   }
 
   void link_candidates(Job& job) const {
@@ -336,6 +346,7 @@ class Tuner {
   Cache* cache_;  ///< For choices; null when they are not measured.
   std::vector<Job> jobs_;
   std::optional<Workbench> workbench_;
+  std::chrono::steady_clock::time_point phase_start_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace
