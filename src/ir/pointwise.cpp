@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "ir/builder.h"
 #include "ir/folding.h"
+#include "ir/query.h"
 
 namespace quench::ir {
 namespace {
@@ -77,6 +78,19 @@ bool is_inside_regardless(Value value) {
   });
 }
 
+/// The one operand that is not uniform, if it is a view that shows its source more than once.
+Value sole_repeating_view(const std::vector<Value>& operands) {
+  Value view = nullptr;
+  for (const Value operand : operands) {
+    if (operand == view || known_uniform(operand)) continue;
+    if (view != nullptr) return nullptr;
+    view = operand;
+  }
+  const bool qualifies = view != nullptr && view->is<op::Reindex>() && !is_guarded(view) &&
+                         typical_size(view) > typical_size(source_of(view));
+  return qualifies ? view : nullptr;
+}
+
 /// The operands have one shape.
 Value pointwise(ScalarOp op, DType dtype, std::vector<Value> operands) {
   if (const auto simpler = simplify(op, dtype, operands)) return *simpler;
@@ -90,11 +104,18 @@ Value pointwise(ScalarOp op, DType dtype, std::vector<Value> operands) {
       varies[axis] = varies[axis] || own[axis] || shape[axis] == 1 || shape[axis] == 0;
     }
   }
-  if (std::ranges::find(varies, false) == varies.end()) {
-    return make(op::Pointwise{op}, dtype, shape, std::move(operands));
+  if (std::ranges::find(varies, false) != varies.end()) {
+    for (Value& operand : operands) operand = narrow(operand, varies);
+    return broadcast_to(pointwise(op, dtype, std::move(operands)), shape);
   }
-  for (Value& operand : operands) operand = narrow(operand, varies);
-  return broadcast_to(pointwise(op, dtype, std::move(operands)), shape);
+  const Value view = sole_repeating_view(operands);
+  if (view == nullptr) return make(op::Pointwise{op}, dtype, shape, std::move(operands));
+  const Value source = source_of(view);
+  for (Value& operand : operands) {
+    const auto uniform = operand == view ? std::nullopt : known_uniform(operand);
+    operand = uniform ? full(*source->graph, operand->dtype, source->shape, *uniform) : source;
+  }
+  return reindex(pointwise(op, dtype, std::move(operands)), shape, view_of(view).index);
 }
 
 }  // namespace

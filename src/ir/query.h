@@ -64,6 +64,11 @@ inline bool is_broadcast(Value value) {
   return false;
 }
 
+/// Whether the value is a view that shows its source several times over, in any pattern.
+inline bool repeats(Value value) {
+  return is_broadcast(value) || typical_size(value) >= 2 * typical_size(source_of(value));
+}
+
 /// Something for each node of a graph.
 template <typename T>
 class NodeMap {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "ir/builder.h"
 #include "ir/folding.h"
+#include "ir/query.h"
 
 namespace quench::ir {
 namespace {
@@ -66,6 +67,28 @@ std::optional<Value> as_rotation(const std::vector<Value>& parts, int axis, cons
   Index rotated = variables_over(shape);
   rotated[axis] = mod(rotated[axis] + cut, shape[axis]);
   return reindex(parts[0]->operands[0], shape, substitute(head->index, rotated));
+}
+
+/// A stack of views of one source, each a fixed step on from the last and filled where it runs
+/// off the source, as in an unrolled loop over shifts.
+std::optional<Value> as_progression(const std::vector<Value>& parts, int axis, const Shape& shape) {
+  const Value source = source_of(parts[0]);
+  const auto is_layer = [&](Value x) { return x->shape[axis] == 1 && source_of(x) == source; };
+  if (!std::ranges::all_of(parts, is_layer)) return std::nullopt;
+  Index index = view_of(parts[0]).index;
+  const Index second = view_of(parts[1]).index;
+  Guard guard;
+  for (size_t i = 0; i < index.size(); ++i) {
+    const Expr step = second[i] - index[i];
+    if (step.has_variables()) return std::nullopt;
+    index[i] = index[i] + step * Expr::variable(axis, shape[axis]);
+    add_bounds(guard, index[i], source->shape[i]);
+  }
+  const Value whole = reindex(source, shape, index, guard, view_of(parts.back()).fill);
+  for (size_t layer = 0; layer < parts.size(); ++layer) {
+    if (slice(whole, axis, static_cast<int64_t>(layer), 1) != parts[layer]) return std::nullopt;
+  }
+  return whole;
 }
 
 }  // namespace
@@ -241,6 +264,7 @@ Value concat(const std::vector<Value>& parts, int axis) {
   }
   if (kept.size() <= 1) return kept.empty() ? first : kept[0];
   if (const auto rotation = as_rotation(kept, axis, shape)) return *rotation;
+  if (const auto progression = as_progression(kept, axis, shape)) return *progression;
   return make(op::Concat{axis}, first->dtype, std::move(shape), std::move(kept));
 }
 

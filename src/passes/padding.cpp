@@ -15,6 +15,49 @@ Value pad_axis(Value x, int axis, const Expr& size) {
 
 Value trim(Value x, const Expr& channels) { return ir::slice(x, x->rank() - 1, 0, channels); }
 
+/// The tensors that were joined along the channels to make `x`, or `x` alone.
+std::vector<Value> channel_parts(Value x, int64_t multiple) {
+  const Value source = ir::source_of(x);
+  const auto* concat = source->as<op::Concat>();
+  const int last = x->rank() - 1;
+  if (concat == nullptr || ir::is_guarded(x) || source->shape[concat->axis] != x->shape.back() ||
+      ir::view_of(x).index[concat->axis] != Expr::variable(last, x->shape.back())) {
+    return {x};
+  }
+  std::vector<Value> parts;
+  Expr first;
+  for (const Value part : source->operands) {
+    const Expr& channels = part->shape[concat->axis];
+    for (const Value inner : channel_parts(ir::slice(x, last, first, channels), multiple)) {
+      parts.push_back(inner);
+    }
+    first = first + channels;
+  }
+  // Thin parts would be mostly padding.
+  constexpr double most_growth = 1.15;
+  const auto padded = [&](Value part) { return ceil_div(part->shape.back(), multiple).hint(); };
+  int64_t total = 0;
+  for (const Value part : parts) total += padded(part);
+  const bool roomy = static_cast<double>(total) <= most_growth * static_cast<double>(padded(x));
+  const auto is_fixed = [](Value part) { return part->shape.back().is_constant(); };
+  return roomy && std::ranges::all_of(parts, is_fixed) ? parts : std::vector{x};
+}
+
+/// The channel to put at each place, which is variable 0, so that memory is read forwards.
+Expr channel_order(Value x) {
+  const Shape channels = {x->shape.back()};
+  Index first_pixel(x->rank());
+  first_pixel.back() = Expr::variable(0, channels[0]);
+  const Traversal order = memory_order(channels, substitute(ir::address_of(x), first_pixel));
+  return substitute(order.index, unflatten(first_pixel.back(), order.sizes))[0];
+}
+
+Value with_channel_order(Value x, const Expr& order) {
+  Index index = variables_over(x->shape);
+  index.back() = substitute(order, 0, index.back());
+  return ir::reindex(x, x->shape, index);
+}
+
 class ChannelPadder {
  public:
   explicit ChannelPadder(int64_t multiple) : multiple_(multiple) {}
@@ -24,8 +67,8 @@ class ChannelPadder {
     if (!node->reads_inputs || node->rank() == 0) return nullptr;
     if (node->is<op::Pointwise>()) return pad_pointwise(node);
     const auto* conv = node->as<op::Conv>();
-    const bool is_dense =
-        conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
+    if (conv != nullptr && conv->groups > 1) return pad_depthwise(node, *conv);
+    const bool is_dense = conv != nullptr || (node->is<op::MatMul>() && node->rank() == 2);
     return is_dense && node->operands[1]->is_fixed() ? pad_product(node) : nullptr;
   }
 
@@ -79,6 +122,10 @@ class ChannelPadder {
   Value pad_pointwise(Value node) {
     const auto is_trimmed = [&](Value x) { return untrimmed(x).has_value(); };
     if (std::ranges::none_of(node->operands, is_trimmed)) return nullptr;
+    // With very few channels padding multiplies the work, which is harmless only in an epilogue.
+    const auto is_statistic = [](Value x) { return x->reads_inputs && ir::is_broadcast(x); };
+    const bool wasteful = node->shape.back().hint() * 2 <= multiple_;
+    if (wasteful && std::ranges::any_of(node->operands, is_statistic)) return nullptr;
     std::vector<Value> operands;
     std::vector<Scalar> fillers;
     for (const Value operand : node->operands) {
@@ -94,19 +141,45 @@ class ChannelPadder {
     return trimmed(ir::rebuild(node, operands), node->shape.back(), filler);
   }
 
-  Value pad_product(Value node) {
-    Value x = node->operands[0];
-    Value w = node->operands[1];
-    const Expr inputs = rounded(w->shape.back());
-    Shape shape = node->shape;
-    shape.back() = rounded(shape.back());
-    if (inputs == w->shape.back() && shape == node->shape) return nullptr;
-
-    // Zero weights are not enough: the extra channels might hold infinities.
+  /// Zero weights are not enough for the extra channels: those might hold infinities.
+  Value padded_cleanly(Value x) const {
     const auto padded = untrimmed(x);
     const bool is_clean = padded && padded->filler && std::abs(to_double(*padded->filler)) <= 1;
-    x = is_clean ? padded->value : pad_axis(x, x->rank() - 1, inputs);
-    w = pad_axis(pad_axis(w, w->rank() - 1, inputs), 0, shape.back());
+    return is_clean ? padded->value : pad_axis(x, x->rank() - 1, rounded(x->shape.back()));
+  }
+
+  Value pad_depthwise(Value node, op::Conv conv) {
+    const Expr& channels = node->shape.back();
+    const Value w = node->operands[1];
+    if (channels != conv.groups || w->shape.back() != 1 || !untrimmed(node->operands[0]))
+      return nullptr;
+    Shape shape = node->shape;
+    shape.back() = rounded(channels);
+    conv.groups = shape.back().constant();
+    const Value x = padded_cleanly(node->operands[0]);
+    return trimmed(ir::conv(x, pad_axis(w, 0, shape.back()), conv, shape), channels, 0.0);
+  }
+
+  /// The order of a product's input channels is free, since the weights can follow. So each part
+  /// of a concat keeps the order that it has in memory, and its own padding.
+  Value pad_product(Value node) {
+    const int last = node->rank() - 1;
+    std::vector<Value> inputs;
+    std::vector<Value> weights;
+    Expr first;
+    for (const Value part : channel_parts(node->operands[0], multiple_)) {
+      const Expr& channels = part->shape.back();
+      const Expr order = channel_order(part);
+      const Value w = ir::slice(node->operands[1], last, first, channels);
+      inputs.push_back(padded_cleanly(with_channel_order(part, order)));
+      weights.push_back(pad_axis(with_channel_order(w, order), last, rounded(channels)));
+      first = first + channels;
+    }
+    Shape shape = node->shape;
+    shape.back() = rounded(shape.back());
+    const Value x = ir::concat(inputs, last);
+    if (x == node->operands[0] && shape == node->shape) return nullptr;
+    const Value w = pad_axis(ir::concat(weights, last), 0, shape.back());
     const auto* conv = node->as<op::Conv>();
     return trimmed(conv != nullptr ? ir::conv(x, w, *conv, shape) : ir::matmul_transposed(x, w),
                    node->shape.back(), 0.0);
@@ -119,9 +192,7 @@ class ChannelPadder {
 }  // namespace
 
 void pad_channels(Graph& graph, const PassOptions& options) {
-  if (options.target.channel_multiple > 1) {
-    rewrite(graph, ChannelPadder(options.target.channel_multiple));
-  }
+  rewrite(graph, ChannelPadder(options.target.channel_multiple));
 }
 
 }  // namespace quench::passes

@@ -53,7 +53,10 @@ Branch follow(Value product, const Consumers& consumers) {
 /// A slice of a merged product cannot have an epilogue of its own, so merging would cost a kernel.
 bool has_own_epilogue(const Branch& branch, const Consumers& consumers) {
   return std::ranges::all_of(consumers[branch.end], [](Value user) {
-    return user == nullptr || user->is<op::Pointwise>();
+    if (user == nullptr) return true;
+    const bool starts_norm =
+        ir::is_op(user, ScalarOp::mul) && user->operands[0] == user->operands[1];
+    return user->is<op::Pointwise>() && !starts_norm;
   });
 }
 

@@ -78,13 +78,14 @@ Value scaled(Value x, Value c, const Users& users) {
 
 bool is_norm(Value divisor) {
   const Value source = ir::source_of(divisor);
+  if (is_op(source, ScalarOp::max)) return is_norm(source->operands[0]);  // Kept from zero.
   return source->is<op::Reduce>() || is_op(source, ScalarOp::sqrt);
 }
 
 Value simplify_division(Value node, const Users& users) {
   const Value x = node->operands[0];
   const Value divisor = node->operands[1];
-  if (!ir::is_broadcast(divisor) || !x->reads_inputs) return nullptr;
+  if (!ir::repeats(divisor) || !x->reads_inputs) return nullptr;
   if (is_norm(divisor)) return ir::mul(x, ir::div(1.0, divisor));
   const bool regroups = is_fixed_broadcast(divisor) && may_regroup(x, divisor);
   return regroups ? scaled(x, ir::div(1.0, divisor), users) : nullptr;

@@ -10,6 +10,7 @@ constexpr double largest_half = 65504;
 constexpr double smallest_normal_half = 6.2e-5;
 /// Smaller constants (biases, scales) cost nothing to keep exact.
 constexpr double large_constant = 1 << 16;
+constexpr double many_repeats = 16;
 
 bool half_cannot_hold(double magnitude) {
   return std::isfinite(magnitude) &&
@@ -65,7 +66,7 @@ bool PrecisionPolicy::is_statistic(Value node) const {
 
 /// Scaling by a broadcast statistic is the last step of a norm or a softmax.
 bool PrecisionPolicy::normalises(Value node) const {
-  const auto is_spread = [&](Value x) { return facts_[x].statistic && ir::is_broadcast(x); };
+  const auto is_spread = [&](Value x) { return facts_[x].statistic && ir::repeats(x); };
   return is_any_of(node, {ScalarOp::mul, ScalarOp::div}) &&
          is_spread(node->operands[0]) != is_spread(node->operands[1]);
 }
@@ -92,8 +93,10 @@ void PrecisionPolicy::mark_operands(Value node) {
   const bool sensitive = magnifies_errors(node) || (facts_[node].sensitive && !ends_chain);
   for (const Value operand : node->operands) {
     facts_[operand].sensitive |= sensitive && is_float(operand->dtype);
-    if (ir::is_broadcast(operand) && !ir::is_product(node)) {
-      facts_[operand->operands[0]].repeated = true;
+    const Value source = ir::source_of(operand);
+    if (ir::is_broadcast(operand) && !ir::is_product(node) &&
+        ir::typical_size(source) * many_repeats <= ir::typical_size(operand)) {
+      facts_[source].repeated = true;
     }
   }
 }

@@ -8,12 +8,15 @@ namespace quench {
 namespace {
 
 // Costs are in additions, as op_cost gives them.
-constexpr int load_cost = 1;
 /// What is worth recomputing rather than storing, with one full-sized read and with none.
 constexpr int cheap_with_stream = 8;
 constexpr int cheap_without_stream = 24;
+/// A gather computes its index once for all the lanes that share it.
+constexpr int cheap_index = 64;
 /// Bounds the size of a kernel, and the depth of recursion, on very long chains.
 constexpr int dearest_inline = 400;
+/// A single use through a view that pads seems to evaluate each element a little more than once.
+constexpr double padded_once = 1.9;
 /// Up to here attention is bound by reading the keys, so they are read where they lie.
 constexpr int64_t few_queries = 8;
 
@@ -63,6 +66,7 @@ Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
     const Value value = graph.outputs[position].value;
     facts_[value].users += 1;
     facts_[value].evaluations += 1;
+    facts_[value].escapes = true;
     // These are assembled in place, by several regions.
     if (value->is<op::Concat>() || value->is<op::Scatter>()) {
       facts_[value].demanded = true;
@@ -76,7 +80,21 @@ Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
   }
 }
 
+void Storage::note_sink(Value operand, Value user) {
+  Facts& own = facts_[operand];
+  const Value sink = facts_[user].escapes || facts_[user].demanded ? user : facts_[user].sink;
+  own.escapes |= !user->is<op::Pointwise>() || (own.sink != nullptr && own.sink != sink);
+  own.sink = sink;
+  if (own.first_user == nullptr) own.first_user = user;
+  own.forks |= own.first_user != user;
+}
+
 void Storage::count_uses(Value node) {
+  // Uses that meet again, as in x * sigmoid(x), share one evaluation.
+  if (!facts_[node].escapes) {
+    facts_[node].users = 1;
+    facts_[node].evaluations = 1;
+  }
   if (node->is<op::Attention>()) {
     const Value scores = node->operands[3];
     const bool few = scores->shape.rbegin()[1].range().max <= few_queries;
@@ -93,6 +111,7 @@ void Storage::count_uses(Value node) {
   const bool passes_on = is_transparent(node) && !own.demanded;
   for (size_t i = 0; i < node->operands.size(); ++i) {
     const Value operand = node->operands[i];
+    note_sink(operand, node);
     if (node->is<op::Pointwise>() && i > 0 && operand == node->operands[i - 1]) continue;
     double evaluations = passes_on ? own.evaluations : 1;
     if (i == 0 && (node->is<op::Reindex>() || node->is<op::Gather>())) {
@@ -125,23 +144,26 @@ void Storage::forbid_scores(Value value, double scores) {
 
 void Storage::estimate(Value node) {
   Facts& own = facts_[node];
-  own.continues = has_task(node) || node->is<op::Reduce>();
+  own.continues |= has_task(node) || node->is<op::Reduce>();
   if (const auto* pointwise = node->as<op::Pointwise>()) own.cost = op_cost(pointwise->scalar);
   if (node->is<op::Gather>() || node->is<op::Concat>()) own.cost = cheap_with_stream;
   for (size_t i = 0; i < node->operands.size(); ++i) {
     const Value operand = node->operands[i];
     if (ir::known_uniform(operand) || (i > 0 && operand == node->operands[i - 1])) continue;
     const Facts& other = facts_[operand];
-    own.cost += other.stored ? load_cost : other.cost;
-    if (!ir::is_broadcast(node)) {
-      own.streams += other.stored ? 1 : other.streams;
-      own.owns_stream |=
-          other.stored ? other.users == 1 && !operand->operands.empty() : other.owns_stream;
+    own.cost += cost(operand);
+    const Value stream = other.stored ? operand : other.stream;
+    if (stream != nullptr && !ir::repeats(node)) {
+      own.more_streams |=
+          (own.stream != nullptr && own.stream != stream) || (!other.stored && other.more_streams);
+      own.stream = stream;
     }
     const bool in_step =
         node->is<op::Pointwise>() || (node->is<op::Reindex>() && ir::keeps_order(node));
-    own.continues |= in_step && other.continues && other.users == 1;
+    own.continues |= in_step && other.continues && other.users == 1 && !other.forks;
   }
+  // Between a fork and its sink nothing is stored, lest the sink be in another region.
+  if (own.continues && own.forks && !own.escapes) facts_[own.sink].continues = true;
 }
 
 bool Storage::should_store(Value node) const {
@@ -152,9 +174,12 @@ bool Storage::should_store(Value node) const {
   if (own.forbidden || is_transparent(node) || node->operands.empty()) return false;
   if (own.continues) return true;
   // Slices that share out a value evaluate each element once, but in separate regions.
-  if (own.evaluations <= 1 && own.users == 1) return false;
-  if (own.streams == 0) return own.cost > cheap_without_stream;
-  return own.streams > 1 || own.owns_stream || own.cost > cheap_with_stream;
+  if (own.evaluations < padded_once && own.users == 1) return false;
+  if (is_integer(node->dtype)) return own.cost > cheap_index;
+  if (own.stream == nullptr) return own.cost > cheap_without_stream;
+  // If what it reads is stored for its sake alone, it may as well be stored in that one's place.
+  const bool owns_stream = facts_[own.stream].users == 1 && !own.stream->operands.empty();
+  return own.more_streams || owns_stream || own.cost > cheap_with_stream;
 }
 
 Place Storage::home(Value value) const {

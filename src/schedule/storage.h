@@ -35,6 +35,8 @@ class Storage {
   Storage(const Graph& graph, const std::vector<Value>& nodes, const PrecisionPolicy& precision);
 
   bool is_stored(Value value) const { return facts_[value].stored; }
+  /// Of computing an element from stored values, in additions.
+  int cost(Value value) const { return is_stored(value) ? 1 : facts_[value].cost; }
   /// Where readers find a stored value.
   Place home(Value value) const;
   OperandPlace operand(Value product, int position) const;
@@ -47,13 +49,18 @@ class Storage {
     bool forbidden = false;  ///< As large as attention's scores, and only there to modify them.
     bool continues = false;  ///< A task or reduction, or the sole use of such: free to fuse there.
     bool stored = false;
-    int cost = 0;              ///< Of computing an element from stored values.
-    int streams = 0;           ///< Full-sized stored values that this reads,
-    bool owns_stream = false;  ///< and whether any is stored for its sake alone.
+    int cost = 0;          ///< Of computing an element from stored values.
+    Value sink = nullptr;  ///< The pointwise node in which all its uses, all pointwise, meet again.
+    bool escapes = false;  ///< There is none.
+    Value first_user = nullptr;
+    bool forks = false;         ///< It has a second user.
+    Value stream = nullptr;     ///< A full-sized stored value that computing it reads,
+    bool more_streams = false;  ///< and whether there are others.
     int output = -1;
   };
 
   void count_uses(Value node);
+  void note_sink(Value operand, Value user);
   void demand_attention_operand(Value value, bool few_queries);
   void forbid_scores(Value value, double scores);
   void estimate(Value node);

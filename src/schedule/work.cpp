@@ -68,19 +68,22 @@ class WorkList {
   std::vector<Work> take() { return std::move(list_); }
 
  private:
-  /// Each producer can write its own slice of a concat. That saves a kernel and a pass over the
-  /// data, unless several unlike parts have no kernel to join.
+  /// Each producer can write its own slice of a concat, which saves a pass over the data. The
+  /// alternative, one kernel that evaluates all the parts and selects, suits only a few cheap
+  /// parts that would each need a kernel.
   bool is_best_in_parts(Value concat) const {
-    std::vector<Expr> lone_sizes;
-    for (const Value part : concat->operands) {
+    constexpr int cheap_selection = 32;
+    const auto joins_producer = [&](Value part) {
       const Value source = ir::source_of(part);
-      const bool joins = is_computed(source) && storage_.is_stored(source) &&
-                         !source->is<op::Concat>() && (ir::keeps_order(part) || source_order(part));
-      if (!joins) lone_sizes.push_back(part->size());
-    }
-    constexpr size_t many_parts = 32;
-    const bool alike = std::ranges::all_of(lone_sizes, [&](auto& e) { return e == lone_sizes[0]; });
-    return alike || concat->operands.size() >= many_parts;
+      return is_computed(source) && storage_.is_stored(source) && !source->is<op::Concat>() &&
+             (ir::keeps_order(part) || source_order(part));
+    };
+    const auto& parts = concat->operands;
+    int cost = 0;
+    for (const Value part : parts) cost += storage_.cost(part) + 1;
+    const auto like_first = [&](Value part) { return part->size() == parts[0]->size(); };
+    return cost > cheap_selection || std::ranges::any_of(parts, joins_producer) ||
+           std::ranges::all_of(parts, like_first);
   }
 
   void add_parts(Value concat, const Place& place) {

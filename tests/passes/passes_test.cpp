@@ -86,7 +86,7 @@ TEST_F(Passes, ALargeGroupNormReadsItsInputTwiceOnly) {
   const Value groups = standardise(ir::reshape(x, {1, 2, width * 45 * 8}), {2});
   compile({ir::move_axis(relu(ir::reshape(groups, x->shape)), 1, 3)});
   EXPECT_EQ(count("reduce"), 2) << to_string(schedule);
-  EXPECT_EQ(count("pointwise"), 2) << to_string(schedule);
+  EXPECT_EQ(count("pointwise"), 1) << to_string(schedule);
 }
 
 }  // namespace
