@@ -83,7 +83,7 @@ class Peer:
 
 def _as_graph(call: Callable[[], object]) -> Callable[[], object]:
     # Libraries set up each stream on first use, which they cannot do during a capture.
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         for _ in range(2):

@@ -46,15 +46,15 @@ def test_a_worker_keeps_its_state_through_an_exception(tmp_path):
 
 
 def test_a_workers_death_is_reported(tmp_path):
-    with Worker(3, tmp_path / "log", timeout=120) as worker:
-        with pytest.raises(WorkerError, match="status 3"):
-            worker.call(os._exit)
+    worker = Worker(3, tmp_path / "log", timeout=120)
+    with worker, pytest.raises(WorkerError, match="status 3"):
+        worker.call(os._exit)
 
 
 def test_a_hung_worker_is_ended(tmp_path):
-    with Worker(3600, tmp_path / "log", timeout=0.1) as worker:
-        with pytest.raises(WorkerError, match="no answer"):
-            worker.call(time.sleep)
+    worker = Worker(3600, tmp_path / "log", timeout=0.1)
+    with worker, pytest.raises(WorkerError, match="no answer"):
+        worker.call(time.sleep)
 
 
 @pytest.mark.parametrize(

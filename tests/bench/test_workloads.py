@@ -3,9 +3,9 @@
 from functools import cache
 
 import pytest
-import quenchrt
 import torch
 
+import quenchrt
 from bench.export import export
 from bench.measure import error_limit, relative_error
 from bench.models import WORKLOADS
@@ -28,13 +28,9 @@ EXPORTS = [
     *((name, "dynamo", 18) for name in OPSETS),
     # From opset 23 on, attention is one operator.
     ("estimator", "dynamo", 23),
+    *((name, "torchscript", 17) for name in WORKLOADS if name not in OPSETS),
 ]
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-TARGETS = [
-    ("cpu", "fp32"),
-    ("cpu", "fp16"),
-    *(pytest.param("cuda", precision, marks=NO_GPU) for precision in ("fp32", "tf32", "fp16")),
-]
+TARGETS = [("cpu", "fp32"), ("cpu", "fp16"), ("cuda", "fp32"), ("cuda", "tf32"), ("cuda", "fp16")]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +51,7 @@ def sweep_with_references(name, device):
     return list(zip(sweep, references(workload, sweep, device), strict=True))
 
 
-@pytest.mark.parametrize(("device", "precision"), TARGETS)
+@pytest.mark.parametrize(("device", "precision"), TARGETS, indirect=["device"])
 @pytest.mark.parametrize(("name", "exporter", "opset"), EXPORTS)
 def test_one_engine_matches_pytorch_at_every_shape(
     exported, name, exporter, opset, device, precision
