@@ -1,5 +1,4 @@
 # The inner loops rely on unrolling and vectorisation, whatever the build type.
-set_source_files_properties(
-  ${CMAKE_CURRENT_LIST_DIR}/lanes.cpp ${CMAKE_CURRENT_LIST_DIR}/runs.cpp
-  ${CMAKE_CURRENT_LIST_DIR}/simd.cpp
-  PROPERTIES COMPILE_OPTIONS -O3)
+foreach(name conv lanes runs simd tile_runner)
+  set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/${name}.cpp PROPERTIES COMPILE_OPTIONS -O3)
+endforeach()
