@@ -1,8 +1,4 @@
-# Before 3.26 CMake does not know the stable ABI. Wheels are built with a later one.
-if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
-  set(stable_abi Development.SABIModule)
-endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${stable_abi})
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
