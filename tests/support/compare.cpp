@@ -108,15 +108,6 @@ std::vector<Case> make_cases(const Graph& graph, const Trial& trial) {
   return cases;
 }
 
-/// Some tens of roundings in the coarsest type that is involved.
-double default_tolerance(const Graph& graph, Precision precision) {
-  const std::vector<Value> nodes = graph.live_nodes();
-  const auto has = [&](DType dtype) { return std::ranges::count(nodes, dtype, &Node::dtype) != 0; };
-  if (precision == Precision::bf16 || has(DType::bf16)) return 1e-1;
-  if (precision != Precision::fp32 || has(DType::f16)) return 1.5e-2;
-  return 2e-5;
-}
-
 /// Folds weights as an engine does.
 std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
   const Schedule schedule = make_schedule(graph, Target::cpu(), Precision::fp32);
@@ -145,12 +136,20 @@ AssertionResult run_cases(const Schedule& schedule, const Runner& runner,
   return AssertionSuccess();
 }
 
+}  // namespace
+
+double default_tolerance(const Graph& graph, Precision precision) {
+  const std::vector<Value> nodes = graph.live_nodes();
+  const auto has = [&](DType dtype) { return std::ranges::count(nodes, dtype, &Node::dtype) != 0; };
+  if (precision == Precision::bf16 || has(DType::bf16)) return 1e-1;
+  if (precision != Precision::fp32 || has(DType::f16)) return 1.5e-2;
+  return 2e-5;
+}
+
 int64_t setting(const char* name, int64_t otherwise) {
   const char* text = std::getenv(name);
   return text == nullptr ? otherwise : std::stoll(text);
 }
-
-}  // namespace
 
 Runner runner_on(const std::shared_ptr<Device>& device, const CompileOptions& options) {
   return [device, options](const Schedule& schedule) -> Run {

@@ -44,6 +44,12 @@ struct Trial {
 /// is more. Infinities, NaNs and other types must be the same.
 ::testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, double tolerance);
 
+/// Some tens of roundings in the coarsest type that is involved.
+double default_tolerance(const Graph& graph, Precision precision);
+
+/// The number in an environment variable.
+int64_t setting(const char* name, int64_t otherwise);
+
 /// Runs the schedule once, on outputs of its own.
 std::vector<Tensor> run_schedule(const Schedule& schedule, const Run& run,
                                  std::span<const int64_t> symbols,

@@ -241,7 +241,9 @@ struct AttentionByTiles {
     const bool refills_bias = bias_kind == Bias::by_key && in_window == 0;
     if (first > 0 && (stages == 1 || refills_bias)) __syncthreads();
     if (first > 0 && stages == 1) stage_keys(first, tile);
-    if (refills_bias) stage_bias(first);
+    if constexpr (bias_kind == Bias::by_key) {
+      if (refills_bias) stage_bias(first);
+    }
 
     const int warp_key = key_warp * warp_keys;
     const I key = first + warp_key;

@@ -102,7 +102,8 @@ struct Batch {
       const cuda::KernelTactic& tactic = run.tactics[region];
       put(Command::buffer, tactic.scratch_bytes.evaluate(run.symbols), false, 0);
       for (const cuda::Kernel& kernel : tactic.kernels) {
-        add_launch(run, kernel, fmt::format("run {}, region {}, {}", index, region, tactic.name),
+        add_launch(run, kernel,
+                   fmt::format("run {} {}, region {}, {}", index, run.name, region, tactic.name),
                    buffers.size() + region);
       }
     }

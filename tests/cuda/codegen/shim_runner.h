@@ -13,6 +13,7 @@ struct ShimRun {
   std::vector<cuda::KernelTactic> tactics;  ///< One for each region.
   std::vector<Tensor> inputs;
   std::vector<int64_t> symbols;
+  std::string name;  ///< For the report of a fault.
 };
 
 /// Runs that between them use every tactic of every region, tuned for `symbols`.

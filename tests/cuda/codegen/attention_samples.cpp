@@ -1,0 +1,144 @@
+#include <limits>
+
+#include "cuda/codegen/samples.h"
+
+namespace quench::testing {
+namespace {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+
+/// Makes a bias for scores of this shape.
+using Masking = std::function<Value(Graph&, const Shape&)>;
+
+Value no_mask(Graph& graph, const Shape& scores) {
+  return ir::full(graph, DType::f32, scores, 0.0);
+}
+
+Value mask_from(Value is_open, const Shape& scores, double closed) {
+  const Value zero = ir::scalar(*is_open->graph, DType::f32, 0.0);
+  return ir::broadcast_to(ir::select(is_open, zero, closed), scores);
+}
+
+/// Closes random keys of the first batch item, and every key of the others.
+Masking padding(double closed) {
+  return [=](Graph& graph, const Shape& scores) {
+    const Value item = ir::iota(graph, {scores[0], 1, 1, 1}, Expr::variable(0, scores[0]));
+    const Value kept = input(graph, DType::boolean, {scores[0], 1, 1, scores[3]});
+    return mask_from(ir::apply(ScalarOp::bit_and, {kept, ir::equal(item, 0)}), scores, closed);
+  };
+}
+
+/// A query sees the `window` keys before its own. The first sees none.
+Masking causal(double closed, int64_t window = 1 << 20) {
+  return [=](Graph& graph, const Shape& scores) {
+    const Index at = variables_over(scores);
+    const Value distance = ir::iota(graph, scores, at[2] - at[3]);
+    return mask_from(
+        ir::apply(ScalarOp::bit_and, {ir::less(0, distance), ir::less_equal(distance, window)}),
+        scores, closed);
+  };
+}
+
+Value learned(Graph& graph, const Shape& scores) {
+  return ir::broadcast_to(input(graph, DType::f32, {scores[1], scores[2], scores[3]}), scores);
+}
+
+struct Spec {
+  std::string name;
+  Precision precision = Precision::fp16;
+  int64_t queries = 1;
+  int64_t keys = 0;  ///< If 0, as many as queries, and dynamic.
+  int64_t depth = 64;
+  int64_t width = 64;
+  Masking masking = no_mask;
+  bool transposed_keys = false;
+  bool scale_by_score = false;
+};
+
+DType storage_for(Precision precision) {
+  if (precision == Precision::fp16) return DType::f16;
+  return precision == Precision::bf16 ? DType::bf16 : DType::f32;
+}
+
+void attend(const Spec& spec, Value q, Value k, Value v) {
+  Graph& graph = *q->graph;
+  const Shape scores = {q->shape[0], q->shape[1], q->shape[2], k->shape[2]};
+  const Value scale =
+      input(graph, DType::f32, spec.scale_by_score ? scores : Shape{scores[1], 1, 1});
+  const Value y = ir::attention(q, k, v, ir::broadcast_to(ir::mul(scale, 0.125), scores),
+                                spec.masking(graph, scores));
+  output(ir::transpose(y, {0, 2, 1, 3}));
+}
+
+Value heads_of(Graph& graph, const Spec& spec, const Expr& tokens, int64_t columns,
+               bool transposed = false) {
+  const DType dtype = storage_for(spec.precision);
+  if (transposed) return ir::transpose(input(graph, dtype, {2, 1, columns, tokens}), {0, 1, 3, 2});
+  return ir::transpose(input(graph, dtype, {2, tokens, 1, columns}), {0, 2, 1, 3});
+}
+
+Sample sample_of(const Spec& spec) {
+  return {spec.name,
+          [=](Graph& graph) {
+            const Expr queries = spec.keys > 0
+                                     ? spec.queries
+                                     : graph.add_symbol({1, 2 * spec.queries}, spec.queries);
+            const Expr keys = spec.keys > 0 ? spec.keys : queries;
+            const Value q = heads_of(graph, spec, queries, spec.depth);
+            const Value k = heads_of(graph, spec, keys, spec.depth, spec.transposed_keys);
+            attend(spec, q, k, heads_of(graph, spec, keys, spec.width));
+          },
+          spec.precision};
+}
+
+/// One token, after a cache that has time as its first axis.
+Sample step_sample(const Spec& spec) {
+  return {
+      spec.name,
+      [=](Graph& graph) {
+        const Expr past = graph.add_symbol({0, 4096}, spec.keys);
+        const auto cached = [&] {
+          const Value cache = input(graph, storage_for(spec.precision), {past, 2, 1, spec.depth});
+          const Value token = heads_of(graph, spec, 1, spec.depth);
+          return ir::concat({ir::transpose(cache, {1, 2, 0, 3}), token}, 2);
+        };
+        const Value q = heads_of(graph, spec, 1, spec.depth);
+        const Value k = cached();
+        attend(spec, q, k, cached());
+      },
+      spec.precision};
+}
+
+}  // namespace
+
+std::vector<Sample> attention_samples() {
+  using enum Precision;
+  constexpr double least_float = std::numeric_limits<float>::lowest();
+  return {
+      sample_of({"padding", fp16, 77, 0, 64, 64, padding(-1e10)}),
+      sample_of({"padding by infinity", bf16, 20, 1100, 32, 32, padding(-infinity)}),
+      sample_of({"padding by the least float", fp32, 20, 70, 16, 24, padding(least_float)}),
+      sample_of({"causal", tf32, 75, 0, 32, 32, causal(-infinity)}),
+      sample_of({"sliding window", fp16, 150, 150, 16, 16, causal(-infinity, 20)}),
+      sample_of({"causal by a number", fp32, 50, 0, 8, 8, causal(-1e10)}),
+      sample_of({"learned bias", fp16, 64, 64, 32, 32, learned}),
+      sample_of({"no mask", fp16, 130, 140, 64, 64}),
+      sample_of({"heads of 7", fp16, 33, 35, 7, 7, no_mask, false, true}),
+      sample_of({"heads of 80, transposed", fp16, 18, 45, 80, 80, no_mask, true}),
+      sample_of({"heads of 128", bf16, 64, 70, 128, 128}),
+      sample_of({"heads of 256 and 300", tf32, 17, 20, 256, 300}),
+  };
+}
+
+std::vector<Sample> decoding_samples() {
+  using enum Precision;
+  return {
+      step_sample({"step", tf32, 1, 200, 64}),
+      step_sample({"step after a long cache", fp16, 1, 1200, 32, 32, padding(-infinity)}),
+      sample_of({"transposed cache", fp32, 1, 128, 64, 64, padding(-1e10), true}),
+      sample_of({"four tokens", fp16, 4, 4, 7, 7, causal(-infinity)}),
+      sample_of({"wide heads", fp32, 3, 5, 600, 600, learned}),
+  };
+}
+
+}  // namespace quench::testing
