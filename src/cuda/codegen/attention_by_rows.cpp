@@ -84,7 +84,8 @@ KernelTactic tactic_for(const Attention& attention, const RowLayout& layout) {
   writer.add_prefetch("prefetch_v", attention.v, axis, layout.lanes);
   writer.add_function("scale", attention.scale, axis, 1);
   writer.add_function("bias", attention.bias, axis, 1);
-  writer.add_epilogue(request.region.body, 1);
+  writer.add_epilogue(request.region.body, 1, /*hoists_constants=*/false,
+                      {attention.batches, attention.queries});
 
   const Expr rows = attention.batches * attention.queries;
   const int64_t column_blocks = divide_up(attention.value_columns, layout.width());

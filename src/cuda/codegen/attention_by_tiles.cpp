@@ -13,15 +13,18 @@ enum class BiasKind : std::uint8_t { none, by_key, by_score };
 
 /// The constants of kernels/attention_by_tiles.cuh.
 struct TileLayout {
+  bool by_warpgroups = false;
+  int depth = 0;
+  int width = 0;
   int query_warps = 4;
   int row_tiles = 1;
-  int key_warps = 1;
-  int warp_keys = 64;
+  int teams = 1;
+  int tile_keys = 64;
   int stages = 2;
 
   int block_queries() const { return 16 * row_tiles * query_warps; }
-  int tile_keys() const { return warp_keys * key_warps; }
-  int warps() const { return query_warps * key_warps; }
+  int round_keys() const { return tile_keys * teams; }
+  int warps() const { return query_warps * teams; }
 };
 
 bool varies(const Function& function, int axis) { return varies_with(function.code, axis).back(); }
@@ -73,14 +76,19 @@ class TilePlanner {
     const bool pairs_tiles = is_narrow && queries >= 64 && bias_kind_ != BiasKind::by_score;
 
     std::vector<KernelTactic> tactics;
-    const auto offer = [&](int block_queries, int row_tiles, int warps) {
-      if (const auto layout = fitted(layout_for(block_queries, row_tiles, warps))) {
-        add_unless_known(tactics, tactic_for(*layout));
-      }
+    const auto offer = [&](const std::optional<TileLayout>& layout) {
+      if (layout) add_unless_known(tactics, tactic_for(*layout));
     };
-    offer(queries, pairs_tiles ? 2 : 1, 8);
-    if (is_narrow) offer(queries, 1, 16);
-    if (queries > 16) offer(queries / 2, 1, is_narrow ? 16 : 8);
+    if (suits_warpgroups()) {
+      const int rows = std::max(queries, 64);
+      offer(warpgroup_layout(rows, 16, 64));
+      if (keys_ > 256) offer(warpgroup_layout(rows, 8, 128));
+      if (keys_ > 256 && rows > 64) offer(warpgroup_layout(64, 16, 64));
+    }
+    offer(fitted(layout_for(queries, pairs_tiles ? 2 : 1, 8)));
+    if (tactics.size() > 2) return tactics;
+    if (is_narrow) offer(fitted(layout_for(queries, 1, 16)));
+    if (queries > 16) offer(fitted(layout_for(queries / 2, 1, is_narrow ? 16 : 8)));
     return tactics;
   }
 
@@ -90,19 +98,43 @@ class TilePlanner {
            column_blocks_;
   }
 
-  /// Splits the keys among warps until a multiprocessor has `wanted` of them.
-  TileLayout layout_for(int block_queries, int row_tiles, int wanted) const {
-    TileLayout layout = {.query_warps = block_queries / (16 * row_tiles), .row_tiles = row_tiles};
-    const int64_t resident = divide_up(blocks_for(block_queries), request_.gpu.multiprocessors);
-    const int64_t key_warps = std::clamp<int64_t>(wanted / (resident * layout.query_warps), 1, 8);
+  /// The teams that bring a multiprocessor to `wanted` warps.
+  int64_t teams_for(const TileLayout& layout, int wanted) const {
+    const int64_t resident =
+        divide_up(blocks_for(layout.block_queries()), request_.gpu.multiprocessors);
+    return std::clamp<int64_t>(wanted / (resident * layout.query_warps), 1, 8);
+  }
+
+  /// Deals the keys out evenly, in tiles of at most `most_keys`.
+  void deal_keys(TileLayout& layout, int64_t teams, int most_keys, int multiple) const {
+    const int64_t rounds = divide_up(keys_, teams * most_keys);
+    layout.tile_keys = round_up(divide_up(keys_, teams * rounds), multiple);
+    layout.teams = static_cast<int>(std::min(teams, divide_up(keys_, layout.tile_keys)));
+    layout.stages = rounds > 1 ? 2 : 1;
+  }
+
+  TileLayout layout_for(int block_queries, int row_tiles, int wanted_warps) const {
+    TileLayout layout = {false, depth_, width_, block_queries / (16 * row_tiles), row_tiles};
     // Registers bound the scores of a warp.
     const bool is_crowded =
         width_ > 128 || math_ == Math::f32 ||
-        (wanted > 8 && (bias_kind_ == BiasKind::by_score || math_ == Math::tf32));
-    const int64_t rounds = divide_up(keys_, key_warps * (is_crowded ? 32 : 64));
-    layout.warp_keys = round_up(divide_up(keys_, key_warps * rounds), 16);
-    layout.key_warps = static_cast<int>(std::min(key_warps, divide_up(keys_, layout.warp_keys)));
-    layout.stages = rounds > 1 ? 2 : 1;
+        (wanted_warps > 8 && (bias_kind_ == BiasKind::by_score || math_ == Math::tf32));
+    deal_keys(layout, teams_for(layout, wanted_warps), is_crowded ? 32 : 64, 16);
+    return layout;
+  }
+
+  bool suits_warpgroups() const {
+    return request_.gpu.has_hopper_kernels() && is_half(dtype_) && queries_ > 32 && keys_ > 64 &&
+           std::min(depth_, width_) > 32 && std::max(depth_, width_) <= 128;
+  }
+
+  std::optional<TileLayout> warpgroup_layout(int block_queries, int wanted_warps,
+                                             int most_keys) const {
+    TileLayout layout = {true, round_up(depth_, 64), round_up(width_, 64), block_queries / 16};
+    layout.tile_keys = most_keys;
+    deal_keys(layout, teams_for(layout, is_light(layout) ? wanted_warps : 8), most_keys, 64);
+    while (layout.teams > 1 && shared_bytes(layout) > request_.gpu.shared_bytes) --layout.teams;
+    if (shared_bytes(layout) > request_.gpu.shared_bytes) return std::nullopt;
     return layout;
   }
 
@@ -110,18 +142,18 @@ class TilePlanner {
   std::optional<TileLayout> fitted(TileLayout layout) const {
     const int64_t resident =
         blocks_for(layout.block_queries()) > request_.gpu.multiprocessors ? 2 : 1;
-    while (layout.warp_keys > 32 && shared_bytes(layout) * resident > request_.gpu.shared_bytes) {
-      layout.warp_keys -= 16;
+    while (layout.tile_keys > 32 && shared_bytes(layout) * resident > request_.gpu.shared_bytes) {
+      layout.tile_keys -= 16;
     }
     while (shared_bytes(layout) > request_.gpu.shared_bytes) {
-      if (layout.key_warps > 1) {
-        layout.key_warps /= 2;
+      if (layout.teams > 1) {
+        layout.teams /= 2;
       } else if (layout.query_warps > 4) {
         layout.query_warps /= 2;
       } else if (layout.stages > 1) {
         layout.stages = 1;
-      } else if (layout.warp_keys > 16) {
-        layout.warp_keys = 16;
+      } else if (layout.tile_keys > 16) {
+        layout.tile_keys = 16;
       } else if (layout.query_warps > 1) {
         layout.query_warps /= 2;
       } else {
@@ -133,16 +165,17 @@ class TilePlanner {
 
   int bias_window(const TileLayout& layout) const {
     if (bias_kind_ != BiasKind::by_key) return 0;
-    return round_up(std::min<int64_t>(attention_.keys.range().max, 1024), layout.tile_keys());
+    return round_up(std::min<int64_t>(attention_.keys.range().max, 1024), layout.round_keys());
   }
 
   int shared_bytes(const TileLayout& layout) const {
     const auto row_bytes = [&](int columns) {
-      return static_cast<int>(byte_size(dtype_, columns)) + widest_access;
+      return static_cast<int>(byte_size(dtype_, columns)) + (layout.by_warpgroups ? 0 : 16);
     };
-    const int tiles = layout.block_queries() * row_bytes(depth_) +
-                      layout.stages * layout.tile_keys() * (row_bytes(depth_) + row_bytes(width_));
-    const int parts = layout.key_warps * layout.block_queries() * (4 * width_ + 16);
+    const int tiles =
+        layout.block_queries() * row_bytes(layout.depth) +
+        layout.stages * layout.round_keys() * (row_bytes(layout.depth) + row_bytes(layout.width));
+    const int parts = layout.teams * layout.block_queries() * (4 * layout.width + 16);
     return std::max(tiles + 4 * bias_window(layout), parts);
   }
 
@@ -159,7 +192,10 @@ class TilePlanner {
     writer.add_member(fmt::format("static constexpr Source {}_source = Source::{};", name, source));
   }
 
-  std::string products() const {
+  std::string products(const TileLayout& layout) const {
+    if (layout.by_warpgroups) {
+      return fmt::format("WarpgroupProducts<Problem, {}>", storage_type(dtype_));
+    }
     if (math_ == Math::f32) return "ExactProducts<Problem>";
     return fmt::format("FragmentProducts<Problem, {}>",
                        math_ == Math::tf32 ? "tf32" : storage_type(dtype_));
@@ -168,13 +204,13 @@ class TilePlanner {
   KernelTactic tactic_for(const TileLayout& layout) const {
     KernelWriter writer = attention_.writer();
     writer.include("attention_by_tiles.cuh");
-    writer.include("attention_products.cuh");
-    writer.add_constant("depth", depth_);
-    writer.add_constant("width", width_);
+    writer.include(layout.by_warpgroups ? "attention_hopper.cuh" : "attention_products.cuh");
+    writer.add_constant("depth", layout.depth);
+    writer.add_constant("width", layout.width);
     writer.add_constant("query_warps", layout.query_warps);
     writer.add_constant("row_tiles", layout.row_tiles);
-    writer.add_constant("key_warps", layout.key_warps);
-    writer.add_constant("warp_keys", layout.warp_keys);
+    writer.add_constant("teams", layout.teams);
+    writer.add_constant("tile_keys", layout.tile_keys);
     writer.add_constant("stages", layout.stages);
     writer.add_constant("bias_window", bias_window(layout));
     constexpr std::array<std::string_view, 3> bias_kinds = {"none", "by_key", "by_score"};
@@ -183,33 +219,40 @@ class TilePlanner {
     writer.add_member(fmt::format("static constexpr bool scale_varies_by_key = {};",
                                   varies(attention_.scale, column_axis)));
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",
-                                  bias_kind_ != BiasKind::none && keys_ > layout.tile_keys()));
+                                  bias_kind_ != BiasKind::none && keys_ > layout.round_keys()));
     add_operand(writer, "q", attention_.q);
     add_operand(writer, "k", attention_.k);
     add_operand(writer, "v", attention_.v);
     writer.add_function("scale", attention_.scale, column_axis, 2);
     writer.add_function("bias", attention_.bias, column_axis,
                         bias_kind_ == BiasKind::by_score ? 2 : 1);
-    writer.add_epilogue(request_.region.body, 4);
+    writer.add_epilogue(request_.region.body, 4, /*hoists_constants=*/false,
+                        {attention_.batches, attention_.queries});
 
-    Kernel kernel =
-        writer.finish(fmt::format("AttentionByTiles<Problem, {}>{{problem}}.run();", products()),
-                      warp_size * layout.warps(), least_resident(layout));
+    Kernel kernel = writer.finish(
+        fmt::format("AttentionByTiles<Problem, {}>{{problem}}.run();", products(layout)),
+        warp_size * layout.warps(), least_resident(layout));
     kernel.grid = {attention_.batches * ceil_div(attention_.queries, layout.block_queries()),
                    column_blocks_, 1};
     kernel.shared_bytes = shared_bytes(layout);
-    return {fmt::format("attention tiles queries={}x{} keys={}x{} stages={}", layout.query_warps,
-                        16 * layout.row_tiles, layout.key_warps, layout.warp_keys, layout.stages),
+    return {fmt::format("attention {} queries={}x{} keys={}x{} stages={}",
+                        layout.by_warpgroups ? "wgmma" : "tiles", layout.query_warps,
+                        16 * layout.row_tiles, layout.teams, layout.tile_keys, layout.stages),
             {std::move(kernel)}};
   }
 
-  /// Holds light warps to 128 registers where there are enough blocks to use the room.
+  /// Whether a thread gets by with 128 registers.
+  bool is_light(const TileLayout& layout) const {
+    const int scores = layout.tile_keys * (bias_kind_ == BiasKind::by_score ? 2 : 1);
+    return layout.row_tiles * (scores + layout.width + 4 * layout.depth / lanes_) / 2 <= 96;
+  }
+
+  /// Holds light threads to that where there are enough blocks to use the room.
   int least_resident(const TileLayout& layout) const {
-    const int scores = layout.warp_keys * (bias_kind_ == BiasKind::by_score ? 2 : 1);
-    const int live = layout.row_tiles * (scores + width_ + 4 * depth_ / lanes_) / 2;
     const int64_t blocks =
         divide_up(blocks_for(layout.block_queries()), request_.gpu.multiprocessors);
-    return live > 96 ? 1 : static_cast<int>(std::clamp<int64_t>(16 / layout.warps(), 1, blocks));
+    return is_light(layout) ? static_cast<int>(std::clamp<int64_t>(16 / layout.warps(), 1, blocks))
+                            : 1;
   }
 
   const Attention& attention_;

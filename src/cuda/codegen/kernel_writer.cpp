@@ -26,8 +26,8 @@ std::string coordinate_parameters(size_t rank) {
 }
 
 /// Names the variables below `rank` i0, i1, ..., and keeps their ids.
-void declare_coordinates(IndexLowering& indices, int rank) {
-  for (int axis = 0; axis < rank; ++axis) indices.variable(coordinate_name(axis), 1);
+void declare_coordinates(IndexLowering& indices, int rank, ScalarGraph::Needs needs = 0) {
+  for (int axis = 0; axis < rank; ++axis) indices.variable(coordinate_name(axis), 1, needs);
 }
 
 /// Which group of `lanes` the coordinate called `name` starts.
@@ -135,10 +135,14 @@ void KernelWriter::add_prefetch(std::string_view name, const Function& function,
              code.text());
 }
 
-void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constants) {
+void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constants,
+                                Shape row_shape) {
   Lowering lowering(*this, hoists_constants);
   ScalarGraph& graph = lowering.graph();
-  const Expr row = lowering.indices().variable("row", body.rows, ScalarGraph::loop);
+  if (row_shape.empty()) row_shape = {body.rows};
+  declare_coordinates(lowering.indices(), static_cast<int>(row_shape.size()), ScalarGraph::loop);
+  const Expr row = flatten(variables_over(row_shape), row_shape);
+  const std::string place = coordinate_parameters(row_shape.size()) + "index_t column";
   const Expr group =
       lowering.indices().variable(group_of(graph, "column", lanes), ceil_div(body.columns, lanes));
   std::vector<Point> points;
@@ -182,13 +186,12 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
               "Constants", "hoisted", "constants(index_t column)");
   }
   add_loads(fetch, ScalarGraph::results, "Fetched", "fetched",
-            fmt::format("fetch(index_t row, index_t column{})", last));
+            fmt::format("fetch({}{})", place, last));
   finish.write(stores);
 
   const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);
   const DType dtype = result == body.code.end() ? DType::f32 : result->dtype;
-  add_method(fmt::format("void finish(index_t row, index_t column, const Fetched& fetched, "
-                         "const {} (&result)[{}]{})",
+  add_method(fmt::format("void finish({}, const Fetched& fetched, const {} (&result)[{}]{})", place,
                          value_type(dtype), lanes, last),
              finish.text());
 }

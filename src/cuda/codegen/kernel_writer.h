@@ -42,7 +42,9 @@ class KernelWriter {
   ///
   /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
   /// move to `Constants constants(index_t column)`, and both halves take its result last.
-  void add_epilogue(const Body& body, int lanes, bool hoists_constants = false);
+  /// With `row_shape` a row is given by its coordinates in that shape.
+  void add_epilogue(const Body& body, int lanes, bool hoists_constants = false,
+                    Shape row_shape = {});
   /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.
   std::string add_tensor_map(TensorMap map);
   /// `statements` are indented lines, as a Printer writes them.

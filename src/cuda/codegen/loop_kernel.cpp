@@ -51,7 +51,9 @@ class LoopWriter {
   Kernel write() {
     expand();
     write_preamble();
-    for (const auto& [stage, reductions] : stages_) write_stage(reductions);
+    for (const auto& [stage, reductions] : stages_) {
+      write_stage(reductions, stage == stages_.rbegin()->first && element_stores_.empty());
+    }
     code_.write(row_stores_);
     if (!element_stores_.empty()) over_columns(element_stores_);
 
@@ -208,7 +210,7 @@ class LoopWriter {
   }
 
   /// Reductions that do not depend on each other share a pass over the columns, and a barrier.
-  void write_stage(const std::vector<Reduction>& reductions) {
+  void write_stage(const std::vector<Reduction>& reductions, bool ends_columns) {
     std::vector<Id> updates;
     for (const auto& [instruction, partial, total, update] : reductions) {
       const DType dtype = instruction->dtype;
@@ -232,6 +234,8 @@ class LoopWriter {
       shared_used_ += exchange_bytes(layout_, instruction->dtype);
     }
     if (spans_warps) code_.line("__syncthreads();");
+    if (spans_warps && ends_columns)
+      code_.line("if (Threads::column() >= Threads::in_warp) return;");
     for (const std::string& line : totals) code_.line(line);
   }
 

@@ -288,7 +288,8 @@ class LayoutChooser {
     if (layout.row_lanes > 2 && groups < multiprocessors_ * 1024) {
       LoopLayout thinner = layout;
       thinner.row_lanes /= 2;
-      layouts.push_back(shared_among_threads(thinner, 1));
+      const bool fills_chip = 2 * groups >= multiprocessors_ * 128;
+      layouts.push_back(shared_among_threads(thinner, fills_chip ? 1 : multiprocessors_ * 384));
     }
     // Neighbouring windows overlap, so a thread that has several loads less for each.
     if (!streams_.empty() && !revisits_columns() && groups >= multiprocessors_ * 256) {

@@ -139,7 +139,7 @@ struct AttentionByRows {
 
   QUENCH_INLINE void join_splits() const {
     for (int column = threadIdx.x; column < width; column += blockDim.x) {
-      finish_row(problem, first_row, first_column + column,
+      finish_row(problem, batch, query, first_column + column,
                  join_parts<1, splits>(split_parts(), column));
     }
   }
@@ -150,7 +150,10 @@ struct AttentionByRows {
       const Part<1> joined = join_parts<1, row_warps>(parts + i / width * row_warps, column);
       if constexpr (splits == 1) {
         const I its_row = first_row + i / width;
-        if (its_row < rows) finish_row(problem, its_row, first_column + column, joined);
+        const I its_batch = block_rows == 1 ? batch : quotient<I>(its_row, problem.queries());
+        const I its_query = its_row - its_batch * problem.queries();
+        if (its_row < rows)
+          finish_row(problem, its_batch, its_query, first_column + column, joined);
       } else {
         RowPart* part = split_parts() + split;
         if constexpr (Problem::is_clustered) part = in_block(part, 0);
@@ -165,6 +168,8 @@ struct AttentionByRows {
 
   QUENCH_INLINE void run() {
     if (first_row >= rows) return wait_for_inputs();
+    // No block's shared memory may be written before it has started.
+    if constexpr (Problem::is_clustered) cluster_sync();
       // A cache is the caller's, so it can be on its way while the kernel before this one runs.
 #pragma unroll
     for (int i = 0; i < unrolled_keys; ++i) {
@@ -174,8 +179,6 @@ struct AttentionByRows {
         problem.prefetch_v(batch, key, first_column + column + lane_column, key < problem.keys());
       }
     }
-    // No block's shared memory may be written before it has started.
-    if constexpr (Problem::is_clustered) cluster_sync();
     wait_for_inputs();
 
 #pragma unroll 1
@@ -196,6 +199,8 @@ struct AttentionByRows {
   QUENCH_INLINE void run_join() {
     wait_for_inputs();
     first_row = blockIdx.x;
+    batch = quotient<I>(first_row, problem.queries());
+    query = first_row - batch * problem.queries();
     if (first_row < rows) join_splits();
   }
 };

@@ -19,9 +19,13 @@ enum class Bias {
   by_score,  ///< Evaluated for each score.
 };
 
-/// Each warp has `row_tiles` times 16 queries and `warp_keys` keys of each tile; warps that have
-/// the same queries join their parts at the end. `Products` lays tiles out and multiplies them.
-/// Scores and outputs are laid out as multiply_fragments() leaves its sums.
+/// A team of `query_warps` warps, each with `row_tiles` times 16 queries, takes `tile_keys` keys at
+/// a time. The `teams` of a block share their queries and deal out the keys. They have their own
+/// tiles and barriers, so that one multiplies while another exponentiates, and join their parts at
+/// the end.
+///
+/// `Products` lays tiles out and multiplies them. Scores and outputs are laid out as
+/// multiply_fragments() leaves its sums.
 template <typename Problem, typename Products>
 struct AttentionByTiles {
   using I = typename Problem::index_t;
@@ -29,24 +33,25 @@ struct AttentionByTiles {
   static constexpr int depth = Problem::depth;  ///< The columns of q and k, padded.
   static constexpr int width = Problem::width;  ///< The columns of v in one block, padded.
   static constexpr int row_tiles = Problem::row_tiles;
-  static constexpr int warp_keys = Problem::warp_keys;
+  static constexpr int tile_keys = Problem::tile_keys;
   static constexpr int query_warps = Problem::query_warps;
-  static constexpr int key_warps = Problem::key_warps;
+  static constexpr int teams = Problem::teams;
   static constexpr int stages = Problem::stages;
   static constexpr int bias_window = Problem::bias_window;
   static constexpr Bias bias_kind = Problem::bias_kind;
 
-  static constexpr int threads = 32 * query_warps * key_warps;
+  static constexpr int team_threads = 32 * query_warps;
+  static constexpr int threads = team_threads * teams;
   static constexpr int lanes = 16 / sizeof(T);
   static constexpr int block_queries = 16 * row_tiles * query_warps;
-  static constexpr int tile_keys = warp_keys * key_warps;
-  static constexpr int key_tiles = warp_keys / 8;
+  static constexpr int round_keys = tile_keys * teams;
+  static constexpr int key_tiles = tile_keys / 8;
   static constexpr bool log2_units = bias_kind != Bias::by_score;
 
   static constexpr int query_bytes = Products::tile_bytes(block_queries, depth);
   static constexpr int key_bytes = Products::tile_bytes(tile_keys, depth);
   static constexpr int stage_bytes = key_bytes + Products::tile_bytes(tile_keys, width);
-  static constexpr int bias_offset = query_bytes + stages * stage_bytes;
+  static constexpr int bias_offset = query_bytes + teams * stages * stage_bytes;
 
   using Scores = float[row_tiles][key_tiles][4];
 
@@ -57,7 +62,8 @@ struct AttentionByTiles {
   I first_query = ((batch + 1) * query_blocks - 1 - I(blockIdx.x)) * block_queries;
   int first_column = Problem::value_columns <= width ? 0 : blockIdx.y * width;
 
-  int key_warp = key_warps == 1 ? 0 : threadIdx.x / (32 * query_warps);
+  // The shuffle tells the compiler that this is the same in a whole warp.
+  int team = teams == 1 ? 0 : shuffle<int>(threadIdx.x / team_threads, 0);
   int warp_row = threadIdx.x / 32 % query_warps * 16 * row_tiles;
   int pair = threadIdx.x % 4 * 2;  ///< This thread's two of every eight columns.
   unsigned shared = shared_address(shared_memory());
@@ -76,18 +82,20 @@ struct AttentionByTiles {
     return lesser<I>(first_query + row_of(tile, half), problem.queries() - 1);
   }
 
-  /// Fills a tile, with zeros beyond the operand's `all_rows` and `all_columns`.
-  template <Source source, int rows, int columns, int all_columns, typename Operand>
+  /// `helpers` threads fill a tile, with zeros beyond the operand's `all_rows` and `all_columns`.
+  /// A rehearsal only prefetches the first piece.
+  template <bool rehearses, Source source, int helpers, int rows, int columns, int all_columns,
+            typename Operand>
   QUENCH_INLINE void stage(unsigned tile, I first, I all_rows, int left, Operand operand) const {
     constexpr int pieces = columns / lanes;
     constexpr int fast = source == Source::transposed ? rows : pieces;
-    constexpr int unrolled = source == Source::copied ? 32 : 4;
+    constexpr int unrolled = source == Source::copied ? 16 : 4;
+    const unsigned thread = threadIdx.x % helpers;
 #pragma unroll unrolled
-    for (int i = 0; i < rows * pieces; i += threads) {
-      if (rows * pieces % threads != 0 && i + threadIdx.x >= rows * pieces) break;
-      const bool is_even = threads % fast == 0;
-      const int major = is_even ? threadIdx.x / fast + i / fast : (threadIdx.x + i) / fast;
-      const int minor = is_even ? threadIdx.x % fast : (threadIdx.x + i) % fast;
+    for (int i = 0; i < rows * pieces; i += helpers) {
+      if (rows * pieces % helpers != 0 && i + thread >= rows * pieces) break;
+      const int major = helpers % fast == 0 ? thread / fast + i / fast : (thread + i) / fast;
+      const int minor = helpers % fast == 0 ? thread % fast : (thread + i) % fast;
       const int row = source == Source::transposed ? minor : major;
       const int piece = source == Source::transposed ? major : minor;
       const unsigned to = tile + Products::template offset<rows, columns>(row, piece);
@@ -97,8 +105,9 @@ struct AttentionByTiles {
       if constexpr (source == Source::copied) {
         bool inside;
         const T* from = operand(batch, first + row, column, inside);
+        if constexpr (rehearses) return prefetch(from, exists & inside);
         copy_async(to, from, exists & inside);
-      } else {
+      } else if constexpr (!rehearses) {
         float values[lanes];
         operand(batch, first + row, column, values, exists);
         *shared_pointer<Vector<T, lanes>>(to) = pack<T>(values);
@@ -106,13 +115,27 @@ struct AttentionByTiles {
     }
   }
 
-  QUENCH_INLINE void stage_keys(I first, unsigned tile) const {
-    stage<Problem::k_source, tile_keys, depth, Problem::key_columns>(
-        tile, first, problem.keys(), 0, [&](auto&&... at) { return problem.k(at...); });
-    stage<Problem::v_source, tile_keys, width, Problem::value_columns>(
-        tile + key_bytes, first, problem.keys(), first_column,
-        [&](auto&&... at) { return problem.v(at...); });
-    commit_copies();
+  QUENCH_INLINE unsigned tile_at(int slot) const {
+    return shared + query_bytes + (team * stages + slot) * stage_bytes;
+  }
+
+  template <bool rehearses = false>
+  QUENCH_INLINE void stage_queries() const {
+    stage<rehearses, Problem::q_source, threads, block_queries, depth, Problem::key_columns>(
+        shared, first_query, problem.queries(), 0, [&](auto&&... at) { return problem.q(at...); });
+    if constexpr (!rehearses) commit_copies();
+  }
+
+  template <bool rehearses = false>
+  QUENCH_INLINE void stage_keys(I key, int slot) const {
+    if (rehearses || key < problem.keys()) {
+      stage<rehearses, Problem::k_source, team_threads, tile_keys, depth, Problem::key_columns>(
+          tile_at(slot), key, problem.keys(), 0, [&](auto&&... at) { return problem.k(at...); });
+      stage<rehearses, Problem::v_source, team_threads, tile_keys, width, Problem::value_columns>(
+          tile_at(slot) + key_bytes, key, problem.keys(), first_column,
+          [&](auto&&... at) { return problem.v(at...); });
+    }
+    if constexpr (!rehearses) commit_copies();
   }
 
   QUENCH_INLINE void stage_bias(I first) const {
@@ -139,7 +162,7 @@ struct AttentionByTiles {
   }
 
   QUENCH_INLINE void mask_tail(Scores& scores, I key) const {
-    if (key + warp_keys <= problem.keys()) return;
+    if (key + tile_keys <= problem.keys()) return;
     const int left = problem.keys() - key - pair;
     for_each_pair([&](int r, int n, int half) {
       if (8 * n >= left) scores[r][n][2 * half] = -infinity();
@@ -189,12 +212,12 @@ struct AttentionByTiles {
 
   /// Turns scores into weights, unless it finds that all of the warp's would be exactly 0.
   QUENCH_INLINE bool weigh(Scores& scores) {
-    float peaks[row_tiles][2];
+    float peaks[row_tiles][2] = {};
     for_each_pair([&](int r, int n, int half) {
       const float peak = max_or_nan(scores[r][n][2 * half], scores[r][n][2 * half + 1]);
       peaks[r][half] = n == 0 ? peak : max_or_nan(peaks[r][half], peak);
     });
-    if constexpr (Problem::skips_masked_tiles) {
+    if constexpr (Problem::skips_masked_tiles && !Products::spans_warps) {
       constexpr float vanishing = log2_units ? -150.0F : -104.0F;
       bool counts = false;
 #pragma unroll
@@ -224,9 +247,8 @@ struct AttentionByTiles {
   }
 
   QUENCH_INLINE void start() {
-    stage<Problem::q_source, block_queries, depth, Problem::key_columns>(
-        shared, first_query, problem.queries(), 0, [&](auto&&... at) { return problem.q(at...); });
-    stage_keys(0, shared + query_bytes);
+    stage_queries();
+    stage_keys(team * tile_keys, 0);
 #pragma unroll
     for (int i = 0; i < 2 * row_tiles; ++i) {
       float scale[2];
@@ -234,40 +256,39 @@ struct AttentionByTiles {
       scales[i / 2][i % 2] = log2_units ? scale[0] * log2_e : scale[0];
       greatest[i / 2][i % 2] = no_score;
     }
+    if constexpr (bias_kind == Bias::by_key) stage_bias(0);
+    wait_for_copies<1>();
+    __syncthreads();
+    products.take_queries(shared, warp_row);
   }
 
-  QUENCH_INLINE void take_tile(I first, int slot, int in_window) {
-    const unsigned tile = shared + query_bytes + slot * stage_bytes;
-    const bool refills_bias = bias_kind == Bias::by_key && in_window == 0;
-    if (first > 0 && (stages == 1 || refills_bias)) __syncthreads();
-    if (first > 0 && stages == 1) stage_keys(first, tile);
-    if constexpr (bias_kind == Bias::by_key) {
-      if (refills_bias) stage_bias(first);
-    }
-
-    const int warp_key = key_warp * warp_keys;
-    const I key = first + warp_key;
-    bool has_work =
-        key < problem.keys() && Products::has_rows(warp_row, problem.queries() - first_query);
-    Scores biases;
-    if constexpr (bias_kind == Bias::by_score) {
-      const bool is_open = evaluate_biases(biases, key);
-      if constexpr (Problem::skips_masked_tiles) has_work &= warp_any(is_open);
-    }
-
+  /// Waits for the team's tile. Returns whether this warp has to take it.
+  QUENCH_INLINE bool meet(bool is_open) const {
     wait_for_copies<0>();
     Products::publish_tiles();
-    __syncthreads();
-    if (stages == 2 && first + tile_keys < problem.keys()) {
-      stage_keys(first + tile_keys, shared + query_bytes + (1 - slot) * stage_bytes);
+    constexpr bool skips = Problem::skips_masked_tiles && bias_kind == Bias::by_score;
+    if constexpr (skips && Products::spans_warps) return sync_team_any<team_threads>(team, is_open);
+    sync_team<team_threads>(team);
+    if constexpr (Products::spans_warps) return true;
+    return (!skips || warp_any(is_open)) && warp_row < problem.queries() - first_query;
+  }
+
+  QUENCH_INLINE void take_tile(I key, int slot, int in_window) {
+    if (stages == 1 && key >= round_keys) {
+      sync_team<team_threads>(team);
+      stage_keys(key, 0);
     }
-    if (first == 0) products.take_queries(shared, warp_row);
+    Scores biases;
+    bool is_open = true;
+    if constexpr (bias_kind == Bias::by_score) is_open = evaluate_biases(biases, key);
+    const bool has_work = meet(is_open);
+    if constexpr (stages == 2) stage_keys(key + round_keys, 1 - slot);
     if (!has_work) return;
 
     Scores scores;
-    products.multiply_keys(scores, tile, warp_key);
-    adjust(scores, biases, key, in_window + warp_key);
-    if (weigh(scores)) products.multiply_values(output, scores, tile + key_bytes, warp_key);
+    products.multiply_keys(scores, tile_at(slot));
+    adjust(scores, biases, key, in_window);
+    if (weigh(scores)) products.multiply_values(output, scores, tile_at(slot) + key_bytes);
   }
 
   /// Outputs pass through shared memory, to be joined and to leave in whole vectors.
@@ -279,7 +300,7 @@ struct AttentionByTiles {
     for (int i = 0; i < 2 * row_tiles; ++i) {
       const int r = i / 2;
       const int half = i % 2;
-      Part<width>& part = parts[key_warp * block_queries + row_of(r, half)];
+      Part<width>& part = parts[team * block_queries + row_of(r, half)];
 #pragma unroll
       for (int n = 0; n < width / 8; ++n) {
         *reinterpret_cast<Vector<float, 2>*>(part.values + 8 * n + pair) = {
@@ -299,23 +320,33 @@ struct AttentionByTiles {
       const int row = unsigned(i) / pieces;
       const int column = unsigned(i) % pieces * 4;
       if (first_query + row >= problem.queries()) break;
-      finish_row(problem, batch * problem.queries() + first_query + row, first_column + column,
-                 join_parts<4, key_warps, block_queries, log2_units>(parts + row, column));
+      finish_row(problem, batch, first_query + row, first_column + column,
+                 join_parts<4, teams, block_queries, log2_units>(parts + row, column));
     }
   }
 
   QUENCH_INLINE void run() {
-    const bool is_spare = query_blocks == 0 || batch >= problem.batches();
+    if (query_blocks == 0 || batch >= problem.batches()) return wait_for_inputs();
+    // This gets the addresses computed and translated while the kernel before still runs.
+    stage_queries<true>();
+    stage_keys<true>(team * tile_keys, 0);
     wait_for_inputs();
-    if (is_spare) return;
     start();
     int slot = 0;
     int in_window = 0;
 #pragma unroll 1
-    for (I first = 0; first < problem.keys(); first += tile_keys) {
-      take_tile(first, slot, in_window);
+    for (I first = 0; first < problem.keys(); first += round_keys, in_window += round_keys) {
+      if constexpr (bias_kind == Bias::by_key) {
+        if (in_window == bias_window) {
+          __syncthreads();
+          stage_bias(first);
+          __syncthreads();
+          in_window = 0;
+        }
+      }
+      const int mine = team * tile_keys;
+      if (first + mine < problem.keys()) take_tile(first + mine, slot, in_window + mine);
       slot = stages - 1 - slot;
-      in_window = in_window + tile_keys == bias_window ? 0 : in_window + tile_keys;
     }
     finish();
   }

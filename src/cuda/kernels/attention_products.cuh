@@ -9,6 +9,7 @@
 template <typename T>
 struct PaddedTiles {
   using Element = T;
+  static constexpr bool spans_warps = false;
 
   static constexpr int row_bytes(int columns) { return columns * sizeof(T) + 16; }
   static constexpr int tile_bytes(int rows, int columns) { return rows * row_bytes(columns); }
@@ -19,10 +20,6 @@ struct PaddedTiles {
   }
 
   static QUENCH_INLINE void publish_tiles() {}
-  template <typename I>
-  static QUENCH_INLINE bool has_rows(int warp_row, I block_rows) {
-    return warp_row < block_rows;
-  }
 };
 
 /// On tensor cores. `Type` is f16, bf16 or tf32.
@@ -30,7 +27,7 @@ template <typename Problem, typename Type>
 struct FragmentProducts : PaddedTiles<Either<is_half<Type>, Type, float>> {
   using T = Either<is_half<Type>, Type, float>;
   static constexpr int row_tiles = Problem::row_tiles;
-  static constexpr int key_tiles = Problem::warp_keys / 8;
+  static constexpr int key_tiles = Problem::tile_keys / 8;
   static constexpr int value_tiles = Problem::width / 8;
   static constexpr int key_row = PaddedTiles<T>::row_bytes(Problem::depth);
   static constexpr int value_row = PaddedTiles<T>::row_bytes(Problem::width);
@@ -64,10 +61,9 @@ struct FragmentProducts : PaddedTiles<Either<is_half<Type>, Type, float>> {
     }
   }
 
-  QUENCH_INLINE void multiply_keys(float (&scores)[row_tiles][key_tiles][4], unsigned tile,
-                                   int first_key) {
+  QUENCH_INLINE void multiply_keys(float (&scores)[row_tiles][key_tiles][4], unsigned tile) {
     const int lane = threadIdx.x % 32;
-    const unsigned rows = tile + (first_key + lane / 16 * 8 + lane % 8) * key_row + (lane & 8) * 2;
+    const unsigned rows = tile + (lane / 16 * 8 + lane % 8) * key_row + (lane & 8) * 2;
 #pragma unroll
     for (int i = 0; i < row_tiles * key_tiles * 4; ++i) {
       scores[i / 4 / key_tiles][i / 4 % key_tiles][i % 4] = 0;
@@ -91,10 +87,10 @@ struct FragmentProducts : PaddedTiles<Either<is_half<Type>, Type, float>> {
   }
 
   QUENCH_INLINE void multiply_values(float (&output)[row_tiles][value_tiles][4],
-                                     const float (&weights)[row_tiles][key_tiles][4], unsigned tile,
-                                     int first_key) const requires is_half<Type> {
+                                     const float (&weights)[row_tiles][key_tiles][4],
+                                     unsigned tile) const requires is_half<Type> {
     const int lane = threadIdx.x % 32;
-    const unsigned rows = tile + (first_key + lane % 16) * value_row + lane / 16 * 16;
+    const unsigned rows = tile + lane % 16 * value_row + lane / 16 * 16;
 #pragma unroll
     for (int n = 0; n < key_tiles; n += 2) {
       unsigned p[row_tiles][4];
@@ -119,10 +115,10 @@ struct FragmentProducts : PaddedTiles<Either<is_half<Type>, Type, float>> {
   // A thread holds the weights of keys 2 q and 2 q + 1 where the product expects q and q + 4.
   // Reading the values in that order too saves moving them.
   QUENCH_INLINE void multiply_values(float (&output)[row_tiles][value_tiles][4],
-                                     const float (&weights)[row_tiles][key_tiles][4], unsigned tile,
-                                     int first_key) const requires(!is_half<Type>) {
+                                     const float (&weights)[row_tiles][key_tiles][4],
+                                     unsigned tile) const requires(!is_half<Type>) {
     const int lane = threadIdx.x % 32;
-    const unsigned rows = tile + (first_key + lane % 4 * 2) * value_row + lane / 4 * 4;
+    const unsigned rows = tile + lane % 4 * 2 * value_row + lane / 4 * 4;
 #pragma unroll
     for (int n = 0; n < key_tiles; ++n) {
       unsigned p[row_tiles][4];
@@ -145,7 +141,7 @@ struct FragmentProducts : PaddedTiles<Either<is_half<Type>, Type, float>> {
 /// In float32 throughout, on any GPU. It has one row tile.
 template <typename Problem>
 struct ExactProducts : PaddedTiles<float> {
-  static constexpr int key_tiles = Problem::warp_keys / 8;
+  static constexpr int key_tiles = Problem::tile_keys / 8;
   static constexpr int value_tiles = Problem::width / 8;
   static constexpr int key_row = row_bytes(Problem::depth);
   static constexpr int value_row = row_bytes(Problem::width);
@@ -157,9 +153,8 @@ struct ExactProducts : PaddedTiles<float> {
     query_rows = tile + (warp_row + threadIdx.x % 32 / 4) * key_row;
   }
 
-  QUENCH_INLINE void multiply_keys(float (&scores)[1][key_tiles][4], unsigned tile,
-                                   int first_key) const {
-    const unsigned rows = tile + (first_key + threadIdx.x % 4 * 2) * key_row;
+  QUENCH_INLINE void multiply_keys(float (&scores)[1][key_tiles][4], unsigned tile) const {
+    const unsigned rows = tile + threadIdx.x % 4 * 2 * key_row;
 #pragma unroll
     for (int i = 0; i < key_tiles * 4; ++i) scores[0][i / 4][i % 4] = 0;
 #pragma unroll 2
@@ -178,12 +173,11 @@ struct ExactProducts : PaddedTiles<float> {
   }
 
   QUENCH_INLINE void multiply_values(float (&output)[1][value_tiles][4],
-                                     const float (&weights)[1][key_tiles][4], unsigned tile,
-                                     int first_key) const {
+                                     const float (&weights)[1][key_tiles][4], unsigned tile) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll 1
     for (int holder = 0; holder < 4; ++holder) {
-      const unsigned rows = tile + (first_key + 2 * holder) * value_row + lane % 4 * 8;
+      const unsigned rows = tile + 2 * holder * value_row + lane % 4 * 8;
 #pragma unroll
       for (int i = 0; i < key_tiles * 2; ++i) {
         const float p[2] = {shuffle(weights[0][i / 2][i % 2], lane / 4 * 4 + holder),

@@ -33,6 +33,25 @@ QUENCH_INLINE T* in_block(T* shared, int rank) {
   return remote;
 }
 
+// Barriers for part of a block: the `count` consecutive threads that are its `team`-th such group.
+
+template <int count>
+QUENCH_INLINE void sync_team(int team) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(count) : "memory");
+}
+
+/// Also tells whether the condition holds in any of them.
+template <int count>
+QUENCH_INLINE bool sync_team_any(int team, bool condition) {
+  int any = condition;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(team + 1), "n"(count)
+      : "memory");
+  return any != 0;
+}
+
 // Warps. All 32 threads take part.
 
 QUENCH_INLINE unsigned shuffle_word(unsigned word, int lane) {

@@ -47,13 +47,13 @@ QUENCH_INLINE Part<lanes> join_parts(const Part<width>* parts, int column) {
 }
 
 /// Hands columns of a whole row to the Problem's epilogue.
-template <typename Problem, int lanes>
-QUENCH_INLINE void finish_row(const Problem& problem, typename Problem::index_t row, int column,
+template <typename Problem, int lanes, typename I>
+QUENCH_INLINE void finish_row(const Problem& problem, I batch, I query, int column,
                               Part<lanes> whole) {
   if (column >= Problem::value_columns) return;
-  const auto fetched = problem.fetch(row, column);
+  const auto fetched = problem.fetch(batch, query, column);
   const float factor = normaliser(whole.sum);
 #pragma unroll
   for (float& value : whole.values) value *= factor;
-  problem.finish(row, column, fetched, whole.values);
+  problem.finish(batch, query, column, fetched, whole.values);
 }

@@ -39,6 +39,15 @@ inline void __syncthreads(shim::Site site = shim::Site::current()) { shim::sync_
 inline void __syncwarp(shim::Site site = shim::Site::current()) { shim::sync_group(32, site); }
 inline void cluster_sync(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
 
+template <int count>
+void sync_team(int, shim::Site site = shim::Site::current()) {
+  shim::sync_group(count, site);
+}
+template <int count>
+bool sync_team_any(int, bool condition, shim::Site site = shim::Site::current()) {
+  return std::memchr(shim::exchange(condition, count, site), 1, count) != nullptr;
+}
+
 inline void wait_for_inputs() { shim::wait_for_inputs(); }
 inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
 

@@ -122,6 +122,32 @@ struct Wgmma {
   shim::queue_of_thread<shim::Wgmma>().push(       \
       {sums, sizeof(sums) / 4, left, right, shim::dot_product<Type>})
 
+// Unlike the above this reads at once, as the warp's registers have to be exchanged.
+template <typename Type, bool transposed, bool accumulates>
+void multiply_from_registers(float (*sums)[4], const unsigned (&left)[4], Descriptor right) {
+  const auto* lanes =
+      shim::exchange(bit_cast<Vector<unsigned, 4>>(left), 128) + threadIdx.x % 128 / 4 * 4;
+  unsigned rows[2][8];
+  for (unsigned i = 0; i < 16; ++i) rows[i / 8][i % 8] = lanes[i % 4].at[i % 8 / 4 * 2 + i / 8];
+  for (unsigned i = 0; i < 16; ++i) {
+    const unsigned n = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    Vector<unsigned short, 16> column;
+    if (transposed) {
+      for (unsigned k = 0; k < 16; ++k) {
+        const unsigned group = (right & 0x3FFF) + k / 8 * (right >> 32 & 0x3FFF);
+        column.at[k] =
+            *shared_pointer<unsigned short>(shim::swizzled(16 * group + k % 8 * 128 + 2 * n, 128));
+      }
+    } else {
+      column = bit_cast<decltype(column)>(shim::described_row(right, n));
+    }
+    for (unsigned half = 0; half < 2; ++half) {
+      float& sum = sums[i / 2][2 * half + i % 2];
+      sum = (accumulates ? sum : 0) + shim::dot_product<Type>(rows[half], &column);
+    }
+  }
+}
+
 inline void begin_wgmma() {}
 inline void commit_wgmma() { shim::queue_of_thread<shim::Wgmma>().commit(); }
 template <int pending>
