@@ -88,8 +88,9 @@ const fs::path& shim_folder() {
     make_folder(path);
     for (const auto& [name, text] : files) write_file(path / name, text);
     // A shadow stack would not follow the fibers.
-    compile_unless_cached(path / "shim.o", {"-O1", "-fcf-protection=none", "-r",
-                                            path / "fibers.cpp", path / "main.cpp"});
+    compile_unless_cached(path / "shim.o",
+                          {"-O1", "-fcf-protection=none", "-r", path / "fibers.cpp",
+                           path / "dots.cpp", path / "main.cpp"});
     return path;
   }();
   return folder;

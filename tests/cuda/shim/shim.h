@@ -46,6 +46,11 @@ unsigned cluster_rank();
 /// Counts through the cluster, for emulations that keep state for each thread.
 unsigned thread_in_cluster();
 
+// Of two rows of 32 bytes, as tensor cores read them. They are compiled apart, for speed.
+float dot_of_f16(const void* a, const void* b);
+float dot_of_bf16(const void* a, const void* b);
+float dot_of_tf32(const void* a, const void* b);
+
 /// What a kernel gets for a cuda::TensorMap.
 struct TensorMap {
   struct Axis {

@@ -59,27 +59,11 @@ struct Copy {
   void run() const { std::memcpy(to, bytes, size); }
 };
 
-/// Element `i` of a row of an operand, as tensor cores read it.
-template <typename Type>
-float operand_element(const void* row, int i) {
-  if constexpr (is_same<Type, tf32>) {
-    return bit_cast<float>(static_cast<const unsigned*>(row)[i] & ~0x1FFFU);
-  } else if constexpr (is_same<Type, bf16>) {
-    return bit_cast<float>(unsigned{static_cast<const unsigned short*>(row)[i]} << 16);
-  } else {
-    return widen(f16{static_cast<const unsigned short*>(row)[i]});
-  }
-}
-
 /// Of two rows of 32 bytes.
 template <typename Type>
-float dot_product(const void* a, const void* b) {
-  float sum = 0;
-  for (int i = 0; i < (is_same<Type, tf32> ? 8 : 16); ++i) {
-    sum += operand_element<Type>(a, i) * operand_element<Type>(b, i);
-  }
-  return sum;
-}
+constexpr auto dot_product = is_same<Type, tf32>   ? dot_of_tf32
+                             : is_same<Type, bf16> ? dot_of_bf16
+                                                   : dot_of_f16;
 
 }  // namespace shim
 
