@@ -117,6 +117,27 @@ bool Graph::assume_at_least(const Expr& a, const Expr& b) {
   return true;
 }
 
+Expr Graph::undecided_broadcast(const Expr& a, const Expr& b) {
+  std::vector<Expr> sizes;
+  for (const Expr& side : {a, b}) {
+    const auto known = std::ranges::find(broadcasts_, side, &Broadcast::size);
+    const std::vector<Expr> members = known != broadcasts_.end() ? known->of : std::vector{side};
+    sizes.insert(sizes.end(), members.begin(), members.end());
+  }
+  std::ranges::sort(sizes, {}, &Expr::hash);
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  const auto known = std::ranges::find(broadcasts_, sizes, &Broadcast::of);
+  if (known != broadcasts_.end()) return known->size;
+
+  Expr greatest = sizes[0];
+  Expr none_is_empty = 1;
+  for (const Expr& size : sizes) {
+    greatest = max(greatest, size);
+    none_is_empty = min(none_is_empty, size);
+  }
+  return broadcasts_.emplace_back(Broadcast{greatest * none_is_empty, std::move(sizes)}).size;
+}
+
 Value Graph::intern(Op op, DType dtype, Shape shape, std::vector<Value> operands) {
   Node node{std::move(op), dtype, std::move(shape), std::move(operands), this,
             node_count(),  origin};

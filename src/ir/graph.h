@@ -210,6 +210,10 @@ class Graph {
   bool assume_equal(const Expr& a, const Expr& b);
   bool assume_at_least(const Expr& a, const Expr& b);
 
+  /// The size that broadcasting gives two sizes of which either may be 1 at run time. The same
+  /// sizes give the same expression, in whatever order and however often they meet.
+  Expr undecided_broadcast(const Expr& a, const Expr& b);
+
   /// Adds a node as it is, or finds its twin. Most code wants ir/builder.h instead.
   Value intern(Op op, DType dtype, Shape shape, std::vector<Value> operands);
 
@@ -220,6 +224,12 @@ class Graph {
  private:
   void record(Requirement requirement);
 
+  struct Broadcast {
+    Expr size;
+    std::vector<Expr> of;
+  };
+
+  std::vector<Broadcast> broadcasts_;
   std::deque<Node> nodes_;
   std::unordered_multimap<uint64_t, Value> twins_;
 };

@@ -20,7 +20,7 @@ Expr broadcast_size(Graph& graph, const Expr& a, const Expr& b) {
   if (a == 1) return b;
   if (b.is_constant() || !may_be_one(b)) return a.is_constant() ? a : b;
   if (!may_be_one(a) || graph.assume_equal(a, b)) return a;
-  return max(a, b) * min(min(a, b), 1);
+  return graph.undecided_broadcast(a, b);
 }
 
 /// Where to read an axis of size `from` that is broadcast to size `to`.

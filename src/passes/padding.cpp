@@ -15,8 +15,13 @@ Value pad_axis(Value x, int axis, const Expr& size) {
 
 Value trim(Value x, const Expr& channels) { return ir::slice(x, x->rank() - 1, 0, channels); }
 
+bool is_modest_growth(const Expr& from, const Expr& to) {
+  constexpr double most = 1.15;
+  return static_cast<double>(to.hint()) <= most * static_cast<double>(from.hint());
+}
+
 /// The tensors that were joined along the channels to make `x`, or `x` alone.
-std::vector<Value> channel_parts(Value x, int64_t multiple) {
+std::vector<Value> channel_parts(Value x) {
   const Value source = ir::source_of(x);
   const auto* concat = source->as<op::Concat>();
   const int last = x->rank() - 1;
@@ -28,19 +33,12 @@ std::vector<Value> channel_parts(Value x, int64_t multiple) {
   Expr first;
   for (const Value part : source->operands) {
     const Expr& channels = part->shape[concat->axis];
-    for (const Value inner : channel_parts(ir::slice(x, last, first, channels), multiple)) {
+    for (const Value inner : channel_parts(ir::slice(x, last, first, channels))) {
       parts.push_back(inner);
     }
     first = first + channels;
   }
-  // Thin parts would be mostly padding.
-  constexpr double most_growth = 1.15;
-  const auto padded = [&](Value part) { return ceil_div(part->shape.back(), multiple).hint(); };
-  int64_t total = 0;
-  for (const Value part : parts) total += padded(part);
-  const bool roomy = static_cast<double>(total) <= most_growth * static_cast<double>(padded(x));
-  const auto is_fixed = [](Value part) { return part->shape.back().is_constant(); };
-  return roomy && std::ranges::all_of(parts, is_fixed) ? parts : std::vector{x};
+  return parts;
 }
 
 /// The channel to put at each place, which is variable 0, so that memory is read forwards.
@@ -83,7 +81,34 @@ class ChannelPadder {
     std::optional<Scalar> filler;
   };
 
-  Expr rounded(const Expr& channels) const { return ceil_div(channels, multiple_) * multiple_; }
+  /// Rows that fill whole sectors are much faster than those that only just align, and so are
+  /// rows that fill whole cache lines, where that is not much more work.
+  Expr rounded(const Expr& channels) const {
+    const auto round_up = [&](int64_t unit) { return ceil_div(channels, unit) * unit; };
+    if (multiple_ == 1 || channels.hint() <= multiple_) return round_up(multiple_);
+    const Expr whole_lines = round_up(8 * multiple_);
+    return is_modest_growth(channels, whole_lines) ? whole_lines : round_up(2 * multiple_);
+  }
+
+  /// An input that is aligned already is not worth a copy.
+  Expr input_width(Value x) const {
+    const Expr& channels = x->shape.back();
+    return untrimmed(x) || mod(channels, multiple_) != 0 ? rounded(channels) : channels;
+  }
+
+  Expr part_width(Value x) const {
+    const int64_t sector = multiple_ == 1 ? 1 : 2 * multiple_;
+    return ceil_div(input_width(x), sector) * sector;
+  }
+
+  /// The tensors that were joined along the channels, unless they would be mostly padding.
+  std::vector<Value> parts_to_pad(Value x) const {
+    const std::vector<Value> parts = channel_parts(x);
+    Expr total;
+    for (const Value part : parts) total = total + part_width(part);
+    const bool roomy = total.is_constant() && is_modest_growth(rounded(x->shape.back()), total);
+    return roomy ? parts : std::vector{x};
+  }
 
   /// The padded value that `x` is the true channels of.
   std::optional<Padded> untrimmed(Value x) const {
@@ -142,10 +167,10 @@ class ChannelPadder {
   }
 
   /// Zero weights are not enough for the extra channels: those might hold infinities.
-  Value padded_cleanly(Value x) const {
+  Value padded_cleanly(Value x, const Expr& width) const {
     const auto padded = untrimmed(x);
     const bool is_clean = padded && padded->filler && std::abs(to_double(*padded->filler)) <= 1;
-    return is_clean ? padded->value : pad_axis(x, x->rank() - 1, rounded(x->shape.back()));
+    return pad_axis(is_clean ? padded->value : x, x->rank() - 1, width);
   }
 
   Value pad_depthwise(Value node, op::Conv conv) {
@@ -156,7 +181,7 @@ class ChannelPadder {
     Shape shape = node->shape;
     shape.back() = rounded(channels);
     conv.groups = shape.back().constant();
-    const Value x = padded_cleanly(node->operands[0]);
+    const Value x = padded_cleanly(node->operands[0], shape.back());
     return trimmed(ir::conv(x, pad_axis(w, 0, shape.back()), conv, shape), channels, 0.0);
   }
 
@@ -167,16 +192,22 @@ class ChannelPadder {
     std::vector<Value> inputs;
     std::vector<Value> weights;
     Expr first;
-    for (const Value part : channel_parts(node->operands[0], multiple_)) {
+    const std::vector<Value> parts = parts_to_pad(node->operands[0]);
+    for (const Value part : parts) {
       const Expr& channels = part->shape.back();
       const Expr order = channel_order(part);
+      const Value ordered = with_channel_order(part, order);
+      const Expr width = parts.size() > 1 ? part_width(ordered) : input_width(ordered);
       const Value w = ir::slice(node->operands[1], last, first, channels);
-      inputs.push_back(padded_cleanly(with_channel_order(part, order)));
-      weights.push_back(pad_axis(with_channel_order(w, order), last, rounded(channels)));
+      inputs.push_back(padded_cleanly(ordered, width));
+      weights.push_back(pad_axis(with_channel_order(w, order), last, width));
       first = first + channels;
     }
+    // The rows of a matrix product often go on to a norm, which fuses best if they are not padded.
     Shape shape = node->shape;
-    shape.back() = rounded(shape.back());
+    if (node->is<op::Conv>() || mod(shape.back(), 2 * multiple_) != 0) {
+      shape.back() = rounded(shape.back());
+    }
     const Value x = ir::concat(inputs, last);
     if (x == node->operands[0] && shape == node->shape) return nullptr;
     const Value w = pad_axis(ir::concat(weights, last), 0, shape.back());

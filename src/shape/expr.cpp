@@ -16,6 +16,7 @@ struct Expr::Polynomial {
   Range range;  // Without the constant.
   uint64_t hash = 0;
   uint64_t variable_mask = 0;
+  int64_t complexity = 0;
 };
 
 namespace {
@@ -147,6 +148,8 @@ Expr Expr::sum(std::vector<Term> terms, int64_t constant) {
       range = range * factor->range;
       polynomial.hash = mix_hash(polynomial.hash, factor->hash);
       polynomial.variable_mask |= factor->variable_mask;
+      polynomial.complexity +=
+          is_leaf(*factor) ? 1 : 1 + factor->a.complexity() + factor->b.complexity();
     }
     polynomial.range = polynomial.range + range;
   }
@@ -178,6 +181,8 @@ Range Expr::range() const {
 }
 
 uint64_t Expr::variable_mask() const { return polynomial_ ? polynomial_->variable_mask : 0; }
+
+int64_t Expr::complexity() const { return polynomial_ ? polynomial_->complexity : 0; }
 
 bool Expr::has_variables() const { return variable_mask() != 0; }
 

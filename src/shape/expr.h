@@ -52,6 +52,7 @@ class Expr {
   bool has_variables() const;
   bool uses(int variable) const;
   uint64_t variable_mask() const;  ///< Bit min(id, 63) for each variable.
+  int64_t complexity() const;      ///< How many atoms it has, at every depth.
   uint64_t hash() const;
   bool operator==(const Expr& other) const;
 

@@ -9,6 +9,8 @@ namespace {
 
 /// Each step of a proof removes one atom, and min and max make it branch.
 constexpr int proof_depth = 6;
+/// Larger claims are judged by their range alone, which keeps every proof quick.
+constexpr int64_t largest_claim = 40;
 
 std::optional<Expr> extreme_over_variables(const Expr& a, bool greatest);
 
@@ -87,7 +89,8 @@ bool prove_without(const Atom& atom, const Expr& slope, const Expr& rest, int de
 bool prove(const Expr& a, int depth) {
   const Range range = a.range();
   if (range.min >= 0) return true;
-  if (range.max < 0 || depth == 0 || has_counterexample(a)) return false;
+  if (range.max < 0 || depth == 0 || a.complexity() > largest_claim) return false;
+  if (has_counterexample(a)) return false;
   if (a.has_variables()) {
     const auto least = extreme_over_variables(a, false);
     return least && prove(*least, depth);
