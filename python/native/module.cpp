@@ -134,6 +134,10 @@ void bind_engine(nb::module_& module) {
           },
           WithoutGil());
 
+  module.def(
+      "address_of",
+      [](const InputArray& array) { return reinterpret_cast<uintptr_t>(array.data()); },
+      nb::arg().noconvert());
   nb::class_<PendingCall>(module, "PendingCall")
       .def(nb::init<const Engine&, std::vector<InputArray>, std::optional<uintptr_t>>(), "engine"_a,
            "inputs"_a.noconvert(), "stream"_a.none())

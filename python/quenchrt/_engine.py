@@ -23,10 +23,10 @@ class TensorInfo:
 
 
 class _Types(NamedTuple):
-    """The element types of an engine's inputs and outputs by name, in one framework's terms."""
+    """The element types of an engine's inputs and outputs, in one framework's terms."""
 
     inputs: dict[str, Any]
-    outputs: dict[str, Any]
+    outputs: list[Any]
 
 
 class Engine:
@@ -36,6 +36,7 @@ class Engine:
         self._native = native
         self._inputs = _describe(native.inputs)
         self._outputs = _describe(native.outputs)
+        self._output_names = [info.name for info in self._outputs]
         self._types: dict[Framework, _Types] = {}
 
     @property
@@ -63,7 +64,7 @@ class Engine:
         """
         call, outputs, addresses = self._begin(feeds)
         call.run(addresses)
-        return outputs
+        return dict(zip(self._output_names, outputs, strict=True))
 
     def profile(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms"."""
@@ -89,9 +90,8 @@ class Engine:
         inputs, outputs = (", ".join(map(_spell, side)) for side in (self._inputs, self._outputs))
         return f"<quenchrt.Engine ({inputs}) -> ({outputs}), {self.precision} on {self.device}>"
 
-    def _begin(
-        self, feeds: Mapping[str, Any]
-    ) -> tuple[_native.PendingCall, dict[str, Any], list[int]]:
+    def _begin(self, feeds: Mapping[str, Any]) -> tuple[_native.PendingCall, list[Any], list[int]]:
+        """Checks the feeds. Gives the call, its unfilled outputs, and their addresses."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise Error(f"the feeds must map input names to arrays. {self._list_inputs()}")
         framework = framework_of(next(iter(feeds.values()), None))
@@ -111,11 +111,8 @@ class Engine:
             inputs.append(framework.export(array))
 
         call = _native.PendingCall(self._native, inputs, framework.stream())
-        outputs = {
-            name: framework.empty(shape, dtype)
-            for (name, dtype), shape in zip(types.outputs.items(), call.output_shapes, strict=True)
-        }
-        return call, outputs, list(map(framework.address, outputs.values()))
+        outputs = list(map(framework.empty, call.output_shapes, types.outputs))
+        return call, outputs, list(map(framework.address, outputs))
 
     def _learn(self, framework: Framework) -> _Types:
         if framework.gpu not in (None, self._native.cuda_ordinal):
@@ -123,10 +120,8 @@ class Engine:
                 f"the inputs are on cuda:{framework.gpu}, but the engine is on {self.device}. "
                 "Move them, or build or load the engine for that device"
             )
-        inputs, outputs = (
-            {info.name: framework.dtype(info.dtype.name) for info in side}
-            for side in (self._inputs, self._outputs)
-        )
+        inputs = {info.name: framework.dtype(info.dtype.name) for info in self._inputs}
+        outputs = [framework.dtype(info.dtype.name) for info in self._outputs]
         return self._types.setdefault(framework, _Types(inputs, outputs))
 
     def _wrong_names(self, feeds: Mapping[str, Any]) -> Error:

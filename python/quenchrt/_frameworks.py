@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._native import Error
+from ._native import Error, address_of
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -72,8 +72,7 @@ class NumPy(Framework):
         return np.empty(shape, dtype)
 
     def address(self, array: Any) -> int:
-        address: int = array.ctypes.data
-        return address
+        return address_of(self.export(array))  # Far quicker than array.ctypes.data.
 
 
 class Torch(Framework):
@@ -100,7 +99,8 @@ class Torch(Framework):
         return self._to_dlpack(array.contiguous())
 
     def empty(self, shape: list[int], dtype: Any) -> Any:
-        return self._torch.empty(shape, dtype=dtype, device=self._device)
+        # torch parses a size given by keyword twice as fast.
+        return self._torch.empty(size=shape, dtype=dtype, device=self._device)
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()

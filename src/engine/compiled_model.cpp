@@ -39,7 +39,7 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
       dump_folder_(options.dump_folder),
       device_(std::move(device)),
       cache_(options.cache_folder.value_or(default_cache_folder()), log_) {
-  check_settings(settings_, model_);
+  check_settings(settings_);
   cache_.preload(plan.learned);
   if (options.timing_cache) cache_.preload(options.timing_cache->cache_->entries());
   compile_profiles(options.progress);

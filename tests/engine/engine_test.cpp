@@ -78,9 +78,9 @@ TEST_F(EngineTest, WrongFeedsAreRefusedWithoutABuild) {
 }
 
 TEST_F(EngineTest, WrongOptionsAreRefused) {
-  EXPECT_ERROR(build(sum_model(), {rows_of("a", 4, 2, 8)}), "min <= opt <= max on axis 0");
-  EXPECT_ERROR(build(sum_model(), {rows_of("z", 1, 2, 8)}), "no input \"z\"");
-  EXPECT_ERROR(build(sum_model(), {{{"a", {{1, 4}, {1, 4}, {1, 5}}}}}), "the model's [n,4]");
+  EXPECT_ERROR(build(sum_model(), {rows_of("a", 4, 2, 8)}), "min <= opt <= max");
+  EXPECT_ERROR(build(sum_model(), {rows_of("z", 1, 2, 8)}), "not an input");
+  EXPECT_ERROR(build(sum_model(), {{{"a", {{1, 4}, {1, 4}, {1}}}}}), "differ in rank");
   options.precision = Precision::int8;
   EXPECT_ERROR(build(sum_model()), "int8");
   options.device = "cuda:x";

@@ -89,7 +89,7 @@ def test_a_foreign_timing_cache_is_a_warning(dense, quench, tmp_path):
         ("run plan -o new", '"x" is missing'),
         ("run plan -o new --input x=words.txt", "not a .npy file"),
         ("run plan -o new --input x=narrow.npy", "[2,31], but the model takes [rows,32]"),
-        ("run model.onnx -o new --input x=narrow.npy", "[rows,32]"),
+        ("run model.onnx -o new --input x=narrow.npy", 'axis 1 of input "x" is fixed at 32'),
     ],
 )
 def test_refusals(dense, quench, tmp_path, monkeypatch, command, message):

@@ -60,6 +60,27 @@ def test_element_types_and_scalars(write_model, device, onnx_type, dtype):
     np.testing.assert_array_equal(outputs["t"], np.array(1, dtype), strict=True)
 
 
+def test_odd_interfaces(write_model, device):
+    """No input, an output listed twice, an input that is an output, and one that nothing reads."""
+    path = write_model("() => (float[2] y, float[2] y) { y = Neg(w) }", w=np.ones(2, "f4"))
+    assert quenchrt.build(path, device=device).run({})["y"].tolist() == [-1, -1]
+
+    path = write_model("(float[n] x, float[m] unused) => (float[n] x, float[n] y) { y = Neg(x) }")
+    x = np.ones(3, "f4")
+    outputs = quenchrt.build(path, device=device).run({"x": x, "unused": x[:2]})
+    assert outputs["x"].tolist() == (-outputs["y"]).tolist() == [1, 1, 1]
+
+
+def test_profiles_supply_a_rank_that_the_model_leaves_open(write_model, device):
+    path = write_model("(float[] x) => (float[] y) { y = Neg(x) }")
+    engine = quenchrt.build(path, shapes={"x": ((1, 2), (2, 2), (3, 2))}, device=device)
+    assert engine.outputs[0].shape == ("x_0", 2)
+    assert engine.inspect()["outputs"][0]["at"] == [2, 2]
+    assert engine.run({"x": np.ones((3, 2), "f4")})["y"].sum() == -6
+    with pytest.raises(quenchrt.Error, match="a profile that covers them"):
+        engine.run({"x": np.ones((4, 2), "f4")})
+
+
 def test_many_threads_run_one_engine(dense, device):
     engine = quenchrt.build(dense.path, "fp32", {"x": ((1, 32), (4, 32), (8, 32))}, device)
     inputs = [dense.input(1 + call % 12) for call in range(300)]
@@ -127,8 +148,8 @@ def test_a_signal_stops_a_build(write_model, tmp_path):
         ({"effort": 9}, "from 0 to 5"),
         ({"shapes": {"x": ((1, 32), (2, 32))}}, "one shape or three"),
         ({"shapes": {"x": (-1, 32)}}, 'a size of "x"'),
-        ({"shapes": {"x": (1, 33)}}, r"the model's \[rows,32\]"),
-        ({"shapes": {"z": (1, 32)}}, 'no input "z"'),
+        ({"shapes": {"x": (1, 33)}}, "fixed at 32 in the model"),
+        ({"shapes": {"z": (1, 32)}}, '"z", which is not an input'),
         ({"shapes": "x"}, "shapes must map"),
     ],
 )
