@@ -51,20 +51,33 @@ class Patches {
               Scratch& scratch) const {
     const float* zeros = padding(scratch);
     Odometer position(positions_, first);
-    for (int64_t row = 0; row < count; ++row, position.advance(), starts += offsets_.size()) {
+    const size_t last = window_.rank() - 1;
+    const size_t segments = offsets_.size();
+    while (count > 0) {
       int64_t origin = position[0] * strides_[0] + group * window_.channels;
       bool inside = true;
+      int64_t margin = 0;
       PerAxis corner;
-      for (size_t axis = 0; axis < window_.rank(); ++axis) {
+      for (size_t axis = 0; axis <= last; ++axis) {
         corner[axis] = position[axis + 1] * window_.strides[axis] - pads_[axis];
         origin += corner[axis] * strides_[axis + 1];
         const int64_t reach = (window_.sizes[axis] - 1) * window_.dilations[axis];
-        inside = inside && corner[axis] >= 0 && corner[axis] + reach < sizes_[axis + 1];
+        margin = sizes_[axis + 1] - 1 - corner[axis] - reach;
+        inside = inside && corner[axis] >= 0 && margin >= 0;
       }
-      for (size_t segment = 0; segment < offsets_.size(); ++segment) {
-        starts[segment] = inside ? x_ + origin + offsets_[segment]
-                                 : at_border(corner, origin, segment, zeros, scratch);
+      // Along the last axis the window then slides as far as the border without a check.
+      const int64_t rows = !inside ? 1
+                                   : std::min({count, positions_.back() - position[last + 1],
+                                               margin / window_.strides[last] + 1});
+      const int64_t step = window_.strides[last] * strides_[last + 1];
+      for (int64_t row = 0; row < rows; ++row, origin += step, starts += segments) {
+        for (size_t segment = 0; segment < segments; ++segment) {
+          starts[segment] = inside ? x_ + origin + offsets_[segment]
+                                   : at_border(corner, origin, segment, zeros, scratch);
+        }
+        position.advance();
       }
+      count -= rows;
     }
   }
 

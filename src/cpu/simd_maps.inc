@@ -1,27 +1,25 @@
 // Part of simd.cpp: pointwise operations, reductions and conversions on float32 lanes.
 
-/// Walks an operand vector by vector. A uniform one stays on a vector of copies.
+/// Walks an operand vector by vector. A uniform one stays on one vector of copies.
 template <typename T>
 class Cursor {
  public:
-  explicit Cursor(const Lanes& operand) : at_(static_cast<const T*>(operand.data)) {
-    if (!operand.uniform) return;
-    for (T& copy : copies_) std::memcpy(&copy, operand.data, sizeof(T));
-    at_ = copies_;
-    step_ = 0;
+  HWY_INLINE explicit Cursor(const Lanes& operand)
+      : at_(static_cast<const T*>(operand.data)), uniform_(operand.uniform) {
+    if (uniform_) copies_ = hn::Set(Tag(), *at_);
   }
-  Cursor(const Cursor&) = delete;
-  Cursor& operator=(const Cursor&) = delete;
 
+  /// The compiler makes a loop for each case.
   HWY_INLINE auto next() {
-    at_ += step_;
-    return hn::LoadU(hn::Rebind<T, D>(), at_ - step_);
+    return uniform_ ? copies_ : hn::LoadU(Tag(), std::exchange(at_, at_ + lanes));
   }
 
  private:
-  T copies_[lanes];
+  using Tag = hn::Rebind<T, D>;
+
   const T* at_;
-  int64_t step_ = lanes;
+  bool uniform_;
+  hn::Vec<Tag> copies_ = hn::Zero(Tag());
 };
 
 /// The coefficients run from the highest power down.
@@ -155,6 +153,7 @@ void map_binary(const MapCall& call) {
   Cursor<float> b(call.in[1]);
   auto* out = static_cast<float*>(call.out);
   const int64_t count = call.count;
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; i += lanes) {
     hn::StoreU(compute<op>(a.next(), b.next()), d, out + i);
   }

@@ -203,6 +203,7 @@ class Lowering {
         irregular[axes_of(op) >> (rank() - 1)].push_back(op);
       }
     }
+    if (access.buffer != window_buffer) place.size = parameter(buffers_[access.buffer].size);
     place.base = parameter(base);
     place.outer_offsets = combine(ScalarOp::add, DType::i64, irregular[0]);
     place.inner_offsets = combine(ScalarOp::add, DType::i64, irregular[1]);
@@ -373,6 +374,20 @@ void plan_passes(TileProgram& program) {
       pass_for(program, true, [&](int i) { return ops[i].kind == Kind::store && !in_pass(i); });
 }
 
+void find_outlets(TileProgram& program) {
+  const std::vector<int>& order = program.whole.ops;
+  for (size_t i = 1; i < order.size(); ++i) {
+    TileOp& value = program.ops[order[i - 1]];
+    const TileOp& store = program.ops[order[i]];
+    if (store.kind == Kind::store && store.map == nullptr && value.kind == Kind::map &&
+        value.axes == program.all_axes() &&
+        inputs_of(program, store) == std::vector{order[i - 1]} &&
+        store.operands[0] == order[i - 1]) {
+      value.outlet = store.index;
+    }
+  }
+}
+
 /// Values that vary along every axis never outlive their tile, so they take turns in few slots.
 void assign_memory(TileProgram& program) {
   std::vector<int> last_use(program.ops.size(), -1);
@@ -417,6 +432,7 @@ std::vector<int> TileProgram::buffers(std::vector<int> others) const {
 TileProgram lower(const Nest& nest, std::span<const Buffer> buffers) {
   TileProgram program = Lowering(nest, buffers).take();
   plan_passes(program);
+  find_outlets(program);
   assign_memory(program);
   return program;
 }

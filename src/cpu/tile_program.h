@@ -41,6 +41,7 @@ Nest nest_of(const Function& function, DType window_dtype);
 struct Place {
   int buffer = 0;
   int width = 0;  ///< Bytes in an element.
+  int size = -1;  ///< Of the buffer.
   int base = -1;
   std::vector<int> strides;  ///< For each axis.
   /// The terms of the offset that are not linear: without the innermost axis, and with it.
@@ -74,6 +75,7 @@ struct TileOp {
 
   Axes axes = 0;      ///< Those that the value varies along.
   Axes triggers = 0;  ///< It is computed again when the tile moves along one of these.
+  int outlet = -1;  ///< The place of a store that follows at once, which a map may write to itself.
   size_t offset = 0;  ///< Of its lanes, in the runner's memory.
 };
 

@@ -48,15 +48,25 @@ TileRunner::TileRunner(const BoundProgram& bound, Scratch& scratch)
     : program_(bound.program),
       bound_(bound),
       memory_(scratch.take<std::byte>(static_cast<int64_t>(program_.bytes))),
+      values_(scratch.take<const std::byte*>(std::ssize(program_.ops))),
       run_starts_(scratch.take<int64_t>(tile_lanes)),
       moved_(everything) {
-  for (std::byte*& spare : spares_) spare = scratch.take<std::byte>(lane_bytes(tile_lanes, 8));
+  for (size_t i = 0; i < program_.ops.size(); ++i) {
+    const TileOp& op = program_.ops[i];
+    values_[i] = op.kind == Kind::parameter
+                     ? reinterpret_cast<const std::byte*>(&bound.parameters[op.index])
+                     : memory_ + op.offset;
+  }
+  for (Spare& spare : spares_) spare.data = scratch.take<std::byte>(lane_bytes(tile_lanes, 8));
   std::fill_n(start_.begin(), program_.shape.size(), 0);
   std::fill_n(extent_.begin(), program_.shape.size(), 1);
 }
 
 void TileRunner::move(int axis, int64_t start, int64_t extent) {
   if (start == start_[axis] && extent == extent_[axis]) return;
+  if (extent != extent_[axis]) {
+    for (Spare& spare : spares_) spare.op = -1;
+  }
   start_[axis] = start;
   extent_[axis] = extent;
   moved_ |= axis_bit(axis);
@@ -73,6 +83,10 @@ void TileRunner::begin(const Pass& pass) {
 }
 
 void TileRunner::run(const Pass& pass) {
+  for (Spare& spare : spares_) {
+    if (spare.op >= 0 && ((program_.ops[spare.op].triggers | everything) & moved_) != 0)
+      spare.op = -1;
+  }
   for (const int i : pass.ops) {
     const TileOp& op = program_.ops[i];
     if (((op.triggers | everything) & moved_) == 0) continue;
@@ -83,10 +97,10 @@ void TileRunner::run(const Pass& pass) {
         break;
       }
       case Kind::map:
-        map(op);
+        values_[i] = map(op);
         break;
       case Kind::load:
-        load(op);
+        values_[i] = load(op);
         break;
       case Kind::store:
         store(op);
@@ -135,12 +149,6 @@ int64_t TileRunner::count(Axes axes) const {
   return lanes;
 }
 
-const std::byte* TileRunner::data(int op) const {
-  const TileOp& source = program_.ops[op];
-  if (source.kind != Kind::parameter) return memory_ + source.offset;
-  return reinterpret_cast<const std::byte*>(&bound_.parameters[source.index]);
-}
-
 int64_t TileRunner::scalar(int op) const {
   return op < 0 ? 0 : *reinterpret_cast<const int64_t*>(data(op));
 }
@@ -152,6 +160,10 @@ const std::byte* TileRunner::spread(int op, Axes axes, int spare) {
   const Axes own = wide_axes(op);
   const bool can_be_overrun = program_.ops[op].kind != Kind::parameter;
   if (own == (axes & wide_) && can_be_overrun) return data(op);
+  Spare& copy = spares_[spare];
+  if (copy.op == op && copy.axes == axes) return copy.data;
+  copy = {copy.data, op, axes};
+
   std::array<BroadcastAxis, max_axes + 1> merged;
   merged[0] = {1, true};
   size_t last = 0;
@@ -161,18 +173,25 @@ const std::byte* TileRunner::spread(int op, Axes axes, int spare) {
     if (merged[last].repeats != repeats && merged[last].extent > 1) merged[++last].extent = 1;
     merged[last] = {merged[last].extent * extent_[axis], repeats};
   }
-  broadcast(program_.ops[op].width, {merged.data(), last + 1}, data(op), spares_[spare]);
-  return spares_[spare];
+  broadcast(program_.ops[op].width, {merged.data(), last + 1}, data(op), copy.data);
+  return copy.data;
 }
 
 Lanes TileRunner::lanes(int op, Axes axes, int spare) {
   return wide_axes(op) == 0 ? Lanes{data(op), true} : Lanes{spread(op, axes, spare), false};
 }
 
-void TileRunner::map(const TileOp& op) {
+std::byte* TileRunner::map(const TileOp& op) {
   MapCall call{{}, memory_ + op.offset, count(op.axes), op.scalar, op.from, op.to};
+  // Only whole vectors may go straight to a buffer, as the next element is another tile's.
+  if (Runs runs; op.outlet >= 0 && call.count % widest_vector == 0) {
+    const Place& place = program_.places[op.outlet];
+    locate(place, op.axes, false, runs);
+    if (std::byte* array = as_array(place, runs)) call.out = array;
+  }
   for (int i = 0; i < 3 && op.operands[i] >= 0; ++i) call.in[i] = lanes(op.operands[i], op.axes, i);
   op.map(call);
+  return static_cast<std::byte*>(call.out);
 }
 
 void TileRunner::fold(const TileOp& op) {
@@ -187,7 +206,7 @@ void TileRunner::fold(const TileOp& op) {
     const Axes folded = later_rows == 0 ? columns : columns & (axis_bit(outermost(later_rows)) - 1);
     columns &= ~folded;
     remaining &= ~folded;
-    std::byte* out = columns == 0 ? memory_ + op.offset : spares_[spare];
+    std::byte* out = columns == 0 ? memory_ + op.offset : spares_[spare].overwrite();
     op.fold({in, out, count(outer), count(folded), count(remaining & ~outer)});
     in = out;
   }
@@ -286,13 +305,27 @@ std::byte* TileRunner::memory_of(const Place& place) const {
   return place.buffer == window_buffer ? window_ : bound_.buffers[place.buffer];
 }
 
-void TileRunner::load(const TileOp& op) {
+/// The runs' memory, if kernels can use it as it is: dense, aligned, and safe to read past.
+std::byte* TileRunner::as_array(const Place& place, const Runs& runs) const {
+  if (runs.count != 1 || runs.stride != 1 || runs.mask != nullptr) return nullptr;
+  std::byte* const first = memory_of(place) + runs.starts[0] * place.width;
+  const bool has_margin = place.buffer == window_buffer ||
+                          runs.starts[0] + runs.length + widest_vector <= scalar(place.size);
+  return has_margin && (reinterpret_cast<uintptr_t>(first) & (place.width - 1)) == 0 ? first
+                                                                                     : nullptr;
+}
+
+const std::byte* TileRunner::load(const TileOp& op) {
   const Place& place = program_.places[op.index];
-  if (Runs runs; locate(place, op.axes, false, runs)) {
-    read_runs(place.width, runs, memory_of(place), memory_ + op.offset);
-  } else {
-    std::memset(memory_ + op.offset, 0, count(op.axes) * op.width);
+  std::byte* const own = memory_ + op.offset;
+  Runs runs;
+  if (!locate(place, op.axes, false, runs)) {
+    std::memset(own, 0, count(op.axes) * op.width);
+    return own;
   }
+  if (const std::byte* array = as_array(place, runs)) return array;
+  read_runs(place.width, runs, memory_of(place), own);
+  return own;
 }
 
 void TileRunner::store(const TileOp& op) {
@@ -301,15 +334,15 @@ void TileRunner::store(const TileOp& op) {
   if (!locate(place, op.axes, op.map != nullptr, runs)) return;
   const std::byte* values = spread(op.operands[0], op.axes, 1);
   if (op.map != nullptr) return merge(op, runs, values);
-  write_runs(place.width, runs, memory_of(place), values);
+  if (values != as_array(place, runs)) write_runs(place.width, runs, memory_of(place), values);
 }
 
 /// Run by run, because two runs may meet in one element.
 void TileRunner::merge(const TileOp& op, const Runs& runs, const std::byte* values) {
   const Place& place = program_.places[op.index];
   const int64_t run_bytes = runs.length * program_.ops[op.operands[0]].width;
-  std::byte* const stored = spares_[2];
-  std::byte* const merged = place.unpack != nullptr ? spares_[3] : stored;
+  std::byte* const stored = spares_[2].overwrite();
+  std::byte* const merged = place.unpack != nullptr ? spares_[3].overwrite() : stored;
   Runs run = runs;
   for (run.count = 1; run.starts != runs.starts + runs.count; ++run.starts, values += run_bytes) {
     read_runs(place.width, run, memory_of(place), stored);

@@ -50,17 +50,29 @@ class TileRunner {
   }
 
  private:
+  /// An array for passing use. It remembers a broadcast, which the next tile may need again.
+  struct Spare {
+    std::byte* data = nullptr;
+    int op = -1;
+    Axes axes = 0;
+
+    std::byte* overwrite() {
+      op = -1;
+      return data;
+    }
+  };
+
   int64_t count(Axes axes) const;
-  const std::byte* data(int op) const;
+  const std::byte* data(int op) const { return values_[op]; }
   int64_t scalar(int op) const;
   Axes wide_axes(int op) const;
   const std::byte* spread(int op, Axes axes, int spare);
   Lanes lanes(int op, Axes axes, int spare);
 
-  void map(const TileOp& op);
+  std::byte* map(const TileOp& op);
   void fold(const TileOp& op);
   void accumulate(const TileOp& op, bool is_whole_row);
-  void load(const TileOp& op);
+  const std::byte* load(const TileOp& op);
   void store(const TileOp& op);
   void merge(const TileOp& op, const Runs& runs, const std::byte* values);
 
@@ -68,13 +80,15 @@ class TileRunner {
   Address address_of(const Place& place, Axes axes) const;
   bool locate(const Place& place, Axes axes, bool distinct, Runs& runs);
   std::byte* memory_of(const Place& place) const;
+  std::byte* as_array(const Place& place, const Runs& runs) const;
 
   void sweep_from(std::span<const WindowAxis> box, const PerAxis& extents, int axis);
 
   const TileProgram& program_;
   const BoundProgram& bound_;
   std::byte* memory_;
-  std::array<std::byte*, 4> spares_;
+  const std::byte** values_;  ///< For each op: in its own memory, or straight in a buffer.
+  std::array<Spare, 4> spares_;
   int64_t* run_starts_;
 
   PerAxis start_;
