@@ -31,6 +31,7 @@ CUfunction Module::function(const Gpu& gpu, const std::string& name) const {
         "query a kernel");
   set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - static_bytes);
   if (gpu.has_hopper_kernels()) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+  // A kernel can start early beside another only if both split the L1 cache in the same way.
   const char* carve = std::getenv("QUENCH_CARVE");
   if (gpu.launches_early()) {
     set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carve ? std::atoi(carve) : 100);
@@ -53,13 +54,14 @@ void for_each_in_parallel(const Context& context, const CompileOptions& options,
   });
 }
 
-void KernelStore::load(const std::vector<const std::string*>& sources) {
+size_t KernelStore::load(const std::vector<const std::string*>& sources) {
   std::vector<decltype(entries_)::iterator> added;
   for (const std::string* source : sources) {
     if (const auto [entry, is_new] = entries_.try_emplace(*source); is_new) added.push_back(entry);
   }
   for_each_in_parallel(context_, options_, "compile", added.size(),
                        [&](size_t i) { load(added[i]->first, added[i]->second); });
+  return added.size();
 }
 
 void KernelStore::load(const std::string& source, Entry& entry) const {

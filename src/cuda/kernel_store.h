@@ -39,8 +39,9 @@ class KernelStore {
   KernelStore(const Context& context, const CompileOptions& options)
       : context_(context), options_(options) {}
 
-  /// Compiles and loads those that are new, on all cores.
-  void load(const std::vector<const std::string*>& sources);
+  /// Compiles and loads those that are new, on all cores, and gives their number.
+  size_t load(const std::vector<const std::string*>& sources);
+  bool has(const std::string& source) const { return entries_.contains(source); }
   /// A kernel that `load` was given. Throws Error if it did not compile or load.
   const LoadedKernel& at(const std::string& source) const;
   /// Marks a kernel as part of the program: it goes into the plan, and is dumped.

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
-#include <sstream>
+#include <span>
 
 #include "base/error.h"
+#include "cuda/compile_budget.h"
 #include "cuda/libraries/library_tactics.h"
 #include "cuda/nvrtc.h"
+#include "cuda/verdict.h"
 #include "cuda/workbench.h"
 
 namespace quench::cuda {
@@ -21,20 +23,35 @@ constexpr double library_margin_microseconds = 0.3;
 /// and on Hopper, where generated kernels start early, none was seen to win under 13.
 double beyond_libraries_microseconds(const Gpu& gpu) { return gpu.has_hopper_kernels() ? 8 : 3; }
 
+/// No kernel is faster, so no tuning saves this part of its time.
+constexpr double launch_microseconds = 0.8;
+/// Of the compile budget, where there are other points too.
+constexpr double first_point_share = 0.7;
+
 /// One region at one set of sizes.
 struct Job {
   const LoneRegion* lone = nullptr;
-  const Point* point = nullptr;
+  size_t point = 0;
+  size_t first_job = 0;  ///< That of the same region at the first point.
   const Library* library = nullptr;
-  std::vector<Tactic> candidates;  ///< Those of the current round.
-  std::shared_ptr<Tactic> generated;
-  std::shared_ptr<Tactic> best;
-  std::optional<double> microseconds;
+  int uses = 0;  ///< How often it occurs in a run.
   Digest key;
   bool recalled = false;
-  std::vector<Tactic> recalled_library;  ///< The library tactic that the cache names, if any.
+
+  std::vector<Tactic> untried;     ///< Generated tactics, the likeliest first.
+  std::vector<Tactic> candidates;  ///< For the next round.
+  std::shared_ptr<Tactic> generated;
+  std::shared_ptr<Tactic> best;
+  std::optional<double> microseconds;  ///< Of `best`.
 };
 
+const Tactic* find_named(const std::vector<Tactic>& tactics, const std::string& name) {
+  const auto found = std::ranges::find(tactics, name, &Tactic::name);
+  return found != tactics.end() ? &*found : nullptr;
+}
+
+/// Tunes in rounds. In each, the candidates of all jobs are compiled at once, and then each job's
+/// race the winner so far.
 class Tuner {
  public:
   Tuner(const TuningRequest& request, Resources& resources, KernelStore& kernels)
@@ -46,14 +63,21 @@ class Tuner {
         kernels_(kernels),
         // Activations need room too, and the halves of a large GPU's cache repeat each other.
         cold_weights_(request.weight_bytes > context_.l2_bytes / 2),
-        cache_(switches_.force_tactic() || options_.effort == 0 ? nullptr : options_.cache) {}
+        chooses_freely_(!switches_.force_tactic() && options_.effort > 0),
+        cache_(chooses_freely_ ? options_.cache : nullptr),
+        budget_(compile_budget(chooses_freely_ ? options_.effort : INT32_MAX)) {}
 
   std::vector<std::vector<Choice>> run() {
     const std::vector<std::vector<size_t>> job_numbers = list_jobs();
     for_each_job("generate", &Tuner::list_generated);
-    play_round("tune", &Tuner::choose_generated);
+    for_each_job("recall", &Tuner::recall);
+
+    const auto others = std::ranges::find_if(jobs_, [](const Job& job) { return job.point > 0; });
+    tune_generated({jobs_.begin(), others}, others == jobs_.end() ? 1 : first_point_share);
+    tune_generated({others, jobs_.end()}, 1);
+
     for_each_job("plan libraries", &Tuner::list_library);
-    play_round("tune libraries", &Tuner::choose_library);
+    play_round(jobs_);
     for_each_job("load libraries", &Tuner::count_library_launches);
     for (const Job& job : jobs_) keep(job);
     options_.log(Severity::verbose, "{} distinct regions, {} of them known from the cache",
@@ -72,112 +96,54 @@ class Tuner {
   }
 
  private:
-  using Stage = void (Tuner::*)(Job&);
+  // Jobs.
 
   /// Gives the job of each point and region.
   std::vector<std::vector<size_t>> list_jobs() {
     std::map<std::string, size_t> known;
-    std::vector<std::vector<size_t>> numbers;
-    for (const Point& point : request_.points) {
-      numbers.emplace_back();
-      for (const LoneRegion& lone : request_.regions) {
+    std::vector<std::vector<size_t>> numbers(request_.points.size());
+    for (size_t point = 0; point < numbers.size(); ++point) {
+      for (size_t i = 0; i < request_.regions.size(); ++i) {
+        const LoneRegion& lone = request_.regions[i];
         const auto [entry, is_new] = known.emplace(identity(lone, point), jobs_.size());
-        if (is_new) jobs_.push_back({&lone, &point, library_for(lone)});
-        numbers.back().push_back(entry->second);
+        numbers[point].push_back(entry->second);
+        if (is_new) jobs_.push_back({&lone, point, numbers[0][i], library_for(lone)});
+        Job& job = jobs_[entry->second];
+        if (job.point == point) ++job.uses;
       }
     }
     return numbers;
   }
 
-  static std::string identity(const LoneRegion& lone, const Point& point) {
+  std::string identity(const LoneRegion& lone, size_t point) const {
     std::string text = lone.text;
-    for (const int id : lone.symbols) text += fmt::format("\ns{}={}", id, point[id]);
+    for (const int id : lone.symbols) {
+      text += fmt::format("\ns{}={}", id, request_.points[point][id]);
+    }
     return text;
   }
 
+  const Point& point_of(const Job& job) const { return request_.points[job.point]; }
+
   const Library* library_for(const LoneRegion& lone) const {
-    const bool wanted =
-        switches_.force_tactic() ? !switches_.tactic_prefix.empty() : options_.effort > 0;
-    return wanted ? resources_.library_for(lone.region().task, options_.log) : nullptr;
+    if (!chooses_freely_ && switches_.tactic_prefix.empty()) return nullptr;
+    return resources_.library_for(lone.region().task, options_.log);
   }
 
-  void for_each_job(std::string_view phase, Stage stage) {
+  size_t workspace_of(const Job& job, const Tactic& tactic) const {
+    return tactic.workspace_bytes(Bucket::exactly(point_of(job)));
+  }
+
+  void for_each_job(std::string_view phase, void (Tuner::*stage)(Job&) const) {
     for_each_in_parallel(context_, options_, phase, jobs_.size(),
                          [&](size_t i) { (this->*stage)(jobs_[i]); });
     log_duration(phase);
   }
 
-  /// Compiles every job's candidates, and lets `choose` pick among those that compiled.
-  void play_round(std::string_view phase, Stage choose) {
-    std::vector<const std::string*> sources;
-    for (const Job& job : jobs_) {
-      for (const Tactic& tactic : job.candidates) {
-        std::ranges::copy(tactic.sources(), std::back_inserter(sources));
-      }
-    }
-    kernels_.load(sources);
-    log_duration(fmt::format("compile {} kernels", sources.size()));
-    int done = 0;
-    for (Job& job : jobs_) {
-      link_candidates(job);
-      (this->*choose)(job);
-      job.candidates.clear();
-      if (options_.progress) options_.progress(phase, ++done, static_cast<int>(jobs_.size()));
-    }
-    workbench_.reset();
-    log_duration(phase);
-  }
-
   void log_duration(std::string_view phase) {
     const auto start = std::exchange(phase_start_, std::chrono::steady_clock::now());
-    options_.log(Severity::verbose, "{}: {:.2f} s", phase,
-                 std::chrono::duration<double>(phase_start_ - start).count());
-  }
-
-  void link_candidates(Job& job) const {
-    std::vector<Tactic> linked;
-    for (Tactic& tactic : job.candidates) {
-      try {
-        tactic.link(kernels_);
-        linked.push_back(std::move(tactic));
-      } catch (const Error& error) {
-        report_drop(job, tactic, error.what());
-      }
-    }
-    job.candidates = std::move(linked);
-  }
-
-  void report_drop(const Job& job, const Tactic& tactic, std::string_view reason) const {
-    options_.log(Severity::warning, "dropping the tactic \"{}\" for a {} region: {}", tactic.name,
-                 job.lone->region().kind, reason);
-  }
-
-  // The first round: generated kernels.
-
-  void list_generated(Job& job) {
-    const LoneRegion& lone = *job.lone;
-    for (KernelTactic& tactic : kernel_tactics(
-             {lone.schedule, lone.region(), context_.gpu, *job.point, options_.effort})) {
-      job.candidates.push_back(Tactic::of(std::move(tactic)));
-    }
-    respect_workspace_limit(job);
-    job.key = key_of(job);
-    if (recall(job)) return;
-    apply_switches(job.candidates);
-    if (options_.effort == 0) job.candidates.resize(1);
-  }
-
-  /// If no tactic is within the limit, the most frugal ones stay.
-  void respect_workspace_limit(Job& job) const {
-    const Bucket bucket = Bucket::exactly(*job.point);
-    size_t least = SIZE_MAX;
-    for (const Tactic& tactic : job.candidates) {
-      least = std::min(least, tactic.workspace_bytes(bucket));
-    }
-    const size_t limit =
-        job.generated ? options_.workspace_limit : std::max(options_.workspace_limit, least);
-    std::erase_if(job.candidates,
-                  [&](const Tactic& tactic) { return tactic.workspace_bytes(bucket) > limit; });
+    const double seconds = std::chrono::duration<double>(phase_start_ - start).count();
+    if (seconds >= 0.01) options_.log(Severity::verbose, "{}: {:.2f} s", phase, seconds);
   }
 
   bool has_forced_name(const Tactic& tactic) const {
@@ -192,20 +158,84 @@ class Tuner {
     }
   }
 
-  void choose_generated(Job& job) {
-    const bool meets_library = job.library != nullptr && !job.recalled && !switches_.force_tactic();
-    job.generated = job.best = choose(job, /*must_time=*/meets_library);
-    if (!job.best) {
+  // Generated tactics.
+
+  void list_generated(Job& job) const {
+    const LoneRegion& lone = *job.lone;
+    size_t least = SIZE_MAX;
+    for (KernelTactic& tactic : kernel_tactics(
+             {lone.schedule, lone.region(), context_.gpu, point_of(job), options_.effort})) {
+      job.untried.push_back(Tactic::of(std::move(tactic)));
+      least = std::min(least, workspace_of(job, job.untried.back()));
+    }
+    // If no tactic is within the limit, the most frugal ones stay.
+    std::erase_if(job.untried, [&](const Tactic& tactic) {
+      return workspace_of(job, tactic) > std::max(options_.workspace_limit, least);
+    });
+    apply_switches(job.untried);
+    if (options_.effort == 0) job.untried.resize(1);
+    job.key = key_of(job);
+  }
+
+  /// A first round shows where the time goes. The second spends `share` of the budget there.
+  void tune_generated(std::span<Job> jobs, double share) {
+    for (Job& job : jobs) enter_first_candidate(job);
+    play_round(jobs);
+
+    std::vector<Bid> bids;
+    for (const Job& job : jobs) bids.push_back(bid_of(job));
+    const std::vector<size_t> granted = share_budget(bids, budget_ * share);
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      Job& job = jobs[i];
+      job.candidates = std::exchange(job.untried, {});
+      if (job.generated) job.candidates.resize(granted[i]);  // Else the first one has failed.
+    }
+    play_round(jobs);
+    for (const Job& job : jobs) {
+      if (job.generated) continue;
       fail("internal error: no tactic works for this region. Please report this\n{}",
            job.lone->text);
     }
   }
 
-  // The second round: libraries against the first round's winner.
+  /// At a later point that is the first point's winner, which costs nothing to compile.
+  void enter_first_candidate(Job& job) const {
+    if (job.recalled) {
+      job.untried.clear();
+      return;
+    }
+    const Tactic* first = &job.untried.front();
+    if (job.point > 0 && chooses_freely_) {
+      const Tactic& winner = *jobs_[job.first_job].generated;
+      if (const Tactic* same = find_named(job.untried, winner.name)) {
+        first = same;
+      } else if (workspace_of(job, winner) <= options_.workspace_limit) {
+        first = &winner;
+      }
+    }
+    job.candidates = {*first};
+    std::erase_if(job.untried,
+                  [&](const Tactic& tactic) { return tactic.name == job.candidates[0].name; });
+  }
+
+  double cost_of(const Job& job, const Tactic& tactic) const {
+    const bool loops = std::holds_alternative<std::monostate>(job.lone->region().task);
+    const auto is_new = [&](const std::string* source) { return !kernels_.has(*source); };
+    return static_cast<double>(std::ranges::count_if(tactic.sources(), is_new)) *
+           (loops ? loop_kernel_cost : 1);
+  }
+
+  Bid bid_of(const Job& job) const {
+    Bid bid = {job.uses * std::max(job.microseconds.value_or(0) - launch_microseconds, 0.0)};
+    for (const Tactic& tactic : job.untried) bid.costs.push_back(cost_of(job, tactic));
+    return bid;
+  }
+
+  // Library tactics.
 
   std::vector<Tactic> plan_library(const Job& job, std::string_view name = {}) const {
     try {
-      return library_tactics(*job.library, *job.lone, *job.point, context_.gpu,
+      return library_tactics(*job.library, *job.lone, point_of(job), context_.gpu,
                              {options_.effort, options_.workspace_limit, name});
     } catch (const Error& error) {
       options_.log(Severity::warning, "{}. Quench's own kernels take its place", error.what());
@@ -213,30 +243,20 @@ class Tuner {
     }
   }
 
-  void list_library(Job& job) {
-    if (job.recalled) {
-      job.candidates = std::move(job.recalled_library);
-      return;
-    }
-    if (job.library == nullptr) return;
-    const bool forced = switches_.force_tactic();
-    if (!forced && job.microseconds < beyond_libraries_microseconds(context_.gpu)) return;
+  void list_library(Job& job) const {
+    if (job.recalled || job.library == nullptr) return;
+    if (chooses_freely_ && job.microseconds < beyond_libraries_microseconds(context_.gpu)) return;
     job.candidates = plan_library(job);
-    respect_workspace_limit(job);
-    std::erase_if(job.candidates, [&](const Tactic& tactic) { return !has_forced_name(tactic); });
+    std::erase_if(job.candidates, [&](const Tactic& tactic) {
+      return !has_forced_name(tactic) || workspace_of(job, tactic) > options_.workspace_limit;
+    });
     apply_switches(job.candidates);
-    if (!forced && !job.candidates.empty()) {
-      job.candidates.insert(job.candidates.begin(), *job.generated);
-    }
-  }
-
-  void choose_library(Job& job) {
-    const std::shared_ptr<Tactic> winner = choose(job, /*must_time=*/false);
-    if (winner && winner->calls_library()) job.best = winner;
+    if (!chooses_freely_ && !job.candidates.empty()) job.best.reset();
   }
 
   /// Capturing the call also has the library load its kernels, which would stall the first run.
-  void count_library_launches(Job& job) {
+  void count_library_launches(Job& job) const {
+    if (!job.best) job.best = job.generated;
     Tactic& tactic = *job.best;
     if (!tactic.calls_library()) return;
     // Nothing runs, so any distinct addresses will do.
@@ -247,7 +267,7 @@ class Tuner {
     for (size_t i = 1; i <= buffers; ++i) {
       addresses.buffers.push_back(addresses.scratch + i * buffer_alignment);
     }
-    const Bucket bucket = Bucket::exactly(*job.point);
+    const Bucket bucket = Bucket::exactly(point_of(job));
     const Owned<CUgraph> graph = capture_graph(
         context_, make_stream(context_).get(), [&](GraphRecorder& recorder, const Frontier& start) {
           return tactic.record(recorder, bucket, addresses, start);
@@ -255,16 +275,62 @@ class Tuner {
     tactic.library_launches = node_count(graph.get()) - tactic.launch_count(bucket);
   }
 
-  // Timing.
+  // Rounds.
 
-  /// The fastest candidate that is right, or null.
-  std::shared_ptr<Tactic> choose(Job& job, bool must_time) {
-    std::vector<Tactic>& candidates = job.candidates;
-    if (candidates.empty()) return nullptr;
-    if (candidates.size() == 1 && !must_time) return std::make_shared<Tactic>(candidates.front());
+  void play_round(std::span<Job> jobs) {
+    std::vector<const std::string*> sources;
+    for (const Job& job : jobs) {
+      for (const Tactic& tactic : job.candidates) {
+        std::ranges::copy(tactic.sources(), std::back_inserter(sources));
+        budget_ -= cost_of(job, tactic);
+      }
+    }
+    log_duration(fmt::format("compile {} kernels", kernels_.load(sources)));
+    int done = 0;
+    for (Job& job : jobs) {
+      choose(job, link_candidates(job));
+      if (options_.progress) options_.progress("tune", ++done, static_cast<int>(jobs.size()));
+    }
+    log_duration("tune");
+  }
 
+  std::vector<Tactic> link_candidates(Job& job) const {
+    std::vector<Tactic> linked;
+    for (Tactic& tactic : std::exchange(job.candidates, {})) {
+      try {
+        tactic.link(kernels_);
+        linked.push_back(std::move(tactic));
+      } catch (const Error& error) {
+        report_drop(job, tactic, error.what());
+      }
+    }
+    return linked;
+  }
+
+  void report_drop(const Job& job, const Tactic& tactic, std::string_view reason) const {
+    options_.log(Severity::warning, "dropping the tactic \"{}\" for a {} region: {}", tactic.name,
+                 job.lone->region().kind, reason);
+  }
+
+  static void crown(Job& job, const Tactic& tactic) {
+    job.best = std::make_shared<Tactic>(tactic);
+    if (!tactic.calls_library()) job.generated = job.best;
+  }
+
+  void choose(Job& job, std::vector<Tactic> candidates) {
+    if (candidates.empty()) return;
+    if (job.best) candidates.insert(candidates.begin(), *job.best);
+    const bool awaits_rivals = chooses_freely_ && (!job.untried.empty() || job.library != nullptr);
+    if (job.recalled || (candidates.size() == 1 && !awaits_rivals)) {
+      for (const Tactic& tactic : candidates) crown(job, tactic);
+    } else {
+      race(job, candidates);
+    }
+  }
+
+  void race(Job& job, const std::vector<Tactic>& candidates) {
     if (!workbench_) workbench_.emplace(context_, resources_.instruments(), cold_weights_);
-    const std::vector<Outcome> outcomes = workbench_->race(*job.lone, *job.point, candidates);
+    const std::vector<Outcome> outcomes = workbench_->race(*job.lone, point_of(job), candidates);
     const auto cost = [&](size_t i) {
       return outcomes[i].microseconds +
              (candidates[i].calls_library() ? library_margin_microseconds : 0);
@@ -276,23 +342,26 @@ class Tuner {
       if (cost(i) < cost(winner)) winner = i;
       times += fmt::format("\n  {:9.2f} us  {}", outcomes[i].microseconds, candidates[i].name);
     }
-    const Body& body = job.lone->region().body;
-    options_.log(Severity::verbose, "{} {} x {}:{}", job.lone->region().kind,
-                 body.rows.evaluate(*job.point), body.columns.evaluate(*job.point), times);
-    if (!outcomes[winner].fault.empty()) return nullptr;
+    if (candidates.size() > 1) {
+      const Region& region = job.lone->region();
+      options_.log(Severity::verbose, "{} {} x {}, used {} times:{}", region.kind,
+                   region.body.rows.evaluate(point_of(job)),
+                   region.body.columns.evaluate(point_of(job)), job.uses, times);
+    }
+    if (!outcomes[winner].fault.empty()) return;
     job.microseconds = outcomes[winner].microseconds;
-    return std::make_shared<Tactic>(candidates[winner]);
+    crown(job, candidates[winner]);
   }
 
-  // The cache. An entry has three lines: the generated tactic, the best one, and its nanoseconds.
-  // A library's version is not in the key: a choice stands while the library offers that name.
+  // The cache.
 
+  /// Leaves out the library's version: a verdict stands while the library offers that name.
   Digest key_of(const Job& job) const {
-    std::string text =
-        fmt::format("{} x{}, effort {}, workspace {}, cold {}, library {}\n{}", context_.name,
-                    context_.gpu.multiprocessors, options_.effort, options_.workspace_limit,
-                    cold_weights_, job.library != nullptr, identity(*job.lone, *job.point));
-    for (const Tactic& tactic : job.candidates) {
+    std::string text = fmt::format("{} x{}, effort {}, workspace {}, cold {}, library {}\n{}\n{}",
+                                   context_.name, context_.gpu.multiprocessors, options_.effort,
+                                   options_.workspace_limit, cold_weights_, job.library != nullptr,
+                                   identity(*job.lone, job.point), identity(*job.lone, 0));
+    for (const Tactic& tactic : job.untried) {
       text += '\n' + tactic.name;
       for (const std::string* source : tactic.sources()) {
         text += ' ' + kernel_key(*source, context_.gpu).hex();
@@ -301,29 +370,23 @@ class Tuner {
     return digest_of(text);
   }
 
-  bool recall(Job& job) const {
-    const auto entry =
-        cache_ != nullptr ? cache_->find(Cache::Kind::tactic, job.key) : std::nullopt;
-    if (!entry) return false;
-    std::istringstream lines{std::string(entry->text())};
-    std::string generated;
-    std::string best;
-    uint32_t nanoseconds = 0;
-    if (!std::getline(lines, generated) || !std::getline(lines, best) || !(lines >> nanoseconds)) {
-      return false;
+  /// Enters the verdict's generated tactic, and then its library tactic if it has one.
+  void recall(Job& job) const {
+    if (cache_ == nullptr) return;
+    const Bytes entry = cache_->find(Cache::Kind::tactic, job.key).value_or(Bytes());
+    const std::optional<Verdict> verdict = Verdict::parse(entry.text());
+    if (!verdict) return;
+    const Tactic* generated = find_named(job.untried, verdict->generated);
+    if (generated == nullptr)
+      generated = find_named(jobs_[job.first_job].untried, verdict->generated);
+    if (generated == nullptr) return;
+    if (verdict->best != verdict->generated) {
+      if (job.library != nullptr) job.candidates = plan_library(job, verdict->best);
+      if (job.candidates.empty()) return;
     }
-    const auto found = std::ranges::find(job.candidates, generated, &Tactic::name);
-    if (found == job.candidates.end()) return false;
-    if (best != generated) {
-      if (job.library == nullptr || best.empty()) return false;
-      job.recalled_library = plan_library(job, best);
-      if (job.recalled_library.empty()) return false;
-      job.recalled_library.resize(1);
-    }
-    job.candidates = {*found};
-    job.microseconds = nanoseconds / 1000.0;
+    job.candidates.insert(job.candidates.begin(), *generated);
+    job.microseconds = verdict->microseconds;
     job.recalled = true;
-    return true;
   }
 
   void keep(const Job& job) const {
@@ -331,9 +394,8 @@ class Tuner {
       for (const std::string* source : tactic->sources()) kernels_.keep(*source);
     }
     if (cache_ == nullptr || !job.microseconds) return;
-    const std::string entry = fmt::format("{}\n{}\n{:.0f}\n", job.generated->name, job.best->name,
-                                          *job.microseconds * 1000);
-    cache_->store(Cache::Kind::tactic, job.key, Bytes::copy_of(entry));
+    const Verdict verdict = {job.generated->name, job.best->name, *job.microseconds};
+    cache_->store(Cache::Kind::tactic, job.key, Bytes::copy_of(verdict.text()));
   }
 
   const TuningRequest& request_;
@@ -343,8 +405,10 @@ class Tuner {
   const Switches& switches_;
   KernelStore& kernels_;
   bool cold_weights_;
-  Cache* cache_;  ///< For choices; null when they are not measured.
-  std::vector<Job> jobs_;
+  bool chooses_freely_;  ///< False at effort 0, and when a switch forces tactics.
+  Cache* cache_;         ///< For verdicts; may be null.
+  double budget_;
+  std::vector<Job> jobs_;  ///< In the order of their points.
   std::optional<Workbench> workbench_;
   std::chrono::steady_clock::time_point phase_start_ = std::chrono::steady_clock::now();
 };

@@ -199,14 +199,17 @@ TEST_F(GpuExecution, BindsToTheCurrentContextAndLeavesTheThreadAsItWas) {
 }
 
 TEST_F(GpuExecution, AWarmCacheGivesTheSameTacticsAndBitsWithoutTiming) {
-  const auto describe = [&](const CompileOptions& compile_options) {
+  const auto describe = [&](CompileOptions compile_options) {
+    compile_options.tuning_points = {{tuned_rows}, {1}, {500'000}};
     const auto device = open();
     const auto program = device->compile(testing::gpu_schedule(two_branches), compile_options);
     const auto executor = program->create_executor();
     const Request request(*device, tuned_rows);
     executor->run(request.call());
     std::string text(request.result().bytes.text());
-    for (const StepInfo& step : program->steps(request.call().symbols)) text += step.tactic;
+    for (const std::vector<int64_t>& point : compile_options.tuning_points) {
+      for (const StepInfo& step : program->steps(point)) text += step.tactic;
+    }
     return text;
   };
   const std::string cold = describe(options());
