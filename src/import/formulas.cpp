@@ -179,7 +179,11 @@ Value position_of(ReduceOp extreme, Value x, int axis, bool last) {
 
 Value log_softmax(Value x, int axis) {
   const Value shifted = sub(x, reduce(ReduceOp::max, x, {axis}, true));
-  return sub(shifted, log(sum(exp(shifted), {axis}, true)));
+  // The greatest term, 1, is kept out of the sum, where it would absorb the small ones.
+  const Value is_greatest = equal(shifted, 0);
+  const Value ties = sub(sum(cast(is_greatest, x->dtype), {axis}, true), 1);
+  const Value others = sum(select(is_greatest, 0, exp(shifted)), {axis}, true);
+  return sub(shifted, log1p(add(others, ties)));
 }
 
 }  // namespace quench::importer

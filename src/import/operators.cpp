@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -15,14 +16,14 @@ namespace {
 
 std::unordered_map<std::string_view, Operator> all_operators() {
   std::unordered_map<std::string_view, Operator> table;
-  for (const auto family : {activation_operators,   attention_operators,     control_flow_operators,
-                            convolution_operators,  einsum_operators,        elementwise_operators,
-                            generator_operators,    indexing_operators,      loss_operators,
-                            matrix_operators,       normalization_operators, pooling_operators,
-                            quantization_operators, random_operators,        recurrent_operators,
-                            reduction_operators,    reshaping_operators,     resize_operators,
-                            sampling_operators,     sequence_operators,      signal_operators,
-                            slicing_operators}) {
+  for (const auto family : {activation_operators,   attention_operators,    bit_packing_operators,
+                            control_flow_operators, convolution_operators,  einsum_operators,
+                            elementwise_operators,  generator_operators,    indexing_operators,
+                            loss_operators,         matrix_operators,       normalization_operators,
+                            pooling_operators,      quantization_operators, random_operators,
+                            recurrent_operators,    reduction_operators,    reshaping_operators,
+                            resize_operators,       sampling_operators,     sequence_operators,
+                            signal_operators,       slicing_operators}) {
     for (const Operator& row : family()) table.emplace(row.name, row);
   }
   return table;
@@ -70,9 +71,14 @@ const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& 
   return nullptr;
 }
 
+std::string first_output(const onnx::Node& node) {
+  const auto found = std::ranges::find_if_not(node.outputs, &std::string::empty);
+  return found == node.outputs.end() ? "" : *found;
+}
+
 std::string label_of(const onnx::Node& node) {
   if (!node.name.empty()) return fmt::format("\"{}\"", node.name);
-  return fmt::format("(the node that gives \"{}\")", node.outputs.front());
+  return fmt::format("(the node that gives \"{}\")", first_output(node));
 }
 
 std::string describe_unsupported_operators(const onnx::Model& model) {

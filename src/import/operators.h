@@ -45,6 +45,7 @@ using Operators = std::vector<Operator>;
 // One for each file in ops/.
 Operators activation_operators();
 Operators attention_operators();
+Operators bit_packing_operators();
 Operators control_flow_operators();
 Operators convolution_operators();
 Operators einsum_operators();
@@ -70,6 +71,8 @@ Operators slicing_operators();
 const Operator* find_operator(const onnx::Node& node);
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node);
 
+/// The first that is not left out.
+std::string first_output(const onnx::Node& node);
 /// For messages: the node's name in quotes or, if it has none, its output's.
 std::string label_of(const onnx::Node& node);
 

@@ -72,7 +72,7 @@ int64_t Scope::default_opset() const {
 }
 
 void Scope::import_node(const onnx::Node& node) {
-  graph().origin = std::make_shared<Origin>(Origin{node.name, node.op_type, node.outputs.front()});
+  graph().origin = std::make_shared<Origin>(Origin{node.name, node.op_type, first_output(node)});
   try {
     if (++import_.nodes_imported > most_nodes) {
       fail("the model has over {} nodes once its functions and loops are expanded", most_nodes);

@@ -6,10 +6,9 @@ namespace quench::importer {
 namespace {
 
 /// [batch, time, heads * depth] as [batch, heads, time, depth].
-Value split_heads(const OnnxNode& node, Value x, std::string_view heads_attribute) {
+Value split_heads(Value x, int64_t heads) {
   if (x->rank() == 4) return x;
   if (x->rank() != 3) fail("the inputs must have 3 or 4 axes, but one has {}", x->rank());
-  const int64_t heads = node.integer(heads_attribute);
   if (heads < 1) fail("the number of heads must be positive, but it is {}", heads);
   return move_axis(split_axis(x, 2, {heads, floor_div(x->shape[2], heads)}), 2, 1);
 }
@@ -76,9 +75,9 @@ std::pair<Value, Value> attention_in_steps(const OnnxNode& node, Value q, Value 
 
 Outputs attention_node(const OnnxNode& node) {
   Graph& graph = node.graph();
-  const Value q = split_heads(node, node.input(0), "q_num_heads");
-  Value keys = split_heads(node, node.input(1), "kv_num_heads");
-  Value values = split_heads(node, node.input(2), "kv_num_heads");
+  const Value q = split_heads(node.input(0), node.integer("q_num_heads", 0));
+  Value keys = split_heads(node.input(1), node.integer("kv_num_heads", 0));
+  Value values = split_heads(node.input(2), node.integer("kv_num_heads", 0));
   if (node.has_input(4)) keys = concat({node.input_of_rank(4, 4), keys}, 2);
   if (node.has_input(5)) values = concat({node.input_of_rank(5, 4), values}, 2);
   const Value k = repeat_heads(keys, q->shape[1]);
@@ -95,9 +94,52 @@ Outputs attention_node(const OnnxNode& node) {
   return {node.input(0)->rank() == 3 ? merge_heads(y) : y, keys, values, scores};
 }
 
+/// The state, [batch, heads, key depth, value depth], after the token at `time`.
+Value linear_attention_step(const OnnxNode& node, Value state, Value k, Value v, int64_t time) {
+  const std::string rule = node.choice("update_rule", {"gated_delta", "linear", "gated", "delta"});
+  const auto token = [&](int i) { return widen(pick(node.input_of_rank(i, 3), 1, time)); };
+  const Value key = unsqueeze(pick(k, 2, time), 3);
+  Value value = slice(v, 2, time, 1);
+  if (rule.starts_with("gated")) {
+    const Expr& heads = state->shape[1];
+    state =
+        mul(state, split_axis(exp(token(4)), 1, {heads, floor_div(token(4)->shape[1], heads), 1}));
+  }
+  if (rule.ends_with("delta")) {
+    value = mul(unsqueeze(unsqueeze(token(5), 2), 3), sub(value, sum(mul(state, key), {2}, true)));
+  }
+  return add(state, mul(key, value));
+}
+
+Outputs linear_attention(const OnnxNode& node) {
+  Graph& graph = node.graph();
+  const int64_t key_heads = node.integer("kv_num_heads");
+  const int64_t heads = node.flag("v_num_heads") ? node.integer("v_num_heads") : key_heads;
+  const Value q = split_heads(widen(node.input(0)), node.integer("q_num_heads"));
+  const Value v = split_heads(widen(node.input(2)), heads);
+  const Value k = repeat_heads(split_heads(widen(node.input(1)), key_heads), heads);
+  const Shape state_shape = {q->shape[0], heads, q->shape[3], v->shape[3]};
+  const Value first = node.has_input(3) ? with_shape(node.input(3), state_shape, "the state")
+                                        : full(graph, node.input(0)->dtype, state_shape, 0.0);
+  std::vector<Value> states = {widen(first)};
+  const int64_t steps = steps_to_unroll(q->shape[2], "the sequence's length");
+  for (int64_t time = 0; time < steps; ++time) {
+    states.push_back(linear_attention_step(node, states.back(), k, v, time));
+  }
+  const Value history = slice(stack(states, 2), 2, 1, steps);
+  const Expr readers = max(q->shape[1], heads);
+  const Value read =
+      sum(mul(unsqueeze(repeat_heads(q, readers), 4), repeat_heads(history, readers)), {3}, false);
+  const Value y = node.real("scale", 0) != 0
+                      ? mul(read, node.real("scale"))
+                      : div(read, sqrt(size_value(graph, q->shape[3], q->dtype)));
+  return {cast(merge_heads(y), node.input(0)->dtype), cast(states.back(), first->dtype),
+          cast(move_axis(history, 2, 1), first->dtype)};
+}
+
 /// Each element is paired with another, and the pair is turned through an angle.
 Value rotary_embedding(const OnnxNode& node) {
-  const Value x = split_heads(node, node.input(0), "num_heads");
+  const Value x = split_heads(node.input(0), node.integer("num_heads", 0));
   const int64_t limit = node.integer("rotary_embedding_dim", 0);
   const Expr depth = limit > 0 ? limit : x->shape[3];
   const Expr half = floor_div(depth, 2);
@@ -123,6 +165,7 @@ Value rotary_embedding(const OnnxNode& node) {
 Operators attention_operators() {
   return {
       {"Attention", attention_node},
+      {"LinearAttention", linear_attention},
       {"RotaryEmbedding", rotary_embedding, Types::widened},
   };
 }

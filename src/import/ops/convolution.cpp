@@ -65,10 +65,32 @@ Value col_to_image(const OnnxNode& node) {
   return sum(reindex(blocks, shape, index, guard), axes_between(2 + rank, 2 + 2 * rank), false);
 }
 
+/// A depthwise convolution of a stream, which comes in pieces.
+Outputs causal_conv_with_state(const OnnxNode& node) {
+  const Value x = node.input_of_rank(0, 3);
+  const Value weight = node.input_of_rank(1, 3);
+  const Sliding window{{{1}, {node.integer("dilation", 1)}, {0}, {0}}, kernel_of(weight)};
+  const Expr history = Expr(window.kernel[0] - 1) * window.dilations[0];
+  node.graph().require_at_least(history, 0, "the dilation must be positive");
+  const Value stream =
+      node.has_input(3)
+          ? concat({with_shape(node.input(3), {x->shape[0], x->shape[1], history}, "the state"), x},
+                   2)
+          : pad(x, {0, 0, history}, {0, 0, 0});
+  const Value state = slice(stream, 2, x->shape[2], history);
+  if (x->shape[2] == 0) return {x, state};
+  const Value sums =
+      conv(move_axis(stream, 1, 2), move_axis(weight, 1, 2), window, weight->shape[0].constant());
+  const Value y = widen(add_bias(node, 2, move_axis(sums, 2, 1)));
+  const bool is_linear = node.choice("activation", {"none", "silu", "swish"}) == "none";
+  return {cast(is_linear ? y : mul(y, sigmoid(y)), x->dtype), state};
+}
+
 }  // namespace
 
 Operators convolution_operators() {
   return {
+      {"CausalConvWithState", causal_conv_with_state},
       {"Col2Im", col_to_image, Types::widened},
       {"Conv", conv_node},
       {"ConvTranspose", conv_transpose_node},
