@@ -1,6 +1,7 @@
 #include <optional>
 
 #include "cuda/codegen/attention.h"
+#include "cuda/codegen/levels.h"
 #include "cuda/codegen/sizing.h"
 
 namespace quench::cuda {
@@ -9,7 +10,7 @@ namespace {
 constexpr int row_axis = Attention::row_axis;
 constexpr int column_axis = Attention::column_axis;
 
-enum class BiasKind : std::uint8_t { none, by_key, by_score };
+enum class BiasKind : std::uint8_t { none, by_key, by_position, by_score };
 
 /// The constants of kernels/attention_by_tiles.cuh.
 struct TileLayout {
@@ -30,8 +31,12 @@ struct TileLayout {
 bool varies(const Function& function, int axis) { return varies_with(function.code, axis).back(); }
 
 BiasKind bias_kind_of(const Attention& attention) {
-  if (varies(attention.bias, row_axis) || varies(attention.scale, column_axis)) {
-    return BiasKind::by_score;
+  if (varies(attention.scale, column_axis)) return BiasKind::by_score;
+  if (varies(attention.bias, row_axis)) {
+    // Blocks find their last open tile before the wait, when they may not load.
+    const bool loads =
+        std::ranges::count(attention.bias.code, Instruction::Kind::load, &Instruction::kind) > 0;
+    return !loads && monotone_parts(attention.bias) ? BiasKind::by_position : BiasKind::by_score;
   }
   const Instruction& last = attention.bias.code.back();
   const bool is_zero = last.kind == Instruction::Kind::constant && to_double(last.number) == 0;
@@ -80,15 +85,15 @@ class TilePlanner {
       if (layout) add_unless_known(tactics, tactic_for(*layout));
     };
     if (suits_warpgroups()) {
-      const int rows = std::max(queries, 64);
-      offer(warpgroup_layout(rows, 16, 64));
-      if (keys_ > 256) offer(warpgroup_layout(rows, 8, 128));
-      if (keys_ > 256 && rows > 64) offer(warpgroup_layout(64, 16, 64));
+      offer(warpgroup_layout(64, 16));
+      if (queries > 64) offer(warpgroup_layout(128, 16));
+      if (queries > 64) offer(warpgroup_layout(128, 8));
+      if (queries > 64 && keys_ > 256) return tactics;
     }
     offer(fitted(layout_for(queries, pairs_tiles ? 2 : 1, 8)));
     if (tactics.size() > 2) return tactics;
-    if (is_narrow) offer(fitted(layout_for(queries, 1, 16)));
-    if (queries > 16) offer(fitted(layout_for(queries / 2, 1, is_narrow ? 16 : 8)));
+    if (is_narrow) offer(fitted(layout_for(queries, 1, pairs_tiles ? 8 : 4)));
+    if (queries > 16) offer(fitted(layout_for(queries / 2, 1, 8)));
     return tactics;
   }
 
@@ -116,23 +121,23 @@ class TilePlanner {
   TileLayout layout_for(int block_queries, int row_tiles, int wanted_warps) const {
     TileLayout layout = {false, depth_, width_, block_queries / (16 * row_tiles), row_tiles};
     // Registers bound the scores of a warp.
-    const bool is_crowded =
-        width_ > 128 || math_ == Math::f32 ||
-        (wanted_warps > 8 && (bias_kind_ == BiasKind::by_score || math_ == Math::tf32));
+    const bool is_crowded = width_ > 128 || math_ == Math::f32;
     deal_keys(layout, teams_for(layout, wanted_warps), is_crowded ? 32 : 64, 16);
     return layout;
   }
 
   bool suits_warpgroups() const {
-    return request_.gpu.has_hopper_kernels() && is_half(dtype_) && queries_ > 32 && keys_ > 64 &&
-           std::min(depth_, width_) > 32 && std::max(depth_, width_) <= 128;
+    return request_.gpu.has_hopper_kernels() && math_ != Math::f32 && queries_ > 32 && keys_ > 64 &&
+           std::min(depth_, width_) > 32 &&
+           std::max(depth_, width_) <= (is_half(dtype_) ? 128 : 64);
   }
 
-  std::optional<TileLayout> warpgroup_layout(int block_queries, int wanted_warps,
-                                             int most_keys) const {
+  std::optional<TileLayout> warpgroup_layout(int block_queries, int wanted_warps) const {
     TileLayout layout = {true, round_up(depth_, 64), round_up(width_, 64), block_queries / 16};
-    layout.tile_keys = most_keys;
-    deal_keys(layout, teams_for(layout, is_light(layout) ? wanted_warps : 8), most_keys, 64);
+    // Heavy threads leave room for one block of eight warps, however many wait.
+    const int64_t teams =
+        is_light(layout) ? teams_for(layout, wanted_warps) : 8 / layout.query_warps;
+    deal_keys(layout, teams, 64, 64);
     while (layout.teams > 1 && shared_bytes(layout) > request_.gpu.shared_bytes) --layout.teams;
     if (shared_bytes(layout) > request_.gpu.shared_bytes) return std::nullopt;
     return layout;
@@ -165,7 +170,7 @@ class TilePlanner {
 
   int bias_window(const TileLayout& layout) const {
     if (bias_kind_ != BiasKind::by_key) return 0;
-    return round_up(std::min<int64_t>(attention_.keys.range().max, 1024), layout.round_keys());
+    return round_up(std::min<int64_t>(attention_.keys.range().max, 2048), layout.round_keys());
   }
 
   int shared_bytes(const TileLayout& layout) const {
@@ -179,10 +184,12 @@ class TilePlanner {
     return std::max(tiles + 4 * bias_window(layout), parts);
   }
 
-  void add_operand(KernelWriter& writer, std::string_view name, const Function& operand) const {
+  void add_operand(KernelWriter& writer, std::string_view name, const Function& operand,
+                   const TileLayout& layout) const {
     const std::optional<Access> load = as_load(operand);
     std::string_view source = attention_.is_transposed(operand) ? "transposed" : "computed";
-    if (load && request_.schedule.buffers[load->buffer].dtype == dtype_ &&
+    const bool is_rounded = layout.by_warpgroups && math_ == Math::tf32;
+    if (!is_rounded && load && request_.schedule.buffers[load->buffer].dtype == dtype_ &&
         vector_width(*load, column_axis, operand.shape[column_axis], lanes_) == lanes_) {
       source = "copied";
       writer.add_address(name, *load, 3);
@@ -193,11 +200,8 @@ class TilePlanner {
   }
 
   std::string products(const TileLayout& layout) const {
-    if (layout.by_warpgroups) {
-      return fmt::format("WarpgroupProducts<Problem, {}>", storage_type(dtype_));
-    }
     if (math_ == Math::f32) return "ExactProducts<Problem>";
-    return fmt::format("FragmentProducts<Problem, {}>",
+    return fmt::format("{}Products<Problem, {}>", layout.by_warpgroups ? "Warpgroup" : "Fragment",
                        math_ == Math::tf32 ? "tf32" : storage_type(dtype_));
   }
 
@@ -213,19 +217,27 @@ class TilePlanner {
     writer.add_constant("tile_keys", layout.tile_keys);
     writer.add_constant("stages", layout.stages);
     writer.add_constant("bias_window", bias_window(layout));
-    constexpr std::array<std::string_view, 3> bias_kinds = {"none", "by_key", "by_score"};
+    constexpr std::array<std::string_view, 4> bias_kinds = {"none", "by_key", "by_position",
+                                                            "by_score"};
     writer.add_member(fmt::format("static constexpr Bias bias_kind = Bias::{};",
                                   bias_kinds.at(static_cast<size_t>(bias_kind_))));
     writer.add_member(fmt::format("static constexpr bool scale_varies_by_key = {};",
                                   varies(attention_.scale, column_axis)));
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",
                                   bias_kind_ != BiasKind::none && keys_ > layout.round_keys()));
-    add_operand(writer, "q", attention_.q);
-    add_operand(writer, "k", attention_.k);
-    add_operand(writer, "v", attention_.v);
-    writer.add_function("scale", attention_.scale, column_axis, 2);
+    add_operand(writer, "q", attention_.q, layout);
+    add_operand(writer, "k", attention_.k, layout);
+    add_operand(writer, "v", attention_.v, layout);
+    writer.add_function("scale", attention_.scale, column_axis, 4);
     writer.add_function("bias", attention_.bias, column_axis,
-                        bias_kind_ == BiasKind::by_score ? 2 : 1);
+                        bias_kind_ == BiasKind::by_key ? 1 : 4);
+    if (bias_kind_ == BiasKind::by_position)
+      add_level_test(writer, monotone_parts(attention_.bias).value_or(std::vector<Function>()));
+    // Blocks of unequal work start in order of size, if all keys fit in the cache together.
+    const int64_t all_keys = typical(request_, attention_.batches) * keys_;
+    writer.add_member(fmt::format("static constexpr bool interleaves_batches = {};",
+                                  bias_kind_ == BiasKind::by_position &&
+                                      byte_size(dtype_, all_keys * (depth_ + width_)) < 16 << 20));
     writer.add_epilogue(request_.region.body, 4, /*hoists_constants=*/false,
                         {attention_.batches, attention_.queries});
 
@@ -243,16 +255,14 @@ class TilePlanner {
 
   /// Whether a thread gets by with 128 registers.
   bool is_light(const TileLayout& layout) const {
+    if (layout.by_warpgroups && math_ == Math::tf32) return false;
     const int scores = layout.tile_keys * (bias_kind_ == BiasKind::by_score ? 2 : 1);
     return layout.row_tiles * (scores + layout.width + 4 * layout.depth / lanes_) / 2 <= 96;
   }
 
-  /// Holds light threads to that where there are enough blocks to use the room.
+  /// Holds light threads to that, which leaves room for more blocks or for the next kernel's.
   int least_resident(const TileLayout& layout) const {
-    const int64_t blocks =
-        divide_up(blocks_for(layout.block_queries()), request_.gpu.multiprocessors);
-    return is_light(layout) ? static_cast<int>(std::clamp<int64_t>(16 / layout.warps(), 1, blocks))
-                            : 1;
+    return is_light(layout) ? std::max(16 / layout.warps(), 1) : 1;
   }
 
   const Attention& attention_;

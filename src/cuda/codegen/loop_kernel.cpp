@@ -82,10 +82,13 @@ class LoopWriter {
                       thread_variable("Threads::row()", layout_.row_threads);
     const Expr& period = layout_.row_period;
     const Expr first = floor_div(slot, period) * layout_.row_steps * period + mod(slot, period);
+    // Where tiles are whole a thread has all its rows or none, and then they can share loads.
+    const auto tiles = exact_div(body_.rows, period * layout_.rows_per_thread());
     std::vector<Coordinate> rows;
     for (int step = 0; step < layout_.row_steps; ++step) {
       for (int lane = 0; lane < layout_.row_lanes; ++lane) {
         rows.push_back(bounded((first + period * step) * layout_.row_lanes + lane, body_.rows));
+        if (tiles) rows.back().exists = bounded(slot, *tiles * period).exists;
       }
     }
     return rows;

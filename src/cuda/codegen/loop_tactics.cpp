@@ -164,7 +164,8 @@ class LayoutChooser {
 
     std::vector<LoopLayout> layouts = {rows_only(256, steps_for(4, lanes), lanes)};
     if (groups >= multiprocessors_ * 2048) {
-      layouts.push_back(rows_only(256, steps_for(std::min(4 * lanes, 16), lanes), lanes));
+      layouts.insert(layouts.begin(),
+                     rows_only(256, steps_for(std::min(4 * lanes, 16), lanes), lanes));
     }
     for (const Access& access : streams_) {
       const int64_t stride = distance(access, row_variable);
@@ -173,6 +174,8 @@ class LayoutChooser {
       const int64_t room = std::min<int64_t>(most_kept, most_elements_) / lanes;
       const auto tile =
           stride > 1 ? tiled(rows_only(128, 1, lanes), access, 1, room) : std::nullopt;
+      // With only a few columns to the other side, neighbouring threads read neighbours anyway.
+      if (tile && typical(request_, tile->row_period) < 4) break;
       layouts.insert(tile ? layouts.begin() : layouts.end(),
                      tile.value_or(rows_only(256, steps_for(4, 1), 1)));
       break;
@@ -289,7 +292,8 @@ class LayoutChooser {
       LoopLayout thinner = layout;
       thinner.row_lanes /= 2;
       const bool fills_chip = 2 * groups >= multiprocessors_ * 128;
-      layouts.push_back(shared_among_threads(thinner, fills_chip ? 1 : multiprocessors_ * 384));
+      layouts.insert(layouts.begin(),
+                     shared_among_threads(thinner, fills_chip ? 1 : multiprocessors_ * 384));
     }
     // Neighbouring windows overlap, so a thread that has several loads less for each.
     if (!streams_.empty() && !revisits_columns() && groups >= multiprocessors_ * 256) {

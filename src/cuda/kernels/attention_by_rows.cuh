@@ -47,17 +47,21 @@ struct AttentionByRows {
     return start + (i * splits + split) * groups + group;
   }
 
+  /// Keys past the end repeat the last, with no weight, so that loads need no guard.
+  QUENCH_INLINE I nearest_key(I start, int i) const {
+    return lesser<I>(key_at(start, i), problem.keys() - 1);
+  }
+
   QUENCH_INLINE void take_keys(I start) {
     float values[unrolled_keys][value_steps][lanes];
     float scales[unrolled_keys][1];
     float biases[unrolled_keys][1];
 #pragma unroll
     for (int i = 0; i < unrolled_keys; ++i) {
-      const I key = key_at(start, i);
+      const I key = nearest_key(start, i);
 #pragma unroll
       for (int step = 0; step < value_steps; ++step) {
-        problem.v(batch, key, first_column + step * reach + lane_column, values[i][step],
-                  key < problem.keys());
+        problem.v(batch, key, first_column + step * reach + lane_column, values[i][step]);
       }
       problem.scale(batch, query, key, scales[i]);
       problem.bias(batch, query, key, biases[i]);
@@ -71,8 +75,7 @@ struct AttentionByRows {
       problem.q(batch, query, column + lane_column, q);
 #pragma unroll
       for (int i = 0; i < unrolled_keys; ++i) {
-        const I key = key_at(start, i);
-        problem.k(batch, key, column + lane_column, k[i], key < problem.keys());
+        problem.k(batch, nearest_key(start, i), column + lane_column, k[i]);
       }
 #pragma unroll
       for (int i = 0; i < unrolled_keys * lanes; ++i) {

@@ -2,293 +2,267 @@
 
 // Flash attention: a block keeps some queries, and streams tiles of keys and values past them.
 
-#include "softmax.cuh"
-#include "tensor_core.cuh"
+#include "attention_scores.cuh"
+#include "attention_staging.cuh"
 
-/// How an operand reaches shared memory.
-enum class Source {
-  copied,      ///< The Problem gives addresses of 16 bytes, already in the right type.
-  computed,    ///< It gives values.
-  transposed,  ///< It gives values, and it is rows that lie side by side.
-};
-
-/// What the bias and the scale change with.
-enum class Bias {
-  none,
-  by_key,    ///< Evaluated once for each block, into shared memory.
-  by_score,  ///< Evaluated for each score.
-};
-
-/// A team of `query_warps` warps, each with `row_tiles` times 16 queries, takes `tile_keys` keys at
-/// a time. The `teams` of a block share their queries and deal out the keys. They have their own
-/// tiles and barriers, so that one multiplies while another exponentiates, and join their parts at
-/// the end.
+/// A team of `query_warps` warps takes `tile_keys` keys at a time. The `teams` of a block share
+/// their queries and deal out the keys. They have their own tiles and barriers, so that one
+/// multiplies while another exponentiates, and join their parts at the end.
 ///
-/// `Products` lays tiles out and multiplies them. Scores and outputs are laid out as
-/// multiply_fragments() leaves its sums.
+/// `Products` lays tiles out and multiplies them.
 template <typename Problem, typename Products>
 struct AttentionByTiles {
   using I = typename Problem::index_t;
-  using T = typename Products::Element;
+  using Softmax = WarpSoftmax<Problem>;
+  using Scores = typename Softmax::Scores;
   static constexpr int depth = Problem::depth;  ///< The columns of q and k, padded.
   static constexpr int width = Problem::width;  ///< The columns of v in one block, padded.
-  static constexpr int row_tiles = Problem::row_tiles;
   static constexpr int tile_keys = Problem::tile_keys;
-  static constexpr int query_warps = Problem::query_warps;
   static constexpr int teams = Problem::teams;
   static constexpr int stages = Problem::stages;
   static constexpr int bias_window = Problem::bias_window;
-  static constexpr Bias bias_kind = Problem::bias_kind;
+  static constexpr Bias kind = Problem::bias_kind;
 
-  static constexpr int team_threads = 32 * query_warps;
+  static constexpr int team_threads = 32 * Problem::query_warps;
   static constexpr int threads = team_threads * teams;
-  static constexpr int lanes = 16 / sizeof(T);
-  static constexpr int block_queries = 16 * row_tiles * query_warps;
+  static constexpr int warp_queries = 16 * Problem::row_tiles;
+  static constexpr int block_queries = warp_queries * Problem::query_warps;
   static constexpr int round_keys = tile_keys * teams;
-  static constexpr int key_tiles = tile_keys / 8;
-  static constexpr bool log2_units = bias_kind != Bias::by_score;
 
   static constexpr int query_bytes = Products::tile_bytes(block_queries, depth);
   static constexpr int key_bytes = Products::tile_bytes(tile_keys, depth);
   static constexpr int stage_bytes = key_bytes + Products::tile_bytes(tile_keys, width);
   static constexpr int bias_offset = query_bytes + teams * stages * stage_bytes;
 
-  using Scores = float[row_tiles][key_tiles][4];
+  template <Source source, int helpers, int rows, int columns, bool is_keyed>
+  using Stager = Either<Products::prepares_tiles,
+                        RoundingStager<Products, source, helpers, rows, columns, is_keyed>,
+                        DirectStager<Products, source, helpers, rows, columns, is_keyed>>;
+  using QueryStager = Stager<Problem::q_source, threads, block_queries, depth, false>;
+  using KeyStager = Stager<Problem::k_source, team_threads, tile_keys, depth, true>;
+  using ValueStager =
+      Either<Products::prepares_tiles, TurningStager<Products, team_threads, tile_keys, width>,
+             Stager<Problem::v_source, team_threads, tile_keys, width, true>>;
+  struct KeysInFlight {
+    KeyStager k;
+    ValueStager v;
+  };
 
   const Problem& problem;
   I query_blocks = ceil_div<I>(problem.queries(), block_queries);
-  I batch = quotient<I>(blockIdx.x, query_blocks);
   // Under a causal mask the last queries have the most work, so they start first.
-  I first_query = ((batch + 1) * query_blocks - 1 - I(blockIdx.x)) * block_queries;
+  I inner_count = Problem::interleaves_batches ? problem.batches() : query_blocks;
+  I outer = quotient<I>(blockIdx.x, inner_count);
+  I inner = I(blockIdx.x) - outer * inner_count;
+  I batch = Problem::interleaves_batches ? inner : outer;
+  I first_query =
+      (query_blocks - 1 - (Problem::interleaves_batches ? outer : inner)) * block_queries;
   int first_column = Problem::value_columns <= width ? 0 : blockIdx.y * width;
 
-  // The shuffle tells the compiler that this is the same in a whole warp.
+  // The shuffles tell the compiler that these are the same in a whole warp.
   int team = teams == 1 ? 0 : shuffle<int>(threadIdx.x / team_threads, 0);
-  int warp_row = threadIdx.x / 32 % query_warps * 16 * row_tiles;
-  int pair = threadIdx.x % 4 * 2;  ///< This thread's two of every eight columns.
+  int warp_row = shuffle<int>(threadIdx.x % team_threads / 32 * warp_queries, 0);
   unsigned shared = shared_address(shared_memory());
+  I end_key = problem.keys();
 
   Products products = {};
-  float scales[row_tiles][2] = {};
-  float greatest[row_tiles][2] = {};
-  float sums[row_tiles][2] = {};  ///< Of this thread's columns alone.
-  float output[row_tiles][width / 8][4] = {};
+  Softmax softmax = {problem, batch, first_query + warp_row};
+  typename Softmax::Output output = {};
 
-  QUENCH_INLINE int row_of(int tile, int half) const {
-    return warp_row + 16 * tile + 8 * half + threadIdx.x % 32 / 4;
-  }
-  /// Rows past the last query take its bias, so that they keep no masked tile alive.
-  QUENCH_INLINE I query_of(int tile, int half) const {
-    return lesser<I>(first_query + row_of(tile, half), problem.queries() - 1);
-  }
+  // The operands and their bounds, as stagers see them.
 
-  /// `helpers` threads fill a tile, with zeros beyond the operand's `all_rows` and `all_columns`.
-  /// A rehearsal only prefetches the first piece.
-  template <bool rehearses, Source source, int helpers, int rows, int columns, int all_columns,
-            typename Operand>
-  QUENCH_INLINE void stage(unsigned tile, I first, I all_rows, int left, Operand operand) const {
-    constexpr int pieces = columns / lanes;
-    constexpr int fast = source == Source::transposed ? rows : pieces;
-    constexpr int unrolled = source == Source::copied ? 16 : 4;
-    const unsigned thread = threadIdx.x % helpers;
-#pragma unroll unrolled
-    for (int i = 0; i < rows * pieces; i += helpers) {
-      if (rows * pieces % helpers != 0 && i + thread >= rows * pieces) break;
-      const int major = helpers % fast == 0 ? thread / fast + i / fast : (thread + i) / fast;
-      const int minor = helpers % fast == 0 ? thread % fast : (thread + i) % fast;
-      const int row = source == Source::transposed ? minor : major;
-      const int piece = source == Source::transposed ? major : minor;
-      const unsigned to = tile + Products::template offset<rows, columns>(row, piece);
-      const int column = left + piece * lanes;
-      const bool exists =
-          (first + row < all_rows) & (all_columns % columns == 0 || column < all_columns);
-      if constexpr (source == Source::copied) {
-        bool inside;
-        const T* from = operand(batch, first + row, column, inside);
-        if constexpr (rehearses) return prefetch(from, exists & inside);
-        copy_async(to, from, exists & inside);
-      } else if constexpr (!rehearses) {
-        float values[lanes];
-        operand(batch, first + row, column, values, exists);
-        *shared_pointer<Vector<T, lanes>>(to) = pack<T>(values);
-      }
-    }
+  QUENCH_INLINE auto q() const {
+    return [this](int row, int column, auto&&... rest) {
+      return problem.q(batch, first_query + row, column, rest...);
+    };
+  }
+  QUENCH_INLINE auto k(I key) const {
+    return [=, this](int row, int column, auto&&... rest) {
+      return problem.k(batch, key + row, column, rest...);
+    };
+  }
+  QUENCH_INLINE auto v(I key) const {
+    return [=, this](int row, int column, auto&&... rest) {
+      return problem.v(batch, key + row, first_column + column, rest...);
+    };
+  }
+  template <int columns, int padded>
+  static QUENCH_INLINE auto bounds(I rows, int left = 0) {
+    return [=](int row, int column) {
+      return (row < rows) & (columns % padded == 0 || left + column < columns);
+    };
+  }
+  QUENCH_INLINE auto q_bounds() const {
+    return bounds<Problem::key_columns, depth>(problem.queries() - first_query);
+  }
+  QUENCH_INLINE auto k_bounds(I key) const {
+    return bounds<Problem::key_columns, depth>(problem.keys() - key);
+  }
+  QUENCH_INLINE auto v_bounds(I key) const {
+    return bounds<Problem::value_columns, width>(problem.keys() - key, first_column);
   }
 
   QUENCH_INLINE unsigned tile_at(int slot) const {
     return shared + query_bytes + (team * stages + slot) * stage_bytes;
   }
 
-  template <bool rehearses = false>
-  QUENCH_INLINE void stage_queries() const {
-    stage<rehearses, Problem::q_source, threads, block_queries, depth, Problem::key_columns>(
-        shared, first_query, problem.queries(), 0, [&](auto&&... at) { return problem.q(at...); });
-    if constexpr (!rehearses) commit_copies();
+  QUENCH_INLINE void start_keys(KeysInFlight& next, I key, int slot) const {
+    next.k.start(tile_at(slot), k(key), k_bounds(key));
+    // With one stage nothing else hides the values' journey, so the first product does.
+    if constexpr (stages == 1) commit_copies();
+    next.v.start(tile_at(slot) + key_bytes, v(key), v_bounds(key));
+    commit_copies();
+  }
+  QUENCH_INLINE void finish_keys(const KeysInFlight& next, int slot) const {
+    next.k.finish(tile_at(slot));
+    next.v.finish(tile_at(slot) + key_bytes);
   }
 
-  template <bool rehearses = false>
-  QUENCH_INLINE void stage_keys(I key, int slot) const {
-    if (rehearses || key < problem.keys()) {
-      stage<rehearses, Problem::k_source, team_threads, tile_keys, depth, Problem::key_columns>(
-          tile_at(slot), key, problem.keys(), 0, [&](auto&&... at) { return problem.k(at...); });
-      stage<rehearses, Problem::v_source, team_threads, tile_keys, width, Problem::value_columns>(
-          tile_at(slot) + key_bytes, key, problem.keys(), first_column,
-          [&](auto&&... at) { return problem.v(at...); });
-    }
-    if constexpr (!rehearses) commit_copies();
+  QUENCH_INLINE float* key_biases() const { return shared_pointer<float>(shared + bias_offset); }
+
+  QUENCH_INLINE float key_bias(I key) const {
+    float bias[1];
+    problem.bias(batch, 0, key, bias);
+    return key < problem.keys() ? Softmax::in_log2_units(bias[0]) : -infinity();
   }
 
-  QUENCH_INLINE void stage_bias(I first) const {
-    const I count =
-        lesser<I>(ceil_div<I>(problem.keys() - first, tile_keys) * tile_keys, bias_window);
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += threads) {
-      float bias[1];
-      problem.bias(batch, 0, first + i, bias);
-      // The least float is a common mask, and must stay finite.
-      const bool is_out = first + i >= problem.keys() || bias[0] == -infinity();
-      shared_pointer<float>(shared + bias_offset)[i] =
-          is_out ? -infinity() : max_or_nan(bias[0] * log2_e, no_score);
+  /// Fills the window that starts at key `first`, from place `from` on.
+  QUENCH_INLINE void stage_biases(I first, int from) const {
+    const I count = lesser<I>(problem.keys() - first + tile_keys - 1, bias_window);
+#pragma unroll 1
+    for (int i = from + threadIdx.x; i < count; i += 2 * threads) {
+      const float two[] = {key_bias(first + i), key_bias(first + i + threads)};
+      key_biases()[i] = two[0];
+      if (i + threads < count) key_biases()[i + threads] = two[1];
     }
   }
 
-  /// Calls `visit(row tile, key tile, half)` for each pair of this thread's scores.
-  template <typename Visit>
-  static QUENCH_INLINE void for_each_pair(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < row_tiles * key_tiles * 2; ++i) {
-      visit(i / 2 / key_tiles, i / 2 % key_tiles, i % 2);
+  /// The bias that `count` queries have at every key of a tile, or NaN if they have several.
+  QUENCH_INLINE float level_of(I query, int count, I key) const {
+    const I last_query = lesser<I>(query + count, problem.queries()) - 1;
+    const I last_key = lesser<I>(key + tile_keys, problem.keys()) - 1;
+    float bias[4];
+    problem.bias(batch, last_query, key, bias);
+    const bool is_level =
+        problem.is_level(batch, lesser(query, last_query), last_query, key, last_key);
+    return is_level ? bias[0] : not_a_number();
+  }
+
+  /// Drops the last tiles while they are closed to the whole block.
+  QUENCH_INLINE void trim_keys() {
+#pragma unroll 1
+    while (end_key > 0) {
+      const I key = (end_key - 1) / tile_keys * tile_keys;
+      if (level_of(first_query, block_queries, key) != -infinity()) break;
+      end_key = key;
     }
-  }
-
-  QUENCH_INLINE void mask_tail(Scores& scores, I key) const {
-    if (key + tile_keys <= problem.keys()) return;
-    const int left = problem.keys() - key - pair;
-    for_each_pair([&](int r, int n, int half) {
-      if (8 * n >= left) scores[r][n][2 * half] = -infinity();
-      if (8 * n + 1 >= left) scores[r][n][2 * half + 1] = -infinity();
-    });
-  }
-
-  /// Returns whether any score is left open.
-  QUENCH_INLINE bool evaluate_biases(Scores& biases, I key) const {
-    for_each_pair([&](int r, int n, int half) {
-      float two[2];
-      problem.bias(batch, query_of(r, half), key + 8 * n + pair, two);
-      biases[r][n][2 * half] = two[0];
-      biases[r][n][2 * half + 1] = two[1];
-    });
-    mask_tail(biases, key);
-    bool is_open = false;
-    for_each_pair([&](int r, int n, int half) {
-      is_open |=
-          (biases[r][n][2 * half] != -infinity()) | (biases[r][n][2 * half + 1] != -infinity());
-    });
-    return is_open;
-  }
-
-  QUENCH_INLINE void adjust(Scores& scores, const Scores& biases, I key, int in_window) const {
-    for_each_pair([&](int r, int n, int half) {
-      float scale[2] = {scales[r][half], scales[r][half]};
-      if constexpr (Problem::scale_varies_by_key) {
-        problem.scale(batch, query_of(r, half), key + 8 * n + pair, scale);
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float& score = scores[r][n][2 * half + i];
-        if constexpr (bias_kind == Bias::by_score) {
-          score = fmaf(score, scale[i], biases[r][n][2 * half + i]);
-        } else if constexpr (bias_kind == Bias::by_key) {
-          const auto* window = shared_pointer<Vector<float, 2>>(shared + bias_offset);
-          const Vector<float, 2> bias = window[(in_window + pair) / 2 + 4 * n];
-          score = fmaf(score, scale[i], bias.at[i]);
-        } else {
-          score *= scale[i];
-        }
-      }
-    });
-    if constexpr (bias_kind == Bias::none) mask_tail(scores, key);
-  }
-
-  /// Turns scores into weights, unless it finds that all of the warp's would be exactly 0.
-  QUENCH_INLINE bool weigh(Scores& scores) {
-    float peaks[row_tiles][2] = {};
-    for_each_pair([&](int r, int n, int half) {
-      const float peak = max_or_nan(scores[r][n][2 * half], scores[r][n][2 * half + 1]);
-      peaks[r][half] = n == 0 ? peak : max_or_nan(peaks[r][half], peak);
-    });
-    if constexpr (Problem::skips_masked_tiles && !Products::spans_warps) {
-      constexpr float vanishing = log2_units ? -150.0F : -104.0F;
-      bool counts = false;
-#pragma unroll
-      for (int i = 0; i < 2 * row_tiles; ++i) {
-        counts |= !(peaks[i / 2][i % 2] - greatest[i / 2][i % 2] < vanishing);
-      }
-      if (!warp_any(counts)) return false;
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) {
-      const int r = i / 2;
-      const int half = i % 2;
-      const float next = max_or_nan(greatest[r][half], warp_reduce<scalar::Max, 4>(peaks[r][half]));
-      const float factor = weight_of<log2_units>(greatest[r][half], next);
-      greatest[r][half] = next;
-      sums[r][half] *= factor;
-#pragma unroll
-      for (int j = 0; j < width / 4; ++j) output[r][j / 2][2 * half + j % 2] *= factor;
-    }
-    for_each_pair([&](int r, int n, int half) {
-      float* two = &scores[r][n][2 * half];
-      two[0] = weight_of<log2_units>(two[0], greatest[r][half]);
-      two[1] = weight_of<log2_units>(two[1], greatest[r][half]);
-      sums[r][half] += two[0] + two[1];
-    });
-    return true;
   }
 
   QUENCH_INLINE void start() {
-    stage_queries();
-    stage_keys(team * tile_keys, 0);
-#pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) {
-      float scale[2];
-      problem.scale(batch, query_of(i / 2, i % 2), 0, scale);
-      scales[i / 2][i % 2] = log2_units ? scale[0] * log2_e : scale[0];
-      greatest[i / 2][i % 2] = no_score;
+    const I key = team * tile_keys;
+    if constexpr (kind == Bias::by_position) trim_keys();
+    QueryStager::rehearse(q(), q_bounds());
+    KeyStager::rehearse(k(key), k_bounds(key));
+    ValueStager::rehearse(v(key), v_bounds(key));
+    wait_for_inputs();
+
+    // Small loads go first, as everything waits for them.
+    float first_bias = 0;
+    if constexpr (kind == Bias::by_key) first_bias = key_bias(threadIdx.x);
+    QueryStager queries;
+    queries.start(shared, q(), q_bounds());
+    commit_copies();
+    KeysInFlight first;
+    start_keys(first, key, 0);
+    softmax.start();
+    if constexpr (kind == Bias::by_key) {
+      if (threadIdx.x < bias_window) key_biases()[threadIdx.x] = first_bias;
+      if constexpr (threads < bias_window) stage_biases(0, threads);
     }
-    if constexpr (bias_kind == Bias::by_key) stage_bias(0);
-    wait_for_copies<1>();
+    queries.finish(shared);
+    finish_keys(first, 0);
+    wait_for_copies<stages == 1 ? 2 : 1>();
     __syncthreads();
     products.take_queries(shared, warp_row);
   }
 
-  /// Waits for the team's tile. Returns whether this warp has to take it.
-  QUENCH_INLINE bool meet(bool is_open) const {
-    wait_for_copies<0>();
+  /// Waits for the team's copies but the latest `pending`.
+  template <int pending>
+  static QUENCH_INLINE void land() {
+    wait_for_copies<pending>();
     Products::publish_tiles();
-    constexpr bool skips = Problem::skips_masked_tiles && bias_kind == Bias::by_score;
-    if constexpr (skips && Products::spans_warps) return sync_team_any<team_threads>(team, is_open);
-    sync_team<team_threads>(team);
-    if constexpr (Products::spans_warps) return true;
-    return (!skips || warp_any(is_open)) && warp_row < problem.queries() - first_query;
+  }
+
+  /// Returns whether the bias is 0 throughout the tile, and finds whether it leaves a score open.
+  QUENCH_INLINE bool survey(Scores& biases, I key, int in_window, bool& is_open) const {
+    const bool is_whole = key + tile_keys <= problem.keys();
+    if constexpr (kind == Bias::by_key) {
+      bool has_bias = false;
+#pragma unroll
+      for (int i = 0; i < tile_keys; i += 32) {
+        has_bias |= key_biases()[in_window + lesser<int>(i + threadIdx.x % 32, tile_keys - 1)] != 0;
+      }
+      return !warp_any(has_bias);
+    } else if constexpr (kind == Bias::by_position) {
+      constexpr int count = Products::spans_warps ? 64 : warp_queries;
+      const float level = level_of(first_query + warp_row / count * count, count, key);
+      is_open = level != -infinity();
+      return is_whole && level == 0;
+    } else if constexpr (kind == Bias::by_score) {
+      softmax.evaluate_biases(biases, key);
+      if constexpr (Problem::skips_masked_tiles) is_open = warp_any(Softmax::is_any_open(biases));
+      return false;
+    } else {
+      return is_whole;
+    }
+  }
+
+  /// Returns whether any of the weights counts.
+  QUENCH_INLINE bool weigh(Scores& scores, Scores& biases, I key, int in_window, bool is_bare) {
+    if (!is_bare) {
+      if constexpr (kind == Bias::by_key) {
+        softmax.copy_biases(biases, key_biases() + in_window);
+      } else if constexpr (kind != Bias::by_score) {
+        softmax.evaluate_biases(biases, key);
+      }
+      softmax.add_biases(scores, biases, key);
+    }
+    constexpr bool may_skip = Problem::skips_masked_tiles && !Products::spans_warps;
+    return softmax.template weigh<may_skip>(scores, output, is_bare);
   }
 
   QUENCH_INLINE void take_tile(I key, int slot, int in_window) {
+    KeysInFlight next;
     if (stages == 1 && key >= round_keys) {
       sync_team<team_threads>(team);
-      stage_keys(key, 0);
+      start_keys(next, key, 0);
+      finish_keys(next, 0);
     }
     Scores biases;
-    bool is_open = true;
-    if constexpr (bias_kind == Bias::by_score) is_open = evaluate_biases(biases, key);
-    const bool has_work = meet(is_open);
-    if constexpr (stages == 2) stage_keys(key + round_keys, 1 - slot);
-    if (!has_work) return;
+    bool has_work = true;
+    const bool is_bare = survey(biases, key, in_window, has_work) & softmax.scales_are_positive;
+    land<stages == 1 ? 1 : 0>();
+    if constexpr (kind == Bias::by_score && Products::spans_warps) {
+      has_work = sync_team_any<team_threads>(team, has_work);
+    } else {
+      sync_team<team_threads>(team);
+    }
+    const bool has_next = stages == 2 && key + round_keys < end_key;
+    if (has_next) start_keys(next, key + round_keys, 1 - slot);
 
     Scores scores;
-    products.multiply_keys(scores, tile_at(slot));
-    adjust(scores, biases, key, in_window);
-    if (weigh(scores)) products.multiply_values(output, scores, tile_at(slot) + key_bytes);
+    const int first_row = Products::spans_warps ? warp_row / 64 * 64 : warp_row;
+    has_work &= first_row < problem.queries() - first_query;
+    if (has_work) {
+      products.multiply_keys(scores, tile_at(slot));
+      has_work = weigh(scores, biases, key, in_window, is_bare);
+    }
+    if constexpr (stages == 1 && !Products::prepares_tiles) {
+      land<0>();
+      sync_team<team_threads>(team);
+    }
+    if (has_work) products.multiply_values(output, scores, tile_at(slot) + key_bytes);
+    if (has_next) finish_keys(next, 1 - slot);
   }
 
   /// Outputs pass through shared memory, to be joined and to leave in whole vectors.
@@ -296,56 +270,37 @@ struct AttentionByTiles {
     auto* parts = reinterpret_cast<Part<width>*>(shared_memory());
     wait_for_copies<0>();
     __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2 * row_tiles; ++i) {
-      const int r = i / 2;
-      const int half = i % 2;
-      Part<width>& part = parts[team * block_queries + row_of(r, half)];
-#pragma unroll
-      for (int n = 0; n < width / 8; ++n) {
-        *reinterpret_cast<Vector<float, 2>*>(part.values + 8 * n + pair) = {
-            {output[r][n][2 * half], output[r][n][2 * half + 1]}};
-      }
-      const float sum = warp_reduce<scalar::Sum, 4>(sums[r][half]);
-      if (pair == 0) {
-        part.greatest = greatest[r][half];
-        part.sum = sum;
-      }
-    }
+    softmax.template write_parts<Products::prepares_tiles>(parts + team * block_queries + warp_row,
+                                                           output);
     __syncthreads();
 
-    constexpr int pieces = width / 4;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < block_queries * pieces; i += threads) {
-      const int row = unsigned(i) / pieces;
-      const int column = unsigned(i) % pieces * 4;
-      if (first_query + row >= problem.queries()) break;
-      finish_row(problem, batch, first_query + row, first_column + column,
-                 join_parts<4, teams, block_queries, log2_units>(parts + row, column));
-    }
+    const I rows = problem.queries() - first_query;
+    for_each_piece<Source::computed, threads, block_queries, width / 4, 4>(
+        [&](int, int row, int piece) {
+          const Part<4> whole =
+              join_parts<4, teams, block_queries, Softmax::log2_units>(parts + row, 4 * piece);
+          if (row < rows)
+            finish_row(problem, batch, first_query + row, first_column + 4 * piece, whole);
+        });
   }
 
   QUENCH_INLINE void run() {
-    if (query_blocks == 0 || batch >= problem.batches()) return wait_for_inputs();
-    // This gets the addresses computed and translated while the kernel before still runs.
-    stage_queries<true>();
-    stage_keys<true>(team * tile_keys, 0);
-    wait_for_inputs();
+    if (I(blockIdx.x) >= query_blocks * problem.batches()) return wait_for_inputs();
     start();
     int slot = 0;
     int in_window = 0;
 #pragma unroll 1
-    for (I first = 0; first < problem.keys(); first += round_keys, in_window += round_keys) {
-      if constexpr (bias_kind == Bias::by_key) {
+    for (I first = 0; first < end_key; first += round_keys, in_window += round_keys) {
+      if constexpr (kind == Bias::by_key) {
         if (in_window == bias_window) {
           __syncthreads();
-          stage_bias(first);
+          stage_biases(first, 0);
           __syncthreads();
           in_window = 0;
         }
       }
       const int mine = team * tile_keys;
-      if (first + mine < problem.keys()) take_tile(first + mine, slot, in_window + mine);
+      if (first + mine < end_key) take_tile(first + mine, slot, in_window + mine);
       slot = stages - 1 - slot;
     }
     finish();

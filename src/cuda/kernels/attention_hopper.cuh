@@ -5,35 +5,41 @@
 #include "hopper.cuh"
 #include "prelude.cuh"
 
-/// `Type` is f16 or bf16. A tile is cut into panels of 64 columns, whose rows of 128 bytes are
-/// swizzled. Keys come in multiples of 64, and there is one row tile.
+/// `Type` is f16, bf16 or tf32. A tile is cut into panels whose rows have 128 bytes and are
+/// swizzled. Keys and columns of v come in multiples of 64, and there is one row tile.
 template <typename Problem, typename Type>
 struct WarpgroupProducts {
-  using Element = Type;
+  using Element = Either<is_half<Type>, Type, float>;
   static constexpr bool spans_warps = true;
+  /// wgmma neither rounds to TF32 nor transposes it, so threads do that on the way.
+  static constexpr bool prepares_tiles = !is_half<Type>;
   static constexpr int keys = Problem::tile_keys;
   static constexpr int key_tiles = keys / 8;
   static constexpr int value_tiles = Problem::width / 8;
-  static constexpr int steps = (Problem::key_columns + 15) / 16;
+  static constexpr int steps = (Problem::key_columns * sizeof(Element) + 31) / 32;
 
-  unsigned queries[steps][4];
+  unsigned query_rows;
 
-  static constexpr int tile_bytes(int rows, int columns) { return 2 * rows * columns; }
+  static constexpr int tile_bytes(int rows, int columns) {
+    return sizeof(Element) * rows * columns;
+  }
   template <int rows, int columns>
   static QUENCH_INLINE int offset(unsigned row, unsigned piece) {
     return (piece / 8 * rows + row) * 128 + (piece ^ row) % 8 * 16;
   }
   static QUENCH_INLINE void publish_tiles() { publish_shared(); }
 
-  /// Rows come in groups of 8, which are 1024 bytes apart.
-  static QUENCH_INLINE Descriptor describe(unsigned tile, int byte) {
+  /// 64 rows from `row` on, in groups of 8 that are 1024 bytes apart, and the `step`-th 32 bytes.
+  template <int rows>
+  static QUENCH_INLINE Descriptor describe(unsigned tile, int row, int step) {
+    const int byte = (step / 4 * rows + row) * 128 + step % 4 * 32;
     return 1ULL << 62 | 1024ULL / 16 << 32 | (tile % (1 << 18) / 16 + byte / 16);
   }
 
-  template <int tiles>
-  static QUENCH_INLINE void pin_all(float (&sums)[tiles][4]) {
+  template <typename Register, int count>
+  static QUENCH_INLINE void pin_all(Register (&registers)[count][4]) {
 #pragma unroll
-    for (int i = 0; i < 4 * tiles; ++i) pin(sums[i / 4][i % 4]);
+    for (int i = 0; i < 4 * count; ++i) pin(registers[i / 4][i % 4]);
   }
 
   template <int tiles>
@@ -44,25 +50,25 @@ struct WarpgroupProducts {
   }
 
   QUENCH_INLINE void take_queries(unsigned tile, int warp_row) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int step = 0; step < steps; ++step) {
-      load_matrices(queries[step], tile + offset<16 * Problem::query_warps, Problem::depth>(
-                                              warp_row + lane % 16, 2 * step + lane / 16));
-    }
+    query_rows = tile + offset<0, 0>(warp_row + threadIdx.x % 16, threadIdx.x % 32 / 16);
   }
 
   QUENCH_INLINE void multiply_keys(float (&scores)[1][key_tiles][4], unsigned tile) const {
+    constexpr int panel_bytes = 16 * Problem::query_warps * 128;
+    unsigned q[steps][4];
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      load_matrices(q[step], (query_rows ^ step % 4 * 32) + step / 4 * panel_bytes);
+    }
     begin_wgmma();
 #pragma unroll
     for (int n = 0; n < key_tiles; n += 8) {
-      multiply_from_registers<Type, false, false>(scores[0] + n, queries[0],
-                                                  describe(tile, 1024 * n));
+      multiply_from_registers<Type, false, false>(scores[0] + n, q[0],
+                                                  describe<keys>(tile, 8 * n, 0));
 #pragma unroll
       for (int step = 1; step < steps; ++step) {
-        const int byte = step / 4 * keys * 128 + 1024 * n + step % 4 * 32;
-        multiply_from_registers<Type, false, true>(scores[0] + n, queries[step],
-                                                   describe(tile, byte));
+        multiply_from_registers<Type, false, true>(scores[0] + n, q[step],
+                                                   describe<keys>(tile, 8 * n, step));
       }
     }
     await(scores[0]);
@@ -70,20 +76,27 @@ struct WarpgroupProducts {
 
   QUENCH_INLINE void multiply_values(float (&output)[1][value_tiles][4],
                                      const float (&weights)[1][key_tiles][4], unsigned tile) const {
-    unsigned p[key_tiles / 2][4];
+    constexpr int key_steps = keys * sizeof(Element) / 32;
+    unsigned p[key_steps][4];
 #pragma unroll
-    for (int i = 0; i < key_tiles * 2; ++i) {
-      const float* two = &weights[0][i / 2][i % 2 * 2];
-      p[i / 4][i % 4] = pack_pair<Type>(two[0], two[1]);
+    for (int i = 0; i < key_steps * 4; ++i) {
+      if constexpr (is_half<Type>) {
+        const float* two = &weights[0][i / 2][i % 2 * 2];
+        p[i / 4][i % 4] = pack_pair<Type>(two[0], two[1]);
+      } else {
+        p[i / 4][i % 4] = round_to_tf32(weights[0][i / 4][i % 2 * 2 + i % 4 / 2]);
+      }
     }
+    pin_all(p);
     pin_all(output[0]);
     begin_wgmma();
 #pragma unroll
-    for (int step = 0; step < key_tiles / 2; ++step) {
+    for (int step = 0; step < key_steps; ++step) {
 #pragma unroll
       for (int e = 0; e < value_tiles; e += 8) {
-        const int byte = e / 8 * keys * 128 + step * 2048;
-        multiply_from_registers<Type, true, true>(output[0] + e, p[step], describe(tile, byte));
+        const Descriptor v = is_half<Type> ? describe<keys>(tile, 16 * step, e / 2)
+                                           : describe<Problem::width>(tile, 8 * e, step);
+        multiply_from_registers<Type, is_half<Type>, true>(output[0] + e, p[step], v);
       }
     }
     await(output[0]);

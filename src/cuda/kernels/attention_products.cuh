@@ -10,6 +10,7 @@ template <typename T>
 struct PaddedTiles {
   using Element = T;
   static constexpr bool spans_warps = false;
+  static constexpr bool prepares_tiles = false;
 
   static constexpr int row_bytes(int columns) { return columns * sizeof(T) + 16; }
   static constexpr int tile_bytes(int rows, int columns) { return rows * row_bytes(columns); }

@@ -97,25 +97,29 @@ using Descriptor = unsigned long long;
 #define QUENCH_WGMMA(Type, sums, left, right, text, ...) \
   asm volatile("wgmma.mma_async.sync.aligned." text ";" : __VA_ARGS__ : "l"(left), "l"(right))
 
-/// sums[64, 64] (+)= left[64, 16] * right, in f16 or bf16. Each warp holds 16 rows of `left` and of
-/// the sums, as for multiply_fragments(). `right` is [64, 16], or [16, 64] if `transposed`.
+/// sums[64, 64] (+)= left[64, k] * right, where k is 32 bytes. Each warp holds 16 rows of `left`
+/// and of the sums, as for multiply_fragments(). `right` is [64, k], or for halves [k, 64] if
+/// `transposed`. Load `left` anew in each round of a loop: ptxas 13.0 can give registers that a
+/// loop carries for this operand alone to other values.
 template <typename Type, bool transposed, bool accumulates>
 QUENCH_INLINE void multiply_from_registers(float (*sums)[4], const unsigned (&left)[4],
                                            Descriptor right) {
 #define QUENCH_FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define QUENCH_PRODUCT(type)                                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                       \
+#define QUENCH_PRODUCT(shape, last)                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned." shape                                             \
                " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "   \
                "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "    \
-               "{%32, %33, %34, %35}, %36, %37, 1, 1, %38;"                                      \
+               "{%32, %33, %34, %35}, %36, %37, 1, 1" last                                       \
                : QUENCH_FOUR(0), QUENCH_FOUR(1), QUENCH_FOUR(2), QUENCH_FOUR(3), QUENCH_FOUR(4), \
                  QUENCH_FOUR(5), QUENCH_FOUR(6), QUENCH_FOUR(7)                                  \
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right),             \
                  "n"(int{accumulates}), "n"(int{transposed}))
   if constexpr (is_same<Type, f16>) {
-    QUENCH_PRODUCT("f16");
+    QUENCH_PRODUCT("m64n64k16.f32.f16.f16", ", %38;");
+  } else if constexpr (is_same<Type, bf16>) {
+    QUENCH_PRODUCT("m64n64k16.f32.bf16.bf16", ", %38;");
   } else {
-    QUENCH_PRODUCT("bf16");
+    QUENCH_PRODUCT("m64n64k8.f32.tf32.tf32", ";");
   }
 #undef QUENCH_PRODUCT
 #undef QUENCH_FOUR
@@ -132,3 +136,4 @@ QUENCH_INLINE void wait_for_wgmma() {
 
 /// Keeps the compiler from moving a use of the sum across the instructions above.
 QUENCH_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+QUENCH_INLINE void pin(unsigned& operand) { asm volatile("" : "+r"(operand)::"memory"); }

@@ -39,6 +39,11 @@ Masking causal(double closed, int64_t window = 1 << 20) {
   };
 }
 
+Value causal_and_padded(Graph& graph, const Shape& scores) {
+  const Value future = causal(-infinity)(graph, scores);
+  return ir::add(future, padding(-infinity)(graph, scores));
+}
+
 Value learned(Graph& graph, const Shape& scores) {
   return ir::broadcast_to(input(graph, DType::f32, {scores[1], scores[2], scores[3]}), scores);
 }
@@ -64,9 +69,11 @@ void attend(const Spec& spec, Value q, Value k, Value v) {
   Graph& graph = *q->graph;
   const Shape scores = {q->shape[0], q->shape[1], q->shape[2], k->shape[2]};
   const Value scale =
-      input(graph, DType::f32, spec.scale_by_score ? scores : Shape{scores[1], 1, 1});
-  const Value y = ir::attention(q, k, v, ir::broadcast_to(ir::mul(scale, 0.125), scores),
-                                spec.masking(graph, scores));
+      input(graph, DType::f32, spec.scale_by_score ? scores : Shape{scores[0], 1, 1, 1});
+  const Value y = ir::attention(
+      q, k, v,
+      ir::broadcast_to(ir::mul(spec.scale_by_score ? scale : ir::add(scale, 1.5), 0.0625), scores),
+      spec.masking(graph, scores));
   output(ir::transpose(y, {0, 2, 1, 3}));
 }
 
@@ -121,6 +128,8 @@ std::vector<Sample> attention_samples() {
       sample_of({"causal", tf32, 75, 0, 32, 32, causal(-infinity)}),
       sample_of({"sliding window", fp16, 150, 150, 16, 16, causal(-infinity, 20)}),
       sample_of({"causal by a number", fp32, 50, 0, 8, 8, causal(-1e10)}),
+      sample_of({"causal, heads of 48", tf32, 135, 135, 48, 64, causal(-infinity)}),
+      sample_of({"causal and padded", fp16, 70, 200, 64, 40, causal_and_padded}),
       sample_of({"learned bias", fp16, 64, 64, 32, 32, learned}),
       sample_of({"no mask", fp16, 130, 140, 64, 64}),
       sample_of({"heads of 7", fp16, 33, 35, 7, 7, no_mask, false, true}),

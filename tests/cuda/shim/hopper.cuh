@@ -155,3 +155,4 @@ void wait_for_wgmma() {
   shim::queue_of_thread<shim::Wgmma>().run_all_but(pending);
 }
 inline void pin(float&) {}
+inline void pin(unsigned&) {}

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cuda/codegen/kernel_writer.h"
+
+/// Finding, at run time, the rectangles of a function's last two axes on which it is constant.
+///
+/// What only rises or only falls along each axis has its extremes at a rectangle's corners, so it
+/// is constant if it is the same at all four. A causal mask is a function of one such comparison.
+namespace quench::cuda {
+
+/// Such values that determine the function, each as a function of its own. Nothing if it changes
+/// along those axes in any other way, as by loading.
+std::optional<std::vector<Function>> monotone_parts(const Function& function);
+
+/// `bool is_level(index_t batch, index_t top, index_t bottom, index_t left, index_t right)`, for
+/// the parts of a function of three axes. The bounds are inclusive.
+void add_level_test(KernelWriter& writer, const std::vector<Function>& parts);
+
+}  // namespace quench::cuda

@@ -1,0 +1,195 @@
+#pragma once
+
+// From one warp's dot products to their weights: scale, bias and a running softmax.
+
+#include "softmax.cuh"
+
+/// What the bias and the scale change with.
+enum class Bias {
+  none,
+  by_key,       ///< Evaluated once for each block, into shared memory.
+  by_position,  ///< As a causal mask: the Problem's is_level() finds where it does not change.
+  by_score,     ///< Loaded for each score.
+};
+
+/// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as multiply_fragments()
+/// leaves its sums. See row_of_key() for the order of the keys.
+template <typename Problem>
+struct WarpSoftmax {
+  using I = typename Problem::index_t;
+  static constexpr int row_tiles = Problem::row_tiles;
+  static constexpr int tile_keys = Problem::tile_keys;
+  static constexpr int rows = 2 * row_tiles;  ///< Of one thread.
+  static constexpr Bias kind = Problem::bias_kind;
+  static constexpr bool log2_units = kind != Bias::by_score;
+  using Scores = float[row_tiles][tile_keys / 8][4];
+  using Output = float[row_tiles][Problem::width / 8][4];
+
+  const Problem& problem;
+  I batch;
+  I first_query;  ///< The warp's.
+
+  int first_key = threadIdx.x % 4 * 4;  ///< This thread's, in each sixteen.
+  bool scales_are_positive = true;
+  float scales[rows] = {};
+  /// Not always the greatest score so far: that has to be 256 times as heavy to take its place,
+  /// which saves rescaling the output for most tiles.
+  float greatest[rows] = {};
+  float sums[rows] = {};  ///< Of this thread's keys alone.
+
+  /// The least float is a common mask, and must stay finite.
+  static QUENCH_INLINE float in_log2_units(float bias) {
+    return bias == -infinity() ? bias : max_or_nan(bias * log2_e, no_score);
+  }
+
+  static QUENCH_INLINE int place_of(int row) { return 8 * row + threadIdx.x % 32 / 4; }
+  /// Rows past the last query take its bias, so that they keep no masked tile alive.
+  QUENCH_INLINE I query_of(int row) const {
+    return lesser<I>(first_query + place_of(row), problem.queries() - 1);
+  }
+
+  /// This thread's `i`-th score in a row.
+  template <typename Fragments>
+  static QUENCH_INLINE auto& at(Fragments& fragments, int row, int i) {
+    return fragments[row / 2][i / 2][row % 2 * 2 + i % 2];
+  }
+
+  /// Calls `visit(row, i, key)` for the first of each four scores.
+  template <typename Visit>
+  QUENCH_INLINE void for_each_four(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < tile_keys / 4; i += 4) {
+#pragma unroll
+      for (int row = 0; row < rows; ++row) visit(row, i, 4 * i + first_key);
+    }
+  }
+
+  QUENCH_INLINE void start() {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      float scale[4];
+      problem.scale(batch, query_of(row), 0, scale);
+      scales[row] = log2_units ? scale[0] * log2_e : scale[0];
+      scales_are_positive &= scales[row] > 0;
+      greatest[row] = no_score;
+    }
+    scales_are_positive = !warp_any(!scales_are_positive);
+  }
+
+  QUENCH_INLINE void evaluate_biases(Scores& biases, I key) const {
+    for_each_four([&](int row, int i, int in_tile) {
+      float four[4] = {};
+      if constexpr (kind != Bias::none) problem.bias(batch, query_of(row), key + in_tile, four);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float bias = kind == Bias::by_position ? in_log2_units(four[j]) : four[j];
+        at(biases, row, i + j) = key + in_tile + j < problem.keys() ? bias : -infinity();
+      }
+    });
+  }
+
+  QUENCH_INLINE void copy_biases(Scores& biases, const float* by_key) const {
+    for_each_four([&](int row, int i, int in_tile) {
+      const auto four = *reinterpret_cast<const Vector<float, 4>*>(by_key + in_tile);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) at(biases, row, i + j) = four.at[j];
+    });
+  }
+
+  static QUENCH_INLINE bool is_any_open(const Scores& biases) {
+    bool is_open = false;
+#pragma unroll
+    for (int i = 0; i < rows * tile_keys / 4; ++i) {
+      is_open |= at(biases, i % rows, i / rows) != -infinity();
+    }
+    return is_open;
+  }
+
+  QUENCH_INLINE void add_biases(Scores& scores, const Scores& biases, I key) const {
+    for_each_four([&](int row, int i, int in_tile) {
+      float scale[4] = {scales[row], scales[row], scales[row], scales[row]};
+      if constexpr (Problem::scale_varies_by_key) {
+        problem.scale(batch, query_of(row), key + in_tile, scale);
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        at(scores, row, i + j) = fmaf(at(scores, row, i + j), scale[j], at(biases, row, i + j));
+      }
+    });
+  }
+
+  /// Turns scores into weights. If `is_bare` they are still dot products, and have no bias.
+  /// With `may_skip` it gives up, and returns false, if every weight would be exactly 0.
+  template <bool may_skip>
+  QUENCH_INLINE bool weigh(Scores& scores, Output& output, bool is_bare) {
+    constexpr float unit = log2_units ? 1 : 1 / log2_e;
+    float factors[rows];
+    float peaks[rows];
+    float rise = -infinity();
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      float halves[2] = {at(scores, row, 0), at(scores, row, 1)};
+#pragma unroll
+      for (int i = 2; i < tile_keys / 4; ++i) {
+        halves[i % 2] = max_or_nan(halves[i % 2], at(scores, row, i));
+      }
+      factors[row] = is_bare ? scales[row] : 1;
+      peaks[row] = max_or_nan(halves[0], halves[1]) * factors[row];
+      rise = max_or_nan(rise, peaks[row] - greatest[row]);
+    }
+    if (may_skip && !warp_any(!(rise < -150 * unit))) return false;
+    if (warp_any(!(rise <= 8 * unit))) raise_greatest(peaks, output);
+
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      float halves[2] = {sums[row], 0};
+#pragma unroll
+      for (int i = 0; i < tile_keys / 4; ++i) {
+        float& score = at(scores, row, i);
+        score = log2_units ? approximate_exp2(fmaf(score, factors[row], -greatest[row]))
+                           : weight_of(score, greatest[row]);
+        halves[i % 2] = i == 1 ? score : halves[i % 2] + score;
+      }
+      sums[row] = halves[0] + halves[1];
+    }
+    return true;
+  }
+
+  QUENCH_INLINE void raise_greatest(const float (&peaks)[rows], Output& output) {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      const float next = max_or_nan(greatest[row], warp_reduce<scalar::Max, 4>(peaks[row]));
+      const float factor = weight_of<log2_units>(greatest[row], next);
+      greatest[row] = next;
+      sums[row] *= factor;
+#pragma unroll
+      for (int i = 0; i < Problem::width / 4; ++i) at(output, row, i) *= factor;
+    }
+  }
+
+  /// `is_turned` undoes the order that a TurningStager gave the columns.
+  template <bool is_turned>
+  QUENCH_INLINE void write_parts(Part<Problem::width>* parts, const Output& output) const {
+    constexpr int lanes = is_turned ? 4 : 2;
+    const int quarter = threadIdx.x % 4;
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      Part<Problem::width>& part = parts[place_of(row)];
+#pragma unroll
+      for (int i = 0; i < Problem::width / 4; i += lanes) {
+        Vector<float, lanes> values;
+#pragma unroll
+        for (int j = 0; j < lanes; ++j) {
+          values.at[j] = at(output, row, is_turned ? i / 8 * 8 + 2 * j + i / 4 % 2 : i + j);
+        }
+        const int column = is_turned ? i / 8 * 32 + 8 * quarter + i % 8 : 4 * i + 2 * quarter;
+        *reinterpret_cast<Vector<float, lanes>*>(part.values + column) = values;
+      }
+      const float sum = warp_reduce<scalar::Sum, 4>(sums[row]);
+      if (quarter == 0) {
+        part.greatest = greatest[row];
+        part.sum = sum;
+      }
+    }
+  }
+};
