@@ -23,11 +23,13 @@ std::vector<NamedProduct> product_shapes() {
   using enum Tail;
   return {
       {"estimator/qkv", linear(386, 256, 1536, none)},
+      {"estimator/norm-qkv", linear(386, 256, 1536, norm)},
       {"estimator/out", linear(386, 512, 256, residual)},
       {"estimator/up", linear(386, 256, 1024, gelu)},
       {"estimator/down", linear(386, 1024, 256, residual)},
       {"estimator/conv", gathered(conv({2, 193, 256}, {256, 3, 256}))},
       {"estimator/long-qkv", linear(2000, 256, 1536, none)},
+      {"estimator/long-norm", linear(2000, 256, 1536, norm)},
       {"estimator/long-up", linear(2000, 256, 1024, gelu)},
       {"estimator/long-down", linear(2000, 1024, 256, residual)},
       {"estimator/long-conv", gathered(conv({2, 1000, 256}, {256, 3, 256}))},
@@ -36,6 +38,8 @@ std::vector<NamedProduct> product_shapes() {
       {"vit/up", linear(1576, 768, 3072, gelu)},
       {"vit/down", linear(1576, 3072, 768, residual)},
       {"decoder/step-qkv", linear(2, 768, 2304, none, Math::tf32)},
+      {"decoder/step-norm", linear(2, 768, 768, norm, Math::tf32)},
+      {"decoder/norm", linear(1024, 768, 768, norm, Math::tf32)},
       {"decoder/step-out", linear(2, 768, 768, residual, Math::tf32)},
       {"decoder/step-down", linear(2, 2048, 768, residual, Math::tf32)},
       {"decoder/up", linear(1024, 768, 4096, none, Math::tf32)},

@@ -14,10 +14,12 @@ struct Target {
   int64_t longest_fused_row = 1 << 16;
   /// Whether depthwise convolutions become ordinary fused reductions.
   bool depthwise_as_reduction = false;
+  /// Whether the scale of a norm is better applied to the result of the product that follows.
+  bool norms_after_products = false;
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {
-    return {8, int64_t{multiprocessors} * 1024, 8192, true};
+    return {8, int64_t{multiprocessors} * 1024, 8192, true, true};
   }
 };
 

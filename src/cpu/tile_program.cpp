@@ -275,6 +275,8 @@ class Lowering {
         return load(instruction.access, dtype);
       case Instruction::Kind::result:
         return load({window_buffer}, dtype);
+      case Instruction::Kind::moment:
+        fail("internal error: the CPU's products do not sum their rows. Please report this");
       case Instruction::Kind::reduce:
         return reduce(instruction.combine, last, dtype);
       case Instruction::Kind::bind: {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "cuda/program.h"
+#include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
@@ -49,6 +50,7 @@ class GpuDevice final : public Device {
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);
+    absorb_moments(schedule);
     return compile_program(schedule, options, resources_);
   }
 

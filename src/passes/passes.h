@@ -22,6 +22,10 @@ void simplify(Graph& graph, const PassOptions& options);
 /// Makes one product of several that share their input.
 void merge_siblings(Graph& graph, const PassOptions& options);
 
+/// Moves a layer or RMS norm past the products that are its only users, if the target wants that.
+/// Its gain, shift and centring go into the weights, and one scale for each row is left.
+void defer_norms(Graph& graph, const PassOptions& options);
+
 /// Rounds the channel counts of products up to what the target wants. The pointwise work after a
 /// product stays padded, so that a chain of them pads once.
 void pad_channels(Graph& graph, const PassOptions& options);

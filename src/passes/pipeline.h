@@ -14,6 +14,7 @@ using Evaluator = std::function<std::vector<Tensor>(const Graph&)>;
 
 struct PassOptions {
   Target target;
+  Precision precision = Precision::fp32;
   Evaluator evaluate;  ///< The reference evaluator, if empty.
   /// Called with the name of each pass when it has run.
   std::function<void(std::string_view pass, const Graph&)> observe;

@@ -42,6 +42,7 @@ struct Instruction {
     bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
     reduce,    ///< `combine` of the operand over all the columns of this row.
     result,    ///< The task's result at this row and column.
+    moment,    ///< The sum over this row of a MatMul's a, to the power `number` (see moments.h).
   };
   Kind kind = Kind::constant;
   /// Half types appear only on a cast, which rounds and goes on as f32.

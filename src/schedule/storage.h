@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ir/query.h"
-#include "schedule/precision.h"
+#include "passes/precision.h"
 #include "schedule/schedule.h"
 
 namespace quench {

@@ -32,6 +32,8 @@ std::string text_of(const Instruction& step) {
       return fmt::format("bind i{} < {} to{}", step.variable, step.expr, operands);
     case Instruction::Kind::reduce:
       return fmt::format("reduce {}{}", op_name(step.combine), operands);
+    case Instruction::Kind::moment:
+      return fmt::format("moment {}", to_integer(step.number));
     default:
       return "result";
   }

@@ -57,7 +57,7 @@ class Layers {
 inline Schedule gpu_schedule(const Layers::Model& model, Precision precision = Precision::fp32) {
   Graph graph;
   const Layers layers(graph, model);
-  optimize(graph, {Target::gpu()});
+  optimize(graph, {Target::gpu(), precision});
   return make_schedule(graph, Target::gpu(), precision);
 }
 

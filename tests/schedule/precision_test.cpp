@@ -1,4 +1,4 @@
-#include "schedule/precision.h"
+#include "passes/precision.h"
 
 #include "support/sketch.h"
 

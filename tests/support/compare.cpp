@@ -221,6 +221,7 @@ AssertionResult matches_reference(Graph& graph, const Runner& runner, const Tria
     const double tolerance = trial.tolerance.value_or(default_tolerance(graph, trial.precision));
     if (trial.optimize) {
       optimize(graph, {.target = trial.target,
+                       .precision = trial.precision,
                        .evaluate = evaluate_on_cpu,
                        .observe = [](std::string_view, const Graph& now) { verify(now); }});
     }

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cuda/codegen/lowering.h"
+#include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
@@ -149,8 +150,10 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   for (int lane = 0; lane < lanes; ++lane) {
     points.push_back({{row}, bounded(group * lanes + lane, body.columns)});
   }
-  const Lowering::Expansion expansion = lowering.expand(body, points, [&](int, int lane) {
-    return graph.leaf(fmt::format("result[{}]", lane), ScalarGraph::results);
+  const Lowering::Expansion expansion = lowering.expand(body, points, [&](int i, int lane) {
+    const bool is_moment = body.code[i].kind == Instruction::Kind::moment;
+    const int64_t place = is_moment ? lanes - 1 + to_integer(body.code[i].number) : lane;
+    return graph.leaf(fmt::format("result[{}]", place), ScalarGraph::results);
   });
   Lowering::Expansion row_start = expansion.subset({0});
   row_start.points[0][column_variable].exists = {-group};
@@ -192,7 +195,7 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);
   const DType dtype = result == body.code.end() ? DType::f32 : result->dtype;
   add_method(fmt::format("void finish({}, const Fetched& fetched, const {} (&result)[{}]{})", place,
-                         value_type(dtype), lanes, last),
+                         value_type(dtype), lanes + (has_moments(body) ? 2 : 0), last),
              finish.text());
 }
 

@@ -33,6 +33,7 @@ constexpr double boxed_step_cycles = 56;
 constexpr double gathered_step_cycles = 170;
 constexpr double gather_issue = 1.4;
 constexpr double gather_chunk_cycles = 0.054;
+constexpr double moment_pass_cycles = 60;
 constexpr double lone_warp_issue = 0.47;  // Lost by a scheduler that has no other warp to turn to.
 constexpr double epilogue_issue = 0.63;
 constexpr double resident_interference = 0.8;
@@ -128,7 +129,16 @@ class Estimate {
                      gather_chunk_cycles * a * plan_.workers * scattered);
   }
 
-  double loop_cycles() const {
+  /// For the workers to sum the rows of A.
+  double moment_cycles() const {
+    if (!sizes_.has_moments) return 0;
+    const double passes = std::ceil(4.0 * plan_.tile_rows / plan_.workers);
+    return steps_ * passes * moment_pass_cycles * plan_.workers / 128 / product_.element_bytes();
+  }
+
+  double loop_cycles() const { return multiplying_cycles() + moment_cycles(); }
+
+  double multiplying_cycles() const {
     if (!plan_.patch)
       return overlapped(4 * steps_ * slice_cycles() + gather_cycles(), load_cycles());
     const double slices = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window);

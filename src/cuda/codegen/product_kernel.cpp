@@ -60,7 +60,9 @@ class ProductWriter {
       add_boxes(*plan_.patch);
     } else {
       add_gathered_operand("A", product_.a, addressing_of_a(), sizes_.window > 1);
-      add_gathered_operand("B", product_.b, addressing_of_b(), false);
+      // Every block wants the same few lines of small weights, and the L2 cache serves them in turn.
+      constexpr int64_t small_weights = 16 << 10;
+      add_gathered_operand("B", product_.b, addressing_of_b(), sizes_.columns * sizes_.depth_bytes() <= small_weights);
     }
     Kernel kernel = writer_.finish(entry_point() + "(problem);", plan_.threads(), plan_.residents);
     kernel.grid[0] = product_.batches() * row_tiles_ *
@@ -129,6 +131,7 @@ class ProductWriter {
         fmt::format("using Element = {};", product_.element_bytes() == 4 ? "float" : math_type()));
     add_constant("tile_rows", plan_.tile_rows);
     add_constant("tile_columns", plan_.tile_columns);
+    add_constant("threads", plan_.threads());
     add_constant("workers", plan_.workers);
     add_constant("swapped", plan_.swapped);
     add_constant("row_bytes", plan_.row_bytes);
@@ -152,6 +155,10 @@ class ProductWriter {
                      (2 * sizes_.fetched_registers + lanes);
     const int depth = std::clamp(std::min(room, 600 / sizes_.epilogue_instructions), 1, 4);
     add_constant("lanes", lanes);
+    add_constant("moments", sizes_.has_moments ? 2 : 0);
+    add_constant("sums_pitch", layout_.sums_pitch);
+    add_constant("received_offset", layout_.received_offset);
+    add_constant("barrier_offset", layout_.barrier_offset);
     add_constant("fetch_depth", depth);
     const int spare = layout_.spare_registers + (plan_.patch ? 6 : 0) - sizes_.constant_registers;
     add_constant("holds_constants", spare >= 0);
@@ -277,7 +284,6 @@ class ProductWriter {
     add_constant("block_steps", layout_.block_steps);
     add_constant("reuse", layout_.reuse);
     add_constant("a_stages", layout_.a_stages);
-    add_constant("barrier_offset", layout_.barrier_offset);
     // Where products are short, the arithmetic between them shows unless the compiler does it.
     const bool is_short = plan_.tile_rows * plan_.tile_columns * plan_.row_bytes <= 8192 * 128 &&
                           (plan_.splits == 1 || used_bytes % plan_.row_bytes == 0);

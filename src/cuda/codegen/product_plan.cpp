@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/dtype.h"
+#include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
@@ -17,6 +18,7 @@ void measure_epilogue(const Product& product, const TacticRequest& request, Prod
   const auto bytes_of = [&](const Access& access) {
     return static_cast<int>(byte_size(request.schedule.buffers[access.buffer].dtype));
   };
+  sizes.has_moments = has_moments(body);
   int element_bytes = 0;
   for (const Store& store : body.stores) {
     if (bytes_of(store.access) > 2) sizes.lanes = 4;
@@ -75,7 +77,7 @@ int loop_registers(const Product& product, const ProductPlan& plan) {
          gather_registers(product.b, plan.tile_columns, 0, plan.workers);
 }
 
-void lay_out_stages(const Product& product, const ProductPlan& plan, ProductLayout& layout) {
+void lay_out_stages(const Product& product, const ProductSizes& sizes, const ProductPlan& plan, ProductLayout& layout) {
   int64_t a_rows = plan.tile_rows;
   if (plan.patch) {
     a_rows = 1;
@@ -96,11 +98,17 @@ void lay_out_stages(const Product& product, const ProductPlan& plan, ProductLayo
     layout.a_stages = static_cast<int>(
         std::min(layout.block_steps / layout.reuse, divide_up(plan.stages - 1, layout.reuse) + 1));
   }
-  const int sums_pitch = plan.tile_columns / 16 * 16 + (plan.swapped ? 4 : 8);
+  // A warp's fragments must fall into different banks. The moments follow the last column.
+  const int used = plan.tile_columns + (sizes.has_moments ? 2 : 0);
+  const int skew = plan.swapped ? 4 : 8;
+  layout.sums_pitch = static_cast<int>(divide_up(used - skew, 16)) * 16 + skew;
+  const auto share = static_cast<int>(divide_up(plan.tile_rows, plan.splits));
+  const int share_bytes = share * layout.sums_pitch * 4;
+  layout.received_offset = plan.splits * share_bytes;
   layout.barrier_offset =
       std::max(layout.a_stages * layout.a_stage_bytes + plan.stages * layout.b_stage_bytes,
-               plan.tile_rows * sums_pitch * 4);
-  layout.shared_bytes = layout.barrier_offset + (plan.patch ? 16 * plan.stages : 0);
+               layout.received_offset + (plan.splits - 1) * share_bytes);
+  layout.shared_bytes = layout.barrier_offset + 16 + (plan.patch ? 16 * plan.stages : 0);
 }
 
 }  // namespace
@@ -135,13 +143,16 @@ ProductLayout layout_of(const Product& product, const ProductSizes& sizes,
   layout.block_steps = divide_up(layout.steps / layout.reuse, plan.splits) * layout.reuse;
   layout.sum_registers = plan.tile_rows * plan.tile_columns;
   if (plan.core == Core::thin) {
-    layout.shared_bytes = plan.workers / 32 * layout.sum_registers * 4;
+    layout.shared_bytes = plan.workers / 32 * (layout.sum_registers + 2 * plan.tile_rows) * 4;
   } else {
     layout.sum_registers /= plan.workers;
-    lay_out_stages(product, plan, layout);
+    lay_out_stages(product, sizes, plan, layout);
   }
   layout.spare_registers =
       register_limit(plan) - layout.sum_registers - loop_registers(product, plan);
+  if (sizes.has_moments) {
+    layout.spare_registers -= 8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.workers));
+  }
   return layout;
 }
 

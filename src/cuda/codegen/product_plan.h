@@ -18,6 +18,7 @@ struct ProductSizes {
   int64_t channel_bytes = 0;
   int64_t window = 1;
 
+  bool has_moments = false;
   int lanes = 8;
   int constant_registers = 0;  ///< For a bias and the like.
   /// For each call of the epilogue, that is for `lanes` elements.
@@ -76,6 +77,8 @@ struct ProductLayout {
   int b_box_bytes = 0;
   int a_stage_bytes = 0;
   int b_stage_bytes = 0;
+  int sums_pitch = 0;  ///< In floats, of the tile that the epilogue reads.
+  int received_offset = 0;  ///< Of the sums from the other blocks of a cluster.
   int barrier_offset = 0;
   int shared_bytes = 0;
   int spare_registers = 0;  ///< Of a worker, in the main loop. Negative if the plan would spill.

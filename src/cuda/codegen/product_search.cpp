@@ -71,7 +71,7 @@ class Search {
     const ProductLayout whole = layout(plan);
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       const int64_t blocks = whole.tiles * splits;
-      if (splits > 1 && (!gpu_.launches_early() || splits > whole.steps / whole.reuse ||
+      if (splits > 1 && (!gpu_.has_hopper_kernels() || splits > whole.steps / whole.reuse ||
                          blocks > 2 * int64_t{gpu_.multiprocessors})) {
         break;
       }
@@ -131,7 +131,7 @@ class Search {
   }
 
   void add_boxed_plans(ProductPlan plan) {
-    plan.row_bytes = sizes_.channel_bytes <= 32 ? 32 : sizes_.channel_bytes <= 64 ? 64 : 128;
+    if (!sizes_.has_moments) plan.row_bytes = power_of_two_for(sizes_.channel_bytes, 32, 128);
     auto& patch = plain_patches_[plan.tile_rows / 8];
     if (!patch) patch = plain_patch(product_, sizes_, plan.tile_rows);
     plan.patch = patch;

@@ -45,12 +45,13 @@ class Gather {
   static constexpr int pieces = chunk_elements / piece_elements;
 
  public:
-  /// Rows past `end` repeat the last one: their sums are never used.
+  /// Rows past `end` are zeros.
   QUENCH_INLINE Gather(const P& problem, index_t batch, index_t first, index_t end)
       : problem_(problem),
         row_(Operand::rows_adjacent ? threadIdx.x % rows_per_pass : threadIdx.x / 8),
         chunk_(Operand::rows_adjacent ? threadIdx.x / rows_per_pass : threadIdx.x % 8),
-        first_chunk_(shared_address(shared_memory()) + chunk_offset(row_, chunk_)) {
+        first_chunk_(shared_address(shared_memory()) + chunk_offset(row_, chunk_)),
+ rows_left_(lesser<index_t>(end - first, rows) - row_) {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const index_t row = lesser<index_t>(first + row_ + pass * rows_per_pass, end - 1);
@@ -74,7 +75,7 @@ class Gather {
         const Element* from =
             problem_.data(Operand{}) + (rows_[pass].offset + depths[piece].offset);
         const bool inside =
-            exists[piece] & is_inside(problem_, Operand{}, rows_[pass], depths[piece]);
+            exists[piece] & (pass * rows_per_pass < rows_left_) & is_inside(problem_, Operand{}, rows_[pass], depths[piece]);
         if constexpr (Operand::piece_bytes < 4) {
           singles.at[piece] = read_global<Element>(from, inside);
         } else {
@@ -110,6 +111,7 @@ class Gather {
   int row_;
   int chunk_;
   unsigned first_chunk_;
+  int rows_left_;
   Spot rows_[passes];
 };
 
@@ -143,6 +145,7 @@ QUENCH_INLINE void gathered_product(const P& problem) {
   for (int step = 0; step < ahead; ++step) load(step, true, false);
   Epilogue<P> epilogue(problem, tile);
   Core core;
+  RowMoments<P> moments;
   wait_for_inputs();
 #pragma unroll 2
   for (int step = 0; step < ahead; ++step) {
@@ -167,7 +170,8 @@ QUENCH_INLINE void gathered_product(const P& problem) {
     if constexpr (P::refills) load(step + ahead, true, true);
     commit_copies();
     if constexpr (!Core::asynchronous) core.multiply(stage, stage + a_bytes);
+    moments.add(stage);
   }
   if constexpr (Core::asynchronous) core.drain();
-  epilogue.run(core);
+  epilogue.run(core, moments);
 }

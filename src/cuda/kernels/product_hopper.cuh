@@ -181,21 +181,21 @@ class BoxRing {
   }
 
   /// In the workers. The last steps have the last channels, which may not fill a row.
-  QUENCH_INLINE void consume(WarpgroupCore<P>& core) const {
+  QUENCH_INLINE void consume(WarpgroupCore<P>& core, RowMoments<P>& moments) const {
     Cursor<P> at;
     if constexpr (P::whole_steps == P::steps) {
-      multiply<P::row_bytes>(core, at, steps_);
+      multiply<P::row_bytes>(core, moments, at, steps_);
     } else {
       if constexpr (P::whole_steps > 0) {
-        multiply<P::row_bytes>(core, at, lesser(P::whole_steps - first_, steps_));
+        multiply<P::row_bytes>(core, moments, at, lesser(P::whole_steps - first_, steps_));
       }
-      multiply<P::last_bytes>(core, at, steps_);
+      multiply<P::last_bytes>(core, moments, at, steps_);
     }
     core.drain();
   }
 
  private:
-  QUENCH_INLINE unsigned filled(int stage) const { return base_ + P::barrier_offset + stage * 16; }
+  QUENCH_INLINE unsigned filled(int stage) const { return base_ + P::barrier_offset + (stage + 1) * 16; }
   QUENCH_INLINE unsigned emptied(int stage) const { return filled(stage) + 8; }
   QUENCH_INLINE bool has(int step) const {
     return step < P::steps / P::reuse / P::splits * P::reuse || step < steps_;
@@ -219,11 +219,12 @@ class BoxRing {
   }
 
   template <int bytes>
-  QUENCH_INLINE void multiply(WarpgroupCore<P>& core, Cursor<P>& at, int end) const {
+  QUENCH_INLINE void multiply(WarpgroupCore<P>& core, RowMoments<P>& moments, Cursor<P>& at, int end) const {
 #pragma unroll P::unroll
     for (int i = 0; i < P::block_steps && at.step < end; ++i, at.advance()) {
       wait_for_phase(filled(at.stage), at.parity);
       core.template multiply<bytes>(at.a_tile() + P::window_offset(at.position), at.b_tile());
+      moments.add(at.a_tile());
       if constexpr (P::refills) {
         wait_for_wgmma<1>();
         __syncwarp();
@@ -252,15 +253,16 @@ QUENCH_INLINE void boxed_product(const P& problem) {
   if (P::prefetches_weights && warp == 0 && is_elected()) ring.prefetch_weights();
   Epilogue<P> epilogue(problem, tile);
   WarpgroupCore<P> core;
+  RowMoments<P> moments;
   __syncthreads();
   if (is_worker) {
     wait_for_inputs();
     epilogue.start();
-    ring.consume(core);
+    ring.consume(core, moments);
   } else {
     wait_for_inputs();
     if (is_elected()) ring.produce();
     __syncwarp();
   }
-  epilogue.run(core, is_worker);
+  epilogue.run(core, moments, is_worker);
 }

@@ -23,6 +23,16 @@ QUENCH_INLINE void sum_and_spread(float* values) {
   }
 }
 
+template <int count>
+QUENCH_INLINE void store_warp_totals(float* values, float* totals) {
+  sum_and_spread<count>(values);
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int i = 0; i < (count + 31) / 32; ++i) {
+    if (lane * count % 32 == 0) totals[lane * count / 32 + i] = values[i];
+  }
+}
+
 /// A thread's share of one round of the depth, in `rows` rows of an operand.
 template <typename P, int rows>
 struct ThinSlice {
@@ -79,6 +89,7 @@ QUENCH_INLINE void thin_product(const P& problem) {
   const auto fetched = problem.fetch(greater<index_t>(row, 0), result_column, constants);
 
   float sums[count] = {};
+  float moments[2 * P::tile_rows] = {};
 #pragma unroll 1
   for (index_t k = 0; k < problem.depth(); k += Rows::round_elements) {
     if (P::refills && k > 0) read_b(k);
@@ -92,20 +103,32 @@ QUENCH_INLINE void thin_product(const P& problem) {
         sums[j] = fmaf(widen(a.chunks[stage][j / P::tile_columns].at[element]),
                        widen(b.chunks[stage][j % P::tile_columns].at[element]), sums[j]);
       }
+#pragma unroll
+      for (int j = 0; j < P::tile_rows; ++j) {
+        const float value = widen(a.chunks[stage][j].at[element]);
+        moments[2 * j] += value;
+        moments[2 * j + 1] = fmaf(value, value, moments[2 * j + 1]);
+      }
     }
   }
 
-  sum_and_spread<count>(sums);
-  auto* totals = reinterpret_cast<float(*)[count]>(shared_memory());
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int i = 0; i < (count + 31) / 32; ++i) {
-    if (lane * count % 32 == 0) totals[threadIdx.x / 32][lane * count / 32 + i] = sums[i];
+  // Each warp has a line of shared memory, with its sums and then its moments.
+  auto* lines = reinterpret_cast<float(*)[count + 2 * P::tile_rows]>(shared_memory());
+  store_warp_totals<count>(sums, lines[threadIdx.x / 32]);
+  if constexpr (P::moments > 0) {
+    store_warp_totals<2 * P::tile_rows>(moments,
+                                        lines[threadIdx.x / 32] + count);
   }
   __syncthreads();
   if (row < 0) return;
-  float result[1] = {};
+  float result[1 + P::moments] = {};
 #pragma unroll
-  for (int warp = 0; warp < P::workers / 32; ++warp) result[0] += totals[warp][threadIdx.x];
+  for (int warp = 0; warp < P::workers / 32; ++warp) {
+    result[0] += lines[warp][threadIdx.x];
+#pragma unroll
+    for (int i = 0; i < P::moments; ++i) {
+      result[1 + i] += lines[warp][count + threadIdx.x / P::tile_columns * 2 + i];
+    }
+  }
   problem.finish(row, result_column, fetched, result, constants);
 }

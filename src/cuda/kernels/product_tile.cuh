@@ -3,8 +3,8 @@
 // What all tiled products share: which tile a block computes, and the way from its sums to the
 // generated epilogue. P is the generated Problem (see product_kernel.cpp).
 
+#include "hopper.cuh"
 #include "prelude.cuh"
-#include "tensor_core.cuh"
 
 template <typename P>
 struct Tile {
@@ -40,15 +40,18 @@ struct Tile {
 /// A tile of sums in shared memory, over the stages that the main loop has finished with.
 template <typename P>
 struct StagedSums {
-  /// Such that a warp's fragments fall into different banks.
-  static constexpr int pitch =
-      P::swapped ? P::tile_columns / 16 * 16 + 4 : P::tile_columns / 16 * 16 + 8;
+  /// The rows that each block of the cluster finishes.
+  static constexpr int share = (P::tile_rows + P::splits - 1) / P::splits;
+
+  static QUENCH_INLINE float* row_start(int row) {
+    return reinterpret_cast<float*>(shared_memory()) + row * P::sums_pitch;
+  }
 
   static QUENCH_INLINE float* at(int row, int column) {
     // Readers of 8 lanes would use only half of the banks at a time, were not every other run of
     // 32 columns to exchange its quads.
     if constexpr (P::lanes == 8) column ^= column >> 3 & 4;
-    return reinterpret_cast<float*>(shared_memory()) + row * pitch + column;
+    return row_start(row) + column;
   }
 
   /// The sums of multiply_fragments(), for the 16 x 8 piece at this row and column.
@@ -67,27 +70,104 @@ struct StagedSums {
     for (int i = 0; i < 4; ++i) *at(row + i % 2, column + i / 2 * 8) = sums[i];
   }
 
-  /// Adds up the blocks of the cluster, always in the same order.
-  static QUENCH_INLINE void get(int row, int column, float (&sums)[P::lanes]) {
+  /// In one thread, before the block's first barrier.
+  static QUENCH_INLINE void expect_shares() {
+    init_barrier(barrier(), 1);
+    arrive_and_expect(barrier(), (P::splits - 1) * share_bytes);
+    publish_barriers();
+  }
+
+  /// Sends the other blocks their rows, once they have room, and waits for this block's.
+  static QUENCH_INLINE void exchange_shares(int split) {
+    const int distance = threadIdx.x / 32 + 1;
+    const unsigned base = shared_address(shared_memory());
+    if (is_elected()) {
+      for (int step = distance; step < P::splits; step += P::threads / 32) {
+        const int other = (split + step) % P::splits;
+        copy_to_block(other, base + P::received_offset + (step - 1) * share_bytes,
+                      base + other * share_bytes, share_bytes, barrier());
+      }
+    }
+    __syncwarp();
+    wait_for_phase(barrier(), 0);
+  }
+
+  /// The sums of a row of this block's share, and then its moments.
+  static QUENCH_INLINE void get(int split, int row, int column, float (&sums)[P::lanes + P::moments]) {
     constexpr int width = P::lanes < 4 ? P::lanes : 4;
 #pragma unroll
     for (int lane = 0; lane < P::lanes; lane += width) {
-      const auto* own = reinterpret_cast<const Vector<float, width>*>(at(row, column + lane));
+      add_up<width>(split, at(row, column + lane), sums + lane);
+    }
+    if constexpr (P::moments > 0) add_up<P::moments>(split, row_start(row) + P::tile_columns, sums + P::lanes);
+  }
+
+ private:
+  static constexpr int share_bytes = share * P::sums_pitch * 4;
+
+  static QUENCH_INLINE unsigned barrier() {
+    return shared_address(shared_memory()) + P::barrier_offset;
+  }
+
+  /// Over the blocks of the cluster, always in the same order.
+  template <int width>
+  static QUENCH_INLINE void add_up(int split, const float* in_first_share, float* sums) {
 #pragma unroll
-      for (int split = 0; split < P::splits; ++split) {
-        Vector<float, width> part;
-        if constexpr (P::splits == 1) {
-          part = *own;
-        } else {
-          part = *in_block(own, split);
-        }
+    for (int step = 0; step < P::splits; ++step) {
+      const int offset = step == 0 ? split * share_bytes : P::received_offset + (step - 1) * share_bytes;
+      const auto part = *reinterpret_cast<const Vector<float, width>*>(in_first_share + offset / 4);
 #pragma unroll
-        for (int i = 0; i < width; ++i) {
-          sums[lane + i] = split == 0 ? part.at[i] : sums[lane + i] + part.at[i];
+      for (int i = 0; i < width; ++i) sums[i] = step == 0 ? part.at[i] : sums[i] + part.at[i];
+    }
+  }
+};
+
+/// The sums of the elements of each row of A, and of their squares, if the epilogue wants them.
+/// Four workers share a row. The order of its chunks in a stage does not matter.
+template <typename P>
+class RowMoments {
+  static constexpr int rows_per_pass = P::workers / 4;
+  static constexpr int passes = P::moments > 0 ? (P::tile_rows + rows_per_pass - 1) / rows_per_pass : 0;
+  using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
+
+ public:
+  /// `a` is the offset of a tile in shared memory.
+  QUENCH_INLINE void add(unsigned a) {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      if (!has_row(pass)) break;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int offset = threadIdx.x / 4 * 128 + (threadIdx.x % 8 ^ 4 * half) * 16;
+        const Chunk chunk = *reinterpret_cast<const Chunk*>(shared_memory() + a + offset + pass * rows_per_pass * 128);
+#pragma unroll
+        for (const auto element : chunk.at) {
+          sums_[pass][0] += widen(element);
+          sums_[pass][1] = fmaf(widen(element), widen(element), sums_[pass][1]);
         }
       }
     }
   }
+
+  QUENCH_INLINE void stage() const {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      if (!has_row(pass)) break;
+      const Vector<float, 2> totals = {{warp_reduce<scalar::Sum, 4>(sums_[pass][0]),
+                                        warp_reduce<scalar::Sum, 4>(sums_[pass][1])}};
+      float* row = StagedSums<P>::row_start(pass * rows_per_pass + threadIdx.x / 4);
+      if (threadIdx.x % 4 == 0) *reinterpret_cast<Vector<float, 2>*>(row + P::tile_columns) = totals;
+    }
+  }
+
+ private:
+  /// The same in a whole warp, since a tile's rows are a multiple of 8.
+  static QUENCH_INLINE bool has_row(int pass) {
+    return (pass + 1) * rows_per_pass <= P::tile_rows ||
+           pass * rows_per_pass + threadIdx.x / 4 < P::tile_rows;
+  }
+
+  float sums_[passes + 1][2] = {};
 };
 
 /// Runs the generated epilogue over this block's share of a tile's rows. Each worker keeps to one
@@ -97,7 +177,7 @@ class Epilogue {
   using index_t = typename P::index_t;
   static constexpr int vectors = P::tile_columns / P::lanes;
   static constexpr int rows_per_pass = P::workers / vectors;
-  static constexpr int share = (P::tile_rows + P::splits - 1) / P::splits;
+  static constexpr int share = StagedSums<P>::share;
   static constexpr int passes = (share + rows_per_pass - 1) / rows_per_pass;
   static constexpr int batches = (passes + P::fetch_depth - 1) / P::fetch_depth;
   static constexpr int batch_size = (passes + batches - 1) / batches;
@@ -119,6 +199,9 @@ class Epilogue {
     end_row_ = used ? lesser<int>((tile.split + 1) * share, P::tile_rows) : 0;
     result_column_ = used ? problem.result_column(tile.batch, tile.first_column + column_) : 0;
     if constexpr (P::holds_constants) constants_ = problem.constants(result_column_);
+    if constexpr (P::splits > 1) {
+      if (threadIdx.x == 0) StagedSums<P>::expect_shares();
+    }
   }
 
   /// Before the main loop. If there are registers to spare, the loop hides the first fetches.
@@ -128,20 +211,24 @@ class Epilogue {
 
   /// All threads of the block call this, once the workers have their sums.
   template <typename Core>
-  QUENCH_INLINE void run(const Core& core, bool is_worker = true) {
+  QUENCH_INLINE void run(const Core& core, const RowMoments<P>& moments, bool is_worker = true) {
     __syncthreads();
+    if constexpr (P::splits > 1) arrive_in_cluster();  // This block's stages are free.
     if (is_worker) {
       core.stage();
+      moments.stage();
+      if constexpr (P::splits > 1) publish_shared();
       if constexpr (!P::holds_constants) constants_ = problem_.constants(result_column_);
       if constexpr (!P::fetches_early) current_ = fetch(0);
     }
-    if constexpr (P::splits == 1) {
-      __syncthreads();
-    } else {
-      cluster_sync();
+    __syncthreads();
+    if constexpr (P::splits > 1) {
+      wait_for_cluster();
+      StagedSums<P>::exchange_shares(tile_.split);
+      arrive_in_cluster();  // The others' sums have been read, so they may end.
     }
     if (is_worker) finish_batches();
-    if constexpr (P::splits > 1) cluster_sync();
+    if constexpr (P::splits > 1) wait_for_cluster();
   }
 
  private:
@@ -163,10 +250,11 @@ class Epilogue {
   }
 
   QUENCH_INLINE void finish(int number, const Batch& batch) const {
-    float sums[batch_size][P::lanes];
+    float sums[batch_size][P::lanes + P::moments];
 #pragma unroll
     for (int i = 0; i < batch_size; ++i) {
-      StagedSums<P>::get(lesser<int>(tile_row(number, i), P::tile_rows - 1), column_, sums[i]);
+      const int row = lesser<int>(tile_row(number, i) - tile_.split * share, share - 1);
+      StagedSums<P>::get(tile_.split, row, column_, sums[i]);
     }
 #pragma unroll
     for (int i = 0; i < batch_size; ++i) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "schedule/moments.h"
+
 namespace quench::cuda {
 namespace {
 
@@ -178,6 +180,7 @@ class Composer {
 std::vector<Tactic> library_tactics(const Library& library, const LoneRegion& lone,
                                     const Point& point, const Gpu& gpu,
                                     const Selection& selection) {
+  if (has_moments(lone.region().body)) return {};
   const Schedule schedule = with_fixed_sizes(lone, point);
   const auto compose = [&](const Form& form) {
     return Composer(schedule, point, gpu).compose(library, form, selection);

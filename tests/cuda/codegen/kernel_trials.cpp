@@ -5,6 +5,7 @@
 
 #include "ir/reference.h"
 #include "passes/pipeline.h"
+#include "schedule/moments.h"
 #include "schedule/scheduler.h"
 #include "support/compare.h"
 #include "support/dice.h"
@@ -44,8 +45,10 @@ std::set<std::vector<int64_t>> sizes_to_try(const Schedule& schedule) {
 Schedule schedule_of(const Sample& sample) {
   Graph graph;
   sample.build(graph);
-  if (sample.optimize) optimize(graph, {.target = Target::gpu()});
-  return make_schedule(graph, Target::gpu(), sample.precision);
+  if (sample.optimize) optimize(graph, {Target::gpu(), sample.precision});
+  Schedule schedule = make_schedule(graph, Target::gpu(), sample.precision);
+  absorb_moments(schedule);
+  return schedule;
 }
 
 std::vector<cuda::KernelTactic> tactics_of(const Sample& sample, const cuda::Gpu& gpu) {

@@ -11,7 +11,7 @@ DType storage_of(Math math) {
   return math == Math::f16 ? DType::f16 : math == Math::bf16 ? DType::bf16 : DType::f32;
 }
 
-Body body_of(const Expr& rows, const Expr& columns, Tail tail) {
+Body body_of(const Expr& rows, const Expr& columns, const Expr& depth, Tail tail) {
   using Kind = Instruction::Kind;
   Body body{rows, columns};
   const auto add = [&](const Instruction& instruction) {
@@ -29,6 +29,15 @@ Body body_of(const Expr& rows, const Expr& columns, Tail tail) {
   const Expr position = Expr::variable(row_variable, rows) * columns + column;
 
   int value = add({.kind = Kind::result});
+  if (tail == Tail::norm) {
+    const auto mean_of = [&](int64_t power) {
+      return apply(ScalarOp::mul, {add({.kind = Kind::moment, .number = power}),
+                                   number(1 / static_cast<double>(depth.constant()))});
+    };
+    const int mean = mean_of(1);
+    const int variance = apply(ScalarOp::sub, {mean_of(2), apply(ScalarOp::mul, {mean, mean})});
+    value = apply(ScalarOp::mul, {value, apply(ScalarOp::div, {number(1), apply(ScalarOp::sqrt, {variance})})});
+  }
   if (tail != Tail::none) value = plus_load(value, ProductCase::bias, column);
   if (tail == Tail::residual) value = plus_load(value, ProductCase::residual, position);
   if (tail == Tail::relu) value = apply(ScalarOp::max, {value, number(0)});
@@ -61,7 +70,7 @@ ProductCase case_of(Task task, Math math, const Strided& a, const Strided& b, co
                            {Kind::temporary, dtype, product(result)},
                            {Kind::temporary, dtype, product(result)}};
   Region region{.task = std::move(task),
-                .body = body_of(rows, result.back(), tail),
+                .body = body_of(rows, result.back(), a.shape.back(), tail),
                 .reads = {ProductCase::a, ProductCase::b},
                 .writes = {ProductCase::result}};
   if (tail != Tail::none) region.reads.push_back(ProductCase::bias);
@@ -128,6 +137,17 @@ double sum_at(const ConvTask& task, std::span<const Tensor> buffers,
   return sum;
 }
 
+double deviation(const Tensor& matrix, int64_t depth, int64_t row) {
+  double mean = 0;
+  double mean_square = 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    const double element = to_double(matrix.get(row * depth + k));
+    mean += element / static_cast<double>(depth);
+    mean_square += element * element / static_cast<double>(depth);
+  }
+  return std::sqrt(mean_square - mean * mean);
+}
+
 }  // namespace
 
 double ProductCase::tolerance() const {
@@ -145,6 +165,7 @@ double ProductCase::expected(std::span<const Tensor> buffers, std::span<const in
   double value = matmul != nullptr
                      ? sum_at(*matmul, buffers, symbols, row, column)
                      : sum_at(std::get<ConvTask>(region().task), buffers, symbols, row, column);
+  if (tail == Tail::norm) value /= deviation(buffers[a], matmul->a.shape.back().constant(), row);
   if (tail != Tail::none) value += to_double(buffers[bias].get(column));
   if (tail == Tail::residual) value += to_double(buffers[residual].get(position));
   if (tail == Tail::relu) value = std::max(value, 0.0);

@@ -8,8 +8,9 @@
 /// Single products, spelled as schedules, for the tests and the benchmark of their kernels.
 namespace quench::testing {
 
-/// What follows the product. All but `none` add a bias first.
-enum class Tail : std::uint8_t { none, relu, residual, gelu };
+/// What follows the product. All but `none` add a bias. `norm` first divides by the standard
+/// deviation of the row of a matrix.
+enum class Tail : std::uint8_t { none, relu, residual, gelu, norm };
 
 struct ProductCase {
   /// The buffers. `b` and `bias` are constants without data, and the others are temporaries.

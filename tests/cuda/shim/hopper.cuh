@@ -17,8 +17,8 @@ struct Barrier {
   int bytes;
 };
 
-inline void count_on_barrier(unsigned address, int arrivals, int bytes) {
-  Barrier& barrier = *shared_pointer<Barrier>(address);
+inline void count_on_barrier(unsigned address, int arrivals, int bytes, int rank = cluster_rank()) {
+  Barrier& barrier = *in_block(shared_pointer<Barrier>(address), rank);
   if (barrier.missing < arrivals) fault("too many arrivals at a barrier");
   barrier.missing -= arrivals;
   barrier.bytes += bytes;
@@ -43,6 +43,15 @@ inline void arrive_and_expect(unsigned barrier, int bytes) {
 }
 inline void wait_for_phase(unsigned barrier, int parity) {
   while (shared_pointer<shim::Barrier>(barrier)->parity == parity) shim::yield();
+}
+
+inline void publish_barriers() {}
+inline void arrive_in_cluster() {}
+inline void wait_for_cluster(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
+inline void copy_to_block(int rank, unsigned to, unsigned from, int bytes, unsigned barrier) {
+  if ((to | from | bytes) % 16 != 0) shim::fault("a misaligned copy");
+  std::memcpy(in_block(shared_pointer<char>(to), rank), shared_pointer<char>(from), bytes);
+  shim::count_on_barrier(barrier, 0, -bytes, rank);
 }
 
 using TensorMap = shim::TensorMap;
