@@ -40,6 +40,10 @@ struct TensorInfo {
   DType dtype = DType::f32;
   Dims shape;                           ///< -1 on a dynamic axis.
   std::vector<std::string> axis_names;  ///< For each axis; empty on a fixed one.
+  /// A few integers whose values give sizes, as the second input of a Reshape does.
+  bool is_shape_input = false;
+  /// An output with a size that only running shows, as that of a NonZero.
+  bool depends_on_data = false;
 };
 
 /// Dense row-major elements in host memory.
@@ -163,6 +167,10 @@ struct Timings {
   double back_to_back = 0;        ///< The mean of runs enqueued without waiting.
 };
 
+/// Gives the memory for an output, once its shape is known. It is called once for each output of a
+/// run, in order and on the calling thread. For an empty output it may give null.
+using OutputAllocator = std::function<void*(size_t output, const Dims& shape)>;
+
 /// One caller's shapes and working memory. It keeps its engine alive, and is used by one thread at
 /// a time. Inputs and outputs are numbered as in Engine::inputs and Engine::outputs.
 class Context {
@@ -174,9 +182,15 @@ class Context {
   void set_input_shape(size_t input, const Dims& shape);
   /// Has -1 on the dynamic axes until it is set.
   const Dims& input_shape(size_t input) const;
+  /// Gives a shape input's elements from the host; its pointer is then ignored. Otherwise each run
+  /// reads them through that pointer, and so waits for the stream.
+  void set_input_values(size_t input, const Dims& values);
   /// Checks the input shapes against each other. The first shapes outside every profile build
-  /// kernels for all shapes, which takes time. Valid until an input's shape changes.
+  /// kernels for all shapes, which takes time. Valid until an input's shape changes. Has -1 where
+  /// a size depends on data, or on a shape input whose values have not been set.
   const Dims& output_shape(size_t output);
+  /// As `output_shape`, with an upper bound for each such size; -1 if there is none.
+  Dims largest_output_shape(size_t output);
   /// Where profiles overlap, takes this one rather than the one whose `opt` is nearest.
   void prefer_profile(std::optional<size_t> profile);
 
@@ -184,16 +198,22 @@ class Context {
   /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
   /// whatever stream. The stream may be capturing, once these shapes have run uncaptured.
   void enqueue(std::span<const void* const> inputs, std::span<void* const> outputs, Stream stream);
+  /// For any model, and the only form for outputs that depend on data. Either form waits for the
+  /// stream wherever data decides a size or a branch, and such a run cannot be captured.
+  void enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate, Stream stream);
   void synchronize(Stream stream);
 
   /// Runs on host memory, whatever the device, and waits.
   void run(std::span<const void* const> inputs, std::span<void* const> outputs);
+  void run(std::span<const void* const> inputs, const OutputAllocator& allocate);
   /// Also sets the shapes and allocates the outputs.
   std::vector<Array> run(const Feeds& feeds);
 
   Report inspect();
   /// As `enqueue`, but times the steps one by one, and waits.
   Report profile(std::span<const void* const> inputs, std::span<void* const> outputs,
+                 Stream stream);
+  Report profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
                  Stream stream);
   Report profile(const Feeds& feeds);
   Timings benchmark(const Feeds& feeds, const BenchmarkOptions& options = {});

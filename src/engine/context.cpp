@@ -88,7 +88,36 @@ Timings measure(Device& device, Executor& executor, const Call& call,
   return timings;
 }
 
+std::vector<void*> allocate_outputs(Runner& runner, const OutputAllocator& allocate) {
+  std::vector<void*> outputs;
+  for (const Dims& shape : runner.output_shapes()) {
+    outputs.push_back(allocate(outputs.size(), shape));
+  }
+  return outputs;
+}
+
 }  // namespace
+
+void Context::set_input_values(size_t input, const Dims& /*values*/) {
+  check_position(input, runner_->input_shapes().size(), "input");
+  fail("input \"{}\" is not a shape input", runner_->model().ports().inputs[input].name);
+}
+
+Dims Context::largest_output_shape(size_t output) { return output_shape(output); }
+
+void Context::enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate,
+                      Stream stream) {
+  enqueue(inputs, allocate_outputs(*runner_, allocate), stream);
+}
+
+void Context::run(std::span<const void* const> inputs, const OutputAllocator& allocate) {
+  run(inputs, allocate_outputs(*runner_, allocate));
+}
+
+Report Context::profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
+                        Stream stream) {
+  return profile(inputs, allocate_outputs(*runner_, allocate), stream);
+}
 
 void Context::set_input_shape(size_t input, const Dims& shape) {
   check_position(input, runner_->input_shapes().size(), "input");
