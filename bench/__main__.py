@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--work", type=Path, default=Path("build/bench"), help="for models, caches and logs")
     option("--json", type=Path, help="default: COMMAND.json in the work folder")
     option("--jobs", type=_positive, help="jobs at once (default: two for each core)")
+    option("--effort", type=int, help="how hard Quench tunes (default: its own default)")
     option("--timeout", type=_positive, default=300, help="seconds allowed to any one step")
 
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
@@ -43,7 +44,6 @@ def _parser() -> argparse.ArgumentParser:
     option("--max-autotune", action="store_true", help="compile the decoder step in that mode")
     option("--static", action="store_true", help="build for each case's exact shapes")
     option("--warm", action="store_true", help="keep Quench's caches from the last run")
-    option("--effort", type=int, help="how hard Quench tunes (default: its own default)")
     option("--builds", type=_positive, default=1, help="builds at once; over 1 disturbs tuning")
     option("--profiles", type=Path, metavar="DIR", help="write each case's time per step there")
 
@@ -80,9 +80,10 @@ def main() -> int:
     with Session(store, args.jobs or 2 * (os.cpu_count() or 1), args.timeout) as session:
         session.say(f"{hardware}, PyTorch {torch.__version__}")
         if args.command == "accuracy":
-            accuracy.run(session, workloads, args.precision or accuracy.PRECISIONS, report)
+            precisions = args.precision or accuracy.PRECISIONS
+            accuracy.run(session, workloads, precisions, args.effort, report)
         elif args.command == "shapes":
-            shapes.run(session, workloads, report)
+            shapes.run(session, workloads, args.effort, report)
         else:
             options = speed.Options(
                 peer=not args.no_peer,

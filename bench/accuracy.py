@@ -20,27 +20,31 @@ _COLUMNS = (
 
 
 def run(
-    session: Session, workloads: Sequence[str], precisions: Sequence[str], report: Report
+    session: Session,
+    workloads: Sequence[str],
+    precisions: Sequence[str],
+    effort: int | None,
+    report: Report,
 ) -> None:
     report.start_table(_COLUMNS)
     # No time is reported, so the builds need not take turns.
     together(
         [
-            partial(_sweep, session, name, precision, report)
+            partial(_sweep, session, name, precision, effort, report)
             for name in workloads
             for precision in precisions
         ]
     )
 
 
-def _sweep(session: Session, name: str, precision: str, report: Report) -> None:
+def _sweep(session: Session, name: str, precision: str, effort: int | None, report: Report) -> None:
     workload = session.store.workload(name)
     spec = EngineSpec(f"{name}-{precision}", name, precision, [workload.ranges])
     sweep = workload.sweep_sizes()
     whole: Row = {"workload": name, "precision": precision, "problems": []}
     with noting_failure(whole), session.start_engine(spec, sweep, cold=False) as engine:
         with session.job_slots:
-            engine.call(Engine.build)
+            engine.call(Engine.build, effort)
         for sizes in sweep:
             shape = " x ".join(map(str, sizes.values())) or "fixed"
             row = {**whole, "sizes": sizes, "shape": shape, "problems": []}

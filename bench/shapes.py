@@ -50,9 +50,9 @@ LENGTHS: dict[str, Callable[[Range], list[int]]] = {
 }
 
 
-def run(session: Session, workloads: Sequence[str], report: Report) -> None:
+def run(session: Session, workloads: Sequence[str], effort: int | None, report: Report) -> None:
     rows: dict[str, Row] = {name: {"workload": name, "problems": []} for name in workloads}
-    engines = together([partial(_build, session, name, row) for name, row in rows.items()])
+    engines = together([partial(_build, session, name, effort, row) for name, row in rows.items()])
 
     report.start_table(_TIME_COLUMNS)
     for (name, row), engine in zip(rows.items(), engines, strict=True):
@@ -74,10 +74,10 @@ def _spec(session: Session, name: str) -> EngineSpec:
     return EngineSpec(f"{name}-{workload.precision}", name, workload.precision, [workload.ranges])
 
 
-def _build(session: Session, name: str, row: Row) -> Worker[Engine] | None:
+def _build(session: Session, name: str, effort: int | None, row: Row) -> Worker[Engine] | None:
     with noting_failure(row):
         engine = session.start_engine(_spec(session, name), (), cold=False)
-        engine.call(Engine.build)
+        engine.call(Engine.build, effort)
         engine.call(Engine.save)
         return engine
     return None
