@@ -78,7 +78,10 @@ Schedule lower(const Pipeline& pipeline, const ImportOptions& options, Monitor& 
   const std::unique_ptr<Graph> graph = import_model(pipeline.model, options);
   observe("import", *graph);
 
-  optimize(*graph, {.target = target, .precision = pipeline.settings.precision, .evaluate = evaluate_on_cpu, .observe = observe});
+  optimize(*graph, {.target = target,
+                    .precision = pipeline.settings.precision,
+                    .evaluate = evaluate_on_cpu,
+                    .observe = observe});
 
   monitor.report("scheduling", 0, 0);
   Schedule schedule = make_schedule(*graph, target, pipeline.settings.precision);

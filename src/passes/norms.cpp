@@ -84,7 +84,9 @@ class Norm {
 
   Value x() const { return x_; }
   bool centres() const { return x_ != centred_; }
-  bool is_valid() const { return scale_ != nullptr && scale_->reads_inputs && is_statistic(scale_); }
+  bool is_valid() const {
+    return scale_ != nullptr && scale_->reads_inputs && is_statistic(scale_);
+  }
 
   /// The same as the product of the norm and these weights.
   Value times(Value weights) const {
@@ -93,8 +95,8 @@ class Norm {
     // Weights that sum to zero do not see the mean.
     if (centres()) folded = ir::sub(folded, ir::mean(folded, {1}, true));
     const Value product = ir::matmul_transposed(as_matrix(x_), ir::cast(folded, weights->dtype));
-    Value result = ir::mul(ir::cast(product, DType::f32),
-                           ir::cast(from_moments(scale_), DType::f32));
+    Value result =
+        ir::mul(ir::cast(product, DType::f32), ir::cast(from_moments(scale_), DType::f32));
     if (shift_ != nullptr) {
       result = ir::add(result, ir::reduce(ReduceOp::sum, ir::mul(w, shift_), {1}, false));
     }
@@ -127,7 +129,8 @@ class Norm {
       std::vector<ir::Operand> operands;
       for (const Value operand : node->operands) operands.emplace_back(from_moments(operand));
       const ScalarOp op = node->as<op::Pointwise>()->scalar;
-      return op == ScalarOp::cast ? ir::cast(operands[0].value, node->dtype) : ir::apply(op, operands);
+      return op == ScalarOp::cast ? ir::cast(operands[0].value, node->dtype)
+                                  : ir::apply(op, operands);
     }
     const Value squares = ir::reduce(ReduceOp::sum, ir::mul(rows, rows), {1}, true);
     if (!centres()) return squares;
@@ -152,7 +155,8 @@ bool may_defer(Value node, const PrecisionPolicy& precision, const Target& targe
     return false;
   }
   const Norm norm(node->operands[0]);
-  if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype) return false;
+  if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype)
+    return false;
   const DType stored = precision.storage_type(norm.x());
   return stored == operand_type(precision.math(node)) && (is_half(stored) || !norm.centres());
 }

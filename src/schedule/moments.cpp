@@ -57,7 +57,8 @@ class Statistics {
 /// The product's body with the other region's one result computed in place, if that can be.
 std::optional<Body> with_statistic(const Body& body, const Strided& a, const Region& other) {
   const Body& source = other.body;
-  if (other.task.index() != 0 || source.stores.size() != 1 || a.shape != Shape{source.rows, source.columns}) {
+  if (other.task.index() != 0 || source.stores.size() != 1 ||
+      a.shape != Shape{source.rows, source.columns}) {
     return std::nullopt;
   }
   const Store& store = source.stores[0];

@@ -11,7 +11,9 @@ using ::testing::ElementsAre;
 class Norms : public Sketch {
  protected:
   Value stream() { return linear(input({2, 5, 32}), 64); }
-  Value layer_norm(Value x) { return ir::add(ir::mul(standardise(x, {2}), weight({64})), weight({64})); }
+  Value layer_norm(Value x) {
+    return ir::add(ir::mul(standardise(x, {2}), weight({64})), weight({64}));
+  }
   Value rms_norm(Value x) {
     const Value power = ir::add(ir::mean(ir::mul(x, x), {2}, true), 1e-6);
     return ir::mul(weight({64}), ir::div(x, ir::apply(ScalarOp::sqrt, power)));

@@ -41,8 +41,8 @@ struct TensorMap {
 ///
 /// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
 /// for each of `buffers`, and a pointer to scratch. For an input or output buffer the parameter is
-/// the address of a slot in device memory that holds the caller's pointer. Last comes a CUtensorMap,
-/// by value, for each of `tensor_maps`.
+/// the address of a slot in device memory that holds the caller's pointer. Last comes a
+/// CUtensorMap, by value, for each of `tensor_maps`.
 ///
 /// It may start before the kernels that it depends on have finished. Until it has called
 /// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots

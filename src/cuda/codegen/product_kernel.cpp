@@ -60,9 +60,11 @@ class ProductWriter {
       add_boxes(*plan_.patch);
     } else {
       add_gathered_operand("A", product_.a, addressing_of_a(), sizes_.window > 1);
-      // Every block wants the same few lines of small weights, and the L2 cache serves them in turn.
+      // Every block wants the same few lines of small weights, and the L2 cache serves them in
+      // turn.
       constexpr int64_t small_weights = 16 << 10;
-      add_gathered_operand("B", product_.b, addressing_of_b(), sizes_.columns * sizes_.depth_bytes() <= small_weights);
+      add_gathered_operand("B", product_.b, addressing_of_b(),
+                           sizes_.columns * sizes_.depth_bytes() <= small_weights);
     }
     Kernel kernel = writer_.finish(entry_point() + "(problem);", plan_.threads(), plan_.residents);
     kernel.grid[0] = product_.batches() * row_tiles_ *

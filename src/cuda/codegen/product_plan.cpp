@@ -77,7 +77,8 @@ int loop_registers(const Product& product, const ProductPlan& plan) {
          gather_registers(product.b, plan.tile_columns, 0, plan.workers);
 }
 
-void lay_out_stages(const Product& product, const ProductSizes& sizes, const ProductPlan& plan, ProductLayout& layout) {
+void lay_out_stages(const Product& product, const ProductSizes& sizes, const ProductPlan& plan,
+                    ProductLayout& layout) {
   int64_t a_rows = plan.tile_rows;
   if (plan.patch) {
     a_rows = 1;
@@ -151,7 +152,8 @@ ProductLayout layout_of(const Product& product, const ProductSizes& sizes,
   layout.spare_registers =
       register_limit(plan) - layout.sum_registers - loop_registers(product, plan);
   if (sizes.has_moments) {
-    layout.spare_registers -= 8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.workers));
+    layout.spare_registers -=
+        8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.workers));
   }
   return layout;
 }

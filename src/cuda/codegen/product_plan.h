@@ -77,7 +77,7 @@ struct ProductLayout {
   int b_box_bytes = 0;
   int a_stage_bytes = 0;
   int b_stage_bytes = 0;
-  int sums_pitch = 0;  ///< In floats, of the tile that the epilogue reads.
+  int sums_pitch = 0;       ///< In floats, of the tile that the epilogue reads.
   int received_offset = 0;  ///< Of the sums from the other blocks of a cluster.
   int barrier_offset = 0;
   int shared_bytes = 0;

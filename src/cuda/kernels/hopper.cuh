@@ -45,17 +45,21 @@ QUENCH_INLINE void wait_for_phase(unsigned barrier, int parity) {
 QUENCH_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
-QUENCH_INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+QUENCH_INLINE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 QUENCH_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Starts a copy from this block's shared memory. `to` and `barrier` are those of block `rank`.
-QUENCH_INLINE void copy_to_block(int rank, unsigned to, unsigned from, int bytes, unsigned barrier) {
+QUENCH_INLINE void copy_to_block(int rank, unsigned to, unsigned from, int bytes,
+                                 unsigned barrier) {
   asm volatile(
       "{ .reg .b32 far_to, far_barrier;\n"
       "mapa.shared::cluster.u32 far_to, %1, %0;\n"
       "mapa.shared::cluster.u32 far_barrier, %4, %0;\n"
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
-      "[far_to], [%2], %3, [far_barrier]; }" ::"r"(rank), "r"(to), "r"(from), "r"(bytes), "r"(barrier)
+      "[far_to], [%2], %3, [far_barrier]; }" ::"r"(rank),
+      "r"(to), "r"(from), "r"(bytes), "r"(barrier)
       : "memory");
 }
 

@@ -51,7 +51,7 @@ class Gather {
         row_(Operand::rows_adjacent ? threadIdx.x % rows_per_pass : threadIdx.x / 8),
         chunk_(Operand::rows_adjacent ? threadIdx.x / rows_per_pass : threadIdx.x % 8),
         first_chunk_(shared_address(shared_memory()) + chunk_offset(row_, chunk_)),
- rows_left_(lesser<index_t>(end - first, rows) - row_) {
+        rows_left_(lesser<index_t>(end - first, rows) - row_) {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const index_t row = lesser<index_t>(first + row_ + pass * rows_per_pass, end - 1);
@@ -74,8 +74,8 @@ class Gather {
       for (int piece = 0; piece < pieces; ++piece) {
         const Element* from =
             problem_.data(Operand{}) + (rows_[pass].offset + depths[piece].offset);
-        const bool inside =
-            exists[piece] & (pass * rows_per_pass < rows_left_) & is_inside(problem_, Operand{}, rows_[pass], depths[piece]);
+        const bool inside = exists[piece] & (pass * rows_per_pass < rows_left_) &
+                            is_inside(problem_, Operand{}, rows_[pass], depths[piece]);
         if constexpr (Operand::piece_bytes < 4) {
           singles.at[piece] = read_global<Element>(from, inside);
         } else {

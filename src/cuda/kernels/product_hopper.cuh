@@ -195,7 +195,9 @@ class BoxRing {
   }
 
  private:
-  QUENCH_INLINE unsigned filled(int stage) const { return base_ + P::barrier_offset + (stage + 1) * 16; }
+  QUENCH_INLINE unsigned filled(int stage) const {
+    return base_ + P::barrier_offset + (stage + 1) * 16;
+  }
   QUENCH_INLINE unsigned emptied(int stage) const { return filled(stage) + 8; }
   QUENCH_INLINE bool has(int step) const {
     return step < P::steps / P::reuse / P::splits * P::reuse || step < steps_;
@@ -219,7 +221,8 @@ class BoxRing {
   }
 
   template <int bytes>
-  QUENCH_INLINE void multiply(WarpgroupCore<P>& core, RowMoments<P>& moments, Cursor<P>& at, int end) const {
+  QUENCH_INLINE void multiply(WarpgroupCore<P>& core, RowMoments<P>& moments, Cursor<P>& at,
+                              int end) const {
 #pragma unroll P::unroll
     for (int i = 0; i < P::block_steps && at.step < end; ++i, at.advance()) {
       wait_for_phase(filled(at.stage), at.parity);

@@ -116,8 +116,7 @@ QUENCH_INLINE void thin_product(const P& problem) {
   auto* lines = reinterpret_cast<float(*)[count + 2 * P::tile_rows]>(shared_memory());
   store_warp_totals<count>(sums, lines[threadIdx.x / 32]);
   if constexpr (P::moments > 0) {
-    store_warp_totals<2 * P::tile_rows>(moments,
-                                        lines[threadIdx.x / 32] + count);
+    store_warp_totals<2 * P::tile_rows>(moments, lines[threadIdx.x / 32] + count);
   }
   __syncthreads();
   if (row < 0) return;

@@ -93,13 +93,15 @@ struct StagedSums {
   }
 
   /// The sums of a row of this block's share, and then its moments.
-  static QUENCH_INLINE void get(int split, int row, int column, float (&sums)[P::lanes + P::moments]) {
+  static QUENCH_INLINE void get(int split, int row, int column,
+                                float (&sums)[P::lanes + P::moments]) {
     constexpr int width = P::lanes < 4 ? P::lanes : 4;
 #pragma unroll
     for (int lane = 0; lane < P::lanes; lane += width) {
       add_up<width>(split, at(row, column + lane), sums + lane);
     }
-    if constexpr (P::moments > 0) add_up<P::moments>(split, row_start(row) + P::tile_columns, sums + P::lanes);
+    if constexpr (P::moments > 0)
+      add_up<P::moments>(split, row_start(row) + P::tile_columns, sums + P::lanes);
   }
 
  private:
@@ -114,7 +116,8 @@ struct StagedSums {
   static QUENCH_INLINE void add_up(int split, const float* in_first_share, float* sums) {
 #pragma unroll
     for (int step = 0; step < P::splits; ++step) {
-      const int offset = step == 0 ? split * share_bytes : P::received_offset + (step - 1) * share_bytes;
+      const int offset =
+          step == 0 ? split * share_bytes : P::received_offset + (step - 1) * share_bytes;
       const auto part = *reinterpret_cast<const Vector<float, width>*>(in_first_share + offset / 4);
 #pragma unroll
       for (int i = 0; i < width; ++i) sums[i] = step == 0 ? part.at[i] : sums[i] + part.at[i];
@@ -127,7 +130,8 @@ struct StagedSums {
 template <typename P>
 class RowMoments {
   static constexpr int rows_per_pass = P::workers / 4;
-  static constexpr int passes = P::moments > 0 ? (P::tile_rows + rows_per_pass - 1) / rows_per_pass : 0;
+  static constexpr int passes = P::moments > 0 ? (P::tile_rows + rows_per_pass - 1) / rows_per_pass
+                                               : 0;
   using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
 
  public:
@@ -139,7 +143,8 @@ class RowMoments {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int offset = threadIdx.x / 4 * 128 + (threadIdx.x % 8 ^ 4 * half) * 16;
-        const Chunk chunk = *reinterpret_cast<const Chunk*>(shared_memory() + a + offset + pass * rows_per_pass * 128);
+        const Chunk chunk = *reinterpret_cast<const Chunk*>(shared_memory() + a + offset +
+                                                            pass * rows_per_pass * 128);
 #pragma unroll
         for (const auto element : chunk.at) {
           sums_[pass][0] += widen(element);
@@ -156,7 +161,8 @@ class RowMoments {
       const Vector<float, 2> totals = {{warp_reduce<scalar::Sum, 4>(sums_[pass][0]),
                                         warp_reduce<scalar::Sum, 4>(sums_[pass][1])}};
       float* row = StagedSums<P>::row_start(pass * rows_per_pass + threadIdx.x / 4);
-      if (threadIdx.x % 4 == 0) *reinterpret_cast<Vector<float, 2>*>(row + P::tile_columns) = totals;
+      if (threadIdx.x % 4 == 0)
+        *reinterpret_cast<Vector<float, 2>*>(row + P::tile_columns) = totals;
     }
   }
 

@@ -36,7 +36,8 @@ Body body_of(const Expr& rows, const Expr& columns, const Expr& depth, Tail tail
     };
     const int mean = mean_of(1);
     const int variance = apply(ScalarOp::sub, {mean_of(2), apply(ScalarOp::mul, {mean, mean})});
-    value = apply(ScalarOp::mul, {value, apply(ScalarOp::div, {number(1), apply(ScalarOp::sqrt, {variance})})});
+    value = apply(ScalarOp::mul,
+                  {value, apply(ScalarOp::div, {number(1), apply(ScalarOp::sqrt, {variance})})});
   }
   if (tail != Tail::none) value = plus_load(value, ProductCase::bias, column);
   if (tail == Tail::residual) value = plus_load(value, ProductCase::residual, position);

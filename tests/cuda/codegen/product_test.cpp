@@ -212,7 +212,8 @@ TEST(Product, FewRowsNeedNoTensorCores) {
 
 TEST(Product, SumsTheRowsThatItMultiplies) {
   expect_right({
-      {linear(Math::f16, 45, 600, 72, Tail::norm), hopper,
+      {linear(Math::f16, 45, 600, 72, Tail::norm),
+       hopper,
        {"48x64 swapped.*residents=.$", "64x72.*splits=3"}},
       {linear(Math::f16, 20, 28, 16, Tail::norm), turing, {"mma"}},
       {linear(Math::tf32, 2, 264, 12, Tail::norm), hopper, {"gemv"}},
