@@ -1,5 +1,6 @@
 #pragma once
 
+#include <quench/model.h>
 #include <quench/types.h>
 
 #include <cstddef>
@@ -21,9 +22,6 @@
 /// Whatever fails throws Error.
 namespace quench {
 
-namespace onnx {
-struct Model;
-}
 class Cache;
 class Runner;
 
@@ -66,22 +64,6 @@ struct ShapeRange {
 
 /// Shapes that get kernels of their own, tuned at `opt`. Other shapes still run.
 using Profile = std::map<std::string, ShapeRange>;
-
-/// An ONNX model. Copies share the weights.
-class Model {
- public:
-  /// Maps the file and its external data, which must not change while this object is in use.
-  static Model read(const std::filesystem::path& path);
-  /// Copies the bytes. External data is looked for in `folder`, and is refused without one.
-  static Model parse(std::span<const std::byte> bytes,
-                     const std::optional<std::filesystem::path>& folder = std::nullopt);
-
- private:
-  friend class Engine;
-  explicit Model(onnx::Model model);
-
-  std::shared_ptr<const onnx::Model> model_;
-};
 
 /// The tuner's choices, to carry from one build to another. Choices for other devices and releases
 /// are kept but not used. Copies share the content, and threads may share it too.
@@ -171,6 +153,26 @@ struct Timings {
 /// run, in order and on the calling thread. For an empty output it may give null.
 using OutputAllocator = std::function<void*(size_t output, const Dims& shape)>;
 
+struct TraceOptions : BenchmarkOptions {
+  /// Whether each run copies its inputs from the host, and its outputs back.
+  bool transfers = true;
+  /// How many contexts take turns, each with streams of its own.
+  int contexts = 1;
+  std::optional<size_t> profile;  ///< As for Context::prefer_profile.
+};
+
+/// When the parts of one run happened, in milliseconds since the first began.
+struct TracedRun {
+  struct Span {
+    double start = 0;
+    double length = 0;
+  };
+  Span enqueue;  ///< On the host's clock. The others are on the device's.
+  Span upload;
+  Span compute;
+  Span download;
+};
+
 /// One caller's shapes and working memory. It keeps its engine alive, and is used by one thread at
 /// a time. Inputs and outputs are numbered as in Engine::inputs and Engine::outputs.
 class Context {
@@ -193,6 +195,11 @@ class Context {
   Dims largest_output_shape(size_t output);
   /// Where profiles overlap, takes this one rather than the one whose `opt` is nearest.
   void prefer_profile(std::optional<size_t> profile);
+
+  /// Lends device memory for intermediate values, which must not be in other use during a run. It
+  /// serves the runs whose Report::arena_bytes fit after its first multiple of 256; other runs use
+  /// the context's own.
+  void lend_memory(void* memory, size_t bytes);
 
   /// Runs on device pointers (on the CPU, host pointers), which may differ on every call, overlap
   /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
@@ -246,7 +253,10 @@ class Engine {
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
+  /// As `outputs`, but an axis is also fixed if it has one size throughout the profiles.
+  const std::vector<TensorInfo>& outputs_within_profiles() const;
   const std::vector<Profile>& profiles() const;
+  Model model() const;
   Precision precision() const;
   std::string device() const;              ///< "cpu" or "cuda:0"
   std::string device_description() const;  ///< "NVIDIA H100 80GB HBM3"
@@ -265,6 +275,8 @@ class Engine {
 
   /// Runs in a borrowed context.
   std::vector<Array> run(const Feeds& feeds) const;
+  /// Runs over and over, as a server would: one run's copies overlap its neighbours' work.
+  std::vector<TracedRun> trace(const Feeds& feeds, const TraceOptions& options = {}) const;
 
  private:
   struct State;

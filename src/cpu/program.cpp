@@ -104,7 +104,6 @@ class CpuExecutor : public Executor {
   explicit CpuExecutor(const CpuProgram& program)
       : program_(program),
         allocations_(program.lifetimes_),
-        offsets_(allocations_.size()),
         memory_(allocations_.size()),
         scratch_(thread_count()) {}
 
@@ -133,24 +132,36 @@ class CpuExecutor : public Executor {
 
  private:
   Frame prepare(const Call& call) {
-    if (program_.enlarge(allocations_, call.symbols)) replan();
-    for (size_t i = 0; i < memory_.size(); ++i) memory_[i] = address_of(i, call);
+    if (program_.enlarge(allocations_, call.symbols)) plan_ = plan_arena(allocations_);
+    std::byte* const arena = arena_for(call);
+    for (size_t i = 0; i < memory_.size(); ++i) memory_[i] = address_of(i, call, arena);
     return {call.symbols, memory_, scratch_};
   }
 
-  void replan() {
+  std::byte* arena_for(const Call& call) {
+    if (plan_.bytes > std::max(arena_.size(), call.lent_arena.size())) {
+      if (!call.lent_arena.empty()) plan_only_for(call.symbols);
+      if (plan_.bytes > call.lent_arena.size()) grow_arena();
+    }
+    return plan_.bytes <= call.lent_arena.size() ? call.lent_arena.data() : arena_.mutable_data();
+  }
+
+  /// Gives up the room that was kept for earlier shapes.
+  void plan_only_for(std::span<const int64_t> symbols) {
+    allocations_ = program_.lifetimes_;
+    program_.enlarge(allocations_, symbols);
+    plan_ = plan_arena(allocations_);
+  }
+
+  void grow_arena() {
     // If memory runs out, the next run starts again from nothing.
     std::vector<Allocation> wanted = std::exchange(allocations_, program_.lifetimes_);
-    ArenaPlan plan = plan_arena(wanted);
-    if (plan.bytes > arena_.size()) {
-      arena_ = {};
-      arena_ = Bytes::allocate(plan.bytes);
-    }
-    offsets_ = std::move(plan.offsets);
+    arena_ = {};
+    arena_ = Bytes::allocate(plan_.bytes);
     allocations_ = std::move(wanted);
   }
 
-  std::byte* address_of(size_t buffer, const Call& call) const {
+  std::byte* address_of(size_t buffer, const Call& call, std::byte* arena) const {
     const Buffer& described = program_.parts_.buffers[buffer];
     switch (described.kind) {
       case Buffer::Kind::input:
@@ -164,12 +175,12 @@ class CpuExecutor : public Executor {
       case Buffer::Kind::temporary:
         break;
     }
-    return arena_.empty() ? nullptr : arena_.mutable_data() + offsets_[buffer];
+    return plan_.bytes == 0 ? nullptr : arena + plan_.offsets[buffer];
   }
 
   const CpuProgram& program_;
   std::vector<Allocation> allocations_;  ///< What the arena is planned for.
-  std::vector<size_t> offsets_;
+  ArenaPlan plan_;
   Bytes arena_;
   std::vector<std::byte*> memory_;
   std::vector<Scratch> scratch_;

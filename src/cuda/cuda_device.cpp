@@ -14,23 +14,28 @@ constexpr int most_lanes = 16;
 
 CUstream as_cuda(Stream stream) { return static_cast<CUstream>(stream); }
 
-void record_event(const Owned<CUevent>& event, Stream stream) {
-  check(driver().cuEventRecord(event.get(), as_cuda(stream)), "record an event");
-}
-
-class GpuEvent final : public Event {
+class GpuEvent final : public TimedEvent {
  public:
-  explicit GpuEvent(const Context& context)
-      : context_(context), event_(make_event(context, CU_EVENT_DISABLE_TIMING)) {}
+  GpuEvent(const Context& context, unsigned flags)
+      : context_(context), event_(make_event(context, flags)) {}
 
   void record(Stream stream) override {
     const ContextScope scope(context_);
-    record_event(event_, stream);
+    check(driver().cuEventRecord(event_.get(), as_cuda(stream)), "record an event");
   }
 
   void hold_back(Stream stream) override {
     const ContextScope scope(context_);
     check(driver().cuStreamWaitEvent(as_cuda(stream), event_.get(), 0), "wait for an event");
+  }
+
+  double milliseconds_since(const TimedEvent& earlier) const override {
+    const ContextScope scope(context_);
+    auto* const start = static_cast<const GpuEvent&>(earlier).event_.get();
+    check(driver().cuEventSynchronize(event_.get()), "finish the work on a stream");
+    float milliseconds = 0;
+    check(driver().elapsed_time(&milliseconds, start, event_.get()), "read an event's time");
+    return milliseconds;
   }
 
  private:
@@ -59,6 +64,13 @@ class GpuDevice final : public Device {
     return allocate_memory(context_, bytes, "a tensor");
   }
 
+  std::shared_ptr<void> allocate_pinned(size_t bytes) override {
+    const ContextScope scope(context_);
+    void* memory = nullptr;
+    check(driver().cuMemAllocHost(&memory, bytes > 0 ? bytes : 1), "allocate pinned memory");
+    return own(context_, memory, driver().cuMemFreeHost);
+  }
+
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {
     const ContextScope scope(context_);
     copy_memory(address_of(to), address_of(from), bytes, as_cuda(stream));
@@ -76,7 +88,12 @@ class GpuDevice final : public Device {
 
   std::unique_ptr<Event> create_event() override {
     const ContextScope scope(context_);
-    return std::make_unique<GpuEvent>(context_);
+    return std::make_unique<GpuEvent>(context_, CU_EVENT_DISABLE_TIMING);
+  }
+
+  std::unique_ptr<TimedEvent> create_timed_event() override {
+    const ContextScope scope(context_);
+    return std::make_unique<GpuEvent>(context_, CU_EVENT_DEFAULT);
   }
 
   bool is_capturing(Stream stream) override {
@@ -86,15 +103,12 @@ class GpuDevice final : public Device {
 
   double time(Stream stream, const std::function<void()>& enqueue) override {
     const ContextScope scope(context_);
-    const Owned<CUevent> start = make_event(context_, CU_EVENT_DEFAULT);
-    const Owned<CUevent> end = make_event(context_, CU_EVENT_DEFAULT);
-    record_event(start, stream);
+    GpuEvent start(context_, CU_EVENT_DEFAULT);
+    GpuEvent end(context_, CU_EVENT_DEFAULT);
+    start.record(stream);
     enqueue();
-    record_event(end, stream);
-    check(driver().cuEventSynchronize(end.get()), "finish the work on a stream");
-    float milliseconds = 0;
-    check(driver().elapsed_time(&milliseconds, start.get(), end.get()), "read an event's time");
-    return milliseconds;
+    end.record(stream);
+    return end.milliseconds_since(start);
   }
 
  private:

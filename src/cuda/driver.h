@@ -30,6 +30,8 @@ struct Driver {
 
   QUENCH_FUNCTION(cuMemAlloc);
   QUENCH_FUNCTION(cuMemFree);
+  QUENCH_FUNCTION(cuMemAllocHost);
+  QUENCH_FUNCTION(cuMemFreeHost);
   QUENCH_FUNCTION(cuMemGetInfo);
   QUENCH_FUNCTION(cuMemcpyAsync);
   QUENCH_FUNCTION(cuMemsetD8Async);

@@ -45,7 +45,7 @@ class GraphExecutor final : public Executor {
     if (captures(stream)) {
       // The caller's graph gets nodes of its own, and the arena that they use never moves.
       const Layout layout = layout_for(bucket);
-      const Address arena = arena_.reserve(layout.bytes());
+      const Address arena = arena_for(layout);
       GraphRecorder::record(context_, stream, [&](GraphRecorder& recorder, const Frontier& start) {
         return layout.record_steps(recorder, arena, record_arguments(recorder, arena, start));
       });
@@ -81,6 +81,8 @@ class GraphExecutor final : public Executor {
   struct BucketGraph {
     Bucket bucket;
     Address arena;
+    size_t arena_bytes;
+    Address lent;  ///< The arena, if that is the caller's.
     ExecutableGraph executable;
     CUgraphNode writer;
     std::vector<int64_t> words;  ///< What `writer` writes.
@@ -91,7 +93,18 @@ class GraphExecutor final : public Executor {
     auto word = std::ranges::copy(call.symbols, words_.begin()).out;
     word = std::ranges::transform(call.inputs, word, as_word).out;
     std::ranges::transform(call.outputs, word, as_word);
+    lent_ = call.lent_arena;
     return compiled_.buckets.bucket_of(call.symbols);
+  }
+
+  /// Zero if the caller has not lent that much.
+  Address lent_address(size_t bytes) const {
+    return bytes <= lent_.size() ? address_of(lent_.data()) : 0;
+  }
+
+  Address arena_for(const Layout& layout) {
+    const Address lent = lent_address(layout.bytes());
+    return lent != 0 ? lent : arena_.reserve(layout.bytes());
   }
 
   Layout layout_for(const Bucket& bucket) const {
@@ -105,13 +118,15 @@ class GraphExecutor final : public Executor {
   }
 
   BucketGraph& graph_for(const Bucket& bucket) {
-    const auto found = std::ranges::find(graphs_, bucket, &BucketGraph::bucket);
+    const auto found = std::ranges::find_if(graphs_, [&](const BucketGraph& graph) {
+      return graph.bucket == bucket && graph.lent == lent_address(graph.arena_bytes);
+    });
     if (found != graphs_.end()) {
       graphs_.splice(graphs_.begin(), graphs_, found);
       return graphs_.front();
     }
     const Layout layout = layout_for(bucket);
-    const Address arena = arena_.reserve(layout.bytes());
+    const Address arena = arena_for(layout);
     CUgraphNode writer = nullptr;
     ExecutableGraph executable(context_, capture_stream_.get(),
                                [&](GraphRecorder& recorder, const Frontier& start) {
@@ -120,14 +135,15 @@ class GraphExecutor final : public Executor {
                                  return layout.record_steps(recorder, arena, written);
                                });
     if (graphs_.size() == most_graphs) graphs_.pop_back();
-    graphs_.push_front({bucket, arena, std::move(executable), writer, words_});
+    graphs_.push_front({bucket, arena, layout.bytes(), lent_address(layout.bytes()),
+                        std::move(executable), writer, words_});
     return graphs_.front();
   }
 
   /// Microseconds for writing the arguments and for each step, or else for the whole run.
   std::vector<double> median_laps(const Layout& layout, bool each_step, CUstream stream) {
     const size_t steps = compiled_.steps.size();
-    const Address arena = arena_.reserve(layout.bytes());
+    const Address arena = arena_for(layout);
     const Stopwatch stopwatch(context_, compiled_.resources->instruments(), steps + 2);
     size_t stamps = 0;
     const ExecutableGraph graph(context_, capture_stream_.get(),
@@ -155,6 +171,7 @@ class GraphExecutor final : public Executor {
   const Context& context_;
   Owned<CUstream> capture_stream_;
   Arena arena_;
+  std::span<std::byte> lent_;      ///< Call::lent_arena of the current call.
   std::vector<int64_t> words_;     ///< The argument block of the current call.
   std::list<BucketGraph> graphs_;  ///< The most recently used first.
 };

@@ -72,6 +72,7 @@ void CompiledModel::describe() {
 
   std::vector<const Signature*> signatures;
   for (const Variant& variant : variants_) signatures.push_back(&variant.signature);
+  ports_within_profiles_ = describe_ports(model_, signatures);
   if (generic_signature_) signatures = {&*generic_signature_};
   ports_ = describe_ports(model_, signatures);
 }

@@ -22,8 +22,10 @@ class CompiledModel {
   void own_weights() { onnx::own_weights(model_); }
   Plan plan() const { return {model_, settings_, cache_.entries()}; }
 
+  const onnx::Model& source() const { return model_; }
   const Settings& settings() const { return settings_; }
   const Ports& ports() const { return ports_; }
+  const Ports& ports_within_profiles() const { return ports_within_profiles_; }
   Device& device() const { return *device_; }
 
   /// See Engine::complete_shapes.
@@ -50,6 +52,7 @@ class CompiledModel {
   Cache cache_;
   std::vector<Variant> variants_;
   Ports ports_;
+  Ports ports_within_profiles_;
 
   /// Absent if the model can be imported only within its profiles; `generic_obstacle_` says why.
   std::optional<Signature> generic_signature_;

@@ -139,6 +139,12 @@ void Context::prefer_profile(std::optional<size_t> profile) {
   runner_->prefer_profile(profile);
 }
 
+void Context::lend_memory(void* memory, size_t bytes) {
+  constexpr size_t alignment = 256;
+  if (memory == nullptr || std::align(alignment, 1, memory, bytes) == nullptr) bytes = 0;
+  runner_->lend_arena({static_cast<std::byte*>(memory), bytes});
+}
+
 void Context::enqueue(std::span<const void* const> inputs, std::span<void* const> outputs,
                       Stream stream) {
   runner_->submit({inputs, outputs}, stream, run_once);

@@ -5,6 +5,7 @@
 #include "engine/compiled_model.h"
 #include "engine/devices.h"
 #include "engine/runner_pool.h"
+#include "engine/trace.h"
 
 namespace quench {
 
@@ -57,6 +58,12 @@ const std::vector<TensorInfo>& Engine::inputs() const { return state_->model.por
 
 const std::vector<TensorInfo>& Engine::outputs() const { return state_->model.ports().outputs; }
 
+const std::vector<TensorInfo>& Engine::outputs_within_profiles() const {
+  return state_->model.ports_within_profiles().outputs;
+}
+
+Model Engine::model() const { return Model(state_->model.source()); }
+
 const std::vector<Profile>& Engine::profiles() const { return state_->model.settings().profiles; }
 
 Precision Engine::precision() const { return state_->model.settings().precision; }
@@ -90,5 +97,9 @@ Context Engine::borrow_context(std::optional<Stream> stream) const {
 }
 
 std::vector<Array> Engine::run(const Feeds& feeds) const { return borrow_context().run(feeds); }
+
+std::vector<TracedRun> Engine::trace(const Feeds& feeds, const TraceOptions& options) const {
+  return trace_runs(*this, state_->model.device(), feeds, options);
+}
 
 }  // namespace quench

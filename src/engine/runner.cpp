@@ -102,6 +102,7 @@ void Runner::submit(const CallerBuffers& buffers, Stream stream, const Action& a
 
   Call call = staging_.begin(buffers, byte_sizes_, stream, capturing);
   call.symbols = symbols_;
+  call.lent_arena = lent_arena_;
   action(*executor, call);
   staging_.finish(stream);
 

@@ -20,6 +20,7 @@ class Runner {
 
   void set_input_shape(size_t input, const Dims& shape);
   void prefer_profile(std::optional<size_t> profile);
+  void lend_arena(std::span<std::byte> arena) { lent_arena_ = arena; }
   const std::vector<Dims>& input_shapes() const { return input_shapes_; }
   const std::vector<Dims>& output_shapes();
   const Program& program();
@@ -48,6 +49,7 @@ class Runner {
   Device& device_;
   std::vector<Dims> input_shapes_;
   std::optional<size_t> preferred_profile_;
+  std::span<std::byte> lent_arena_;
 
   const Variant* variant_ = nullptr;  ///< Null while the three below are stale.
   std::vector<int64_t> symbols_;

@@ -38,7 +38,7 @@ std::unique_ptr<Graph> import_model(const onnx::Model& model, const ImportOption
   // Each round but the last removes a symbol.
   while (true) {
     auto graph = std::make_unique<Graph>();
-    Import import{model, *graph};
+    Import import{model, *graph, options.observe};
     try {
       import_graph(import, sizes);
       if (!sizes.learn_from(*graph)) return graph;

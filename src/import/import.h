@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -24,6 +25,8 @@ struct ImportOptions {
   std::map<std::string, std::vector<AxisRange>> ranges;
   /// See Graph::may_assume. Unlisted dynamic axes are then also taken not to be empty.
   bool may_assume = true;
+  /// If set, is shown each tensor that a node of the main graph gives, perhaps more than once.
+  std::function<void(const std::string& name, DType dtype, const Shape& shape)> observe;
 };
 
 /// Throws Error; every unsupported operator is listed in one message.

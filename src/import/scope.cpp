@@ -82,6 +82,9 @@ void Scope::import_node(const onnx::Node& node) {
       if (node.outputs[i].empty()) continue;
       if (i >= outputs.size()) fail("the operator has no output {}", i);
       items_[node.outputs[i]] = outputs[i];
+      if (depth_ == 0 && import_.observe && outputs[i].tensor != nullptr) {
+        import_.observe(node.outputs[i], outputs[i].dtype, outputs[i].tensor->shape);
+      }
     }
   } catch (const Error& error) {
     fail("{} {}: {}", node.op_type, label_of(node), error.what());

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "import/import.h"
 #include "import/onnx_node.h"
 
 namespace quench::importer {
@@ -11,6 +12,7 @@ namespace quench::importer {
 struct Import {
   const onnx::Model& model;
   Graph& graph;
+  decltype(ImportOptions::observe) observe;
   bool met_unsupported_operator = false;
   int64_t nodes_imported = 0;
   std::unordered_map<const onnx::Graph*, std::vector<const onnx::Node*>> orders;

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <set>
+
 #include "base/parallel.h"
 
 namespace quench::onnx {
@@ -21,6 +23,19 @@ void for_each_tensor(std::vector<Attribute>& attributes, const TensorVisitor& vi
 void for_each_tensor(Graph& graph, const TensorVisitor& visit) {
   for (Initializer& initializer : graph.initializers) visit(initializer.tensor);
   for (Node& node : graph.nodes) for_each_tensor(node.attributes, visit);
+}
+
+void for_each_name(Graph& graph, const std::function<void(std::string&)>& visit) {
+  for (ValueInfo& input : graph.inputs) visit(input.name);
+  for (ValueInfo& output : graph.outputs) visit(output.name);
+  for (Initializer& initializer : graph.initializers) visit(initializer.name);
+  for (Node& node : graph.nodes) {
+    for (std::string& input : node.inputs) visit(input);
+    for (std::string& output : node.outputs) visit(output);
+    for (Attribute& attribute : node.attributes) {
+      for (Graph& subgraph : attribute.graphs) for_each_name(subgraph, visit);
+    }
+  }
 }
 
 /// The types of ONNX that DType leaves out.
@@ -57,6 +72,22 @@ void own_weights(Model& model) {
   for_each_tensor(model, [&](Tensor& tensor) { weights.push_back(&tensor.bytes); });
   parallel_for(std::ssize(weights), [&](int64_t i, int /*worker*/) {
     *weights[i] = Bytes::copy_of(weights[i]->text());
+  });
+}
+
+void rename_tensors(Graph& graph, std::map<std::string, std::string> names) {
+  std::set<std::string> wanted;
+  for (const auto& [old_name, new_name] : names) wanted.insert(new_name);
+  std::set<std::string> taken = wanted;
+  for_each_name(graph, [&](const std::string& name) { taken.insert(name); });
+  for (const std::string& name : wanted) {
+    if (names.contains(name)) continue;
+    std::string spare = name;
+    while (!taken.insert(spare).second) spare += '\'';
+    names[name] = spare;
+  }
+  for_each_name(graph, [&](std::string& name) {
+    if (const auto found = names.find(name); found != names.end()) name = found->second;
   });
 }
 

@@ -122,6 +122,10 @@ void for_each_tensor(Model& model, const std::function<void(Tensor&)>& visit);
 /// Copies each tensor to aligned memory of its own, so that the model no longer needs its files.
 void own_weights(Model& model);
 
+/// Gives tensors new names, all at once, in subgraphs too. A tensor that already has one of the new
+/// names makes way.
+void rename_tensors(Graph& graph, std::map<std::string, std::string> names);
+
 /// A model as a small protobuf that refers to its large tensors by their position in `weights`.
 struct SplitModel {
   Bytes graph;

@@ -22,6 +22,8 @@ struct Call {
   std::span<const void* const> inputs;
   std::span<void* const> outputs;
   Stream stream = nullptr;
+  /// Takes the place of the executor's own arena, if it is large enough. 256-byte aligned.
+  std::span<std::byte> lent_arena;
 };
 
 /// How one region runs at some sizes.
@@ -77,6 +79,12 @@ class Event {
   virtual void hold_back(Stream stream) = 0;
 };
 
+class TimedEvent : public Event {
+ public:
+  /// Waits for this point. The other is of the same device.
+  virtual double milliseconds_since(const TimedEvent& earlier) const = 0;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -90,6 +98,8 @@ class Device {
 
   /// 256-byte aligned. Freeing waits for work that may still use it.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// Host memory that the device copies to and from at full speed.
+  virtual std::shared_ptr<void> allocate_pinned(size_t bytes) { return allocate(bytes); }
   /// Between any two of host and device memory, in stream order.
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
@@ -97,6 +107,7 @@ class Device {
   virtual std::shared_ptr<void> create_stream() = 0;
   /// Null on a device whose work is done when the call returns.
   virtual std::unique_ptr<Event> create_event() { return nullptr; }
+  virtual std::unique_ptr<TimedEvent> create_timed_event() { return nullptr; }
   virtual bool is_capturing(Stream stream) = 0;
   /// The device's time, in milliseconds, for what `enqueue` puts on the stream. Waits for it.
   virtual double time(Stream stream, const std::function<void()>& enqueue) = 0;
