@@ -47,6 +47,8 @@ quench_embed_kernels(quench_codegen)
 add_library(quench::quench ALIAS quench_engine)
 add_executable(quench src/cli/main.cpp)
 target_link_libraries(quench PRIVATE quench_cli)
+add_executable(trtexec src/cli/trtexec/main.cpp)
+target_link_libraries(trtexec PRIVATE quench_cli)
 
 if(QUENCH_PYTHON)
   add_subdirectory(python)

@@ -16,29 +16,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-TimingCache read_timing_cache(const fs::path& path) {
-  if (!fs::exists(path)) return {};
-  const Bytes file = read_file(path);
-  try {
-    return TimingCache::deserialize({file.data(), file.size()});
-  } catch (const Error& error) {
-    Log()(Severity::warning, "starting \"{}\" afresh: {}", path.string(), error.what());
-    return {};
-  }
-}
-
-void write_timing_cache(const fs::path& path, const TimingCache& cache) {
-  const std::vector<std::byte> bytes = cache.serialize();
-  write_file(path, std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
-}
-
 /// With no --shape, a model is tuned for the inputs at hand.
 BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs) {
   BuildOptions options;
   options.device = arguments.device;
   options.dump_folder = arguments.dump;
   if (!arguments.timing_cache.empty()) {
-    options.timing_cache = read_timing_cache(arguments.timing_cache);
+    options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
   if (arguments.effort) options.effort = *arguments.effort;
@@ -88,14 +72,32 @@ void refuse_shapes_for_plan(const Arguments& arguments) {
 
 }  // namespace
 
-void build_command(const Arguments& arguments) {
-  // These would otherwise show only after the whole build, or not at all.
-  const fs::path folder = fs::absolute(arguments.output).parent_path();
-  if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
-  if (std::error_code absent; fs::equivalent(arguments.file, arguments.output, absent) &&
-                              !Engine::is_plan(arguments.file)) {
-    fail("the plan would overwrite the model \"{}\". Give -o another name", arguments.file);
+TimingCache read_timing_cache(const fs::path& path, const Log& log) {
+  if (!fs::exists(path)) return {};
+  const Bytes file = read_file(path);
+  try {
+    return TimingCache::deserialize({file.data(), file.size()});
+  } catch (const Error& error) {
+    log(Severity::warning, "starting \"{}\" afresh: {}", path.string(), error.what());
+    return {};
   }
+}
+
+void write_timing_cache(const fs::path& path, const TimingCache& cache) {
+  const std::vector<std::byte> bytes = cache.serialize();
+  write_file(path, std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+}
+
+void check_plan_path(const fs::path& plan, const fs::path& source) {
+  const fs::path folder = fs::absolute(plan).parent_path();
+  if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
+  if (std::error_code absent; fs::equivalent(source, plan, absent) && !Engine::is_plan(source)) {
+    fail("the plan would overwrite the model \"{}\". Give it another name", source.string());
+  }
+}
+
+void build_command(const Arguments& arguments) {
+  check_plan_path(arguments.output, arguments.file);
   refuse_shapes_for_plan(arguments);
 
   const auto start = std::chrono::steady_clock::now();

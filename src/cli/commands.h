@@ -1,8 +1,13 @@
 #pragma once
 
+#include <quench/quench.h>
+
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "base/log.h"
 
 namespace quench::cli {
 
@@ -21,6 +26,12 @@ struct Arguments {
   double seconds = 1;
   bool json = false;
 };
+
+/// A missing file gives an empty cache; so does a foreign one, with a warning.
+TimingCache read_timing_cache(const std::filesystem::path& path, const Log& log);
+void write_timing_cache(const std::filesystem::path& path, const TimingCache& cache);
+/// Refuses what would otherwise show only after the whole build, or not at all.
+void check_plan_path(const std::filesystem::path& plan, const std::filesystem::path& source);
 
 // Results go to stdout. Refusals are thrown as Error.
 void build_command(const Arguments& arguments);

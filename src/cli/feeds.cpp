@@ -13,10 +13,6 @@
 namespace quench::cli {
 namespace {
 
-Array to_array(const Tensor& tensor) {
-  return {tensor.dtype, tensor.dims, tensor.bytes.data(), std::make_shared<Bytes>(tensor.bytes)};
-}
-
 /// A tensor of another family is left as it is, for the engine to refuse.
 Tensor to_width_of(const TensorInfo& input, const Tensor& tensor) {
   const bool floats = is_float(tensor.dtype) && is_float(input.dtype);
@@ -38,6 +34,15 @@ Tensor to_width_of(const TensorInfo& input, const Tensor& tensor) {
 }
 
 }  // namespace
+
+Array to_array(const Tensor& tensor) {
+  return {tensor.dtype, tensor.dims, tensor.bytes.data(), std::make_shared<Bytes>(tensor.bytes)};
+}
+
+Tensor to_tensor(const Array& array) {
+  return {array.dtype, array.shape,
+          Bytes(array.owner, array.data, size_in_bytes(array.dtype, array.shape))};
+}
 
 NamedTensors read_inputs(const std::vector<std::string>& flags) {
   NamedTensors tensors;
@@ -83,8 +88,7 @@ std::vector<std::filesystem::path> write_outputs(const Engine& engine,
     std::string name = stem;
     for (int copy = 2; !taken.insert(name).second; ++copy) name = fmt::format("{}-{}", stem, copy);
     paths.push_back(folder / (name + ".npy"));
-    const Bytes bytes(output.owner, output.data, size_in_bytes(output.dtype, output.shape));
-    write_npy(paths.back(), {output.dtype, output.shape, bytes});
+    write_npy(paths.back(), to_tensor(output));
   }
   return paths;
 }

@@ -10,24 +10,6 @@ namespace {
 
 constexpr size_t nowhere = std::string_view::npos;
 
-std::string_view trim(std::string_view text, std::string_view letters = " \t") {
-  const size_t first = text.find_first_not_of(letters);
-  if (first == nowhere) return {};
-  return text.substr(first, text.find_last_not_of(letters) - first + 1);
-}
-
-std::string unquote(std::string_view name) { return std::string(trim(trim(name), "'\"")); }
-
-std::vector<std::string_view> split(std::string_view text, std::string_view separator) {
-  std::vector<std::string_view> parts;
-  for (size_t end = text.find(separator); end != nowhere; end = text.find(separator)) {
-    parts.push_back(text.substr(0, end));
-    text.remove_prefix(end + separator.size());
-  }
-  parts.push_back(text);
-  return parts;
-}
-
 [[noreturn]] void refuse_shape(std::string_view flag, std::string_view reason) {
   fail("cannot read --shape \"{}\": {}. Write it as x=8,3,224,224 or x=1..8..32,3,224,224", flag,
        reason);
@@ -62,6 +44,24 @@ ShapeRange parse_range(std::string_view text, std::string_view flag) {
 }
 
 }  // namespace
+
+std::string_view trim(std::string_view text, std::string_view letters) {
+  const size_t first = text.find_first_not_of(letters);
+  if (first == nowhere) return {};
+  return text.substr(first, text.find_last_not_of(letters) - first + 1);
+}
+
+std::string unquote(std::string_view name) { return std::string(trim(trim(name), "'\"")); }
+
+std::vector<std::string_view> split(std::string_view text, std::string_view separator) {
+  std::vector<std::string_view> parts;
+  for (size_t end = text.find(separator); end != nowhere; end = text.find(separator)) {
+    parts.push_back(text.substr(0, end));
+    text.remove_prefix(end + separator.size());
+  }
+  parts.push_back(text);
+  return parts;
+}
 
 std::vector<Profile> parse_profiles(const std::vector<std::string>& flags) {
   std::vector<Profile> profiles;

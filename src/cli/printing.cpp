@@ -17,14 +17,11 @@ using Statistics = std::vector<std::pair<std::string, double>>;
 Statistics statistics_of(std::vector<double> times) {
   std::ranges::sort(times);
   const auto count = static_cast<double>(times.size());
-  const auto percentile = [&](double percent) {
-    return times[static_cast<size_t>(std::ceil(count * percent / 100)) - 1];
-  };
   return {{"min", times.front()},
-          {"median", percentile(50)},
+          {"median", percentile(times, 50)},
           {"mean", std::accumulate(times.begin(), times.end(), 0.0) / count},
-          {"p90", percentile(90)},
-          {"p99", percentile(99)},
+          {"p90", percentile(times, 90)},
+          {"p99", percentile(times, 99)},
           {"max", times.back()}};
 }
 
@@ -99,6 +96,11 @@ std::string step_table(const std::vector<Step>& steps) {
 }
 
 }  // namespace
+
+double percentile(const std::vector<double>& sorted, double percent) {
+  const double rank = std::ceil(static_cast<double>(sorted.size()) * percent / 100);
+  return sorted[static_cast<size_t>(std::max(rank, 1.0)) - 1];
+}
 
 std::string inspection_text(const Engine& engine, const Report& report) {
   std::string text = overview(engine, report);

@@ -7,6 +7,8 @@
 /// The commands' results, as text.
 namespace quench::cli {
 
+double percentile(const std::vector<double>& sorted, double percent);
+
 std::string inspection_text(const Engine& engine, const Report& report);
 
 struct Measurement {

@@ -1,0 +1,335 @@
+#include "cli/trtexec/options.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <functional>
+
+#include "base/error.h"
+#include "cli/flags.h"
+
+namespace quench::trtexec {
+namespace {
+
+using cli::split;
+using cli::trim;
+using Text = std::string_view;
+
+constexpr size_t nowhere = Text::npos;
+constexpr int most_profiles = 1024;
+
+// Values
+
+template <typename Number>
+Number parse_number(Text text, Number least, Number most) {
+  text = trim(text);
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end() || !(number >= least && number <= most)) {
+    fail("\"{}\" is not a number from {} to {}", text, least, most);
+  }
+  return number;
+}
+
+/// MiB, unless a unit follows: "512", "1.5G", "64MiB".
+size_t parse_memory(Text text) {
+  const size_t unit = text.find_first_of("BKMGbkmg");
+  const size_t power = unit == nowhere ? 2 : Text("BKMGbkmg").find(text[unit]) % 4;
+  const double bytes = parse_number(text.substr(0, unit), 0.0, 1e15) * (1U << (10 * power));
+  return static_cast<size_t>(std::min(bytes, 1e18));
+}
+
+/// "a:1,'b:0':2" gives a and b:0, each with the text after its last colon.
+std::vector<std::pair<std::string, Text>> parse_pairs(Text text, Text example) {
+  std::vector<std::pair<std::string, Text>> pairs;
+  for (text = trim(text); !text.empty();) {
+    const bool quoted = text.front() == '\'' || text.front() == '"';
+    const size_t closing = quoted ? text.find(text.front(), 1) : nowhere;
+    const Text item = text.substr(0, text.find(',', closing == nowhere ? 0 : closing));
+    const size_t colon = closing == nowhere ? item.rfind(':') : item.find(':', closing);
+    if (colon == nowhere) fail("\"{}\" has no name. Write it as {}", item, example);
+    pairs.emplace_back(cli::unquote(item.substr(0, colon)), trim(item.substr(colon + 1), " '\""));
+    text = trim(text.substr(std::min(item.size() + 1, text.size())));
+  }
+  return pairs;
+}
+
+void parse_shapes(Text text, Shapes& shapes) {
+  for (const auto& [name, sizes] : parse_pairs(text, "x:1x3x224x224,y:1x8")) {
+    Dims& shape = shapes[name] = {};
+    if (sizes == "scalar") continue;
+    std::string spelled(sizes);
+    std::ranges::replace(spelled, 'X', 'x');
+    for (const Text size : split(spelled, "x")) {
+      shape.push_back(parse_number<int64_t>(size, INT32_MIN, INT32_MAX));
+    }
+  }
+}
+
+std::vector<DType> parse_formats(Text text) {
+  static const std::map<Text, DType> types = {
+      {"fp32", DType::f32},  {"fp16", DType::f16}, {"bf16", DType::bf16},   {"int32", DType::i32},
+      {"int64", DType::i64}, {"uint8", DType::u8}, {"bool", DType::boolean}};
+  std::vector<DType> parsed;
+  for (const auto& [type, layouts] : parse_pairs(text, "fp16:chw")) {
+    if (!types.contains(type)) {
+      fail("the type \"{}\" is not supported. Use fp32, fp16, bf16, int32, int64, uint8 or bool",
+           type);
+    }
+    if (std::ranges::count(split(layouts, "+"), "chw") == 0) {
+      fail("the layout \"{}\" is not supported. Use chw, which is row-major at any rank", layouts);
+    }
+    parsed.push_back(types.at(type));
+  }
+  return parsed;
+}
+
+void parse_pools(Text text, BuildOptions& build) {
+  for (const auto& [pool, size] : parse_pairs(text, "workspace:2048")) {
+    const size_t bytes = parse_memory(size);
+    if (pool == "workspace") {
+      build.workspace_limit = bytes;
+    } else if (!pool.starts_with("dla") && !pool.starts_with("tactic")) {
+      fail("there is no pool \"{}\". Use workspace", pool);
+    }
+  }
+}
+
+bool parse_verbosity(Text text) {
+  if (text == "detailed" || text == "verbose") return true;
+  if (text == "layer_names_only" || text == "default" || text == "none") return false;
+  fail("use layer_names_only, detailed or none");
+}
+
+// Flags
+
+struct Flag {
+  Text name;
+  Text form;  ///< Of its value. Empty if it takes none.
+  Text help;  ///< Empty for an old spelling, which is not listed.
+  std::function<void(Text value)> apply;
+};
+
+auto turn_on(bool& target) {
+  return [&target](Text /*value*/) { target = true; };
+}
+
+auto store(std::string& target) {
+  return [&target](Text value) { target = value; };
+}
+
+auto store(int& target, int least, int most = INT32_MAX) {
+  return [&target, least, most](Text value) { target = parse_number(value, least, most); };
+}
+
+auto store_seconds(double& target, double unit) {
+  return [&target, unit](Text value) { target = parse_number(value, 0.0, 1e9) * unit; };
+}
+
+auto refuse(Text reason) {
+  return [reason](Text /*value*/) { fail("{}", reason); };
+}
+
+/// `profile` is the one that the shape flags fill.
+std::vector<Flag> build_flags(Options& o, int& profile) {
+  const auto shapes = [&](Shapes ProfileFlags::*corner) {
+    return [&, corner](Text value) {
+      if (std::ssize(o.profiles) <= profile) o.profiles.resize(profile + 1);
+      parse_shapes(value, o.profiles[profile].*corner);
+    };
+  };
+  return {
+      {"onnx", "FILE", "The model to build", store(o.onnx)},
+      {"saveEngine", "FILE", "Write the plan", store(o.save_engine)},
+      {"loadEngine", "FILE", "Open a plan instead of building", store(o.load_engine)},
+      {"fp16", "", "Allow FP16", turn_on(o.fp16)},
+      {"bf16", "", "Allow BF16", turn_on(o.bf16)},
+      {"int8", "", "Only for models with Q/DQ nodes", turn_on(o.int8)},
+      {"best", "", "The same as --fp16", turn_on(o.best)},
+      {"noTF32", "", "Multiply in full float32", turn_on(o.no_tf32)},
+      {"stronglyTyped", "", "Keep the model's own types", turn_on(o.strongly_typed)},
+      {"minShapes", "SHAPES", "As x:1x3x224x224,'y:0':1x8,z:scalar", shapes(&ProfileFlags::min)},
+      {"optShapes", "SHAPES", "Alone, it sets all three", shapes(&ProfileFlags::opt)},
+      {"maxShapes", "SHAPES", "A name may hold one *", shapes(&ProfileFlags::max)},
+      {"profile", "N", "The shapes that follow are this profile's",
+       store(profile, 0, most_profiles)},
+      {"inputIOFormats", "FORMATS", "As fp16:chw: one for all inputs, or one each",
+       [&](Text value) { o.input_types = parse_formats(value); }},
+      {"outputIOFormats", "FORMATS", "The same for outputs",
+       [&](Text value) { o.output_types = parse_formats(value); }},
+      {"memPoolSize", "POOLS", "As workspace:2048, in MiB or with B, K, M or G",
+       [&](Text value) { parse_pools(value, o.build); }},
+      {"workspace", "MIB", "", [&](Text value) { o.build.workspace_limit = parse_memory(value); }},
+      {"builderOptimizationLevel", "N", "From 0 to 5; 3 by default", store(o.build.effort, 0, 5)},
+      {"timingCacheFile", "FILE", "Tuning results to use and update", store(o.timing_cache)},
+      {"noBuilderCache", "", "Do not use the cache folder",
+       [&](Text /*value*/) { o.build.cache_folder = ""; }},
+      {"device", "N", "The GPU's number",
+       [&](Text value) {
+         const int number = parse_number(value, 0, INT32_MAX);
+         o.build.device = number == 0 ? "auto" : fmt::format("cuda:{}", number);
+       }},
+  };
+}
+
+std::vector<Flag> inference_flags(Options& o) {
+  return {
+      {"skipInference", "", "Stop when the engine is ready", turn_on(o.skip_inference)},
+      {"buildOnly", "", "", turn_on(o.skip_inference)},
+      {"shapes", "SHAPES", "To run at; by default, the profile's opt",
+       [&](Text value) { parse_shapes(value, o.shapes); }},
+      {"useProfile", "N", "The profile to run",
+       [&](Text value) { o.trace.profile = parse_number(value, 0, most_profiles); }},
+      {"loadInputs", "FILES", "As x:x.bin, raw bytes; by default, generated values",
+       [&](Text value) {
+         for (const auto& [name, file] : parse_pairs(value, "x:x.bin")) o.input_files[name] = file;
+       }},
+      {"warmUp", "MS", "200 by default", store_seconds(o.trace.warm_up_seconds, 1e-3)},
+      {"duration", "SECONDS", "The least time to measure; 3 by default",
+       store_seconds(o.trace.seconds, 1)},
+      {"iterations", "N", "The fewest runs; 10 by default", store(o.trace.least_runs, 0)},
+      {"infStreams", "N", "Contexts that run side by side", store(o.trace.contexts, 1, 1024)},
+      {"streams", "N", "", store(o.trace.contexts, 1, 1024)},
+      {"noDataTransfers", "", "Leave inputs and outputs on the device",
+       [&](Text /*value*/) { o.trace.transfers = false; }},
+      {"includeDataTransfers", "", "", turn_on(o.trace.transfers)},
+  };
+}
+
+std::vector<Flag> report_flags(Options& o) {
+  const auto verbosity = [&](Text value) { o.detailed = parse_verbosity(value); };
+  return {
+      {"avgRuns", "N", "Runs in each printed average; 10 by default", store(o.average_runs, 1)},
+      {"percentile", "P,...", "90,95,99 by default",
+       [&](Text value) {
+         o.percentiles.clear();
+         for (const Text part : split(value, ",")) {
+           o.percentiles.push_back(parse_number(part, 0.0, 100.0));
+         }
+       }},
+      {"dumpOutput", "", "Print the outputs", turn_on(o.dump_output)},
+      {"dumpProfile", "", "Print each layer's time", turn_on(o.dump_profile)},
+      {"dumpLayerInfo", "", "Print the layers", turn_on(o.dump_layers)},
+      {"profilingVerbosity", "MODE", "layer_names_only (the default) or detailed", verbosity},
+      {"nvtxMode", "MODE", "", verbosity},
+      {"exportTimes", "FILE", "Each run's times, as JSON", store(o.export_times)},
+      {"exportOutput", "FILE", "The outputs, as JSON", store(o.export_output)},
+      {"exportProfile", "FILE", "Each layer's time, as JSON", store(o.export_profile)},
+      {"exportLayerInfo", "FILE", "The layers, as JSON", store(o.export_layers)},
+      {"verbose", "", "Say more", turn_on(o.verbose)},
+      {"help", "", "Print this", turn_on(o.help)},
+  };
+}
+
+std::vector<Flag> refused_flags() {
+  constexpr Text no_layers = "per-layer precision is not supported in this release. Leave it out";
+  constexpr Text no_plugins = "plugins are not supported. Export the model with ONNX's operators";
+  return {
+      {"calib", "FILE", "",
+       refuse("INT8 calibration is not supported in this release. Use --fp16")},
+      {"layerPrecisions", "LAYERS", "", refuse(no_layers)},
+      {"layerOutputTypes", "LAYERS", "", refuse(no_layers)},
+      {"plugins", "FILE", "", refuse(no_plugins)},
+      {"staticPlugins", "FILE", "", refuse(no_plugins)},
+      {"dynamicPlugins", "FILE", "", refuse(no_plugins)},
+  };
+}
+
+/// They ask for what is always so, or steer what Quench does not have.
+constexpr Text ignored_flags[] = {"allocationStrategy",
+                                  "allowGPUFallback",
+                                  "avgTiming",
+                                  "directIO",
+                                  "excludeLeanRuntime",
+                                  "explicitBatch",
+                                  "exposeDMA",
+                                  "fp8",
+                                  "hardwareCompatibilityLevel",
+                                  "heuristic",
+                                  "int4",
+                                  "maxAuxStreams",
+                                  "maxTactics",
+                                  "minTiming",
+                                  "noCompilationCache",
+                                  "noCudaGraph",
+                                  "noSpinWait",
+                                  "precisionConstraints",
+                                  "preview",
+                                  "refit",
+                                  "separateProfileRun",
+                                  "sparsity",
+                                  "tacticSources",
+                                  "threads",
+                                  "tilingOptimizationLevel",
+                                  "useCudaGraph",
+                                  "useDLACore",
+                                  "useSpinWait",
+                                  "vc",
+                                  "versionCompatible"};
+
+std::vector<Flag> all_flags(Options& options, int& profile) {
+  std::vector<Flag> flags = build_flags(options, profile);
+  for (const auto& more : {inference_flags(options), report_flags(options), refused_flags()}) {
+    flags.insert(flags.end(), more.begin(), more.end());
+  }
+  return flags;
+}
+
+void apply(const std::vector<Flag>& flags, Text argument, Options& options) {
+  if (argument == "-h") argument = "--help";
+  if (!argument.starts_with("--")) fail("write flags as --name or --name=value, with no space");
+  const size_t equals = argument.find('=');
+  const Text name = argument.substr(0, equals).substr(2);
+  const Text value = equals == nowhere ? "" : argument.substr(equals + 1);
+  if (std::ranges::count(ignored_flags, name) > 0) {
+    options.ignored.emplace_back(name);
+    return;
+  }
+
+  const auto flag = std::ranges::find(flags, name, &Flag::name);
+  if (flag == flags.end()) fail("Unknown option. trtexec --help lists them");
+  if (flag->form.empty() && !value.empty()) fail("it takes no value");
+  if (!flag->form.empty() && value.empty()) fail("write it as --{}={}", name, flag->form);
+  flag->apply(value);
+}
+
+}  // namespace
+
+Options parse_options(const std::vector<std::string>& arguments) {
+  Options options = {.help = arguments.empty()};
+  int profile = 0;
+  const std::vector<Flag> flags = all_flags(options, profile);
+  for (const std::string& argument : arguments) {
+    try {
+      apply(flags, argument, options);
+    } catch (const Error& error) {
+      fail("{}: {}", argument, error.what());
+    }
+  }
+  if (!options.help && options.onnx.empty() && options.load_engine.empty()) {
+    fail("give a model with --onnx=FILE, or a plan with --loadEngine=FILE");
+  }
+  return options;
+}
+
+std::string help_text() {
+  Options options;
+  int profile = 0;
+  std::string text =
+      "Builds and times an engine with Quench, taking the flags of TensorRT's tool.\n\n";
+  for (const auto& [name, form, help, unused] : all_flags(options, profile)) {
+    const std::string usage = fmt::format("--{}{}{}", name, form.empty() ? "" : "=", form);
+    if (!help.empty()) text += fmt::format("  {:<30}{}\n", usage, help);
+  }
+  return text + fmt::format("\nAccepted, with no effect: --{}\n", fmt::join(ignored_flags, " --"));
+}
+
+bool matches(Text pattern, Text name) {
+  const size_t star = pattern.find('*');
+  if (star == nowhere) return pattern == name;
+  return name.size() + 1 >= pattern.size() && name.starts_with(pattern.substr(0, star)) &&
+         name.ends_with(pattern.substr(star + 1));
+}
+
+}  // namespace quench::trtexec

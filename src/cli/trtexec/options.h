@@ -1,0 +1,73 @@
+#pragma once
+
+#include <quench/quench.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace quench::trtexec {
+
+/// By input name, which may hold one `*`.
+struct ProfileFlags {
+  Shapes min;
+  Shapes opt;
+  Shapes max;
+};
+
+/// The command line. What was left out is empty.
+struct Options {
+  bool help = false;
+  bool verbose = false;
+  std::vector<std::string> ignored;  ///< Flags that mean nothing here.
+
+  std::string onnx;
+  std::string save_engine;
+  std::string load_engine;
+  std::string timing_cache;
+  BuildOptions build;  ///< But for the precision and the profiles.
+  bool fp16 = false;
+  bool bf16 = false;
+  bool int8 = false;
+  bool best = false;
+  bool no_tf32 = false;
+  bool strongly_typed = false;
+  std::vector<ProfileFlags> profiles;
+  std::vector<DType> input_types;
+  std::vector<DType> output_types;
+
+  bool skip_inference = false;
+  Shapes shapes;
+  std::map<std::string, std::string> input_files;
+  TraceOptions trace = {{.warm_up_seconds = 0.2, .seconds = 3, .least_runs = 10}};
+  int average_runs = 10;
+  std::vector<double> percentiles = {90, 95, 99};
+
+  bool detailed = false;
+  bool dump_output = false;
+  bool dump_profile = false;
+  bool dump_layers = false;
+  std::string export_times;
+  std::string export_output;
+  std::string export_profile;
+  std::string export_layers;
+};
+
+/// Throws Error, naming the flag.
+Options parse_options(const std::vector<std::string>& arguments);
+std::string help_text();
+
+/// Whether the name is the pattern, in which one `*` stands for any text.
+bool matches(std::string_view pattern, std::string_view name);
+
+/// The entry with that very name, or else one that matches it. Null if there is none.
+template <typename T>
+const T* find_for(const std::map<std::string, T>& entries, const std::string& name) {
+  if (const auto exact = entries.find(name); exact != entries.end()) return &exact->second;
+  for (const auto& [pattern, value] : entries) {
+    if (matches(pattern, name)) return &value;
+  }
+  return nullptr;
+}
+
+}  // namespace quench::trtexec
