@@ -27,7 +27,8 @@ struct ModelNode {
 
 struct TensorType {
   DType dtype = DType::f32;
-  std::optional<Dims> shape;  ///< -1 on a dynamic axis. Absent if even the rank is unknown.
+  std::optional<Dims> shape;    ///< -1 on a dynamic axis. Absent if even the rank is unknown.
+  bool is_shape_input = false;  ///< As in TensorInfo.
 };
 
 /// An input or output of a model.
