@@ -13,6 +13,8 @@ target_link_libraries(quench_python PRIVATE quench_cli)
 target_link_options(quench_python PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
 install(TARGETS quench_python LIBRARY DESTINATION quenchrt)
+# Puts `tensorrt` and `pytrt` on sys.path, behind any other packages of those names.
+install(FILES quenchrt.pth DESTINATION .)
 
 # With links to the Python files beside it, this folder of the build tree can go on PYTHONPATH.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/quenchrt)

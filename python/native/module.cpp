@@ -12,24 +12,15 @@
 
 #include "call.h"
 #include "cli/cli.h"
+#include "cli/trtexec/trtexec.h"
+#include "conversions.h"
+#include "tensorrt.h"
 
 namespace quench::python {
 namespace {
 
-namespace nb = nanobind;
 using namespace nb::literals;
 using Path = std::filesystem::path;
-using Buffer = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-/// Names in a model, and so messages too, need not be UTF-8.
-nb::object to_text(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
-}
-
-std::span<const std::byte> bytes_of(const Buffer& buffer) {
-  return std::as_bytes(std::span(buffer.data(), buffer.size()));
-}
 
 /// Lets Ctrl-C stop a build.
 void check_signals(std::string_view /*phase*/, int /*done*/, int /*total*/) {
@@ -65,10 +56,10 @@ void bind_error(nb::module_& module) {
       type);
 }
 
-void bind_options(nb::module_& module) {
+nb::class_<BuildOptions> bind_options(nb::module_& module) {
   nb::class_<ShapeRange>(module, "ShapeRange").def(nb::init<Dims, Dims, Dims>());
 
-  nb::class_<BuildOptions>(module, "Options")
+  return nb::class_<BuildOptions>(module, "Options")
       .def("__init__",
            [](BuildOptions* self) { (new (self) BuildOptions)->progress = check_signals; })
       .def_rw("device", &BuildOptions::device)
@@ -109,15 +100,6 @@ void bind_sources(nb::module_& module) {
       WithoutGil());
 }
 
-nb::bytes serialize(const Engine& engine) {
-  std::vector<std::byte> plan;
-  {
-    const nb::gil_scoped_release released;
-    plan = engine.serialize();
-  }
-  return nb::bytes(plan.data(), plan.size());
-}
-
 void bind_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def_prop_ro("inputs", [](const Engine& self) { return describe(self.inputs()); })
@@ -126,7 +108,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("device", &Engine::device)
       .def_prop_ro("cuda_ordinal", &Engine::cuda_ordinal)
       .def("save", &Engine::save, WithoutGil())
-      .def("serialize", serialize)
+      .def("serialize", serialize<Engine>)
       .def(
           "inspect",
           [](const Engine& self, const Shapes& shapes) {
@@ -147,10 +129,10 @@ void bind_engine(nb::module_& module) {
 }
 
 /// The arguments come as bytes, since file names need not be UTF-8.
-int run_cli(const std::vector<nb::bytes>& encoded) {
+std::vector<std::string> decode(const std::vector<nb::bytes>& encoded) {
   std::vector<std::string> arguments;
   for (const nb::bytes& argument : encoded) arguments.emplace_back(argument.c_str());
-  return cli::run(std::move(arguments));
+  return arguments;
 }
 
 }  // namespace
@@ -159,11 +141,14 @@ NB_MODULE(_native, module) {
   // An engine that a daemon thread still holds at exit is not worth a warning.
   nb::set_leak_warnings(false);
   module.attr("version") = version();
-  module.def("run_cli", run_cli);
+  using Arguments = const std::vector<nb::bytes>&;
+  module.def("run_cli", [](Arguments arguments) { return cli::run(decode(arguments)); });
+  module.def("run_trtexec", [](Arguments arguments) { return trtexec::run(decode(arguments)); });
   bind_error(module);
-  bind_options(module);
+  nb::class_<BuildOptions> options = bind_options(module);
   bind_engine(module);
   bind_sources(module);
+  bind_for_tensorrt(module, options);
 }
 
 }  // namespace quench::python

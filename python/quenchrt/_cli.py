@@ -1,17 +1,26 @@
-"""The `quench` command, which lives in the native module."""
+"""The `quench` and `trtexec` commands, which live in the native module."""
 
 import os
 import signal
 import sys
+from collections.abc import Callable, Sequence
 
 from . import _native
 
 
 def main() -> int:
+    return _run(_native.run_cli)
+
+
+def trtexec() -> int:
+    return _run(_native.run_trtexec)
+
+
+def _run(command: Callable[[Sequence[bytes]], int]) -> int:
     # Python's handlers would run only after the command had finished.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    return _native.run_cli([os.fsencode(argument) for argument in sys.argv[1:]])
+    return command([os.fsencode(argument) for argument in sys.argv[1:]])
 
 
 if __name__ == "__main__":

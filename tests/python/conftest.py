@@ -61,3 +61,10 @@ def quench():
         return result
 
     return run
+
+
+@pytest.fixture
+def auto_device(request, monkeypatch):
+    """For interfaces that take no device: the test's `device` or `gpu`, or else the CPU."""
+    named = [name for name in ("device", "gpu") if name in request.fixturenames]
+    monkeypatch.setenv("QUENCH_DEVICE", request.getfixturevalue(named[0]) if named else "cpu")

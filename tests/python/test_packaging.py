@@ -65,6 +65,7 @@ class Environment:
     def check_main_job(self):
         self.run("python", "-c", MAIN_JOB + NO_CUDA_IS_LOADED)
         assert "latency" in self.run("quench", "bench", "model.plan", "--seconds=0")
+        assert "PASSED" in self.run("trtexec", "--loadEngine=model.plan", "--duration=0")
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +88,16 @@ def test_an_install_from_git_runs_the_main_job(tmp_path):
     environment.run("pip", "install", "pip>=23.1")
     environment.run("pip", "install", BUILD_FOLDER, f"git+{ROOT.as_uri()}")
     environment.check_main_job()
+
+
+def test_tensorrt_is_quenchs_unless_another_is_installed(from_wheel, tmp_path):
+    show = "import pytrt, tensorrt; print(pytrt.__name__, tensorrt.__name__)"
+    assert from_wheel.run("python", "-c", show) == "quenchrt.pytrt quenchrt.tensorrt\n"
+
+    # The system's packages come after those of the environment.
+    (tmp_path / "tensorrt.py").touch()
+    show = f"import sys; sys.path.append({str(tmp_path)!r}); {show}"
+    assert from_wheel.run("python", "-c", show) == "quenchrt.pytrt tensorrt\n"
 
 
 def test_the_module_keeps_to_itself(from_wheel):

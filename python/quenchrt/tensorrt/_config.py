@@ -1,0 +1,228 @@
+"""What a build is told: flags, limits, profiles and the timing cache."""
+
+import operator
+from typing import Any
+
+from .. import _native
+from .._native import Error
+from ._basics import (
+    Corners,
+    Dims,
+    IHostMemory,
+    Scoped,
+    ShapeLike,
+    bit,
+    is_within,
+    to_buffer,
+    to_dims,
+    to_shape,
+)
+from ._callbacks import IInt8Calibrator, IProgressMonitor
+from ._enums import (
+    BuilderFlag,
+    DeviceType,
+    EngineCapability,
+    HardwareCompatibilityLevel,
+    MemoryPoolType,
+    PreviewFeature,
+    ProfilingVerbosity,
+    TacticSource,
+    TilingOptimizationLevel,
+)
+from ._logging import Log
+
+
+class IOptimizationProfile:
+    """Names are checked when building, since scripts fill profiles before they parse."""
+
+    __slots__ = ("__weakref__", "_log", "_shapes", "_values", "extra_memory_target")
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._shapes: dict[str, Corners] = {}
+        self._values: dict[str, Corners] = {}
+        self.extra_memory_target = 1.0
+
+    def set_shape(self, input: str, min: ShapeLike, opt: ShapeLike, max: ShapeLike) -> None:
+        corners = to_shape(min), to_shape(opt), to_shape(max)
+        if not _is_ordered(corners) or any(size < 0 for size in corners[0]):
+            raise self._inconsistent(input, corners, "0 <= min <= opt <= max")
+        self._shapes[input] = corners
+
+    def get_shape(self, input: str) -> list[Dims]:
+        return [to_dims(shape) for shape in self._shapes.get(input, ())]
+
+    def set_shape_input(self, input: str, min: ShapeLike, opt: ShapeLike, max: ShapeLike) -> None:
+        corners = to_shape(min), to_shape(opt), to_shape(max)
+        if not _is_ordered(corners):
+            raise self._inconsistent(input, corners, "min <= opt <= max")
+        self._values[input] = corners
+
+    def get_shape_input(self, input: str) -> list[list[int]]:
+        return [list(values) for values in self._values.get(input, ())]
+
+    def _inconsistent(self, name: str, corners: Corners, rule: str) -> RuntimeError:
+        least, opt, most = corners
+        message = (
+            f'the profile of "{name}" is inconsistent: min {least}, opt {opt}, max {most}. '
+            f"Give all three one length, with {rule} throughout"
+        )
+        self._log.error(message)
+        return RuntimeError(message)
+
+
+def _is_ordered(corners: Corners) -> bool:
+    least, opt, most = corners
+    return is_within(opt, least, most)
+
+
+class ITimingCache(Scoped):
+    """The tuner's choices. Each is keyed by its device, so none can be mismatched."""
+
+    __slots__ = ("__weakref__", "_native")
+
+    def __init__(self, native: _native.TimingCache) -> None:
+        self._native = native
+
+    def serialize(self) -> IHostMemory:
+        return IHostMemory(self._native.serialize())
+
+    def combine(self, input_cache: "ITimingCache", ignore_mismatch: bool = False) -> bool:
+        self._native.merge(input_cache._native)
+        return True
+
+    def reset(self) -> bool:
+        self._native = _native.TimingCache()
+        return True
+
+
+class IBuilderConfig(Scoped):
+    __slots__ = (
+        "DLA_core",
+        "__weakref__",
+        "_calibration_profile",
+        "_log",
+        "_pool_limits",
+        "_preview_features",
+        "_profiles",
+        "_tactic_sources",
+        "_timing_cache",
+        "avg_timing_iterations",
+        "builder_optimization_level",
+        "default_device_type",
+        "engine_capability",
+        "flags",
+        "hardware_compatibility_level",
+        "int8_calibrator",
+        "max_aux_streams",
+        "max_num_tactics",
+        "min_timing_iterations",
+        "profile_stream",
+        "profiling_verbosity",
+        "progress_monitor",
+        "tiling_optimization_level",
+    )
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self.reset()
+
+    def reset(self) -> None:
+        self.flags = bit(BuilderFlag.TF32)
+        self.builder_optimization_level = 3
+        self.profiling_verbosity = ProfilingVerbosity.LAYER_NAMES_ONLY
+        self.progress_monitor: IProgressMonitor | None = None
+        self.int8_calibrator: IInt8Calibrator | None = None
+        self._pool_limits = dict.fromkeys(MemoryPoolType, 0)
+        self.max_workspace_size = _native.Options().workspace_limit
+        self._profiles: list[IOptimizationProfile] = []
+        self._calibration_profile: IOptimizationProfile | None = None
+        self._timing_cache: ITimingCache | None = None
+
+        # These steer what Quench does not have.
+        self.DLA_core = -1
+        self.default_device_type = DeviceType.GPU
+        self.engine_capability = EngineCapability.STANDARD
+        self.hardware_compatibility_level = HardwareCompatibilityLevel.NONE
+        self.tiling_optimization_level = TilingOptimizationLevel.NONE
+        self.avg_timing_iterations = self.min_timing_iterations = 1
+        self.max_aux_streams = self.max_num_tactics = -1
+        self.profile_stream = 0
+        self._tactic_sources = sum(map(bit, TacticSource))
+        self._preview_features: dict[PreviewFeature, bool] = {}
+
+    def get_flag(self, flag: BuilderFlag) -> bool:
+        return bool(self.flags & bit(flag))
+
+    def set_flag(self, flag: BuilderFlag) -> None:
+        self.flags |= bit(flag)
+
+    def clear_flag(self, flag: BuilderFlag) -> None:
+        self.flags &= ~bit(flag)
+
+    def get_memory_pool_limit(self, pool: MemoryPoolType) -> int:
+        return self._pool_limits[MemoryPoolType(pool)]
+
+    def set_memory_pool_limit(self, pool: MemoryPoolType, pool_size: int) -> None:
+        if pool_size < 0:
+            raise ValueError(f"the limit of {pool} is {pool_size}, but must be a number of bytes")
+        self._pool_limits[MemoryPoolType(pool)] = int(pool_size)
+
+    @property
+    def max_workspace_size(self) -> int:
+        return self.get_memory_pool_limit(MemoryPoolType.WORKSPACE)
+
+    @max_workspace_size.setter
+    def max_workspace_size(self, size: int) -> None:
+        self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size)
+
+    @property
+    def num_optimization_profiles(self) -> int:
+        return len(self._profiles)
+
+    def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
+        """Gives its index. It may still be filled afterwards."""
+        if not isinstance(profile, IOptimizationProfile):
+            self._log.error(f"expected a profile from create_optimization_profile, not {profile!r}")
+            return -1
+        self._profiles.append(profile)
+        return len(self._profiles) - 1
+
+    def get_calibration_profile(self) -> IOptimizationProfile | None:
+        return self._calibration_profile
+
+    def set_calibration_profile(self, profile: IOptimizationProfile) -> bool:
+        self._calibration_profile = profile
+        return True
+
+    def create_timing_cache(self, serialized_timing_cache: Any) -> ITimingCache:
+        content = to_buffer(serialized_timing_cache, "a timing cache")
+        if content.size > 0:
+            try:
+                return ITimingCache(_native.TimingCache.deserialize(content))
+            except Error as error:
+                self._log.warning(f"starting with an empty timing cache: {error}")
+        return ITimingCache(_native.TimingCache())
+
+    def get_timing_cache(self) -> ITimingCache | None:
+        return self._timing_cache
+
+    def set_timing_cache(self, cache: ITimingCache, ignore_mismatch: bool = False) -> bool:
+        """Builds consult it, and add to it."""
+        if not isinstance(cache, ITimingCache):
+            return self._log.error(f"expected a cache from create_timing_cache, not {cache!r}")
+        self._timing_cache = cache
+        return True
+
+    def get_tactic_sources(self) -> int:
+        return self._tactic_sources
+
+    def set_tactic_sources(self, tactic_sources: int) -> bool:
+        self._tactic_sources = operator.index(tactic_sources)
+        return True
+
+    def get_preview_feature(self, feature: PreviewFeature) -> bool:
+        return self._preview_features.get(feature, False)
+
+    def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
+        self._preview_features[feature] = enable

@@ -1,0 +1,335 @@
+"""Engines, and the runtime that opens their plans."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from .. import _native
+from .._native import Error
+from ._basics import ACTS_AS_8, Corners, Dims, IHostMemory, Scoped, to_buffer, to_dims
+from ._callbacks import IStreamReader, IStreamReaderV2
+from ._context import ALIGNMENT, IExecutionContext
+from ._enums import (
+    DataType,
+    EngineCapability,
+    ExecutionContextAllocationStrategy,
+    HardwareCompatibilityLevel,
+    ProfilingVerbosity,
+    TensorFormat,
+    TensorIOMode,
+    TensorLocation,
+)
+from ._inspector import EngineInspector
+from ._logging import ILogger, Log
+from ._tensors import Tensor, describe
+
+# What TensorRT keeps in a plan and Quench does not goes in the model's metadata.
+NAME_KEY = "tensorrt.name"
+SHAPE_VALUES_KEY = "tensorrt.shape_values"
+
+Binding = int | str
+"""In release 8, each profile has a binding for each tensor, with an index and a name."""
+
+
+class ICudaEngine(Scoped):
+    __slots__ = (
+        "__weakref__",
+        "_bindings",
+        "_by_name",
+        "_input_count",
+        "_layers",
+        "_log",
+        "_memory_sizes",
+        "_metadata",
+        "_native",
+        "_shape_values",
+        "_tensors",
+        "_tuned",
+    )
+    refittable = False
+    has_implicit_batch_dimension = False
+    max_batch_size = 1
+    num_aux_streams = 0
+    engine_capability = EngineCapability.STANDARD
+    hardware_compatibility_level = HardwareCompatibilityLevel.NONE
+
+    def __init__(self, native: _native.Engine, log: Log) -> None:
+        self._native, self._log = native, log
+        inputs, outputs, profiles, self._metadata = _native.describe_engine(native)
+        self._tensors = describe(inputs, outputs, profiles)
+        self._input_count = len(inputs)
+        self._tuned = len(profiles)  # A plan from `quench build` may have no profile.
+        self._by_name = {tensor.name: tensor for tensor in self._tensors}
+        self._bindings = [
+            f"{tensor.name} [profile {profile}]" if profile else tensor.name
+            for profile in range(self.num_optimization_profiles)
+            for tensor in self._tensors
+        ]
+        self._shape_values = json.loads(self._metadata.get(SHAPE_VALUES_KEY, "[]"))
+        self._memory_sizes: dict[int, int] = {}
+        self._layers: dict[str, list[Any]] | None = None
+
+    @property
+    def name(self) -> str:
+        return self._metadata.get(NAME_KEY, "Unnamed Network 0")
+
+    @property
+    def profiling_verbosity(self) -> ProfilingVerbosity:
+        return ProfilingVerbosity[self._metadata.get(_native.verbosity_key, "LAYER_NAMES_ONLY")]
+
+    @property
+    def num_optimization_profiles(self) -> int:
+        return max(self._tuned, 1)
+
+    @property
+    def num_layers(self) -> int:
+        """The fused steps of all the profiles."""
+        return len(self._layer_information()["Layers"])
+
+    def serialize(self) -> IHostMemory:
+        return IHostMemory(self._native.serialize())
+
+    def create_execution_context(
+        self,
+        strategy: ExecutionContextAllocationStrategy = ExecutionContextAllocationStrategy.STATIC,
+    ) -> IExecutionContext | None:
+        """Whatever the strategy, a context allocates what it is not given, on first need."""
+        try:
+            return IExecutionContext(self)
+        except Error as error:
+            self._log.error(error)
+            return None
+
+    def create_execution_context_without_device_memory(self) -> IExecutionContext | None:
+        return self.create_execution_context(ExecutionContextAllocationStrategy.USER_MANAGED)
+
+    def create_engine_inspector(self) -> EngineInspector:
+        return EngineInspector(self)
+
+    # Memory
+
+    @property
+    def device_memory_size(self) -> int:
+        profiles = range(self.num_optimization_profiles)
+        return max(map(self.get_device_memory_size_for_profile, profiles))
+
+    device_memory_size_v2 = device_memory_size
+
+    def get_device_memory_size_for_profile(self, profile_index: int) -> int:
+        if not self._has_profile(profile_index):
+            return 0
+        if profile_index not in self._memory_sizes:
+            context, sizes = _native.Context(self._native), [0]
+            ranges = [self._corners(x, profile_index) for x in self._tensors if x.is_input]
+            for corner in 1, 2:
+                with suppress(Error):  # The model may not allow every input its max at once.
+                    shapes = [corners[corner] for corners in ranges]
+                    context.set_shapes(profile_index if self._tuned else None, shapes, {})
+                    sizes.append(context.arena_bytes())
+            self._memory_sizes[profile_index] = max(sizes) + ALIGNMENT
+        return self._memory_sizes[profile_index]
+
+    get_device_memory_size_for_profile_v2 = get_device_memory_size_for_profile
+
+    # Tensors, by name
+
+    @property
+    def num_io_tensors(self) -> int:
+        return len(self._tensors)
+
+    def get_tensor_name(self, index: int) -> str | None:
+        if 0 <= index < len(self._tensors):
+            return self._tensors[index].name
+        self._log.error(f"there is no tensor {index}: the engine has {len(self._tensors)}")
+        return None
+
+    def get_tensor_mode(self, name: str) -> TensorIOMode:
+        tensor = self._by_name.get(name)
+        if tensor is None:
+            return TensorIOMode.NONE
+        return TensorIOMode.INPUT if tensor.is_input else TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, name: str) -> DataType:
+        tensor = self._named(name)
+        return tensor.dtype if tensor else DataType.FLOAT
+
+    def get_tensor_shape(self, name: str) -> Dims:
+        tensor = self._named(name)
+        return to_dims(tensor.shape if tensor else None)
+
+    def is_shape_inference_io(self, name: str) -> bool:
+        tensor = self._named(name)
+        return tensor is not None and tensor.is_shape_input
+
+    def get_tensor_location(self, name: str) -> TensorLocation:
+        return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
+
+    def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
+        return TensorFormat.LINEAR
+
+    def get_tensor_format_desc(self, name: str, profile_index: int = 0) -> str:
+        dtype = self.get_tensor_dtype(name).name
+        label = {"FLOAT": "FP32", "HALF": "FP16"}.get(dtype, dtype)
+        return f"Row major linear {label} format (kLINEAR)"
+
+    def get_tensor_vectorized_dim(self, name: str, profile_index: int = 0) -> int:
+        return -1
+
+    def get_tensor_components_per_element(self, name: str, profile_index: int = 0) -> int:
+        return 1
+
+    def get_tensor_bytes_per_component(self, name: str, profile_index: int = 0) -> int:
+        return int(self.get_tensor_dtype(name).itemsize)
+
+    def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
+        """Min, opt and max."""
+        tensor = self._input_named(name)
+        if tensor is None or not self._has_profile(profile_index):
+            return []
+        return [to_dims(shape) for shape in self._corners(tensor, profile_index)]
+
+    def get_tensor_profile_values(self, profile_index: int, name: str) -> list[list[int]]:
+        """Min, opt and max of a shape input, if the profile gave them."""
+        if not 0 <= profile_index < len(self._shape_values):
+            return []
+        return [list(values) for values in self._shape_values[profile_index].get(name, ())]
+
+    # Bindings, as release 8 had them
+
+    @property
+    def num_bindings(self) -> int:
+        if not ACTS_AS_8:
+            # Scripts take its presence to mean release 8, and some are then unsafe on this one.
+            raise AttributeError(
+                "TensorRT 10 has no ICudaEngine.num_bindings. For a script that was written for "
+                "7.x or 8.x, set the environment variable QUENCH_TENSORRT_API=8"
+            )
+        return len(self._bindings)
+
+    def __len__(self) -> int:
+        return len(self._bindings if ACTS_AS_8 else self._tensors)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._bindings[: len(self)])
+
+    def __getitem__(self, key: Binding) -> Any:
+        """The index for a name, or the name for an index."""
+        if isinstance(key, str):
+            return self.get_binding_index(key)
+        return self._bindings[: len(self)][key]
+
+    def get_binding_index(self, name: str) -> int:
+        if name in self._by_name:
+            return self._by_name[name].index
+        return self._bindings.index(name) if name in self._bindings else -1
+
+    def get_binding_name(self, index: int) -> str | None:
+        return self._bindings[index] if self._bound(index) else None
+
+    def binding_is_input(self, index: Binding = -1, *, name: str | None = None) -> bool:
+        tensor = self._bound(name or index)
+        return tensor is not None and tensor.is_input
+
+    def get_binding_shape(self, index: Binding = -1, *, name: str | None = None) -> Dims:
+        tensor = self._bound(name or index)
+        return to_dims(tensor.shape if tensor else None)
+
+    def get_binding_dtype(self, index: Binding = -1, *, name: str | None = None) -> DataType:
+        tensor = self._bound(name or index)
+        return tensor.dtype if tensor else DataType.FLOAT
+
+    def get_binding_format(self, index: Binding) -> TensorFormat:
+        return TensorFormat.LINEAR
+
+    def is_shape_binding(self, binding: Binding) -> bool:
+        tensor = self._bound(binding)
+        return tensor is not None and tensor.is_shape_input
+
+    def is_execution_binding(self, binding: Binding) -> bool:
+        return not self.is_shape_binding(binding)
+
+    def get_location(self, index: Binding) -> TensorLocation:
+        return TensorLocation.HOST if self.is_shape_binding(index) else TensorLocation.DEVICE
+
+    def get_profile_shape(self, profile_index: int, binding: Binding) -> list[Dims]:
+        tensor = self._bound(binding)
+        return self.get_tensor_profile_shape(tensor.name, profile_index) if tensor else []
+
+    def get_profile_shape_input(self, profile_index: int, binding: Binding) -> list[list[int]]:
+        tensor = self._bound(binding)
+        return self.get_tensor_profile_values(profile_index, tensor.name) if tensor else []
+
+    # Each look-up logs what it does not find.
+
+    def _named(self, name: str) -> Tensor | None:
+        tensor = self._by_name.get(name)
+        if tensor is None:
+            self._log.error(f"the engine has no tensor {name!r}. It has {list(self._by_name)}")
+        return tensor
+
+    def _input_named(self, name: str) -> Tensor | None:
+        tensor = self._named(name)
+        if tensor is None or tensor.is_input:
+            return tensor
+        self._log.error(f'"{name}" is an output, whose shape follows from those of the inputs')
+        return None
+
+    def _bound(self, binding: Binding) -> Tensor | None:
+        index = self.get_binding_index(binding) if isinstance(binding, str) else binding
+        if 0 <= index < len(self._bindings):
+            return self._tensors[index % len(self._tensors)]
+        self._log.error(f"the engine has no binding {binding!r}. It has {self._bindings}")
+        return None
+
+    def _has_profile(self, index: int) -> bool:
+        count = self.num_optimization_profiles
+        return 0 <= index < count or self._log.error(
+            f"there is no optimization profile {index}: the engine has {count}, numbered from 0"
+        )
+
+    def _corners(self, tensor: Tensor, profile: int) -> Corners:
+        """With no profile any shape runs, and all three are the one that was tuned for."""
+        if bounds := tensor.bounds[profile]:
+            return bounds
+        shape = tuple(_native.typical_shapes(self._native, profile)[tensor.index])
+        return shape, shape, shape
+
+    def _layer_information(self) -> dict[str, list[Any]]:
+        if self._layers is None:
+            detailed = self.profiling_verbosity is ProfilingVerbosity.DETAILED
+            self._layers = json.loads(_native.layers_json(self._native, detailed))
+        return self._layers
+
+
+class Runtime(Scoped):
+    __slots__ = ("DLA_core", "__weakref__", "_log", "engine_host_code_allowed", "max_threads")
+    num_DLA_cores = 0
+
+    def __init__(self, logger: ILogger) -> None:
+        self._log = Log(logger)
+        self._log.introduce()
+        self.DLA_core, self.max_threads = -1, 1
+        self.engine_host_code_allowed = False
+
+    @property
+    def logger(self) -> ILogger:
+        return self._log.logger
+
+    def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
+        """Takes a plan's bytes, or a stream reader that gives them."""
+        if isinstance(serialized_engine, IStreamReader | IStreamReaderV2):
+            serialized_engine = _read_all(serialized_engine)
+        plan = to_buffer(serialized_engine, "the plan (None if its build failed: see the log)")
+        try:
+            return ICudaEngine(_native.load(plan, self._log.engine_options()), self._log)
+        except Error as error:
+            self._log.error(f"cannot deserialize the engine: {error}")
+            return None
+
+
+def _read_all(reader: IStreamReader | IStreamReaderV2) -> bytearray:
+    size, content = 1 << 24, bytearray()
+    while chunk := reader.read(size) if isinstance(reader, IStreamReader) else reader.read(size, 0):
+        content += chunk
+    return content
