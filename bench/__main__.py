@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import accuracy, shapes, speed
+from bench import accuracy, shapes, speed, tensorrt
 from bench.cases import select
 from bench.export import EXPORTERS
 from bench.report import Report
@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     option = commands.add_parser("speed", parents=[common], help="time the cases").add_argument
     option("cases", nargs="*", default=["ten"], help=cases)
     option("--no-peer", action="store_true", help="time Quench alone")
+    option("--tensorrt", metavar="MODULE", help="fills those columns (default: NVIDIA's, if any)")
     option("--max-autotune", action="store_true", help="compile the decoder step in that mode")
     option("--static", action="store_true", help="build for each case's exact shapes")
     option("--warm", action="store_true", help="keep Quench's caches from the last run")
@@ -85,8 +86,10 @@ def main() -> int:
         elif args.command == "shapes":
             shapes.run(session, workloads, args.effort, report)
         else:
+            compares = device == "cuda" and not args.no_peer and tensorrt.nvidias_is_installed()
             options = speed.Options(
                 peer=not args.no_peer,
+                tensorrt=args.tensorrt or ("tensorrt" if compares else None),
                 max_autotune=args.max_autotune,
                 static=args.static,
                 warm=args.warm,

@@ -1,6 +1,6 @@
-"""Times Quench beside PyTorch.
+"""Times Quench beside PyTorch and TensorRT.
 
-First everything is prepared at once: exports, references, PyTorch's compilations, and Quench's
+First everything is prepared at once: exports, references, PyTorch's compilations, and the engines'
 builds, which take turns because tuning times kernels. Then, with the machine quiet, the cases are
 timed one after another.
 """
@@ -8,7 +8,7 @@ timed one after another.
 import json
 import statistics
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from bench.engine import Engine
 from bench.pytorch import Peer
 from bench.report import ERROR_COLUMNS, Column, Report, Row, judge_error, noting_failure
 from bench.session import Session, together
+from bench.tensorrt import TensorRt
 from bench.worker import Worker, WorkerError
 from bench.workload import Sizes
 
@@ -34,11 +35,18 @@ _COLUMNS = (
     Column("weights_mib", "weights MiB", ".0f"),
     Column("arena_mib", "arena MiB", ".0f"),
 )
+_TENSORRT_COLUMNS = (
+    Column("tensorrt_ms", "TensorRT ms", ".3f"),
+    Column("tensorrt_error", "its error", ".1e"),
+    Column("tensorrt_build_s", "its build s", ".1f"),
+)
 
 
 @dataclass(frozen=True)
 class Options:
     peer: bool
+    tensorrt: str | None
+    """The module that fills TensorRT's columns."""
     max_autotune: bool
     static: bool
     warm: bool
@@ -57,6 +65,7 @@ class _Run:
     engine: Worker[Engine] | None = None
     peer: Worker[Peer] | None = None
     compiled: bool = False
+    tensorrt: Callable[[], Row] | None = None
 
 
 def run(session: Session, cases: Sequence[Case], options: Options, report: Report) -> None:
@@ -76,7 +85,7 @@ def run(session: Session, cases: Sequence[Case], options: Options, report: Repor
         tasks += [partial(_prepare_peer, session, each, options) for each in runs.values()]
     together(tasks)
 
-    report.start_table(_COLUMNS)
+    report.start_table(_COLUMNS + _TENSORRT_COLUMNS if options.tensorrt else _COLUMNS)
     for each in runs.values():
         _time(each)
         report.add(each.row)
@@ -110,6 +119,9 @@ def _prepare_engine(
         loaded = _load_afresh(session, spec)
         for row in rows:
             row.update(loaded)
+        if options.tensorrt:
+            with turns:
+                _prepare_tensorrt(session, spec, runs, options.tensorrt)
     for each in runs:
         for problem in each.row["problems"]:
             session.say(f"{each.case.name}: {problem}")
@@ -134,6 +146,17 @@ def _load_afresh(session: Session, spec: EngineSpec) -> Row:
         return loader.call(Engine.load)
 
 
+def _prepare_tensorrt(
+    session: Session, spec: EngineSpec, runs: Sequence[_Run], module: str
+) -> None:
+    worker = session.worker(f"tensorrt-{spec.name}", TensorRt(module, session.store, spec))
+    built = worker.call(TensorRt.build)
+    session.say(f"{spec.name}: TensorRT {built['tensorrt_version']} is ready")
+    for profile, each in enumerate(runs):
+        each.row.update(built)
+        each.tensorrt = partial(worker.call, TensorRt.measure, profile, each.sizes)
+
+
 def _prepare_peer(session: Session, run: _Run, options: Options) -> None:
     store, case = session.store, run.case
     autotune = options.max_autotune and case.workload == "decoder-step"
@@ -153,6 +176,9 @@ def _time(run: _Run) -> None:
     if run.engine:
         with noting_failure(row):
             row.update(run.engine.call(Engine.time, run.sizes))
+    if run.tensorrt:
+        with noting_failure(row):
+            row.update(run.tensorrt())
     if run.peer:
         with noting_failure(row), run.peer:
             if run.compiled:

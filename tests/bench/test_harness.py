@@ -60,7 +60,10 @@ def test_a_hung_worker_is_ended(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "figures"),
     [
-        (["speed", "reid", "--no-peer"], {"quench_ms", "kernels", "error", "build_s", "load_s"}),
+        (
+            ["speed", "reid", "--no-peer", "--tensorrt", "quenchrt.tensorrt"],
+            {"quench_ms", "kernels", "error", "build_s", "load_s", "tensorrt_ms", "tensorrt_error"},
+        ),
         (["accuracy", "reid", "--precision", "fp16"], {"error", "pytorch_fp16_error"}),
         (["shapes", "decoder-step"], {"slowdown", "longest_call_ms"}),
     ],
