@@ -94,7 +94,7 @@ TEST_F(EngineTest, AContextGivesOutputShapesAndOutlivesItsEngine) {
   EXPECT_ERROR(context.prefer_profile(0), "no profile 0");
   context.set_input_shape(0, {7, 4});
   EXPECT_THAT(context.output_shape(0), ElementsAre(7, 4));
-  EXPECT_ERROR(context.enqueue({}, {}, nullptr), "1 inputs, but 0 pointers");
+  EXPECT_ERROR(context.enqueue({}, std::span<void* const>(), nullptr), "1 inputs, but 0 pointers");
 }
 
 TEST_F(EngineTest, BuffersMayOverlapAndBeMisaligned) {
