@@ -11,13 +11,15 @@ namespace {
 
 using ir::is_op;
 
-/// Looks through casts between float types, and through reshapes that keep the rows.
-Value bare(Value value) {
-  const bool is_widening = is_op(value, ScalarOp::cast) && is_float(value->operands[0]->dtype);
+/// Looks through reshapes that keep the rows, and through one cast between float types.
+Value bare(Value value, bool may_convert = true) {
+  if (may_convert && is_op(value, ScalarOp::cast) && is_float(value->operands[0]->dtype)) {
+    return bare(value->operands[0], false);
+  }
   const bool keeps_rows = value->is<op::Reindex>() && ir::is_reshape(value) &&
                           value->operands[0]->rank() > 0 &&
                           value->operands[0]->shape.back() == value->shape.back();
-  return is_widening || keeps_rows ? bare(value->operands[0]) : value;
+  return keeps_rows ? bare(value->operands[0], may_convert) : value;
 }
 
 Value as_matrix(Value value) {

@@ -68,7 +68,8 @@ TEST_F(Builder, AnAxisThatMayBeEmptyIsNoBroadcast) {
   const Expr size = graph.add_symbol({0, 1}, 1);
   const Value twice = reindex(graph.add_input("x", DType::f32, {size}), {size * 2},
                               {floor_div(Expr::variable(0, size * 2), 2)});
-  EXPECT_EQ(apply(ScalarOp::exp, twice)->operands, std::vector{twice});
+  EXPECT_EQ(varying_axes(twice), std::vector{true});
+  EXPECT_EQ(apply(ScalarOp::exp, twice)->operands[0]->shape, Shape{size});
 
   const Value bias = broadcast_to(graph.add_input("bias", DType::f32, {8}), {size * 2, 8});
   EXPECT_EQ(varying_axes(bias), (std::vector{false, true}));

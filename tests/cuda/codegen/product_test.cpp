@@ -21,7 +21,7 @@ using ::testing::StartsWith;
 
 // Few multiprocessors and little shared memory make small products reuse their stages.
 constexpr Gpu hopper = {90, 4, 80 * 1024};
-constexpr Gpu ampere = {80, 4, 24 * 1024};
+constexpr Gpu ampere = {80, 4, 25 * 1024};
 constexpr Gpu turing = {75, 4, 24 * 1024};
 
 const Expr length = Expr::symbol(0, {0, 1000}, 40);
