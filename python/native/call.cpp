@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace quench::python {
@@ -28,6 +30,12 @@ std::vector<void*> to_pointers(const std::vector<uintptr_t>& addresses) {
   pointers.reserve(addresses.size());
   for (const uintptr_t address : addresses) pointers.push_back(reinterpret_cast<void*>(address));
   return pointers;
+}
+
+OutputAllocator to_allocator(const PendingCall::Allocate& allocate) {
+  return [&](size_t output, const Dims& shape) {
+    return reinterpret_cast<void*>(allocate(output, shape));
+  };
 }
 
 }  // namespace
@@ -59,9 +67,11 @@ PendingCall::PendingCall(const Engine& engine, std::vector<InputArray> inputs,
   // New shapes may need a build. Otherwise, winning the GIL back would cost more than the work.
   std::optional<nb::gil_scoped_release> released;
   if (new_shapes) released.emplace();
+  std::vector<Dims> shapes;
   for (size_t i = 0; i < engine.outputs().size(); ++i) {
-    output_shapes_.push_back(context_->output_shape(i));
+    if (std::ranges::count(shapes.emplace_back(context_->output_shape(i)), -1) > 0) return;
   }
+  output_shapes_ = std::move(shapes);
 }
 
 Context PendingCall::take_context() {
@@ -78,10 +88,20 @@ void PendingCall::run(const std::vector<uintptr_t>& outputs) {
   }
 }
 
-std::string PendingCall::profile(const std::vector<uintptr_t>& outputs) {
+void PendingCall::run_allocating(const Allocate& allocate) {
+  const nb::gil_scoped_release released;
+  if (stream_) {
+    take_context().enqueue(pointers_, to_allocator(allocate), *stream_);
+  } else {
+    take_context().run(pointers_, to_allocator(allocate));
+  }
+}
+
+std::string PendingCall::profile(const Allocate& allocate) {
   const nb::gil_scoped_release released;
   Context context = take_context();
-  if (stream_) return to_json(engine_, context.profile(pointers_, to_pointers(outputs), *stream_));
+  if (stream_)
+    return to_json(engine_, context.profile(pointers_, to_allocator(allocate), *stream_));
   Feeds feeds;
   for (size_t i = 0; i < pointers_.size(); ++i) {
     const TensorInfo& input = engine_.inputs()[i];

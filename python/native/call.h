@@ -5,6 +5,7 @@
 #include <quench/quench.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,11 +23,16 @@ class PendingCall {
   PendingCall(const Engine& engine, std::vector<InputArray> inputs,
               std::optional<uintptr_t> stream);
 
-  const std::vector<Dims>& output_shapes() const { return output_shapes_; }
+  /// Absent if only the run can tell them.
+  const std::optional<std::vector<Dims>>& output_shapes() const { return output_shapes_; }
 
-  // Either of these ends the call.
+  /// An OutputAllocator that gives addresses.
+  using Allocate = std::function<uintptr_t(size_t output, const Dims& shape)>;
+
+  // Any of these ends the call.
   void run(const std::vector<uintptr_t>& outputs);
-  std::string profile(const std::vector<uintptr_t>& outputs);  ///< The report, as JSON.
+  void run_allocating(const Allocate& allocate);
+  std::string profile(const Allocate& allocate);  ///< The report, as JSON.
 
  private:
   Context take_context();
@@ -36,7 +42,7 @@ class PendingCall {
   std::vector<const void*> pointers_;
   std::optional<Stream> stream_;
   std::optional<Context> context_;
-  std::vector<Dims> output_shapes_;
+  std::optional<std::vector<Dims>> output_shapes_;
 };
 
 }  // namespace quench::python

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -125,6 +126,7 @@ void bind_engine(nb::module_& module) {
            "inputs"_a.noconvert(), "stream"_a.none())
       .def_prop_ro("output_shapes", &PendingCall::output_shapes)
       .def("run", &PendingCall::run)
+      .def("run_allocating", &PendingCall::run_allocating)
       .def("profile", &PendingCall::profile);
 }
 

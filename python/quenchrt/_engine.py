@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,14 +63,20 @@ class Engine:
         torch and CuPy arrays on the engine's GPU are not copied: the work is enqueued on the
         caller's current stream, like any other operation on them.
         """
-        call, outputs, addresses = self._begin(feeds)
-        call.run(addresses)
+        call, framework, dtypes = self._begin(feeds)
+        if (shapes := call.output_shapes) is not None:
+            outputs = list(map(framework.empty, shapes, dtypes))
+            call.run(list(map(framework.address, outputs)))
+        else:
+            outputs = []
+            call.run_allocating(partial(_allocate, framework, dtypes, outputs))
         return dict(zip(self._output_names, outputs, strict=True))
 
     def profile(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms"."""
-        call, _outputs, addresses = self._begin(feeds)
-        steps: list[dict[str, Any]] = json.loads(call.profile(addresses))["steps"]
+        call, framework, dtypes = self._begin(feeds)
+        report = call.profile(partial(_allocate, framework, dtypes, []))
+        steps: list[dict[str, Any]] = json.loads(report)["steps"]
         return steps
 
     def inspect(self, shapes: Mapping[str, Shape] | None = None) -> dict[str, Any]:
@@ -90,8 +97,8 @@ class Engine:
         inputs, outputs = (", ".join(map(_spell, side)) for side in (self._inputs, self._outputs))
         return f"<quenchrt.Engine ({inputs}) -> ({outputs}), {self.precision} on {self.device}>"
 
-    def _begin(self, feeds: Mapping[str, Any]) -> tuple[_native.PendingCall, list[Any], list[int]]:
-        """Checks the feeds. Gives the call, its unfilled outputs, and their addresses."""
+    def _begin(self, feeds: Mapping[str, Any]) -> tuple[_native.PendingCall, Framework, list[Any]]:
+        """Checks the feeds. Gives the call, their kind of array, and the outputs' types in it."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise Error(f"the feeds must map input names to arrays. {self._list_inputs()}")
         framework = framework_of(next(iter(feeds.values()), None))
@@ -111,8 +118,7 @@ class Engine:
             inputs.append(framework.export(array))
 
         call = _native.PendingCall(self._native, inputs, framework.stream())
-        outputs = list(map(framework.empty, call.output_shapes, types.outputs))
-        return call, outputs, list(map(framework.address, outputs))
+        return call, framework, types.outputs
 
     def _learn(self, framework: Framework) -> _Types:
         if framework.gpu not in (None, self._native.cuda_ordinal):
@@ -132,6 +138,13 @@ class Engine:
 
     def _list_inputs(self) -> str:
         return f"The inputs are {', '.join(map(_spell, self._inputs)) or 'none'}"
+
+
+def _allocate(
+    framework: Framework, dtypes: list[Any], outputs: list[Any], output: int, shape: list[int]
+) -> int:
+    outputs.append(framework.empty(shape, dtypes[output]))
+    return framework.address(outputs[-1])
 
 
 def _describe(ports: list[tuple[str, str, tuple[int | str, ...]]]) -> list[TensorInfo]:

@@ -23,7 +23,7 @@ _MOST_ENGINES = 16
 class BackendRep(base.BackendRep):
     """A model that is ready to run.
 
-    An engine must know the shapes, axes and trip counts in its model when it is built. Where an
+    An engine must know the axes and the slices' steps in its model when it is built. Where an
     input gives one, this builds an engine for each value of that input, when the value first comes.
     """
 

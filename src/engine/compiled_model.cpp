@@ -22,9 +22,9 @@ std::filesystem::path default_cache_folder() {
 /// How far the symbols are from those that the variant was tuned at.
 double distance(const Signature& signature, std::span<const int64_t> symbols) {
   double total = 0;
-  for (size_t id = 0; id < symbols.size(); ++id) {
+  for (int id = 0; id < signature.script.input_symbols; ++id) {
     const auto size = static_cast<double>(symbols[id]);
-    const auto hint = static_cast<double>(signature.symbols[id].hint());
+    const auto hint = static_cast<double>(signature.script.symbols[id].hint());
     total += std::abs(size - hint) / (size + hint + 1);
   }
   return total;
@@ -75,6 +75,10 @@ void CompiledModel::describe() {
   ports_within_profiles_ = describe_ports(model_, signatures);
   if (generic_signature_) signatures = {&*generic_signature_};
   ports_ = describe_ports(model_, signatures);
+  // A profile can fix the length of a list of sizes, and so make it a shape input.
+  for (size_t i = 0; i < ports_.inputs.size(); ++i) {
+    ports_.inputs[i].is_shape_input |= ports_within_profiles_.inputs[i].is_shape_input;
+  }
 }
 
 std::vector<Dims> CompiledModel::complete_shapes(const Shapes& given) const {
@@ -119,12 +123,13 @@ const Variant& CompiledModel::select(const std::vector<Dims>& shapes,
       least = how_far;
     }
   }
-  if (best == nullptr) best = &generic_variant(shapes);
+  if (best == nullptr) return select_generic(shapes, symbols);
   bind_or_fail(best->signature, shapes, symbols);
   return *best;
 }
 
-const Variant& CompiledModel::generic_variant(const std::vector<Dims>& shapes) {
+const Variant& CompiledModel::select_generic(const std::vector<Dims>& shapes,
+                                             std::vector<int64_t>& symbols) {
   if (!generic_signature_) {
     fail(
         "the input shapes {} are not among those that the engine was built for, and the model "
@@ -132,7 +137,6 @@ const Variant& CompiledModel::generic_variant(const std::vector<Dims>& shapes) {
         shapes_text(ports_.inputs, shapes), generic_obstacle_);
   }
   // A mistake in the shapes is reported without waiting for a build.
-  std::vector<int64_t> symbols;
   bind_or_fail(*generic_signature_, shapes, symbols);
 
   const std::lock_guard lock(generic_mutex_);
@@ -144,6 +148,7 @@ const Variant& CompiledModel::generic_variant(const std::vector<Dims>& shapes) {
     Monitor monitor("generic", log_, {}, dump_folder_);
     generic_ = pipeline().compile_generic(monitor);
   }
+  bind_or_fail(generic_->signature, shapes, symbols);
   return *generic_;
 }
 

@@ -35,12 +35,13 @@ class CompiledModel {
   /// not allow them.
   const Variant& select(const std::vector<Dims>& shapes, std::optional<size_t> preferred,
                         std::vector<int64_t>& symbols);
+  /// The same, with the variant that assumes nothing.
+  const Variant& select_generic(const std::vector<Dims>& shapes, std::vector<int64_t>& symbols);
 
  private:
   Pipeline pipeline() { return {model_, settings_, *device_, cache_}; }
   void compile_profiles(const Monitor::Progress& progress);
   void describe();
-  const Variant& generic_variant(const std::vector<Dims>& shapes);
   void bind_or_fail(const Signature& signature, const std::vector<Dims>& shapes,
                     std::vector<int64_t>& symbols) const;
 

@@ -10,15 +10,14 @@
 namespace quench {
 namespace {
 
-void run_once(Executor& executor, const Call& call) { executor.run(call); }
-
 void check_position(size_t position, size_t count, std::string_view what) {
   if (position >= count) fail("there is no {} {}: the engine has {}", what, position, count);
 }
 
-/// Sets the shapes from the feeds, allocates the outputs and submits `action`.
-std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, const Runner::Action& action) {
+/// Sets the shapes from the feeds, allocates the outputs and runs.
+std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* times = nullptr) {
   const Ports& ports = runner.model().ports();
+  runner.forget_input_values();
   for (const auto& [name, array] : feeds) input_position(ports.inputs, name);
 
   std::vector<const void*> inputs;
@@ -38,14 +37,13 @@ std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, const Runner
   }
 
   std::vector<Array> results;
-  std::vector<void*> outputs;
-  for (const Dims& shape : runner.output_shapes()) {
-    const DType dtype = ports.outputs[results.size()].dtype;
+  const OutputAllocator allocate = [&](size_t output, const Dims& shape) {
+    const DType dtype = ports.outputs[output].dtype;
     const auto bytes = std::make_shared<Bytes>(Bytes::allocate(size_in_bytes(dtype, shape)));
     results.push_back({dtype, shape, bytes->data(), bytes});
-    outputs.push_back(bytes->mutable_data());
-  }
-  runner.submit_from_host(inputs, outputs, action);
+    return bytes->mutable_data();
+  };
+  runner.submit_from_host({.inputs = inputs, .allocate = &allocate}, times);
   return results;
 }
 
@@ -59,65 +57,66 @@ Step describe_step(const StepInfo& info) {
   return step;
 }
 
-Runner::Action time_steps_into(Report& report) {
-  return [&report](Executor& executor, const Call& call) {
-    const std::vector<double> times = executor.time_steps(call);
-    ensure(times.size() == report.steps.size(), "every step is timed");
-    for (size_t i = 0; i < times.size(); ++i) report.steps[i].milliseconds = times[i];
-  };
+/// Sizes that no run has set are guesses, which together may be impossible.
+size_t guess_arena_bytes(const Program& program, std::span<const int64_t> symbols) {
+  try {
+    return program.arena_bytes(symbols);
+  } catch (const Error&) {
+    return 0;
+  }
 }
 
-Timings measure(Device& device, Executor& executor, const Call& call,
-                const BenchmarkOptions& options) {
-  const auto time_runs = [&](size_t count) {
-    return device.time(call.stream, [&] {
-      for (size_t i = 0; i < count; ++i) executor.run(call);
-    });
-  };
+/// With `times`, of the run that has just ended.
+Report report_on(Runner& runner, const PartTimes* times = nullptr) {
+  const Variant& variant = runner.variant();
+  const std::span<const int64_t> symbols = runner.symbols();
+  Report report = {.input_shapes = runner.input_shapes(), .output_shapes = runner.output_shapes()};
+  for (size_t part = 0; part < variant.parts.size(); ++part) {
+    const Program* program = variant.parts[part].program.get();
+    const std::vector<StepInfo> infos =
+        program != nullptr
+            ? program->steps(symbols)
+            : std::vector<StepInfo>{{"host", "sequential", 0, {variant.origin_of(part)}}};
+    for (size_t i = 0; i < infos.size(); ++i) {
+      Step& step = report.steps.emplace_back(describe_step(infos[i]));
+      report.kernels += step.kernels;
+      // A branch that was not taken has no times.
+      if (times != nullptr) step.milliseconds = (*times)[part].empty() ? 0 : (*times)[part].at(i);
+    }
+    if (program == nullptr) continue;
+    report.weight_bytes += program->weight_bytes();
+    report.arena_bytes = std::max(report.arena_bytes, variant.parts.size() == 1
+                                                          ? program->arena_bytes(symbols)
+                                                          : guess_arena_bytes(*program, symbols));
+  }
+  return report;
+}
+
+Report profile_on(Runner& runner, const CallerBuffers& buffers, Stream stream) {
+  PartTimes times;
+  runner.submit(buffers, stream, &times);
+  runner.model().device().synchronize(stream);
+  return report_on(runner, &times);
+}
+
+Timings time_repeats(Runner& runner, const BenchmarkOptions& options) {
   const auto time_each = [&](double seconds, int least_runs) {
     using Clock = std::chrono::steady_clock;
     const auto end = Clock::now() + std::chrono::duration<double>(seconds);
     std::vector<double> times;
-    while (std::ssize(times) < least_runs || Clock::now() < end) times.push_back(time_runs(1));
+    while (std::ssize(times) < least_runs || Clock::now() < end) {
+      times.push_back(runner.time_repeats(1));
+    }
     return times;
   };
   time_each(options.warm_up_seconds, 1);
   Timings timings = {.latencies = time_each(options.seconds, std::max(options.least_runs, 1))};
   const size_t burst = timings.latencies.size() / 4 + 1;
-  timings.back_to_back = time_runs(burst) / static_cast<double>(burst);
+  timings.back_to_back = runner.time_repeats(burst) / static_cast<double>(burst);
   return timings;
 }
 
-std::vector<void*> allocate_outputs(Runner& runner, const OutputAllocator& allocate) {
-  std::vector<void*> outputs;
-  for (const Dims& shape : runner.output_shapes()) {
-    outputs.push_back(allocate(outputs.size(), shape));
-  }
-  return outputs;
-}
-
 }  // namespace
-
-void Context::set_input_values(size_t input, const Dims& /*values*/) {
-  check_position(input, runner_->input_shapes().size(), "input");
-  fail("input \"{}\" is not a shape input", runner_->model().ports().inputs[input].name);
-}
-
-Dims Context::largest_output_shape(size_t output) { return output_shape(output); }
-
-void Context::enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate,
-                      Stream stream) {
-  enqueue(inputs, allocate_outputs(*runner_, allocate), stream);
-}
-
-void Context::run(std::span<const void* const> inputs, const OutputAllocator& allocate) {
-  run(inputs, allocate_outputs(*runner_, allocate));
-}
-
-Report Context::profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
-                        Stream stream) {
-  return profile(inputs, allocate_outputs(*runner_, allocate), stream);
-}
 
 void Context::set_input_shape(size_t input, const Dims& shape) {
   check_position(input, runner_->input_shapes().size(), "input");
@@ -129,9 +128,19 @@ const Dims& Context::input_shape(size_t input) const {
   return runner_->input_shapes()[input];
 }
 
+void Context::set_input_values(size_t input, const Dims& values) {
+  check_position(input, runner_->input_shapes().size(), "input");
+  runner_->set_input_values(input, values);
+}
+
 const Dims& Context::output_shape(size_t output) {
   check_position(output, runner_->model().ports().outputs.size(), "output");
   return runner_->output_shapes()[output];
+}
+
+Dims Context::largest_output_shape(size_t output) {
+  check_position(output, runner_->model().ports().outputs.size(), "output");
+  return runner_->largest_output_shape(output);
 }
 
 void Context::prefer_profile(std::optional<size_t> profile) {
@@ -147,56 +156,48 @@ void Context::lend_memory(void* memory, size_t bytes) {
 
 void Context::enqueue(std::span<const void* const> inputs, std::span<void* const> outputs,
                       Stream stream) {
-  runner_->submit({inputs, outputs}, stream, run_once);
+  runner_->submit({inputs, outputs}, stream);
+}
+
+void Context::enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate,
+                      Stream stream) {
+  runner_->submit({.inputs = inputs, .allocate = &allocate}, stream);
 }
 
 void Context::synchronize(Stream stream) { runner_->model().device().synchronize(stream); }
 
 void Context::run(std::span<const void* const> inputs, std::span<void* const> outputs) {
-  runner_->submit_from_host(inputs, outputs, run_once);
+  runner_->submit_from_host({inputs, outputs});
 }
 
-std::vector<Array> Context::run(const Feeds& feeds) {
-  return submit_feeds(*runner_, feeds, run_once);
+void Context::run(std::span<const void* const> inputs, const OutputAllocator& allocate) {
+  runner_->submit_from_host({.inputs = inputs, .allocate = &allocate});
 }
 
-Report Context::inspect() {
-  const Program& program = runner_->program();
-  Report report = {.input_shapes = runner_->input_shapes(),
-                   .output_shapes = runner_->output_shapes(),
-                   .weight_bytes = program.weight_bytes(),
-                   .arena_bytes = program.arena_bytes(runner_->symbols())};
-  for (const StepInfo& info : program.steps(runner_->symbols())) {
-    report.steps.push_back(describe_step(info));
-    report.kernels += info.kernels;
-  }
-  return report;
-}
+std::vector<Array> Context::run(const Feeds& feeds) { return submit_feeds(*runner_, feeds); }
+
+Report Context::inspect() { return report_on(*runner_); }
 
 Report Context::profile(std::span<const void* const> inputs, std::span<void* const> outputs,
                         Stream stream) {
-  Report report = inspect();
-  runner_->submit({inputs, outputs}, stream, time_steps_into(report));
-  synchronize(stream);
-  return report;
+  return profile_on(*runner_, {inputs, outputs}, stream);
+}
+
+Report Context::profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
+                        Stream stream) {
+  return profile_on(*runner_, {.inputs = inputs, .allocate = &allocate}, stream);
 }
 
 Report Context::profile(const Feeds& feeds) {
-  Report report;
-  submit_feeds(*runner_, feeds, [&](Executor& executor, const Call& call) {
-    report = inspect();
-    executor.run(call);  // Warms the caches.
-    time_steps_into(report)(executor, call);
-  });
-  return report;
+  submit_feeds(*runner_, feeds);  // Warms the caches.
+  PartTimes times;
+  submit_feeds(*runner_, feeds, &times);
+  return report_on(*runner_, &times);
 }
 
 Timings Context::benchmark(const Feeds& feeds, const BenchmarkOptions& options) {
-  Timings timings;
-  submit_feeds(*runner_, feeds, [&](Executor& executor, const Call& call) {
-    timings = measure(runner_->model().device(), executor, call, options);
-  });
-  return timings;
+  const std::vector<Array> outputs = submit_feeds(*runner_, feeds);  // The repeats write them too.
+  return time_repeats(*runner_, options);
 }
 
 size_t Context::memory_bytes() const { return runner_->memory_bytes(); }

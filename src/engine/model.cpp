@@ -10,6 +10,7 @@
 #include "import/import.h"
 #include "import/node_order.h"
 #include "import/operators.h"
+#include "ir/script.h"
 
 namespace quench {
 namespace {
@@ -107,7 +108,11 @@ void find_types(const onnx::Model& model, Survey& survey) {
     for (const Expr& size : shape) sizes.push_back(size.is_constant() ? size.constant() : -1);
     survey.tensors[name] = {dtype, std::move(sizes)};
   };
-  import_model(model, options);
+  const std::vector<bool> gives_sizes =
+      script::cut(import_model(model, options)).script.shape_inputs;
+  for (size_t i = 0; i < gives_sizes.size(); ++i) {
+    survey.tensors[model.graph.inputs[i].name].is_shape_input = gives_sizes[i];
+  }
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ Monitor::Monitor(std::string variant, Log log, Progress progress,
                  const std::filesystem::path& dump_folder)
     : variant_(std::move(variant)), log_(std::move(log)), progress_(std::move(progress)) {
   if (dump_folder.empty()) return;
-  folder_ = dump_folder / variant_;
+  folder_ = variant_folder_ = dump_folder / variant_;
   make_folder(folder_);
 }
 
@@ -21,6 +21,13 @@ void Monitor::report(std::string_view phase, int done, int total) {
   log_(Severity::info, "building ({}, {:.0f} s): {}{}", variant_,
        std::chrono::duration<double>(now - started_).count(), phase,
        total > 0 ? fmt::format(" {}/{}", done, total) : "");
+}
+
+void Monitor::begin_part(size_t part) {
+  stages_ = 0;
+  if (!dumps()) return;
+  folder_ = variant_folder_ / fmt::format("part-{}", part);
+  make_folder(folder_);
 }
 
 void Monitor::graph_changed(std::string_view stage, const Graph& graph) {

@@ -26,6 +26,8 @@ class Monitor {
 
   /// Tells the caller, who may cancel by throwing. Now and then it also tells the log.
   void report(std::string_view phase, int done, int total);
+  /// Later files go to a folder of that part's own.
+  void begin_part(size_t part);
   void graph_changed(std::string_view stage, const Graph& graph);
   void dump(std::string_view file_name, std::string_view text) const;
 
@@ -35,6 +37,7 @@ class Monitor {
   std::string variant_;
   Log log_;
   Progress progress_;
+  std::filesystem::path variant_folder_;
   std::filesystem::path folder_;
   Clock::time_point started_ = Clock::now();
   Clock::time_point last_logged_ = started_;

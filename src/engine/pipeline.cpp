@@ -68,53 +68,95 @@ std::vector<std::vector<int64_t>> tuning_points(const Signature& signature,
   return points;
 }
 
-Schedule lower(const Pipeline& pipeline, const ImportOptions& options, Monitor& monitor) {
+/// The hints of sizes that data gives are guesses. Together they may be impossible, or vast.
+bool can_be_timed(const script::Segment& segment, const Schedule& schedule) {
+  constexpr int64_t most_elements = int64_t{1} << 28U;
+  return segment.runs_at_hints && std::ranges::all_of(schedule.buffers, [](const Buffer& buffer) {
+           return buffer.size.is_constant() ||
+                  (buffer.size.hint() >= 0 && buffer.size.hint() <= most_elements);
+         });
+}
+
+Schedule lower(const Pipeline& pipeline, Graph& graph, Monitor& monitor) {
   const Target target = pipeline.device.target();
-  const auto observe = [&](std::string_view stage, const Graph& graph) {
-    monitor.graph_changed(stage, graph);
+  const auto observe = [&](std::string_view stage, const Graph& changed) {
+    monitor.graph_changed(stage, changed);
   };
-
-  monitor.report("importing", 0, 0);
-  const std::unique_ptr<Graph> graph = import_model(pipeline.model, options);
-  observe("import", *graph);
-
-  optimize(*graph, {.target = target,
-                    .precision = pipeline.settings.precision,
-                    .evaluate = evaluate_on_cpu,
-                    .observe = observe});
+  observe("import", graph);
+  optimize(graph, {.target = target,
+                   .precision = pipeline.settings.precision,
+                   .evaluate = evaluate_on_cpu,
+                   .observe = observe});
 
   monitor.report("scheduling", 0, 0);
-  Schedule schedule = make_schedule(*graph, target, pipeline.settings.precision);
+  Schedule schedule = make_schedule(graph, target, pipeline.settings.precision);
   if (monitor.dumps()) monitor.dump("schedule.txt", to_string(schedule));
   return schedule;
 }
 
-Variant tune(const Pipeline& pipeline, Schedule schedule, const Profile& profile, int effort,
-             Monitor& monitor) {
-  Signature signature = Signature::of(schedule);
-  CompileOptions options = {.cache = &pipeline.cache,
-                            .log = monitor.log(),
-                            .tuning_points = tuning_points(signature, profile),
-                            .effort = effort,
-                            .workspace_limit = pipeline.settings.workspace_limit,
-                            .progress = std::bind_front(&Monitor::report, &monitor)};
+/// Moves to the signature what can be checked when shapes are set, and gives the rest.
+std::vector<Requirement> share_out(std::span<const Requirement> added, bool always_runs,
+                                   Signature& signature) {
+  std::vector<Requirement> own;
+  for (const Requirement& requirement : added) {
+    const bool is_early = (always_runs || requirement.assumed) &&
+                          signature.script.is_set_before_running(requirement.expr, false);
+    (is_early ? signature.requirements : own).push_back(requirement);
+  }
+  return own;
+}
+
+CompiledPart compile_segment(const Pipeline& pipeline, const script::Segment& segment,
+                             const Profile& profile, int effort, Signature& signature,
+                             Monitor& monitor) {
+  const size_t inherited = segment.graph->requirements.size();
+  Schedule schedule = lower(pipeline, *segment.graph, monitor);
+  std::vector<Requirement> requirements = share_out(
+      std::span(schedule.requirements).subspan(inherited), segment.follows_inputs, signature);
+
+  CompileOptions options = {
+      .cache = &pipeline.cache,
+      .log = monitor.log(),
+      .tuning_points = tuning_points(signature, segment.follows_inputs ? profile : Profile()),
+      .effort = segment.follows_inputs || can_be_timed(segment, schedule) ? effort : 0,
+      .workspace_limit = pipeline.settings.workspace_limit,
+      .progress = std::bind_front(&Monitor::report, &monitor)};
   if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);
-  return {std::move(signature), pipeline.device.compile(std::move(schedule), options)};
+  return {pipeline.device.compile(std::move(schedule), options), std::move(requirements)};
+}
+
+Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
+                        const Profile& profile, int effort, Monitor& monitor) {
+  monitor.report("importing", 0, 0);
+  const std::shared_ptr<Flow> flow = import_model(pipeline.model, options);
+  script::Pieces pieces = script::cut(flow);
+  Variant variant = {Signature::of(flow->graph, pieces)};
+  const bool is_plain = pieces.script.steps.empty();
+  if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.script));
+
+  for (script::Segment& segment : pieces.segments) {
+    if (!is_plain) monitor.begin_part(variant.parts.size());
+    variant.parts.push_back(segment.graph ? compile_segment(pipeline, segment, profile, effort,
+                                                            variant.signature, monitor)
+                                          : CompiledPart());
+    segment.graph.reset();  // With its folded weights.
+  }
+  return variant;
 }
 
 }  // namespace
 
 Variant Pipeline::compile(const Profile& profile, Monitor& monitor) const {
-  Schedule schedule = lower(*this, import_within(profile), monitor);
-  return tune(*this, std::move(schedule), profile, settings.effort, monitor);
+  return compile_variant(*this, import_within(profile), profile, settings.effort, monitor);
 }
 
 Variant Pipeline::compile_generic(Monitor& monitor) const {
-  return tune(*this, lower(*this, generic_import(), monitor), {}, 0, monitor);
+  return compile_variant(*this, generic_import(), {}, 0, monitor);
 }
 
 Signature generic_signature(const onnx::Model& model) {
-  return Signature::of(*import_model(model, generic_import()));
+  const std::shared_ptr<Flow> flow = import_model(model, generic_import());
+  return Signature::of(flow->graph, script::cut(flow));
 }
 
 }  // namespace quench

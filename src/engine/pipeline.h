@@ -9,13 +9,21 @@
 
 namespace quench {
 
+struct CompiledPart {
+  std::unique_ptr<Program> program;  ///< Null for a call on the host.
+  /// What the passes and the schedule added to those of the signature and its script.
+  std::vector<Requirement> requirements;
+};
+
 /// The model compiled for one set of shapes.
 struct Variant {
   Signature signature;
-  std::unique_ptr<Program> program;
+  std::vector<CompiledPart> parts;  ///< As in the script.
+
+  const OriginPtr& origin_of(size_t part) const { return signature.script.parts[part].origin; }
 };
 
-/// The way from a model to a program.
+/// The way from a model to its programs.
 struct Pipeline {
   const onnx::Model& model;
   const Settings& settings;

@@ -1,17 +1,25 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "engine/compiled_model.h"
+#include "engine/interpreter.h"
 #include "engine/staging.h"
 
 namespace quench {
 
-/// The state behind a Context. Running at shapes seen before allocates nothing.
+/// The caller's memory for one run.
+struct CallerBuffers {
+  std::span<const void* const> inputs;
+  std::span<void* const> outputs;
+  const OutputAllocator* allocate = nullptr;  ///< Takes the place of `outputs`.
+  bool on_host = false;                       ///< Even if the device is a GPU.
+};
+
+/// The state behind a Context. Running at shapes seen before allocates no device memory.
 class Runner {
  public:
   explicit Runner(CompiledModel& model);
@@ -19,20 +27,25 @@ class Runner {
   const CompiledModel& model() const { return model_; }
 
   void set_input_shape(size_t input, const Dims& shape);
+  void set_input_values(size_t input, const Dims& values);
+  void forget_input_values();
   void prefer_profile(std::optional<size_t> profile);
   void lend_arena(std::span<std::byte> arena) { lent_arena_ = arena; }
   const std::vector<Dims>& input_shapes() const { return input_shapes_; }
+  /// With -1 where only a run can tell.
   const std::vector<Dims>& output_shapes();
-  const Program& program();
+  Dims largest_output_shape(size_t output);
+  const Variant& variant();
+  /// Those that only a run can tell are as the last run left them, or else typical.
   std::span<const int64_t> symbols();
 
-  /// Stages the buffers, calls `action` to run on them, and copies the results back, all in the
-  /// stream's order and after this runner's earlier work.
-  using Action = std::function<void(Executor& executor, const Call& call)>;
-  void submit(const CallerBuffers& buffers, Stream stream, const Action& action);
+  /// Stages the buffers, runs on them, and copies the results back, all in the stream's order and
+  /// after this runner's earlier work.
+  void submit(const CallerBuffers& buffers, Stream stream, PartTimes* times = nullptr);
   /// The same from host memory, on a stream of the runner's own. Waits.
-  void submit_from_host(std::span<const void* const> inputs, std::span<void* const> outputs,
-                        const Action& action);
+  void submit_from_host(CallerBuffers buffers, PartTimes* times = nullptr);
+  /// The device's milliseconds for that many more runs on the buffers of the last, without copies.
+  double time_repeats(size_t count);
 
   /// Where work may still be in flight.
   std::optional<Stream> busy_stream() const { return busy_stream_; }
@@ -43,24 +56,38 @@ class Runner {
  private:
   /// Finds the variant and the output shapes, unless nothing has changed.
   void resolve();
+  void adopt(const Variant& variant);
+  Interpreter& interpreter();
   void check_buffers(const CallerBuffers& buffers) const;
+  void find_inputs(const CallerBuffers& buffers, bool capturing);
+  void find_outputs(const CallerBuffers& buffers, std::span<const int64_t> symbols);
+  void run(const CallerBuffers& buffers, const Queue& queue, PartTimes* times);
 
   CompiledModel& model_;
   Device& device_;
   std::vector<Dims> input_shapes_;
+  std::map<size_t, Tensor> input_values_;
   std::optional<size_t> preferred_profile_;
   std::span<std::byte> lent_arena_;
 
-  const Variant* variant_ = nullptr;  ///< Null while the three below are stale.
+  const Variant* variant_ = nullptr;  ///< Null while the rest of this group is stale.
   std::vector<int64_t> symbols_;
+  bool foresees_ = false;  ///< Whether the shape inputs' values are among what set `symbols_`.
+  std::vector<size_t> input_bytes_;
   std::vector<Dims> output_shapes_;
-  std::vector<size_t> byte_sizes_;  ///< The inputs', then the outputs'.
+
+  // Of the last run.
+  std::vector<CallerBuffer> inputs_;
+  std::vector<const void*> host_inputs_;
+  std::vector<CallerBuffer> outputs_;
+  Interpreter::Run run_;
+  std::span<void* const> staged_outputs_;
 
   std::shared_ptr<void> own_stream_;
   std::unique_ptr<Event> last_run_;
   std::optional<Stream> busy_stream_;
   bool was_captured_ = false;
-  std::map<const Variant*, std::unique_ptr<Executor>> executors_;
+  std::map<const Variant*, Interpreter> interpreters_;
   Staging staging_;
 };
 

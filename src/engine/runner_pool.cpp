@@ -21,6 +21,7 @@ RunnerPool::Loan RunnerPool::take(std::optional<Stream> stream) {
 void RunnerPool::give_back(Loan loan) noexcept {
   loan->prefer_profile(std::nullopt);
   loan->lend_arena({});
+  loan->forget_input_values();
   const std::lock_guard lock(mutex_);
   idle_.splice(idle_.begin(), lent_, loan);
 }

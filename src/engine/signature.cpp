@@ -59,17 +59,13 @@ std::vector<TensorInfo> describe(std::vector<PortInfo> Signature::*side,
 
 }  // namespace
 
-Signature Signature::of(const Graph& graph) {
-  return {port_infos(graph.inputs), port_infos(graph.outputs), graph.symbols, graph.requirements};
-}
-
-Signature Signature::of(const Schedule& schedule) {
-  return {schedule.inputs, schedule.outputs, schedule.symbols, schedule.requirements};
+Signature Signature::of(const Graph& graph, const script::Pieces& pieces) {
+  return {port_infos(graph.inputs), port_infos(graph.outputs), pieces.requirements, pieces.script};
 }
 
 std::vector<int64_t> Signature::hints() const {
   std::vector<int64_t> values;
-  for (const Expr& symbol : symbols) values.push_back(symbol.hint());
+  for (const Expr& symbol : script.symbols) values.push_back(symbol.hint());
   return values;
 }
 
@@ -81,8 +77,8 @@ void Signature::read_symbols(size_t input, const Dims& shape, std::span<int64_t>
 
 std::optional<Misfit> Signature::bind(const std::vector<Dims>& shapes,
                                       std::vector<int64_t>& values) const {
-  values.resize(symbols.size());
-  for (size_t id = 0; id < symbols.size(); ++id) values[id] = symbols[id].hint();
+  values.resize(script.symbols.size());
+  for (size_t id = 0; id < values.size(); ++id) values[id] = script.symbols[id].hint();
   // Backwards, so that the first input to have a symbol sets it and a later one gets the blame.
   for (size_t input = inputs.size(); input-- > 0;) {
     if (shapes[input].size() != inputs[input].shape.size()) return Misfit{nullptr, input};
@@ -106,12 +102,8 @@ std::optional<Misfit> Signature::bind(const std::vector<Dims>& shapes,
 
 std::string Signature::explain(const Misfit& misfit, const std::vector<Dims>& shapes,
                                std::span<const int64_t> values) const {
-  if (const Requirement* broken = misfit.requirement) {
-    if (!broken->origin) return broken->what;
-    const Origin& origin = *broken->origin;
-    return fmt::format("at {} \"{}\", {}", origin.op_type,
-                       origin.node.empty() ? origin.tensor : origin.node, broken->what);
-  }
+  if (const Requirement* broken = misfit.requirement)
+    return place_of(broken->origin) + broken->what;
   const PortInfo& input = inputs[misfit.input];
   if (shapes[misfit.input].size() != input.shape.size()) {
     return fmt::format("\"{}\" must have {} axes", input.name, input.shape.size());
@@ -128,8 +120,20 @@ std::string Signature::explain(const Misfit& misfit, const std::vector<Dims>& sh
 
 Ports describe_ports(const onnx::Model& model, std::span<const Signature* const> signatures) {
   AxisNames names;
-  return {describe(&Signature::inputs, model.graph.inputs, signatures, names),
-          describe(&Signature::outputs, model.graph.outputs, signatures, names)};
+  Ports ports = {describe(&Signature::inputs, model.graph.inputs, signatures, names),
+                 describe(&Signature::outputs, model.graph.outputs, signatures, names)};
+  for (const Signature* signature : signatures) {
+    const script::Script& script = signature->script;
+    for (size_t i = 0; i < ports.inputs.size(); ++i) {
+      ports.inputs[i].is_shape_input |= script.shape_inputs[i];
+    }
+    for (size_t i = 0; i < ports.outputs.size(); ++i) {
+      for (const Expr& size : signature->outputs[i].shape) {
+        ports.outputs[i].depends_on_data |= !script.is_set_before_running(size, true);
+      }
+    }
+  }
+  return ports;
 }
 
 void check_shape(const TensorInfo& input, const Dims& shape) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ir/script.h"
 #include "onnx/model.h"
 #include "schedule/schedule.h"
 
@@ -20,15 +21,14 @@ struct Misfit {
   size_t axis = 0;
 };
 
-/// The shapes that a graph accepts and gives, in terms of its symbols.
+/// The shapes that a model accepts and gives, in terms of its symbols, and how a run sets those.
 struct Signature {
   std::vector<PortInfo> inputs;
   std::vector<PortInfo> outputs;
-  std::vector<Expr> symbols;
-  std::vector<Requirement> requirements;
+  std::vector<Requirement> requirements;  ///< Those that the inputs' shapes decide.
+  script::Script script;
 
-  static Signature of(const Graph& graph);
-  static Signature of(const Schedule& schedule);
+  static Signature of(const Graph& graph, const script::Pieces& pieces);
 
   std::vector<int64_t> hints() const;
   /// Sets the symbols that stand alone on an axis of that input. The rank must be right.

@@ -2,84 +2,68 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-
 namespace quench {
 namespace {
 
 constexpr size_t required_alignment = 16;
 constexpr size_t staged_alignment = 256;
 
-uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+uintptr_t start_of(const CallerBuffer& buffer) {
+  return reinterpret_cast<uintptr_t>(buffer.pointer);
+}
+
+uintptr_t end_of(const CallerBuffer& buffer) { return start_of(buffer) + buffer.bytes; }
 
 }  // namespace
 
-Call Staging::begin(const CallerBuffers& buffers, std::span<const size_t> sizes, Stream stream,
-                    bool capturing) {
-  input_count_ = buffers.inputs.size();
-  pointers_.clear();
-  for (const void* input : buffers.inputs) pointers_.push_back(const_cast<void*>(input));
-  pointers_.insert(pointers_.end(), buffers.outputs.begin(), buffers.outputs.end());
+std::span<void* const> Staging::stage_inputs(const Queue& queue,
+                                             std::span<const CallerBuffer> inputs) {
+  in_place_.clear();
+  stage(queue, inputs, inputs_);
+  for (const auto& [port, original, offset] : inputs_.staged) {
+    queue.copy(inputs_.pointers[port], original.pointer, original.bytes);
+  }
+  return inputs_.pointers;
+}
 
-  staged_.clear();
+std::span<void* const> Staging::stage_outputs(const Queue& queue,
+                                              std::span<const CallerBuffer> outputs) {
+  stage(queue, outputs, outputs_);
+  return outputs_.pointers;
+}
+
+void Staging::finish(const Queue& queue) const {
+  for (const auto& [port, original, offset] : outputs_.staged) {
+    queue.copy(const_cast<void*>(original.pointer), outputs_.pointers[port], original.bytes);
+  }
+}
+
+void Staging::stage(const Queue& queue, std::span<const CallerBuffer> buffers, Side& side) {
+  const bool on_gpu = queue.device.cuda_ordinal() >= 0;
+  side.pointers.assign(buffers.size(), nullptr);
+  side.staged.clear();
   size_t total = 0;
-  for (size_t port = 0; port < pointers_.size(); ++port) {
-    if (sizes[port] == 0) {
-      pointers_[port] = nullptr;
-    } else if ((buffers.on_host && on_gpu_) ||
-               address_of(pointers_[port]) % required_alignment != 0 ||
-               (port >= input_count_ && overlaps_earlier(port, sizes))) {
-      staged_.push_back({port, pointers_[port], total, sizes[port]});
-      total += (sizes[port] + staged_alignment - 1) / staged_alignment * staged_alignment;
+  for (size_t port = 0; port < buffers.size(); ++port) {
+    const CallerBuffer& buffer = buffers[port];
+    if (buffer.bytes == 0) continue;
+    if ((buffer.on_host && on_gpu) || start_of(buffer) % required_alignment != 0 ||
+        (&side == &outputs_ && overlaps_another(buffer))) {
+      side.staged.push_back({port, buffer, total});
+      total += (buffer.bytes + staged_alignment - 1) / staged_alignment * staged_alignment;
+    } else {
+      side.pointers[port] = const_cast<void*>(buffer.pointer);
+      in_place_.push_back(buffer);
     }
   }
-
-  if (total > 0) reserve(total, capturing);
-  for (const Staged& staged : staged_) {
-    void* stand_in = static_cast<std::byte*>(memory_.get()) + staged.offset;
-    pointers_[staged.port] = stand_in;
-    if (staged.port < input_count_) device_.copy(stand_in, staged.original, staged.size, stream);
-  }
-  const std::span<void* const> all = pointers_;
-  return {
-      .inputs = all.first(input_count_), .outputs = all.subspan(input_count_), .stream = stream};
+  if (total == 0) return;
+  std::byte* const memory = side.memory.reserve(queue, total);
+  for (const Staged& staged : side.staged) side.pointers[staged.port] = memory + staged.offset;
 }
 
-void Staging::finish(Stream stream) {
-  for (const Staged& staged : staged_) {
-    if (staged.port < input_count_) continue;
-    device_.copy(staged.original, pointers_[staged.port], staged.size, stream);
-  }
-}
-
-bool Staging::overlaps_earlier(size_t port, std::span<const size_t> sizes) const {
-  const uintptr_t start = address_of(pointers_[port]);
-  const uintptr_t end = start + sizes[port];
-  for (size_t other = 0; other < port; ++other) {
-    const uintptr_t other_start = address_of(pointers_[other]);
-    if (std::max(start, other_start) < std::min(end, other_start + sizes[other])) return true;
-  }
-  return false;
-}
-
-void Staging::reserve(size_t bytes, bool capturing) {
-  if (bytes > capacity_) {
-    if (capturing) {
-      fail(
-          "buffers that overlap or are not {}-byte aligned need memory to be staged in, which "
-          "cannot be allocated during a capture. Run once with these buffers before capturing",
-          required_alignment);
-    }
-    // With room to spare, since freeing waits for the device and shapes often keep growing.
-    const size_t capacity = std::max(bytes, capacity_ + capacity_ / 2);
-    memory_.reset();
-    capacity_ = 0;
-    memory_ = device_.allocate(capacity);
-    capacity_ = capacity;
-  }
-  if (capturing && (captured_memory_.empty() || captured_memory_.back() != memory_)) {
-    captured_memory_.push_back(memory_);
-  }
+bool Staging::overlaps_another(const CallerBuffer& buffer) const {
+  return std::ranges::any_of(in_place_, [&](const CallerBuffer& other) {
+    return std::max(start_of(buffer), start_of(other)) < std::min(end_of(buffer), end_of(other));
+  });
 }
 
 }  // namespace quench

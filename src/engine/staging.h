@@ -1,17 +1,16 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
-#include "runtime/device.h"
+#include "engine/device_buffer.h"
 
 namespace quench {
 
-/// The caller's memory for one run.
-struct CallerBuffers {
-  std::span<const void* const> inputs;
-  std::span<void* const> outputs;
+/// One of the caller's inputs or outputs.
+struct CallerBuffer {
+  const void* pointer = nullptr;
+  size_t bytes = 0;
   bool on_host = false;  ///< Even if the device is a GPU.
 };
 
@@ -19,37 +18,32 @@ struct CallerBuffers {
 /// misaligned memory, and outputs that overlap another buffer.
 class Staging {
  public:
-  explicit Staging(Device& device) : device_(device), on_gpu_(device.cuda_ordinal() >= 0) {}
-
-  /// Copies the staged inputs in, and gives the pointers to run on. `sizes` are in bytes: the
-  /// inputs', then the outputs'.
-  Call begin(const CallerBuffers& buffers, std::span<const size_t> sizes, Stream stream,
-             bool capturing);
+  // Both give the pointers to run on. The outputs come second, as their sizes may be known late.
+  std::span<void* const> stage_inputs(const Queue& queue, std::span<const CallerBuffer> inputs);
+  std::span<void* const> stage_outputs(const Queue& queue, std::span<const CallerBuffer> outputs);
   /// Copies the staged outputs out.
-  void finish(Stream stream);
+  void finish(const Queue& queue) const;
 
-  size_t memory_bytes() const { return capacity_; }
+  size_t memory_bytes() const { return inputs_.memory.capacity() + outputs_.memory.capacity(); }
 
  private:
   struct Staged {
     size_t port = 0;
-    void* original = nullptr;
+    CallerBuffer original;
     size_t offset = 0;
-    size_t size = 0;
+  };
+  struct Side {
+    std::vector<void*> pointers;
+    std::vector<Staged> staged;
+    DeviceBuffer memory;
   };
 
-  bool overlaps_earlier(size_t port, std::span<const size_t> sizes) const;
-  void reserve(size_t bytes, bool capturing);
+  void stage(const Queue& queue, std::span<const CallerBuffer> buffers, Side& side);
+  bool overlaps_another(const CallerBuffer& buffer) const;
 
-  Device& device_;
-  bool on_gpu_;
-  size_t input_count_ = 0;
-  std::vector<void*> pointers_;
-  std::vector<Staged> staged_;
-  std::shared_ptr<void> memory_;
-  size_t capacity_ = 0;
-  /// What graphs that the caller captured may refer to.
-  std::vector<std::shared_ptr<void>> captured_memory_;
+  Side inputs_;
+  Side outputs_;
+  std::vector<CallerBuffer> in_place_;  ///< Those of this run that have no stand-in.
 };
 
 }  // namespace quench

@@ -64,12 +64,14 @@ struct Flight {
 /// A tensor on both sides.
 struct Mirror {
   Mirror(Device& owner, const Array& array)
-      : bytes(size_in_bytes(array.dtype, array.shape)),
+      : shape(array.shape),
+        bytes(size_in_bytes(array.dtype, array.shape)),
         host(owner.allocate_pinned(bytes)),
         device(owner.allocate(bytes)) {
     if (bytes > 0) std::memcpy(host.get(), array.data, bytes);
   }
 
+  Dims shape;
   size_t bytes;
   std::shared_ptr<void> host;
   std::shared_ptr<void> device;
@@ -84,9 +86,7 @@ class Lane {
         streams_{device.create_stream(), device.create_stream(), device.create_stream()},
         context_(engine.create_context()) {
     context_.prefer_profile(options.profile);
-    for (const Array& output : context_.run(feeds)) {
-      output_pointers_.push_back(outputs_.emplace_back(device, output).device.get());
-    }
+    for (const Array& output : context_.run(feeds)) outputs_.emplace_back(device, output);
     for (const TensorInfo& input : engine.inputs()) {
       input_pointers_.push_back(inputs_.emplace_back(device, feeds.at(input.name)).device.get());
     }
@@ -105,7 +105,7 @@ class Lane {
     }
     flight.compute.start->record(compute);
     flight.enqueue_start = Clock::now();
-    context_.enqueue(input_pointers_, output_pointers_, compute);
+    context_.enqueue(input_pointers_, std::bind_front(&Lane::memory_for, this), compute);
     flight.enqueue_end = Clock::now();
     flight.compute.end->record(compute);
     if (transfers_) {
@@ -117,14 +117,22 @@ class Lane {
   }
 
  private:
+  void* memory_for(size_t output, const Dims& shape) const {
+    const Mirror& mirror = outputs_[output];
+    if (shape != mirror.shape) {
+      fail("the model cannot be timed on these inputs: its sizes differ from run to run");
+    }
+    return mirror.device.get();
+  }
+
   void upload(Stream stream) {
-    for (const auto& [bytes, host, device] : inputs_) {
+    for (const auto& [shape, bytes, host, device] : inputs_) {
       device_.copy(device.get(), host.get(), bytes, stream);
     }
   }
 
   void download(Stream stream) {
-    for (const auto& [bytes, host, device] : outputs_) {
+    for (const auto& [shape, bytes, host, device] : outputs_) {
       device_.copy(host.get(), device.get(), bytes, stream);
     }
   }
@@ -135,7 +143,6 @@ class Lane {
   std::vector<Mirror> inputs_;
   std::vector<Mirror> outputs_;
   std::vector<const void*> input_pointers_;
-  std::vector<void*> output_pointers_;
   Context context_;
 };
 

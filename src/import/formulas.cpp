@@ -79,20 +79,6 @@ std::vector<int> axes_between(int first, int last) {
   return axes;
 }
 
-int64_t steps_to_unroll(const Expr& size, std::string_view what) {
-  constexpr int64_t most_steps = 4096;
-  if (!size.is_constant()) {
-    fail(
-        "{} is dynamic, and loops are supported only by unrolling. Give the model's inputs fixed "
-        "shapes",
-        what);
-  }
-  if (size.constant() > most_steps) {
-    fail("{} is over {}, which is the most steps that a loop is unrolled to", what, most_steps);
-  }
-  return size.constant();
-}
-
 Value with_shape(Value x, const Shape& shape, std::string_view what) {
   if (x->shape == shape) return x;
   if (x->shape.size() != shape.size()) {
@@ -167,6 +153,10 @@ Value take_along(Value x, int axis, Value positions) {
   Index index = variables_over(positions->shape);
   index[axis] = Expr::variable(positions->rank(), x->shape[axis]);
   return gather(x, positions->shape, index, {positions}, {x->shape[axis]});
+}
+
+Value look_up(const std::vector<float>& table, Value codes) {
+  return take(constant(*codes->graph, Tensor::of_floats({std::ssize(table)}, table)), 0, codes);
 }
 
 Value position_of(ReduceOp extreme, Value x, int axis, bool last) {

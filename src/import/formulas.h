@@ -62,8 +62,6 @@ Expr at_most(Graph& graph, const Expr& size, const Expr& high);
 Shape part_of(const Shape& list, int first, int last = std::numeric_limits<int>::max());
 Shape joined(std::initializer_list<Shape> lists);
 std::vector<int> axes_between(int first, int last);
-/// The size, if it is fixed and not too great to repeat nodes for. `what` is for the message.
-int64_t steps_to_unroll(const Expr& size, std::string_view what);
 
 // Views
 
@@ -87,6 +85,7 @@ Value merge_axes(Value x, int first, int last);
 
 Value take(Value x, int axis, Value positions);
 Value take_along(Value x, int axis, Value positions);
+Value look_up(const std::vector<float>& table, Value codes);
 
 // Reductions
 

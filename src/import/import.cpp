@@ -23,30 +23,32 @@ Value output_value(const onnx::ValueInfo& declared, const Item& item) {
 
 void import_graph(Import& import, const importer::InputSizes& sizes) {
   const onnx::Graph& source = import.model.graph;
-  const importer::Items outputs = importer::Scope(import).run(source, sizes.declare(import.graph));
+  const importer::Items outputs =
+      importer::Scope(import).run(source, sizes.declare(import.flow.graph));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    import.graph.outputs.push_back(
+    import.flow.graph.outputs.push_back(
         {source.outputs[i].name, output_value(source.outputs[i], outputs[i])});
   }
 }
 
 }  // namespace
 
-std::unique_ptr<Graph> import_model(const onnx::Model& model, const ImportOptions& options) {
+std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options) {
   if (model.graph.outputs.empty()) fail("the model has no outputs");
   importer::InputSizes sizes(model.graph, options);
   // Each round but the last removes a symbol.
   while (true) {
-    auto graph = std::make_unique<Graph>();
-    Import import{model, *graph, options.observe};
+    auto flow = std::make_unique<Flow>();
+    Import import{model, *flow, options.observe};
     try {
       import_graph(import, sizes);
-      if (!sizes.learn_from(*graph)) return graph;
+      if (!import.met_unsupported_operator && !sizes.learn_from(flow->graph)) return flow;
     } catch (const Error&) {
-      if (import.met_unsupported_operator)
-        throw Error(importer::describe_unsupported_operators(model));
       // The node may have needed a size that the nodes before it have shown to be fixed.
-      if (!sizes.learn_from(*graph)) throw;
+      if (!import.met_unsupported_operator && !sizes.learn_from(flow->graph)) throw;
+    }
+    if (import.met_unsupported_operator) {
+      throw Error(importer::describe_unsupported_operators(model));
     }
   }
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/flow.h"
 
 namespace quench {
 
@@ -30,6 +30,6 @@ struct ImportOptions {
 };
 
 /// Throws Error; every unsupported operator is listed in one message.
-std::unique_ptr<Graph> import_model(const onnx::Model& model, const ImportOptions& options);
+std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options);
 
 }  // namespace quench

@@ -1,16 +1,15 @@
 #include "import/input_sizes.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "base/error.h"
 #include "import/narrow_types.h"
 #include "ir/builder.h"
+#include "ir/symbols.h"
 
 namespace quench::importer {
 namespace {
 
-constexpr int64_t largest_size = std::numeric_limits<int32_t>::max();
 constexpr int64_t typical_batch = 1;
 constexpr int64_t typical_length = 128;
 
@@ -151,6 +150,7 @@ Items InputSizes::declare(Graph& graph) const {
 bool InputSizes::learn_from(const Graph& graph) {
   const size_t known = equations_.size();
   for (const Requirement& requirement : graph.requirements) {
+    if (ir::newest_symbol(requirement.expr) >= std::ssize(ranges_)) continue;
     if (requirement.kind == Requirement::Kind::zero && solve(solved(requirement.expr))) {
       equations_.push_back(requirement);
     }

@@ -68,10 +68,6 @@ Format format_of(DType dtype) {
   // clang-format on
 }
 
-Value look_up(const std::vector<float>& table, Value codes) {
-  return take(constant(*codes->graph, Tensor::of_floats({std::ssize(table)}, table)), 0, codes);
-}
-
 Value encode_float(Value x, const Format& format, Rounding rounding) {
   std::vector<float> thresholds{0};
   for (int code = 1; code <= format.greatest; ++code) {

@@ -22,7 +22,8 @@ const T& only(const std::vector<T>& values, std::string_view attribute, std::str
 std::vector<std::string> inputs_behind(Value value) {
   std::vector<std::string> names;
   for (const Value node : nodes_behind({value})) {
-    if (const auto* input = node->as<op::Input>()) {
+    const auto* input = node->as<op::Input>();
+    if (input != nullptr && input->position < std::ssize(node->graph->inputs)) {
       names.push_back('"' + node->graph->inputs[input->position].name + '"');
     }
   }
@@ -39,7 +40,7 @@ Item Item::sequence_of(std::vector<Item> elements) {
 
 Value Item::as_tensor() const {
   if (tensor == nullptr)
-    fail("expected a tensor, but found {}", sequence ? "a sequence" : "nothing");
+    fail("expected a tensor, but found {}", is_nothing() ? "nothing" : "a sequence");
   return tensor;
 }
 
@@ -63,12 +64,16 @@ std::vector<int> resolve_axes(const Dims& axes, int rank) {
 }
 
 void fail_unknown(Value value, std::string_view what) {
-  if (value->reads_inputs) {
+  if (const std::vector<std::string> inputs = inputs_behind(value); !inputs.empty()) {
     fail(
         "{} must be known when the engine is built, but it depends on the values of the model's "
-        "input {}. Shapes and control flow that depend on data are not supported: make that "
-        "input a constant",
-        what, fmt::join(inputs_behind(value), ", "));
+        "input {}. Make that input a constant",
+        what, fmt::join(inputs, ", "));
+  }
+  if (value->reads_inputs) {
+    fail(
+        "{} must be known when the engine is built, but only a run can tell it. Make it a constant",
+        what);
   }
   fail(
       "{} must be known when the engine is built, but it depends on a dynamic size. Give the "
@@ -76,9 +81,11 @@ void fail_unknown(Value value, std::string_view what) {
       what);
 }
 
-Graph& OnnxNode::graph() const { return scope_.graph(); }
+Flow& OnnxNode::flow() const { return scope_.flow(); }
 
 int64_t OnnxNode::serial() const { return scope_.nodes_imported(); }
+
+const std::vector<Expr>& OnnxNode::trips() const { return scope_.trips(); }
 
 const Item& OnnxNode::item(int i) const {
   if (!has_input(i)) fail("input {} is missing", i);
@@ -111,24 +118,61 @@ Value OnnxNode::scalar_input(int i) const {
   return ir::reshape(input(i), {});
 }
 
-Shape OnnxNode::known_sizes(int i) const {
+std::vector<Value> OnnxNode::elements(int i) const {
+  constexpr int64_t most_elements = 4096;
+  const Expr count = input(i)->size();
+  if (!count.is_constant() || count.constant() > most_elements) {
+    fail("input {} must be a short list of fixed length, but it is {}", i, type_text(input(i)));
+  }
+  const Value list = ir::reshape(input(i), {count});
+  std::vector<Value> values;
+  for (int64_t k = 0; k < count.constant(); ++k) {
+    values.push_back(ir::cast(ir::reindex(list, {}, {k}), DType::i64));
+  }
+  return values;
+}
+
+std::optional<Shape> OnnxNode::known_list(int i) const {
   const Value value = ir::cast(input(i), DType::i64);
-  if (value->size() == Expr(0)) return {};
-  if (std::optional<Shape> sizes = ir::known_sizes(value)) return *sizes;
+  if (value->size() == Expr(0)) return Shape();
+  if (std::optional<Shape> sizes = ir::known_sizes(value)) return sizes;
   const std::optional<Tensor> tensor = ir::known_tensor(value);
-  if (!tensor) fail_unknown(value, fmt::format("input {}", i));
+  if (!tensor) return std::nullopt;
   Shape sizes;
   for (int64_t k = 0; k < tensor->size(); ++k) sizes.emplace_back(to_integer(tensor->get(k)));
   return sizes;
 }
 
-Expr OnnxNode::known_size(int i) const {
-  scalar_input(i);
-  return known_sizes(i).front();
+Shape OnnxNode::measured_list(int i, const Expectation& expected) const {
+  if (std::optional<Shape> known = known_list(i)) return *std::move(known);
+  Shape list;
+  for (const Value element : elements(i)) list.push_back(flow().measure(element, expected));
+  return list;
+}
+
+Shape OnnxNode::sizes(int i) const {
+  // Hints multiply, and a tensor of that size may be made for tuning.
+  constexpr int64_t one_of_several = 16;
+  return measured_list(i,
+                       input(i)->size() == 1 ? Expectation() : Expectation{.hint = one_of_several});
+}
+
+Expr OnnxNode::size(int i) const {
+  if (input(i)->size() != 1) return flow().measure(scalar_input(i));
+  return sizes(i).front();
+}
+
+Shape OnnxNode::offsets(int i, int64_t hint) const {
+  return measured_list(i, {{-largest_size, largest_size}, hint, std::nullopt, true});
+}
+
+Shape OnnxNode::offsets_from(std::string_view attribute, int i, int64_t hint) const {
+  return has(attribute) || !has_input(i) ? to_shape(integers(attribute)) : offsets(i, hint);
 }
 
 Dims OnnxNode::known_integers(int i) const {
-  const std::optional<Dims> integers = static_dims(known_sizes(i));
+  const std::optional<Shape> known = known_list(i);
+  const std::optional<Dims> integers = known ? static_dims(*known) : std::nullopt;
   if (!integers) fail_unknown(input(i), fmt::format("input {}", i));
   return *integers;
 }
@@ -144,11 +188,6 @@ std::vector<double> OnnxNode::known_reals(int i) const {
   std::vector<double> reals;
   for (int64_t k = 0; k < tensor->size(); ++k) reals.push_back(to_double(tensor->get(k)));
   return reals;
-}
-
-std::optional<Shape> OnnxNode::sizes_from(std::string_view attribute, int i) const {
-  if (has(attribute)) return to_shape(integers(attribute));
-  return has_input(i) ? std::optional(known_sizes(i)) : std::nullopt;
 }
 
 std::optional<Dims> OnnxNode::integers_from(std::string_view attribute, int i) const {
@@ -230,8 +269,8 @@ Dims OnnxNode::integers(std::string_view name, int count, int64_t fallback) cons
   return values;
 }
 
-Items OnnxNode::run(const onnx::Graph& subgraph, const Items& arguments) const {
-  return scope_.run_nested(subgraph, arguments);
+Items OnnxNode::run(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip) const {
+  return scope_.run_nested(subgraph, arguments, trip);
 }
 
 }  // namespace quench::importer

@@ -7,15 +7,17 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/graph.h"
+#include "ir/flow.h"
 #include "onnx/model.h"
 
 namespace quench::importer {
 
 class Scope;
+struct PackedSequence;
 
 /// What a name in an ONNX graph stands for: a tensor, a sequence, or nothing (an empty optional, or
-/// an input that is left out). Sequences and optionals exist only while importing.
+/// an input that is left out). Optionals exist only while importing, as do sequences that are
+/// not packed.
 struct Item {
   Item() = default;
   Item(Value tensor)
@@ -23,7 +25,7 @@ struct Item {
   Item(Value tensor, DType dtype) : tensor(tensor), dtype(dtype) {}
   static Item sequence_of(std::vector<Item> elements);
 
-  bool is_nothing() const { return tensor == nullptr && sequence == nullptr; }
+  bool is_nothing() const { return tensor == nullptr && !sequence && !packed; }
   /// These throw Error if the item is of another kind.
   Value as_tensor() const;
   const std::vector<Item>& as_sequence() const;
@@ -32,6 +34,7 @@ struct Item {
   /// In ONNX's terms. If it is not native, `tensor` has the same numbers in a type that is.
   DType dtype{};
   std::shared_ptr<const std::vector<Item>> sequence;
+  std::shared_ptr<const PackedSequence> packed;
 };
 using Items = std::vector<Item>;
 
@@ -55,10 +58,13 @@ class OnnxNode {
         opset_(opset),
         scope_(scope) {}
 
-  Graph& graph() const;
+  Flow& flow() const;
+  Graph& graph() const { return flow().graph; }
   int64_t opset() const { return opset_; }
-  /// Differs for each node, and for each call or trip that repeats one.
+  /// Differs for each node, and for each call of the function that it is in.
   int64_t serial() const;
+  /// The current trip of each loop that the node is in.
+  const std::vector<Expr>& trips() const;
   int output_count() const { return static_cast<int>(node_.outputs.size()); }
   bool has_output(int i) const { return i < output_count() && !node_.outputs[i].empty(); }
 
@@ -73,15 +79,22 @@ class OnnxNode {
   /// An input with one element, as a tensor without axes.
   Value scalar_input(int i) const;
 
+  // Inputs that are lists of a few integers. Those that depend on data are read during the run.
+
+  /// Each as a tensor without axes.
+  std::vector<Value> elements(int i) const;
+  Shape sizes(int i) const;
+  Expr size(int i) const;
+  /// These may be negative or vast. `hint` is a typical one.
+  Shape offsets(int i, int64_t hint) const;
+  /// For a list that is an attribute in early operator sets and input `i` in later ones.
+  Shape offsets_from(std::string_view attribute, int i, int64_t hint) const;
+
   // Inputs that must be known while building
 
-  Shape known_sizes(int i) const;  ///< May depend on dynamic sizes.
-  Expr known_size(int i) const;
   Dims known_integers(int i) const;
   int64_t known_integer(int i) const;
   std::vector<double> known_reals(int i) const;
-  /// For a list that is an attribute in early operator sets and input `i` in later ones.
-  std::optional<Shape> sizes_from(std::string_view attribute, int i) const;
   std::optional<Dims> integers_from(std::string_view attribute, int i) const;
 
   // Attributes. Without a fallback they are required.
@@ -104,11 +117,14 @@ class OnnxNode {
   /// `count` integers, all `fallback` if the attribute is missing.
   Dims integers(std::string_view name, int count, int64_t fallback) const;
 
-  /// Imports a subgraph, which sees the names that this node sees, and gives its outputs.
-  Items run(const onnx::Graph& subgraph, const Items& arguments) const;
+  /// Imports a subgraph, which sees the names that this node sees, and gives its outputs. A loop's
+  /// body is told its trip.
+  Items run(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip = 0) const;
 
  private:
   const onnx::Attribute& attribute(std::string_view name) const;
+  std::optional<Shape> known_list(int i) const;
+  Shape measured_list(int i, const Expectation& expected) const;
 
   const onnx::Node& node_;
   Items inputs_;

@@ -16,13 +16,14 @@ namespace {
 
 std::unordered_map<std::string_view, Operator> all_operators() {
   std::unordered_map<std::string_view, Operator> table;
-  for (const auto family : {activation_operators,   attention_operators,    bit_packing_operators,
-                            control_flow_operators, convolution_operators,  einsum_operators,
-                            elementwise_operators,  generator_operators,    indexing_operators,
-                            loss_operators,         matrix_operators,       normalization_operators,
-                            pooling_operators,      quantization_operators, random_operators,
-                            recurrent_operators,    reduction_operators,    reshaping_operators,
-                            resize_operators,       sampling_operators,     sequence_operators,
+  for (const auto family : {activation_operators,   attention_operators,     bit_packing_operators,
+                            block_format_operators, control_flow_operators,  convolution_operators,
+                            einsum_operators,       elementwise_operators,   generator_operators,
+                            indexing_operators,     loss_operators,          matrix_operators,
+                            ngram_operators,        normalization_operators, pooling_operators,
+                            quantization_operators, random_operators,        recurrent_operators,
+                            reduction_operators,    reshaping_operators,     resize_operators,
+                            sampling_operators,     selection_operators,     sequence_operators,
                             signal_operators,       slicing_operators}) {
     for (const Operator& row : family()) table.emplace(row.name, row);
   }
@@ -58,7 +59,7 @@ Items Operator::apply(const onnx::Node& node, Items inputs, Attributes attribute
 const Operator* find_operator(const onnx::Node& node) {
   static const std::unordered_map<std::string_view, Operator> table = all_operators();
   const auto found = table.find(node.op_type);
-  return node.domain.empty() && found != table.end() ? &found->second : nullptr;
+  return found != table.end() && found->second.domain == node.domain ? &found->second : nullptr;
 }
 
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node) {

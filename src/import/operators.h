@@ -36,6 +36,7 @@ struct Operator {
   std::string_view name;
   std::function<Outputs(const OnnxNode&)> function;
   Types types = Types::as_given;
+  std::string_view domain;
 
   Items apply(const onnx::Node& node, Items inputs, Attributes attributes, int64_t opset,
               Scope& scope) const;
@@ -46,6 +47,7 @@ using Operators = std::vector<Operator>;
 Operators activation_operators();
 Operators attention_operators();
 Operators bit_packing_operators();
+Operators block_format_operators();
 Operators control_flow_operators();
 Operators convolution_operators();
 Operators einsum_operators();
@@ -54,6 +56,7 @@ Operators generator_operators();
 Operators indexing_operators();
 Operators loss_operators();
 Operators matrix_operators();
+Operators ngram_operators();
 Operators normalization_operators();
 Operators pooling_operators();
 Operators quantization_operators();
@@ -63,6 +66,7 @@ Operators reduction_operators();
 Operators reshaping_operators();
 Operators resize_operators();
 Operators sampling_operators();
+Operators selection_operators();
 Operators sequence_operators();
 Operators signal_operators();
 Operators slicing_operators();

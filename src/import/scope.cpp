@@ -38,8 +38,11 @@ Items Scope::run(const onnx::Graph& body, const Items& arguments) {
   return outputs;
 }
 
-Items Scope::run_nested(const onnx::Graph& subgraph, const Items& arguments) {
-  return Scope(import_, opsets_, given_, this, depth_ + 1).run(subgraph, arguments);
+Items Scope::run_nested(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip) {
+  Scope inner(import_, opsets_, given_, this, depth_ + 1);
+  inner.trips_ = trips_;
+  inner.trips_.push_back(trip);
+  return inner.run(subgraph, arguments);
 }
 
 Item Scope::look_up(const std::string& name) const {
@@ -109,8 +112,9 @@ Items Scope::call(const onnx::Function& function, Items arguments, Attributes at
   if (arguments.size() < function.body.inputs.size()) arguments.resize(function.body.inputs.size());
   for (const onnx::Attribute& fallback : function.defaults)
     attributes.emplace(fallback.name, &fallback);
-  return Scope(import_, function.opsets, std::move(attributes), nullptr, depth_ + 1)
-      .run(function.body, arguments);
+  Scope inner(import_, function.opsets, std::move(attributes), nullptr, depth_ + 1);
+  inner.trips_ = trips_;
+  return inner.run(function.body, arguments);
 }
 
 }  // namespace quench::importer

@@ -11,7 +11,7 @@ namespace quench::importer {
 /// What all the scopes of one import share.
 struct Import {
   const onnx::Model& model;
-  Graph& graph;
+  Flow& flow;
   decltype(ImportOptions::observe) observe;
   bool met_unsupported_operator = false;
   int64_t nodes_imported = 0;
@@ -24,11 +24,13 @@ class Scope {
   /// Of the main graph.
   explicit Scope(Import& import) : Scope(import, import.model.opsets, {}, nullptr, 0) {}
 
-  Graph& graph() const { return import_.graph; }
+  Flow& flow() const { return import_.flow; }
+  Graph& graph() const { return flow().graph; }
   int64_t nodes_imported() const { return import_.nodes_imported; }
+  const std::vector<Expr>& trips() const { return trips_; }
   /// The outputs of `body`. Call it once.
   Items run(const onnx::Graph& body, const Items& arguments);
-  Items run_nested(const onnx::Graph& subgraph, const Items& arguments);
+  Items run_nested(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip);
 
  private:
   Scope(Import& import, const onnx::Opsets& opsets, Attributes given, const Scope* outer,
@@ -46,6 +48,7 @@ class Scope {
   Attributes given_;  ///< By the caller of the function that this scope is in.
   const Scope* outer_;
   int depth_;
+  std::vector<Expr> trips_;
   std::unordered_map<std::string_view, Item> items_;
   std::unordered_map<std::string_view, const Tensor*> initializers_;
 };

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "ir/symbols.h"
 
 namespace quench {
 namespace {
@@ -13,26 +14,9 @@ namespace {
 /// Constants up to this size are compared by content.
 constexpr size_t small_constant_bytes = 4096;
 
-/// Calls `visit` on each expression that an operation holds.
-template <typename Visit>
-void for_each_expr(const Op& operation, const Visit& visit) {
-  const auto all = [&](const std::vector<Expr>& list) { std::ranges::for_each(list, visit); };
-  if (const auto* sizes = std::get_if<op::Sizes>(&operation)) all(sizes->elements);
-  if (const auto* iota = std::get_if<op::Iota>(&operation)) visit(iota->element);
-  if (const auto* gather = std::get_if<op::Gather>(&operation)) all(gather->index);
-  if (const auto* scatter = std::get_if<op::Scatter>(&operation)) all(scatter->index);
-  if (const auto* conv = std::get_if<op::Conv>(&operation)) all(conv->pads);
-  if (const auto* view = std::get_if<op::Reindex>(&operation)) {
-    all(view->index);
-    all(view->guard);
-  }
-}
-
 uint64_t hash_of(const Node& node) {
   uint64_t hash = mix_hash(node.op.index() + 1, static_cast<uint64_t>(node.dtype));
-  const auto mix = [&](const Expr& expr) { hash = mix_hash(hash, expr.hash()); };
-  std::ranges::for_each(node.shape, mix);
-  for_each_expr(node.op, mix);
+  ir::for_each_expr(node, [&](const Expr& expr) { hash = mix_hash(hash, expr.hash()); });
   for (const Value operand : node.operands) hash = mix_hash(hash, operand->id);
   if (const auto* constant = node.as<op::Constant>()) {
     const Bytes& bytes = constant->tensor.bytes;
@@ -45,11 +29,7 @@ uint64_t hash_of(const Node& node) {
 
 bool mentions_symbols(const Node& node) {
   bool found = false;
-  const auto look = [&](const Expr& expr) {
-    for_each_atom(expr, [&](const Atom& atom) { found |= atom.kind == Atom::Kind::symbol; });
-  };
-  std::ranges::for_each(node.shape, look);
-  for_each_expr(node.op, look);
+  ir::for_each_expr(node, [&](const Expr& expr) { found = found || ir::newest_symbol(expr) >= 0; });
   return found;
 }
 
@@ -66,6 +46,16 @@ bool op::Constant::operator==(const Constant& other) const {
 bool Requirement::holds(std::span<const int64_t> symbols) const {
   const int64_t value = expr.evaluate(symbols);
   return kind == Kind::zero ? value == 0 : value >= 0;
+}
+
+void Requirement::enforce(std::span<const int64_t> symbols) const {
+  if (!holds(symbols)) fail("the model cannot take these inputs: {}{}", place_of(origin), what);
+}
+
+std::string place_of(const OriginPtr& origin) {
+  if (!origin) return "";
+  return fmt::format("at {} \"{}\", ", origin->op_type,
+                     origin->node.empty() ? origin->tensor : origin->node);
 }
 
 Expr Graph::add_symbol(Range range, int64_t hint) {
@@ -104,14 +94,15 @@ void Graph::require_at_least(const Expr& a, const Expr& b, std::string_view what
 
 bool Graph::assume_equal(const Expr& a, const Expr& b) {
   if (provably_equal(a, b)) return true;
-  if (!may_assume || a.hint() != b.hint()) return false;
+  // The hint of a size that data gives is too wild a guess to rely on.
+  if (!may_assume || a.hint() != b.hint() || !ir::is_set_by_inputs(*this, a - b)) return false;
   record({Requirement::Kind::zero, a - b, true, "two sizes were taken to be equal", {}});
   return true;
 }
 
 bool Graph::assume_at_least(const Expr& a, const Expr& b) {
   if (min(a, b) == b) return true;
-  if (!may_assume || a.hint() < b.hint()) return false;
+  if (!may_assume || a.hint() < b.hint() || !ir::is_set_by_inputs(*this, a - b)) return false;
   record(
       {Requirement::Kind::nonnegative, a - b, true, "a size was taken to be within a bound", {}});
   return true;

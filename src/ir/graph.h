@@ -137,6 +137,8 @@ struct Origin {
   std::string tensor;  ///< Its first output.
 };
 using OriginPtr = std::shared_ptr<const Origin>;
+/// To begin a message: `at Reshape "name", `. Empty if there is no origin.
+std::string place_of(const OriginPtr& origin);
 
 struct Node {
   Op op;
@@ -180,6 +182,8 @@ struct Requirement {
   OriginPtr origin;
 
   bool holds(std::span<const int64_t> symbols) const;
+  /// Throws Error unless it holds.
+  void enforce(std::span<const int64_t> symbols) const;
 };
 
 /// Owns nodes, which never change. A pass adds nodes and points the outputs at them.

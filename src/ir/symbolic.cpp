@@ -136,9 +136,7 @@ class Evaluation {
   explicit Evaluation(bool through_floats) : through_floats_(through_floats) {}
 
   Result element(Value node, const Index& index) {
-    if (--budget_ < 0 || node->reads_inputs || !has_exact_arithmetic(node->dtype)) {
-      return std::nullopt;
-    }
+    if (--budget_ < 0 || !has_exact_arithmetic(node->dtype)) return std::nullopt;
     if (const auto* known = node->as<op::Constant>()) return of_constant(node, *known, index);
     if (const auto* known = node->as<op::Sizes>()) {
       const Expr position = flatten(index, node->shape);

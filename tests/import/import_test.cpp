@@ -51,9 +51,9 @@ class Import : public testing::Test {
   }
 
   const Graph& graph(const ImportOptions& options = {}) {
-    graph_ = import_model(model_, options);
-    verify(*graph_);
-    return *graph_;
+    flow_ = import_model(model_, options);
+    if (flow_->actions().empty()) verify(flow_->graph);
+    return flow_->graph;
   }
 
   double run(float x) {
@@ -63,7 +63,7 @@ class Import : public testing::Test {
   onnx::Model model_{.opsets = {{"", 18}}, .graph = {.outputs = {{.name = "y"}}}};
 
  private:
-  std::unique_ptr<Graph> graph_;
+  std::unique_ptr<Flow> flow_;
 };
 
 TEST_F(Import, ShapeArithmeticLeavesNoNodes) {
@@ -152,11 +152,22 @@ TEST_F(Import, EveryUnsupportedOperatorIsListedAtOnce) {
                "  other.Relu: \"make_b\"\n");
 }
 
-TEST_F(Import, AShapeFromDataIsRefusedWithItsSource) {
+TEST_F(Import, AnAxisFromDataIsRefusedWithItsSource) {
   input("x", {4});
-  input("wanted", {2}, DType::i64);
-  node("y", "Reshape", {"x", "wanted"});
+  input("wanted", {1}, DType::i64);
+  node("y", "ReduceSum", {"x", "wanted"});
   EXPECT_ERROR(graph(), "the model's input \"wanted\"");
+}
+
+TEST_F(Import, OnlyTheSizesThatDataGivesBecomeSymbols) {
+  input("x", {24});
+  input("rows", {1}, DType::i64);
+  integers("rest", {-1, 2});
+  node("shape", "Concat", {"rows", "rest"}, {integer("axis", 0)});
+  node("y", "Reshape", {"x", "shape"});
+  const Graph& result = graph();
+  EXPECT_EQ(result.symbols.size(), 1);
+  EXPECT_EQ(result.outputs[0].value->shape[2], 2);
 }
 
 TEST_F(Import, NodesMayComeInAnyOrderButNotInACycle) {
@@ -199,7 +210,7 @@ TEST_F(Import, FunctionsAreInlinedWithTheirAttributes) {
   EXPECT_ERROR(graph(), "nest more than");
 }
 
-TEST_F(Import, ALoopIsUnrolledWithinBounds) {
+TEST_F(Import, AShortLoopIsUnrolledAndAnEndlessOneRefused) {
   input("x", {});
   integers("trips", {3});
   Attribute body = branch("body", "Add", {"carried", "carried"});
@@ -208,7 +219,7 @@ TEST_F(Import, ALoopIsUnrolledWithinBounds) {
   onnx::Node& loop = node("y", "Loop", {"trips", "", "x"}, {body});
   EXPECT_EQ(run(1), 8);
   loop.inputs[0] = "";
-  EXPECT_ERROR(graph(), "number of trips");
+  EXPECT_ERROR(graph(), "never end");
 }
 
 TEST_F(Import, AnOperatorSetFromTheFutureIsRefused) {

@@ -16,7 +16,20 @@ def test_an_input_that_gives_a_shape_may_change_between_runs():
     x = np.arange(6, dtype=np.float32)
     for shape in (2, 3), (6, 1), (2, 3):
         np.testing.assert_array_equal(prepared.run([x, np.array(shape)])["y"], x.reshape(shape))
-    assert prepared.fixed_inputs == ["shape"]
+    assert prepared.fixed_inputs == []
+
+
+def test_an_input_that_gives_axes_gets_an_engine_for_each_value():
+    model = parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 18]>
+        model (float[2,3] x, int64[1] axes) => (float[a,b] y) { y = ReduceSum(x, axes) }"""
+    )
+    prepared = backend.prepare(model, "CPU")
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    for axis in 0, 1, 0:
+        (y,) = prepared.run([x, np.array([axis])])
+        np.testing.assert_array_equal(y, x.sum(axis, keepdims=True))
+    assert prepared.fixed_inputs == ["axes"]
 
 
 def test_run_node():

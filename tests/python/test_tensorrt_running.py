@@ -150,6 +150,42 @@ def test_an_allocator_may_give_an_output_its_memory(dense, script, context, devi
     assert '"y" gave no memory for 576 bytes' in script.logger.take()
 
 
+def test_an_output_whose_shape_depends_on_data(write_model, device):
+    script = Script(write_model("(float[2,3] x) => (int64[2,k] y) { y = NonZero(x) }"))
+    context = script.engine().create_execution_context()
+    assert context.get_tensor_shape("y") == (2, -1)
+    assert context.get_max_output_size("y") == 2 * 6 * 8
+    allocator = Allocator(device)
+    assert context.set_output_allocator("y", allocator)
+    for x in np.eye(2, 3), np.zeros((2, 3)), np.ones((2, 3)):
+        tensor = torch.tensor(x, dtype=torch.float32, device=device)
+        assert context.execute_v2([tensor.data_ptr(), 0]), script.logger.take()
+        np.testing.assert_array_equal(allocator.array("y", "i8"), np.nonzero(x))
+
+
+def test_a_shape_input_lies_in_host_memory(write_model, device):
+    graph = "(float[12] x, int64[2] shape) => (float[a,b] y) { y = Reshape(x, shape) }"
+    script = Script(write_model(graph))
+    assert script.network.get_input(1).is_shape_tensor
+    script.add_profile().set_shape_input("shape", (1, 1), (3, 4), (12, 12))
+    context = script.engine().create_execution_context()
+    assert context.engine.is_shape_inference_io("shape")
+    assert context.infer_shapes() == ["shape"]
+    x, y, shape = (
+        torch.arange(12.0, device=device),
+        torch.zeros(12, device=device),
+        np.zeros(2, "i8"),
+    )
+    context.set_tensor_address("shape", shape.ctypes.data)
+    for shape[:] in (3, 4), (6, 2):
+        assert context.get_tensor_shape("y") == tuple(shape)
+        assert context.execute_v2([x.data_ptr(), shape.ctypes.data, y.zero_().data_ptr()])
+        assert torch.equal(x, y)
+    shape[:] = 5, 5
+    assert context.execute_async_v3(0) is False
+    assert "number of elements" in script.logger.take()
+
+
 def test_a_profiler_hears_of_each_layer(dense, context, device):
     class Times(trt.IProfiler):
         def report_layer_time(self, layer_name, ms):

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/loops.h"
 #include "import/operators.h"
 
 namespace quench::importer {
@@ -73,8 +74,12 @@ std::pair<Value, Value> attention_in_steps(const OnnxNode& node, Value q, Value 
   return {matmul(cast(stages.back(), v->dtype), v), cast(stages[stage], q->dtype)};
 }
 
+Value scale_of(const OnnxNode& node, Value q, DType dtype) {
+  return node.has("scale") ? scalar(node.graph(), dtype, node.real("scale"))
+                           : div(1, sqrt(size_value(node.graph(), q->shape[3], dtype)));
+}
+
 Outputs attention_node(const OnnxNode& node) {
-  Graph& graph = node.graph();
   const Value q = split_heads(node.input(0), node.integer("q_num_heads", 0));
   Value keys = split_heads(node.input(1), node.integer("kv_num_heads", 0));
   Value values = split_heads(node.input(2), node.integer("kv_num_heads", 0));
@@ -84,8 +89,7 @@ Outputs attention_node(const OnnxNode& node) {
   const Value v = repeat_heads(values, q->shape[1]);
 
   const DType dtype = widen(q)->dtype;
-  const Value scale = node.has("scale") ? scalar(graph, dtype, node.real("scale"))
-                                        : div(1, sqrt(size_value(graph, q->shape[3], dtype)));
+  const Value scale = scale_of(node, q, dtype);
   const Value bias = attention_bias(node, q->shape[2], k->shape[2], dtype);
   const bool is_plain = dtype == DType::f32 && v->dtype == q->dtype && q->shape[3].is_constant() &&
                         v->shape[3].is_constant() && node.real("softcap", 0) <= 0;
@@ -94,8 +98,24 @@ Outputs attention_node(const OnnxNode& node) {
   return {node.input(0)->rank() == 3 ? merge_heads(y) : y, keys, values, scores};
 }
 
+/// Attention whose scores and probabilities pass through subgraphs.
+Value flex_attention(const OnnxNode& node) {
+  const Value q = node.input_of_rank(0, 4);
+  const Value k = repeat_heads(node.input_of_rank(1, 4), q->shape[1]);
+  const Value v = repeat_heads(node.input_of_rank(2, 4), q->shape[1]);
+  const DType dtype = node.dtype("softmax_precision", q->dtype);
+  const auto modified = [&](std::string_view subgraph, Value x) {
+    if (!node.has(subgraph)) return x;
+    const Items results = node.run(node.subgraph(subgraph), {cast(x, dtype)});
+    if (results.size() != 1) fail("{} must give one tensor", subgraph);
+    return cast(with_shape(results[0].as_tensor(), x->shape, subgraph), x->dtype);
+  };
+  const Value scores = mul(matmul_transposed(q, k), scale_of(node, q, q->dtype));
+  return matmul(modified("prob_mod", softmax(modified("score_mod", scores), 3)), v);
+}
+
 /// The state, [batch, heads, key depth, value depth], after the token at `time`.
-Value linear_attention_step(const OnnxNode& node, Value state, Value k, Value v, int64_t time) {
+Value linear_attention_step(const OnnxNode& node, Value state, Value k, Value v, const Expr& time) {
   const std::string rule = node.choice("update_rule", {"gated_delta", "linear", "gated", "delta"});
   const auto token = [&](int i) { return widen(pick(node.input_of_rank(i, 3), 1, time)); };
   const Value key = unsqueeze(pick(k, 2, time), 3);
@@ -121,19 +141,19 @@ Outputs linear_attention(const OnnxNode& node) {
   const Shape state_shape = {q->shape[0], heads, q->shape[3], v->shape[3]};
   const Value first = node.has_input(3) ? with_shape(node.input(3), state_shape, "the state")
                                         : full(graph, node.input(0)->dtype, state_shape, 0.0);
-  std::vector<Value> states = {widen(first)};
-  const int64_t steps = steps_to_unroll(q->shape[2], "the sequence's length");
-  for (int64_t time = 0; time < steps; ++time) {
-    states.push_back(linear_attention_step(node, states.back(), k, v, time));
-  }
-  const Value history = slice(stack(states, 2), 2, 1, steps);
+  const auto step = [&](const Expr& time, const std::vector<Value>& state) {
+    const Value next = linear_attention_step(node, state[0], k, v, time);
+    return Flow::Trip{{next}, {next}};
+  };
+  const Flow::Trip steps = iterate(node.flow(), q->shape[2], {widen(first)}, step);
+  const Value history = move_axis(steps.layers[0], 0, 2);
   const Expr readers = max(q->shape[1], heads);
   const Value read =
       sum(mul(unsqueeze(repeat_heads(q, readers), 4), repeat_heads(history, readers)), {3}, false);
   const Value y = node.real("scale", 0) != 0
                       ? mul(read, node.real("scale"))
                       : div(read, sqrt(size_value(graph, q->shape[3], q->dtype)));
-  return {cast(merge_heads(y), node.input(0)->dtype), cast(states.back(), first->dtype),
+  return {cast(merge_heads(y), node.input(0)->dtype), cast(steps.state[0], first->dtype),
           cast(move_axis(history, 2, 1), first->dtype)};
 }
 
@@ -165,6 +185,7 @@ Value rotary_embedding(const OnnxNode& node) {
 Operators attention_operators() {
   return {
       {"Attention", attention_node},
+      {"FlexAttention", flex_attention, Types::widened, "ai.onnx.preview"},
       {"LinearAttention", linear_attention},
       {"RotaryEmbedding", rotary_embedding, Types::widened},
   };

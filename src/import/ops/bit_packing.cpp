@@ -82,7 +82,7 @@ Value unpack(const OnnxNode& node) {
   const Value bits = to_digits(move_axis(x, axis, last), 2, bit_values(x->dtype));
   const Value codes =
       to_digits(from_digits(bits, powers(2, packing.bits)), packing.radix, packing.place_values);
-  const Expr count = node.known_size(1);
+  const Expr count = node.size(1);
   node.graph().require_at_least(min(count, codes->shape[last] - count), 0,
                                 "the words must hold as many codes as the count says");
   return move_axis(cast(slice(codes, last, 0, count), DType::u8), last, axis);
@@ -97,12 +97,13 @@ Item bit_cast(const OnnxNode& node) {
   const Value stored = encode(node.input(0), from, {.saturate = false});
   if (!is_float(stored->dtype) && !is_float(stored_type(to)))
     return decode(cast(stored, stored_type(to)), to);
-  std::optional<Tensor> known = known_tensor(stored);
-  if (!known)
-    fail("reinterpreting {} as {} is supported only for constants", dtype_name(from),
-         dtype_name(to));
-  known->dtype = to;
-  return constant(node.graph(), *known);
+  // No scalar operation sees the bits of a float.
+  const auto relabel = [to](std::vector<Tensor> tensors) {
+    tensors[0].dtype = to;
+    return tensors;
+  };
+  return node.flow().call(relabel, {stored},
+                          {{to, {stored->shape.begin(), stored->shape.end()}}})[0];
 }
 
 }  // namespace

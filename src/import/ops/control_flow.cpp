@@ -1,177 +1,210 @@
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/loops.h"
 #include "import/operators.h"
+#include "import/packed_sequence.h"
+#include "ir/query.h"
 
 namespace quench::importer {
 namespace {
 
-/// 0 or 1, if the condition depends at most on sizes.
-std::optional<Expr> known_condition(Value condition) {
-  const std::optional<Shape> known =
-      known_sizes(cast(reshape(cast(condition, DType::boolean), {}), DType::i64));
-  return known ? std::optional(known->front()) : std::nullopt;
+Value as_condition(Value x) { return reshape(cast(x, DType::boolean), {}); }
+
+/// 0 or 1.
+Expr truth_of(const OnnxNode& node, Value condition) {
+  return node.flow().measure(as_condition(condition), {{0, 1}, 1});
 }
 
-Items branch(const OnnxNode& node, bool condition) {
+Items run_branch(const OnnxNode& node, bool condition) {
   return node.run(node.subgraph(condition ? "then_branch" : "else_branch"), {});
 }
 
-/// Computes both branches. Gives nothing unless their outputs are tensors of the same shapes.
-std::optional<Items> select_from_both(const OnnxNode& node) {
-  const Items yes = branch(node, true);
-  const Items no = branch(node, false);
-  if (yes.size() != no.size()) fail("the branches have {} and {} outputs", yes.size(), no.size());
+/// A branch, imported apart.
+struct Side {
+  Block block;
   Items outputs;
-  for (size_t i = 0; i < yes.size(); ++i) {
-    const Value a = yes[i].tensor;
-    const Value b = no[i].tensor;
-    if (a == nullptr || b == nullptr || !std::ranges::equal(a->shape, b->shape, provably_equal))
-      return std::nullopt;
-    outputs.emplace_back(select(node.scalar_input(0), a, with_shape(b, a->shape, "an output")),
-                         yes[i].dtype);
+  std::optional<std::string> problem;
+};
+
+/// A branch that sizes choose may make no sense for the sizes that the model is given.
+Side record_side(const OnnxNode& node, bool condition, bool may_fail) {
+  Side side;
+  try {
+    side.block = node.flow().record([&] {
+      side.outputs = packed(node.graph(), run_branch(node, condition));
+      return tensors_of(side.outputs);
+    });
+  } catch (const Error& error) {
+    if (!may_fail) throw;
+    side.problem = error.what();
   }
-  return outputs;
+  return side;
 }
 
-/// A branch that sizes choose may make sense only for those sizes, and must then leave no trace.
-std::optional<Items> select_if_both_are_valid(const OnnxNode& node) {
-  Graph& graph = node.graph();
-  const OriginPtr origin = graph.origin;
-  const size_t requirements = graph.requirements.size();
-  std::optional<Items> outputs;
-  try {
-    outputs = select_from_both(node);
-  } catch (const Error&) {
-    graph.origin = origin;
+/// Whether the block is safe and cheap to compute when it is not wanted.
+bool is_light(const Flow& flow, const Block& block) {
+  if (!block.actions.empty() || !block.requirements.empty()) return false;
+  std::unordered_set<Value> seen;
+  std::vector<Value> pending = block.results;
+  while (!pending.empty()) {
+    const Value node = pending.back();
+    pending.pop_back();
+    if (flow.block_of(node) != block.id || !seen.insert(node).second) continue;
+    if (is_product(node) || node->is<op::Sort>()) return false;
+    pending.insert(pending.end(), node->operands.begin(), node->operands.end());
   }
-  if (graph.requirements.size() > requirements) outputs.reset();
-  graph.requirements.resize(requirements);
-  return outputs;
+  return true;
+}
+
+/// Computing both sides keeps the model in one segment, so that the host need not wait.
+std::vector<Value> results_of_either(const OnnxNode& node, Block yes, Block no) {
+  Flow& flow = node.flow();
+  if (!is_light(flow, yes) || !is_light(flow, no) ||
+      !std::ranges::equal(yes.results, no.results, {}, &Node::shape, &Node::shape)) {
+    const Expr condition = truth_of(node, node.input(0));
+    return flow.branch(condition, std::move(yes), std::move(no));
+  }
+  std::vector<Value> results = flow.adopt(std::move(yes));
+  const std::vector<Value> others = flow.adopt(std::move(no));
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i] = select(as_condition(node.input(0)), results[i], others[i]);
+  }
+  return results;
 }
 
 Outputs if_node(const OnnxNode& node) {
-  const std::optional<Expr> condition = known_condition(node.input(0));
-  if (!condition) {
-    std::optional<Items> outputs = select_from_both(node);
-    if (!outputs) fail_unknown(node.input(0), "as the branches' shapes differ, the condition");
-    return *std::move(outputs);
+  Graph& graph = node.graph();
+  const std::optional<Expr> known = node.flow().known(as_condition(node.input(0)));
+  if (known && graph.assume_equal(*known, known->hint())) {
+    return run_branch(node, known->hint() != 0);
   }
-  const int64_t usual = condition->hint();
-  if (!node.graph().assume_equal(*condition, usual)) {
-    if (std::optional<Items> outputs = select_if_both_are_valid(node)) return *std::move(outputs);
-    node.graph().require_equal(
-        *condition, usual,
-        "the sizes must choose the same branch as those that the engine was built for");
+  Side yes = record_side(node, true, known.has_value());
+  Side no = record_side(node, false, known && !yes.problem);
+  const std::optional<std::string> problem = yes.problem ? yes.problem : no.problem;
+  if (!problem && std::ranges::equal(yes.outputs, no.outputs, are_alike)) {
+    widen_forms(yes.outputs, no.outputs);
+    return with_tensors(yes.outputs,
+                        results_of_either(node, std::move(yes.block), std::move(no.block)));
   }
-  return branch(node, usual != 0);
+  if (!known) fail_unknown(node.input(0), "as the branches differ in type or rank, the condition");
+  const bool taken = problem ? !yes.problem : known->hint() != 0;
+  graph.require_equal(*known, taken ? 1 : 0,
+                      problem.value_or("the branches differ in type or rank, so the sizes must "
+                                       "choose the one that the engine was built for"));
+  return run_branch(node, taken);
 }
 
-/// Unrolls the body of a Loop or a Scan. Its outputs are the next state, then one step's results.
-class Unrolled {
- public:
-  Unrolled(const OnnxNode& node, Items state)
-      : node_(node), body_(node.subgraph("body")), state_(std::move(state)) {
-    if (body_.outputs.size() < state_.size())
-      fail("the body must give a new value for each of the {} that it carries", state_.size());
-    results_.resize(body_.outputs.size() - state_.size());
+/// The body's outputs are the next state, then one trip's layers.
+ItemTrip split_outputs(const Items& outputs, size_t state_count) {
+  if (outputs.size() < state_count) {
+    fail("the body must give a new value for each of the {} that it carries", state_count);
   }
-
-  const Items& state() const { return state_; }
-  size_t result_count() const { return results_.size(); }
-
-  void step(const Items& arguments) {
-    const Items outputs = node_.run(body_, arguments);
-    std::copy_n(outputs.begin(), state_.size(), state_.begin());
-    for (size_t i = 0; i < results_.size(); ++i)
-      results_[i].push_back(outputs[state_.size() + i].as_tensor());
-  }
-
-  /// Result `i` of every step, along a new first axis. Without steps, `arguments` show its shape.
-  Value stacked(size_t i, const Items& arguments) const {
-    if (!results_[i].empty()) return stack(results_[i], 0);
-    const Value one = node_.run(body_, arguments)[state_.size() + i].as_tensor();
-    return full(node_.graph(), one->dtype, joined({{0}, one->shape}), 0.0);
-  }
-
- private:
-  const OnnxNode& node_;
-  const onnx::Graph& body_;
-  Items state_;
-  std::vector<std::vector<Value>> results_;
-};
-
-bool decided(Value condition) {
-  const std::optional<Expr> known = known_condition(condition);
-  if (!known || !known->is_constant()) fail_unknown(condition, "the loop's condition");
-  return known->constant() != 0;
+  const auto first_layer = outputs.begin() + static_cast<ptrdiff_t>(state_count);
+  return {{outputs.begin(), first_layer}, {first_layer, outputs.end()}};
 }
 
 Outputs loop(const OnnxNode& node) {
   Graph& graph = node.graph();
-  if (node.items().size() < 2)
+  if (node.items().size() < 2) {
     fail("it needs a trip count and a condition, though they may be empty");
-  Items state(node.items().begin() + 1, node.items().end());
-  if (!node.has_input(1)) state[0] = scalar(graph, DType::boolean, int64_t{1});
-  Unrolled body(node, std::move(state));
-  const auto arguments = [&](int64_t trip) {
-    Items items = body.state();
-    items.insert(items.begin(), size_value(graph, trip));
-    return items;
-  };
-  const int64_t limit =
-      node.has_input(0) ? node.known_integer(0) : std::numeric_limits<int64_t>::max();
-  for (int64_t trip = 0;
-       trip < limit && (!node.has_input(1) || decided(body.state()[0].as_tensor())); ++trip) {
-    steps_to_unroll(trip + 1, "the number of trips");
-    body.step(arguments(trip));
   }
-  Items outputs(body.state().begin() + 1, body.state().end());
-  for (size_t i = 0; i < body.result_count(); ++i)
-    outputs.emplace_back(body.stacked(i, arguments(0)));
-  return outputs;
+  Expr limit = largest_size;
+  if (node.has_input(0)) {
+    limit = min(node.flow().measure(node.scalar_input(0), {.saturates = true}), limit);
+  }
+  if (node.has_input(1)) limit = limit * truth_of(node, node.input(1));
+  // A trip is made only if its condition holds.
+  const Value holds =
+      full(graph, DType::boolean, node.has_input(1) ? node.input(1)->shape : Shape(), int64_t{1});
+  const auto body = [&](const Expr& trip, const Items& state) {
+    Items arguments = {size_value(graph, trip), holds};
+    arguments.insert(arguments.end(), state.begin(), state.end());
+    ItemTrip next =
+        split_outputs(node.run(node.subgraph("body"), arguments, trip), 1 + state.size());
+    if (node.has_input(1)) next.goes_on = truth_of(node, next.state[0].as_tensor());
+    if (!node.has_input(0) && next.goes_on == 1 && !trip.is_constant()) {
+      fail("the loop would never end: it has no trip count, and its condition always holds");
+    }
+    next.state.erase(next.state.begin());
+    return next;
+  };
+  return repeat(node.flow(), limit, {node.items().begin() + 2, node.items().end()}, body);
 }
 
-/// The scanned inputs, each with time first and running forwards.
-std::vector<Value> scanned_inputs(const OnnxNode& node) {
+int scanned_count(const OnnxNode& node, ptrdiff_t inputs) {
   const int64_t count = node.integer("num_scan_inputs");
-  if (count < 1 || count > std::ssize(node.items()))
-    fail("it cannot scan {} of its {} inputs", count, node.items().size());
-  const Dims axes = node.integers("scan_input_axes", static_cast<int>(count), 0);
-  const Dims backwards = node.integers("scan_input_directions", static_cast<int>(count), 0);
-  std::vector<Value> inputs;
-  for (int i = 0; i < count; ++i) {
-    Value x = node.input(static_cast<int>(std::ssize(node.items()) - count) + i);
-    x = move_axis(x, resolve_axis(axes[i], x->rank()), 0);
-    inputs.push_back(backwards[i] != 0 ? flip(x, 0) : x);
-    node.graph().require_equal(x->shape[0], inputs[0]->shape[0],
-                               "the scanned inputs must be equally long");
+  if (count < 1 || count > inputs) fail("it cannot scan {} of its {} inputs", count, inputs);
+  return static_cast<int>(count);
+}
+
+/// `inputs` are the state, then tensors with time on their first axis.
+Items scan_over(const OnnxNode& node, const Items& inputs, const Dims& backwards) {
+  const auto first_scanned = inputs.end() - std::ssize(backwards);
+  const Expr length = first_scanned->as_tensor()->shape[0];
+  std::vector<Value> scanned;
+  for (const int64_t is_backwards : backwards) {
+    const Value x = first_scanned[std::ssize(scanned)].as_tensor();
+    node.graph().require_equal(x->shape[0], length, "the scanned inputs must be equally long");
+    scanned.push_back(is_backwards != 0 ? flip(x, 0) : x);
   }
-  return inputs;
+  const auto body = [&](const Expr& time, const Items& state) {
+    Items arguments = state;
+    for (const Value x : scanned) arguments.emplace_back(pick(x, 0, time));
+    return split_outputs(node.run(node.subgraph("body"), arguments, time), state.size());
+  };
+  return repeat(node.flow(), length, {inputs.begin(), first_scanned}, body);
+}
+
+/// In operator set 8, all tensors have a batch axis first, and each item may have its own length.
+Outputs batched_scan(const OnnxNode& node) {
+  const int count = scanned_count(node, std::ssize(node.items()) - 1);
+  const int states = static_cast<int>(node.items().size()) - 1 - count;
+  const Shape& whole = node.input(1 + states, 2)->shape;
+  const auto body = [&](const Expr& item, const Items& /*state*/) {
+    const Expr length =
+        node.has_input(0) ? node.flow().measure(
+                                pick(with_shape(node.input(0), {whole[0]}, "the lengths"), 0, item),
+                                Expectation::up_to(whole[1]))
+                          : whole[1];
+    Items inputs;
+    for (int i = 0; i < states + count; ++i) {
+      const Value x = node.input(1 + i, i < states ? 1 : 2);
+      node.graph().require_equal(x->shape[0], whole[0], "the batch sizes must be equal");
+      if (i >= states) node.graph().require_at_least(x->shape[1], length, "a length is too great");
+      inputs.emplace_back(i < states ? pick(x, 0, item) : slice(pick(x, 0, item), 0, 0, length));
+    }
+    Items outputs = scan_over(node, inputs, node.integers("directions", count, 0));
+    for (size_t i = states; i < outputs.size(); ++i) {
+      Shape after(outputs[i].tensor->rank());
+      after[0] = whole[1] - length;
+      outputs[i].tensor = pad(outputs[i].tensor, Shape(after.size()), after);
+    }
+    return ItemTrip{{}, outputs};
+  };
+  return repeat(node.flow(), whole[0], {}, body);
 }
 
 Outputs scan_node(const OnnxNode& node) {
-  if (node.opset() < 9)
-    fail("the batched Scan of operator set 8 is not supported. Convert the model to 9 or later");
-  const std::vector<Value> scanned = scanned_inputs(node);
-  Unrolled body(node, {node.items().begin(), node.items().end() - std::ssize(scanned)});
-  const auto arguments = [&](int64_t time) {
-    Items items = body.state();
-    for (const Value x : scanned) items.emplace_back(pick(x, 0, time));
-    return items;
-  };
-  const int64_t steps = steps_to_unroll(scanned[0]->shape[0], "the scanned length");
-  for (int64_t time = 0; time < steps; ++time) body.step(arguments(time));
-
-  const int count = static_cast<int>(body.result_count());
-  const Dims axes = node.integers("scan_output_axes", count, 0);
-  const Dims backwards = node.integers("scan_output_directions", count, 0);
-  Items outputs = body.state();
+  if (node.opset() < 9) return batched_scan(node);
+  Items inputs = node.items();
+  const int count = scanned_count(node, std::ssize(inputs));
+  const int states = static_cast<int>(inputs.size()) - count;
+  const Dims input_axes = node.integers("scan_input_axes", count, 0);
   for (int i = 0; i < count; ++i) {
-    const Value y = body.stacked(i, arguments(0));
-    outputs.emplace_back(
-        move_axis(backwards[i] != 0 ? flip(y, 0) : y, 0, resolve_axis(axes[i], y->rank())));
+    const Value x = node.input(states + i);
+    inputs[states + i] = move_axis(x, resolve_axis(input_axes[i], x->rank()), 0);
+  }
+  Items outputs = scan_over(node, inputs, node.integers("scan_input_directions", count, 0));
+
+  const int stacks = static_cast<int>(outputs.size()) - states;
+  const Dims axes = node.integers("scan_output_axes", stacks, 0);
+  const Dims backwards = node.integers("scan_output_directions", stacks, 0);
+  for (int i = 0; i < stacks; ++i) {
+    Value& y = outputs[states + i].tensor;
+    y = move_axis(backwards[i] != 0 ? flip(y, 0) : y, 0, resolve_axis(axes[i], y->rank()));
   }
   return outputs;
 }

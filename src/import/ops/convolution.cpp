@@ -43,7 +43,7 @@ Value conv_transpose_node(const OnnxNode& node) {
 
 /// Each pixel sums, over the taps, the block (if there is one) that puts that tap on it.
 Value col_to_image(const OnnxNode& node) {
-  const Shape image = node.known_sizes(1);
+  const Shape image = node.sizes(1);
   const Sliding window = sliding_over(node, node.known_integers(2), image);
   const int rank = window.rank();
   const Shape kernel = to_shape(window.kernel);

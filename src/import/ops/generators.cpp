@@ -28,7 +28,7 @@ Item constant_node(const OnnxNode& node) {
 }
 
 Item constant_of_shape(const OnnxNode& node) {
-  const Shape shape = node.known_sizes(0);
+  const Shape shape = node.sizes(0);
   for (const Expr& size : shape)
     node.graph().require_at_least(size, 0, "a size may not be negative");
   if (!node.has("value")) return full(node.graph(), DType::f32, shape, 0.0);
@@ -48,27 +48,33 @@ Value shape_of(const OnnxNode& node) {
 
 Value size_of(const OnnxNode& node) { return size_value(node.graph(), node.input(0)->size()); }
 
+/// Where the step, or the distance to cover, is not a function of the sizes.
+Value count_of_steps(Value span, Value delta) {
+  if (is_float(span->dtype)) return cast(apply(ScalarOp::ceil, div(span, delta)), DType::i64);
+  return div(add(span, select(less(delta, 0), add(delta, 1), sub(delta, 1))), delta);
+}
+
 Value range(const OnnxNode& node) {
   Graph& graph = node.graph();
-  const Value start = node.scalar_input(0);
-  const Value span = sub(node.scalar_input(1), start);
-  const Value delta = node.scalar_input(2);
-  if (is_float(start->dtype)) {
-    const Value steps = cast(apply(ScalarOp::ceil, div(span, delta)), DType::i64);
-    const std::optional<Shape> count = known_sizes(steps);
-    if (!count) fail_unknown(steps, "the number of elements");
-    return add(start,
-               mul(count_up(graph, at_least(graph, count->front(), 0), start->dtype), delta));
+  Flow& flow = node.flow();
+  const DType dtype = node.input(0)->dtype;
+  const auto operand = [&](int i) {
+    return cast(node.scalar_input(i), is_float(dtype) ? dtype : DType::i64);
+  };
+  const Value span = sub(operand(1), operand(0));
+  const std::optional<Expr> start = flow.known(operand(0));
+  const std::optional<Expr> length = flow.known(span);
+  const std::optional<Expr> step = flow.known(operand(2));
+  if (is_float(dtype) || !start || !length || !step || !step->is_constant()) {
+    const Value steps = count_of_steps(span, operand(2));
+    const std::optional<Expr> known = flow.known(steps);
+    const Expr count = known ? at_least(graph, *known, 0) : flow.measure(maximum(steps, 0));
+    return cast(add(operand(0), mul(count_up(graph, count, span->dtype), operand(2))), dtype);
   }
-  const std::optional<Shape> length = known_sizes(cast(span, DType::i64));
-  if (!length || delta->reads_inputs) fail_unknown(add(span, delta), "the number of elements");
-  const int64_t step = node.known_integer(2);
-  if (step == 0) fail("the step may not be 0");
-  const Expr steps =
-      step > 0 ? ceil_div(length->front(), step) : ceil_div(-length->front(), -Expr(step));
+  if (*step == 0) fail("the step may not be 0");
+  const Expr steps = step->constant() > 0 ? ceil_div(*length, *step) : ceil_div(-*length, -*step);
   const Shape shape = {at_least(graph, steps, 0)};
-  return cast(iota(graph, shape, node.known_size(0) + variables_over(shape)[0] * step),
-              start->dtype);
+  return cast(iota(graph, shape, *start + variables_over(shape)[0] * *step), dtype);
 }
 
 /// How far each element of a matrix is above the main diagonal.
@@ -91,7 +97,7 @@ Value trilu(const OnnxNode& node) {
 }
 
 Value one_hot(const OnnxNode& node) {
-  const Expr depth = node.known_size(1);
+  const Expr depth = node.size(1);
   node.graph().require_at_least(depth, 0, "the depth may not be negative");
   const Value indices = wrap_negative(cast(node.input(0), DType::i64), depth);
   const int rank = indices->rank() + 1;

@@ -152,22 +152,32 @@ Value reverse_sequence(const OnnxNode& node) {
 }
 
 /// The row-major positions of the elements that are not zero.
-Value true_positions(Value x) {
-  const std::optional<Tensor> known = known_tensor(cast(x, DType::boolean));
-  if (!known) fail("the result's shape would depend on the data, which is not supported");
-  Dims positions;
-  for (int64_t i = 0, count = known->size(); i < count; ++i) {
-    if (to_integer(known->get(i)) != 0) positions.push_back(i);
+Value true_positions(Flow& flow, Value x) {
+  Graph& graph = flow.graph;
+  const Value is_set = reshape(cast(x, DType::boolean), {x->size()});
+  if (const std::optional<Tensor> known = known_tensor(is_set)) {
+    Dims positions;
+    for (int64_t i = 0, count = known->size(); i < count; ++i) {
+      if (to_integer(known->get(i)) != 0) positions.push_back(i);
+    }
+    return constant(graph, Tensor::of_integers({std::ssize(positions)}, positions));
   }
-  return constant(*x->graph, Tensor::of_integers({std::ssize(positions)}, positions));
+  const Value ones = cast(is_set, DType::i32);
+  const Expr count = flow.measure(sum(ones, {0}, false), Expectation::up_to(x->size()));
+  // Each position goes to the place that the count up to it gives, and the others to place 0.
+  const Value places = mul(scan(ReduceOp::sum, ones, 0), ones);
+  const Value found =
+      scatter_to(places_along(places, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
+                 count_up(graph, x->size()), "none");
+  return slice(found, 0, 1, count);
 }
 
 Value non_zero(const OnnxNode& node) {
   const Value x = node.input(0);
   // Older exporters spell a range as the positions of a tensor of ones.
   const std::optional<Scalar> uniform = known_uniform(x);
-  const Value positions =
-      uniform && to_double(*uniform) != 0 ? count_up(node.graph(), x->size()) : true_positions(x);
+  const Value positions = uniform && to_double(*uniform) != 0 ? count_up(node.graph(), x->size())
+                                                              : true_positions(node.flow(), x);
   if (x->rank() == 0) return full(node.graph(), DType::i64, {0, positions->size()}, int64_t{0});
   std::vector<Value> rows;
   for (const Expr& coordinate : variables_over(x->shape)) {
@@ -181,14 +191,16 @@ Value compress(const OnnxNode& node) {
   const Value x =
       node.has("axis") ? node.input(0) : reshape(node.input(0), {node.input(0)->size()});
   const int axis = node.axis(x->rank(), 0);
-  return take(x, axis, positions_in(true_positions(node.input(1)), x->shape[axis]));
+  const Value condition = node.input_of_rank(1, 1);
+  const Value within = slice(condition, 0, 0, min(condition->size(), x->shape[axis]));
+  return take(x, axis, true_positions(node.flow(), within));
 }
 
 }  // namespace
 
 Operators indexing_operators() {
   return {
-      {"Compress", compress},
+      {"Compress", compress, Types::moved},
       {"Gather", gather_node, Types::moved},
       {"GatherElements", gather_elements},
       {"GatherND", gather_nd},

@@ -1,4 +1,5 @@
 #include "import/formulas.h"
+#include "import/loops.h"
 #include "import/operators.h"
 
 namespace quench::importer {
@@ -36,13 +37,15 @@ Value grouped_matmul(const OnnxNode& node) {
 /// Gaussian elimination with partial pivoting. Each step removes the first column and one row.
 Value determinant(const OnnxNode& node) {
   Graph& graph = node.graph();
-  Value x = node.input(0, 2);
-  const int rows = x->rank() - 2;
+  const Value matrices = node.input(0, 2);
+  const int rows = matrices->rank() - 2;
   const int columns = rows + 1;
-  const Shape batch = part_of(x->shape, 0, rows);
-  graph.require_equal(x->shape[rows], x->shape[columns], "the matrices must be square");
-  Value result = full(graph, x->dtype, joined({batch, {1, 1}}), 1.0);
-  for (int64_t size = steps_to_unroll(x->shape[rows], "the matrices' size"); size > 0; --size) {
+  const Shape batch = part_of(matrices->shape, 0, rows);
+  const auto eliminate = [&](const Expr& /*trip*/, const std::vector<Value>& state) {
+    Value x = state[0];
+    const Expr size = x->shape[rows];
+    graph.require_at_least(size, 1, "a row is left");
+    x = with_shape(x, joined({batch, {size, size}}), "the matrices");
     const Value best = position_of(ReduceOp::max, abs(slice(x, columns, 0, 1)), rows);
     const Value place = along(count_up(graph, size), rows, x->rank());
     const Value order = select(equal(place, 0), best, select(equal(place, best), 0, place));
@@ -50,11 +53,14 @@ Value determinant(const OnnxNode& node) {
     const Value top = slice(x, rows, 0, 1);
     const Value below = slice(x, rows, 1, size - 1);
     const Value pivot = slice(top, columns, 0, 1);
-    result = mul(result, select(equal(best, 0), pivot, neg(pivot)));
     const Value factors = div(slice(below, columns, 0, 1), select(equal(pivot, 0), 1, pivot));
-    x = slice(sub(below, mul(factors, top)), columns, 1, size - 1);
-  }
-  return reshape(result, batch);
+    return Flow::Trip{{slice(sub(below, mul(factors, top)), columns, 1, size - 1),
+                       mul(state[1], select(equal(best, 0), pivot, neg(pivot)))}};
+  };
+  const Expr& size = matrices->shape[rows];
+  graph.require_equal(size, matrices->shape[columns], "the matrices must be square");
+  const Value ones = full(graph, matrices->dtype, joined({batch, {1, 1}}), 1.0);
+  return reshape(iterate(node.flow(), size, {matrices, ones}, eliminate).state[1], batch);
 }
 
 }  // namespace

@@ -101,7 +101,7 @@ Value max_unpool(const OnnxNode& node) {
     shape[2 + axis] =
         window.coordinate(axis, shape[2 + axis] - 1, window.kernel[axis]) - window.pads_after[axis];
   }
-  if (node.has_input(2)) shape = node.known_sizes(2);
+  if (node.has_input(2)) shape = node.sizes(2);
   const Expr size = product(shape);
   const Value places = with_shape(node.input(1), x->shape, "the indices");
   const Value zeros = full(node.graph(), x->dtype, {size}, 0.0);

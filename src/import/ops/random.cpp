@@ -8,7 +8,8 @@
 namespace quench::importer {
 namespace {
 
-// A graph has no state, so each number is a hash of the seed and the element's position.
+// A graph has no state, so each number is a hash of the seed, the trips of the loops around it
+// and the element's position.
 
 /// The finaliser of SplitMix64.
 Value scramble(Value bits) {
@@ -25,7 +26,9 @@ Value uniform(const OnnxNode& node, const Shape& shape, int stream = 0) {
   Graph& graph = node.graph();
   for (const Expr& size : shape) graph.require_at_least(size, 0, "a size may not be negative");
   const auto seed = node.has("seed") ? std::bit_cast<int64_t>(node.real("seed")) : node.serial();
-  const Value start = scramble(add(scramble(scalar(graph, DType::u64, seed)), stream + 1));
+  Value start = scramble(add(scramble(scalar(graph, DType::u64, seed)), stream + 1));
+  for (const Expr& trip : node.trips())
+    start = scramble(add(start, size_value(graph, trip, DType::u64)));
   const Value position =
       cast(iota(graph, shape, flatten(variables_over(shape), shape)), DType::u64);
   const Value bits = scramble(add(mul(position, static_cast<int64_t>(0x9e3779b97f4a7c15U)), start));

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/loops.h"
 #include "import/operators.h"
 #include "import/ops/activations.h"
 
@@ -57,6 +58,8 @@ class ActivationReader {
 struct Cell {
   const OnnxNode& node;
   int direction;
+  bool is_backwards;
+  Value inputs;   ///< Their part of every gate: [time, batch, gates * hidden].
   Value weights;  ///< For the hidden state: [gates * hidden, hidden].
   Value bias;     ///< Likewise.
   std::vector<Activation> activations;
@@ -112,23 +115,35 @@ struct Kind {
   std::vector<std::string> activations;
 };
 
-/// Unrolls one direction over `inputs`, [time, batch, gates * hidden], and gives every hidden
-/// state.
-Value unroll(const Kind& kind, const Cell& cell, Value inputs, State& state, bool backwards) {
-  const int64_t steps = steps_to_unroll(inputs->shape[0], "the sequence's length");
-  if (steps == 0) return slice(inputs, 2, 0, cell.hidden());
-  std::vector<Value> outputs(steps);
-  for (int64_t count = 0; count < steps; ++count) {
-    const int64_t time = backwards ? steps - 1 - count : count;
-    const State next = kind.step(cell, pick(inputs, 0, time), state);
-    // After the end of its own sequence, an item of the batch keeps its state and gives zeros.
-    const Value is_active = cell.node.has_input(4)
-                                ? less(time, along(cell.node.input(4), 0, 2))
-                                : scalar(cell.node.graph(), DType::boolean, int64_t{1});
-    for (size_t i = 0; i < state.size(); ++i) state[i] = select(is_active, next[i], state[i]);
-    outputs[time] = select(is_active, next[0], 0);
+/// The state of a direction after one more step, then its output for that step.
+State advance(const Kind& kind, const Cell& cell, const Expr& trip, State state) {
+  Graph& graph = cell.node.graph();
+  const Expr time = cell.is_backwards ? cell.inputs->shape[0] - 1 - trip : trip;
+  const State next = kind.step(cell, pick(cell.inputs, 0, time), state);
+  // After the end of its own sequence, an item of the batch keeps its state and gives zeros.
+  Value is_active = scalar(graph, DType::boolean, int64_t{1});
+  if (cell.node.has_input(4)) {
+    const Value lengths = with_shape(cell.node.input(4), {state[0]->shape[0]}, "the lengths");
+    is_active = less(size_value(graph, time, lengths->dtype), along(lengths, 0, 2));
   }
-  return stack(outputs, 0);
+  for (size_t i = 0; i < state.size(); ++i) state[i] = select(is_active, next[i], state[i]);
+  state.push_back(select(is_active, next[0], 0));
+  return state;
+}
+
+/// The directions share one loop. `state` has that of each in turn.
+Flow::Trip run_cells(const Kind& kind, const std::vector<Cell>& cells, const State& state) {
+  const auto body = [&](const Expr& trip, const State& before) {
+    Flow::Trip after;
+    for (const Cell& cell : cells) {
+      const auto own = before.begin() + cell.direction * kind.states;
+      const State next = advance(kind, cell, trip, {own, own + kind.states});
+      after.state.insert(after.state.end(), next.begin(), next.end() - 1);
+      after.layers.push_back(next.back());
+    }
+    return after;
+  };
+  return iterate(cells[0].node.flow(), cells[0].inputs->shape[0], state, body);
 }
 
 Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
@@ -150,24 +165,37 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
 
   const std::vector<std::string> names = node.texts("activations");
   ActivationReader reader(node);
-  std::vector<std::vector<Value>> results(1 + kind.states);
+  std::vector<Cell> cells;
+  State first;
   for (int direction = 0; direction < directions; ++direction) {
     const std::vector<Value> bias = split(pick(biases, 0, direction), 0, {width, width});
-    Cell cell{node, direction, pick(state_weights, 0, direction), bias[1], {}};
+    const Value inputs = add(matmul_transposed(x, pick(input_weights, 0, direction)), bias[0]);
+    Cell cell{node,
+              direction,
+              order == "reverse" || direction == 1,
+              inputs,
+              pick(state_weights, 0, direction),
+              bias[1],
+              {}};
     for (size_t i = 0; i < kind.activations.size(); ++i) {
       const size_t listed = direction * kind.activations.size() + i;
       cell.activations.push_back(
           reader.next(listed < names.size() ? names[listed] : kind.activations[i]));
     }
-    State state;
-    for (int i = 0; i < kind.states; ++i)
-      state.push_back(pick(input_or_zeros(5 + i, state_shape), 1 - batch_axis, direction));
-    const Value inputs = add(matmul_transposed(x, pick(input_weights, 0, direction)), bias[0]);
-    results[0].push_back(unroll(kind, cell, inputs, state, order == "reverse" || direction == 1));
-    for (int i = 0; i < kind.states; ++i) results[1 + i].push_back(state[i]);
+    cells.push_back(std::move(cell));
+    for (int i = 0; i < kind.states; ++i) {
+      first.push_back(pick(input_or_zeros(5 + i, state_shape), 1 - batch_axis, direction));
+    }
   }
-  Items outputs = {move_axis(stack(results[0], 1), 2, 2 * batch_axis)};
-  for (int i = 0; i < kind.states; ++i) outputs.emplace_back(stack(results[1 + i], 1 - batch_axis));
+
+  Flow::Trip last = run_cells(kind, cells, first);
+  if (cells.back().is_backwards) last.layers.back() = flip(last.layers.back(), 0);
+  Items outputs = {move_axis(stack(last.layers, 1), 2, 2 * batch_axis)};
+  for (int i = 0; i < kind.states; ++i) {
+    State of_each;
+    for (const Cell& cell : cells) of_each.push_back(last.state[cell.direction * kind.states + i]);
+    outputs.emplace_back(stack(of_each, 1 - batch_axis));
+  }
   return outputs;
 }
 

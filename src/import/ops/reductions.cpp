@@ -77,7 +77,7 @@ Value log_cumulative_sum_exp(const OnnxNode& node) {
 Outputs top_k(const OnnxNode& node) {
   const Value x = node.input(0);
   const int axis = node.axis(x->rank(), -1);
-  const Expr count = node.has("k") ? node.integer("k") : node.known_size(1);
+  const Expr count = node.has("k") ? node.integer("k") : node.size(1);
   node.graph().require_at_least(count, 0, "k may not be negative");
   node.graph().require_at_least(x->shape[axis], count, "the axis must have at least k elements");
   const Value positions = slice(argsort(x, axis, node.flag("largest", true)), axis, 0, count);

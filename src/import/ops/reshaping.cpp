@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "import/formulas.h"
@@ -24,9 +25,42 @@ Expr remaining_size(Shape have, const Shape& taken) {
   return exact ? *exact : floor_div(total, product(divisors));
 }
 
+/// The shape that a Reshape is given. Where data gives a size, 0 and -1 are resolved before it is
+/// read.
+Shape wanted_shape(const OnnxNode& node) {
+  Flow& flow = node.flow();
+  const Value x = node.input(0);
+  std::vector<Value> elements = node.elements(1);
+  std::vector<std::optional<Expr>> known;
+  for (const Value element : elements) known.push_back(flow.known(element));
+  if (std::ranges::all_of(known, &std::optional<Expr>::has_value)) return node.sizes(1);
+
+  Value all = size_value(flow.graph, 1);
+  int64_t usual_rest = x->size().hint();
+  for (int axis = 0; axis < std::ssize(elements); ++axis) {
+    Value& element = elements[axis];
+    if (axis < x->rank() && !node.flag("allowzero")) {
+      element = select(equal(element, 0), size_value(flow.graph, x->shape[axis]), element);
+    }
+    all = mul(all, element);
+    if (const std::optional<Expr> size = flow.known(element)) {
+      usual_rest = size->hint() > 0 ? usual_rest / size->hint() : 1;
+    }
+  }
+  const Value rest = div(size_value(flow.graph, x->size()), neg(all));
+  Shape shape;
+  for (const Value element : elements) {
+    const std::optional<Expr>& size = known[shape.size()];
+    shape.push_back(size ? *size
+                         : flow.measure(select(equal(element, -1), rest, element),
+                                        {.hint = std::exchange(usual_rest, 1)}));
+  }
+  return shape;
+}
+
 Value reshape_node(const OnnxNode& node) {
   const Value x = node.input(0);
-  Shape shape = node.known_sizes(1);
+  Shape shape = wanted_shape(node);
   std::optional<int> inferred;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis] == -1) {
@@ -98,14 +132,14 @@ Value transpose_node(const OnnxNode& node) {
 }
 
 Value expand(const OnnxNode& node) {
-  const Shape shape = node.known_sizes(1);
+  const Shape shape = node.sizes(1);
   for (const Expr& size : shape)
     node.graph().require_at_least(size, 0, "a size may not be negative");
   return broadcast_to(node.input(0), broadcast_shapes(node.graph(), node.input(0)->shape, shape));
 }
 
 Value tile(const OnnxNode& node) {
-  const Shape repeats = node.known_sizes(1);
+  const Shape repeats = node.sizes(1);
   const Value x = node.input_of_rank(0, static_cast<int>(repeats.size()));
   Shape shape;
   Index index;

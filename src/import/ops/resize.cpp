@@ -51,19 +51,38 @@ struct ResizedAxis {
   Fraction end{1};
 };
 
-/// Older exporters divide the wanted sizes by the input's, to get scales that depend on both.
-Shape sizes_from_dynamic_scales(Value scales, const Shape& from) {
-  const Value exact =
-      mul(scales, cast(sizes(*scales->graph, from, {std::ssize(from)}), scales->dtype));
-  const std::optional<Shape> to = known_sizes(exact);
-  if (!to) fail_unknown(scales, "the scales");
-  return *to;
+/// Those that are not constants are turned into fractions on the host, during the run. Their
+/// numerators are at least `least`.
+std::vector<Fraction> fractions_of(Flow& flow, Value list, int64_t least) {
+  const auto split_up = [](const std::vector<Tensor>& number) {
+    const auto [p, q] = to_fraction(to_double(number[0].get(0)));
+    return std::vector{Tensor::of_integers({2}, {p.constant(), q.constant()})};
+  };
+  if (list->rank() != 1 || !list->size().is_constant()) {
+    fail("expected a list of fixed length, but found the shape {}", to_string(list->shape));
+  }
+  std::vector<Fraction> fractions;
+  for (int64_t i = 0; i < list->size().constant(); ++i) {
+    const Value terms = flow.call(split_up, {pick(list, 0, i)}, {{DType::i64, {Expr(2)}}})[0];
+    fractions.push_back({flow.measure(pick(terms, 0, 0), {{least, largest_size}, 1}),
+                         flow.measure(pick(terms, 0, 1), {{1, largest_size}, 1})});
+  }
+  return fractions;
 }
 
-void scale_axis(ResizedAxis& axis, double scale) {
-  axis.scale = to_fraction(scale);
-  if (axis.scale.numerator.constant() <= 0) fail("a scale must be positive, but one is {}", scale);
-  axis.to = floor_div(axis.from * axis.scale.numerator, axis.scale.denominator);
+/// Older exporters divide the wanted sizes by the input's, to get scales that depend on both.
+std::optional<Shape> sizes_from_dynamic_scales(Value scales, const Shape& from) {
+  if (scales->is_fixed()) return std::nullopt;
+  return known_sizes(
+      mul(scales, cast(sizes(*scales->graph, from, {std::ssize(from)}), scales->dtype)));
+}
+
+void scale_axis(ResizedAxis& axis, const Fraction& scale) {
+  if (provably_less(scale.numerator, 1)) {
+    fail("a scale must be positive, but one is {}/{}", scale.numerator, scale.denominator);
+  }
+  axis.scale = scale;
+  axis.to = floor_div(axis.from * scale.numerator, scale.denominator);
 }
 
 void keep_aspect_ratio(std::vector<ResizedAxis>& axes, bool not_larger) {
@@ -96,20 +115,23 @@ std::vector<ResizedAxis> resized_axes(const OnnxNode& node) {
                             : resolve_axes(node.integers("axes"), x->rank())) {
     axes.push_back({.axis = axis, .from = from.emplace_back(x->shape[axis])});
   }
-  const int scales_input = node.opset() < 11 ? 1 : 2;
-  const bool has_sizes = node.has_input(3) && node.input(3)->size() != 0;
-  if (!has_sizes && (node.has("scales") || node.input(scales_input)->is_fixed())) {
+  std::optional<Shape> sizes;
+  if (node.has_input(3) && node.input(3)->size() != 0) {
+    sizes = node.sizes(3);
+  } else {
     const std::vector<float> listed = node.reals("scales");
-    const std::vector<double> scales =
-        with_length(listed.empty() ? node.known_reals(scales_input)
-                                   : std::vector<double>(listed.begin(), listed.end()),
-                    axes.size(), "the scales");
-    for (size_t i = 0; i < axes.size(); ++i) scale_axis(axes[i], scales[i]);
-    return axes;
+    const Value given =
+        listed.empty() ? node.input(node.opset() < 11 ? 1 : 2)
+                       : constant(node.graph(), Tensor::of_floats({std::ssize(listed)}, listed));
+    const Value scales = with_shape(given, {std::ssize(axes)}, "the scales");
+    sizes = sizes_from_dynamic_scales(scales, from);
+    if (!sizes) {
+      const std::vector<Fraction> fractions = fractions_of(node.flow(), scales, 1);
+      for (size_t i = 0; i < axes.size(); ++i) scale_axis(axes[i], fractions[i]);
+      return axes;
+    }
   }
-  const Shape to = with_length(
-      has_sizes ? node.known_sizes(3) : sizes_from_dynamic_scales(node.input(scales_input), from),
-      axes.size(), "the sizes");
+  const Shape to = with_length(*sizes, axes.size(), "the sizes");
   for (size_t i = 0; i < axes.size(); ++i) {
     node.graph().require_at_least(to[i], 0, "a size may not be negative");
     axes[i].to = to[i];
@@ -166,11 +188,11 @@ class Resize {
   bool crops() const { return transformation_ == "tf_crop_and_resize"; }
 
   void read_region() {
-    const std::vector<double> region =
-        with_length(node_.known_reals(1), 2 * axes_.size(), "the region");
+    const std::vector<Fraction> region = with_length(
+        fractions_of(node_.flow(), node_.input(1), -largest_size), 2 * axes_.size(), "the region");
     for (size_t i = 0; i < axes_.size(); ++i) {
-      axes_[i].start = to_fraction(region[i]);
-      axes_[i].end = to_fraction(region[axes_.size() + i]);
+      axes_[i].start = region[i];
+      axes_[i].end = region[axes_.size() + i];
     }
   }
 

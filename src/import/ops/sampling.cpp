@@ -64,7 +64,7 @@ Value grid_sample(const OnnxNode& node) {
 
 Value affine_grid(const OnnxNode& node) {
   Graph& graph = node.graph();
-  const Shape spatial = part_of(node.known_sizes(1), 2);
+  const Shape spatial = part_of(node.sizes(1), 2);
   const int rank = static_cast<int>(spatial.size());
   const Expr batch = node.input_of_rank(0, 3)->shape[0];
   const Value given = with_shape(node.input(0), {batch, rank, rank + 1}, "theta");
@@ -83,8 +83,24 @@ Value affine_grid(const OnnxNode& node) {
   return grid;
 }
 
-/// For samples laid out as [region, channel, row, column, sample's row, sample's column].
-Taps region_taps(const OnnxNode& node, int axis, int64_t bins, int64_t samples) {
+/// Where a RoiAlign samples one axis, for samples laid out as [region, channel, row, column,
+/// sample's row, sample's column].
+struct RegionSamples {
+  Taps taps;
+  Expr most;     ///< In a bin of any region.
+  Value count;   ///< In a bin of each region.
+  Value exists;  ///< Whether a sample is among those.
+};
+
+/// The greatest element of a tensor of counts, or 0.
+Expr greatest_count(const OnnxNode& node, Value counts, const Expr& limit) {
+  Expectation expected = Expectation::up_to(limit);
+  expected.hint = 2;
+  const Value all = reshape(cast(counts, DType::i64), {counts->size()});
+  return node.flow().measure(maximum(reduce(ReduceOp::max, all, {0}, false), 0), expected);
+}
+
+RegionSamples region_samples(const OnnxNode& node, int axis, int64_t bins) {
   Graph& graph = node.graph();
   const Expr& extent = node.input(0)->shape[2 + axis];
   const Value regions = with_shape(node.input(1), {node.input(2)->size(), 4}, "the regions");
@@ -99,35 +115,84 @@ Taps region_taps(const OnnxNode& node, int axis, int64_t bins, int64_t samples) 
   const Value start = edge(1 - axis);
   const Value length = sub(edge(3 - axis), start);
   const Value bin_length = div(half_pixel ? length : maximum(length, 1), bins);
-  const Value steps =
-      add(along(count_up(graph, bins, start->dtype), 2 + axis, 6),
-          along(div(add(count_up(graph, samples, start->dtype), 0.5), samples), 4 + axis, 6));
+
+  const int64_t ratio = node.integer("sampling_ratio", 0);
+  const Value count = ratio > 0 ? size_value(graph, ratio, start->dtype)
+                                : maximum(apply(ScalarOp::ceil, bin_length), 0);
+  const Expr most = greatest_count(node, count, largest_size);
+  const Value sample = along(count_up(graph, most, start->dtype), 4 + axis, 6);
+  const Value steps = add(along(count_up(graph, bins, start->dtype), 2 + axis, 6),
+                          div(add(sample, 0.5), maximum(count, 1)));
   const Value at = add(start, mul(steps, bin_length));
   const Value is_near =
       both(less_equal(-1, at), less_equal(at, size_value(graph, extent, at->dtype)));
   Taps taps = linear_taps_at(clamp(at, 0, size_value(graph, extent - 1, at->dtype)));
   for (Tap& tap : taps) tap.weight = select(is_near, tap.weight, 0);
-  return taps;
+  return {taps, most, count, less(sample, count)};
 }
 
 Value roi_align(const OnnxNode& node) {
   const Value x = node.input_of_rank(0, 4);
   const int64_t rows = node.integer("output_height", 1);
   const int64_t columns = node.integer("output_width", 1);
-  const int64_t samples = node.integer("sampling_ratio", 0);
   if (rows < 1 || columns < 1) fail("the output's height and width must be positive");
-  if (samples < 1)
-    fail("a number of samples that depends on each region is not supported. Set sampling_ratio");
-  const Shape shape = {node.input(2)->size(), x->shape[1], rows, columns, samples, samples};
+  const RegionSamples down = region_samples(node, 0, rows);
+  const RegionSamples across = region_samples(node, 1, columns);
+  const Shape shape = {node.input(2)->size(), x->shape[1], rows, columns, down.most, across.most};
   const Shape extents = {x->shape[0], x->shape[2], x->shape[3]};
   const Index loaded = variables_over(extents, 6);
   const Taps image = {{along(node.input(2), 0, 6), scalar(node.graph(), x->dtype, 1.0)}};
   const bool averages = node.choice("mode", {"avg", "max"}) == "avg";
   const Value values = interpolate(
       x, shape, {loaded[0], Expr::variable(1, shape[1]), loaded[1], loaded[2]},
-      {image, region_taps(node, 0, rows, samples), region_taps(node, 1, columns, samples)}, extents,
-      averages ? ScalarOp::add : ScalarOp::max);
-  return averages ? mean(values, {4, 5}, false) : reduce(ReduceOp::max, values, {4, 5}, false);
+      {image, down.taps, across.taps}, extents, averages ? ScalarOp::add : ScalarOp::max);
+  const Value existing = select(both(down.exists, across.exists), values, averages ? 0 : -infinity);
+  const Value pooled = reduce(averages ? ReduceOp::sum : ReduceOp::max, existing, {4, 5}, true);
+  const Value count = mul(down.count, across.count);
+  return reshape(select(equal(count, 0), 0, averages ? div(pooled, count) : pooled),
+                 part_of(shape, 0, 4));
+}
+
+/// The pixels of each bin of a MaxRoiPool on one axis, laid out as for RegionSamples, and whether
+/// each is in its bin.
+std::pair<Value, Value> bin_pixels(const OnnxNode& node, Value regions, int axis, int64_t bins) {
+  Graph& graph = node.graph();
+  const Expr& extent = node.input(0)->shape[2 + axis];
+  const auto edge = [&](int column) {
+    const Value scaled = along(mul(pick(regions, 1, column), node.real("spatial_scale", 1)), 0, 6);
+    const Value rounded = floor(add(abs(scaled), 0.5));
+    return select(less(scaled, 0), neg(rounded), rounded);
+  };
+  const Value start = edge(2 - axis);
+  const Value bin_length = div(maximum(add(sub(edge(4 - axis), start), 1), 1), bins);
+  const Value bin = along(count_up(graph, bins, start->dtype), 2 + axis, 6);
+  const auto inside = [&](Value offset) {
+    return cast(clamp(add(start, offset), 0, size_value(graph, extent, start->dtype)), DType::i64);
+  };
+  const Value first = inside(floor(mul(bin, bin_length)));
+  const Value end = inside(apply(ScalarOp::ceil, mul(add(bin, 1), bin_length)));
+  const Expr most = greatest_count(node, sub(end, first), extent);
+  const Value pixels = add(first, along(count_up(graph, most), 4 + axis, 6));
+  return {pixels, less(pixels, end)};
+}
+
+Value max_roi_pool(const OnnxNode& node) {
+  const Value x = node.input_of_rank(0, 4);
+  const Value regions = with_shape(node.input(1), {node.input(1, 2)->shape[0], 5}, "the regions");
+  const Dims bins = node.integers("pooled_shape", 2, 0);
+  if (bins[0] < 1 || bins[1] < 1) fail("the output's height and width must be positive");
+  const auto [rows, row_exists] = bin_pixels(node, regions, 0, bins[0]);
+  const auto [columns, column_exists] = bin_pixels(node, regions, 1, bins[1]);
+  const Shape shape = {regions->shape[0], x->shape[1],    bins[0],
+                       bins[1],           rows->shape[4], columns->shape[5]};
+  const Shape extents = {x->shape[0], x->shape[2], x->shape[3]};
+  const Index loaded = variables_over(extents, 6);
+  const Value pixels =
+      gather(x, shape, {loaded[0], Expr::variable(1, shape[1]), loaded[1], loaded[2]},
+             {along(cast(pick(regions, 1, 0), DType::i64), 0, 6), rows, columns}, extents);
+  const Value most = reduce(
+      ReduceOp::max, select(both(row_exists, column_exists), pixels, -infinity), {4, 5}, false);
+  return select(equal(most, -infinity), 0, most);
 }
 
 /// The moved taps of every window: [batch, offset group, channel in it, taps.., places..].
@@ -178,9 +243,8 @@ Value deform_conv(const OnnxNode& node) {
 
 Operators sampling_operators() {
   return {
-      {"AffineGrid", affine_grid, Types::widened},
-      {"DeformConv", deform_conv},
-      {"GridSample", grid_sample, Types::widened},
+      {"AffineGrid", affine_grid, Types::widened}, {"DeformConv", deform_conv},
+      {"GridSample", grid_sample, Types::widened}, {"MaxRoiPool", max_roi_pool, Types::widened},
       {"RoiAlign", roi_align, Types::widened},
   };
 }

@@ -60,7 +60,7 @@ Value dft(const OnnxNode& node) {
   const bool inverse = node.flag("inverse");
   const bool one_sided = node.flag("onesided");
   const Expr& given = x->shape[rank - 2];
-  const Expr length = node.has_input(1)      ? node.known_size(1)
+  const Expr length = node.has_input(1)      ? node.size(1)
                       : inverse && one_sided ? given * 2 - 2
                                              : given;
   node.graph().require_at_least(length, 1, "the length must be positive");
@@ -75,8 +75,8 @@ Value stft(const OnnxNode& node) {
   Graph& graph = node.graph();
   const Value x =
       node.input(0)->rank() == 2 ? unsqueeze(node.input(0), 2) : node.input_of_rank(0, 3);
-  const Expr hop = node.known_size(1);
-  const Expr length = node.has_input(3)   ? node.known_size(3)
+  const Expr hop = node.size(1);
+  const Expr length = node.has_input(3)   ? node.size(3)
                       : node.has_input(2) ? node.input(2)->size()
                                           : x->shape[1];
   graph.require_at_least(min(hop, length), 1, "the frames' step and length must be positive");
@@ -93,7 +93,7 @@ Value stft(const OnnxNode& node) {
 /// a0 - a1 cos(t) + a2 cos(2t), over one turn.
 Value cosine_window(const OnnxNode& node, double a0, double a1, double a2) {
   Graph& graph = node.graph();
-  const Expr size = node.known_size(0);
+  const Expr size = node.size(0);
   graph.require_at_least(size, 0, "the size may not be negative");
   const Value period = size_value(graph, node.flag("periodic", true) ? size : size - 1, DType::f64);
   const Value angle = mul(div(count_up(graph, size, DType::f64), period), full_turn);
@@ -112,8 +112,8 @@ Value hamming_window(const OnnxNode& node) {
 /// Triangles whose corners are evenly spaced on the mel scale.
 Value mel_weight_matrix(const OnnxNode& node) {
   Graph& graph = node.graph();
-  const Expr bands = node.known_size(0);
-  const Expr length = node.known_size(1);
+  const Expr bands = node.size(0);
+  const Expr length = node.size(1);
   graph.require_at_least(min(bands, length), 0, "a size may not be negative");
   const auto real = [&](int i) { return cast(node.scalar_input(i), DType::f64); };
   const Value low = log1p(div(real(3), 700));

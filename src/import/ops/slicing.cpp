@@ -23,7 +23,7 @@ Expr slice_bound(Graph& graph, const Expr& given, const Expr& size, const Expr& 
   return at_most(graph, at_least(graph, position, low), high);
 }
 
-Value slice_axis(Value x, int axis, const Expr& start, const Expr& end, int64_t step) {
+Value slice_axis(Flow& flow, Value x, int axis, const Expr& start, const Expr& end, int64_t step) {
   constexpr int64_t longest_step = int64_t{1} << 40;
   if (step == 0) fail("a step may not be 0");
   step = std::clamp(step, -longest_step, longest_step);
@@ -33,7 +33,8 @@ Value slice_axis(Value x, int axis, const Expr& start, const Expr& end, int64_t 
   const Expr first = slice_bound(graph, start, size, 0, last);
   const Expr stop = slice_bound(graph, end, size, step > 0 ? 0 : -1, last);
   const Expr length = at_least(graph, step > 0 ? stop - first : first - stop, 0);
-  return slice(x, axis, first, ceil_div(length, std::abs(step)), step);
+  const Expr start_position = flow.abbreviate(first);
+  return slice(x, axis, start_position, flow.abbreviate(ceil_div(length, std::abs(step))), step);
 }
 
 std::vector<int> axes_or_first(const std::optional<Dims>& axes, size_t count, int rank) {
@@ -43,15 +44,16 @@ std::vector<int> axes_or_first(const std::optional<Dims>& axes, size_t count, in
 
 Value slice_node(const OnnxNode& node) {
   Value x = node.input(0);
-  const Shape starts = node.sizes_from("starts", 1).value_or(Shape{});
-  const Shape ends = node.sizes_from("ends", 2).value_or(Shape{});
+  const Shape starts = node.offsets_from("starts", 1, 0);
+  const Shape ends = node.offsets_from("ends", 2, Expectation().hint);
   const std::vector<int> axes =
       axes_or_first(node.integers_from("axes", 3), starts.size(), x->rank());
   const Dims steps = node.has_input(4) ? node.known_integers(4) : Dims(starts.size(), 1);
   if (starts.size() != axes.size() || ends.size() != axes.size() || steps.size() != axes.size()) {
     fail("starts, ends, axes and steps must be equally long, and no longer than the input's rank");
   }
-  for (size_t i = 0; i < axes.size(); ++i) x = slice_axis(x, axes[i], starts[i], ends[i], steps[i]);
+  for (size_t i = 0; i < axes.size(); ++i)
+    x = slice_axis(node.flow(), x, axes[i], starts[i], ends[i], steps[i]);
   return x;
 }
 
@@ -59,7 +61,7 @@ Outputs split_node(const OnnxNode& node) {
   const Value x = node.input(0);
   const int axis = node.axis(x->rank(), 0);
   const int count = node.output_count();
-  Shape lengths = node.sizes_from("split", 1).value_or(Shape{});
+  Shape lengths = node.has_input(1) ? node.sizes(1) : to_shape(node.integers("split"));
   if (lengths.empty() && node.opset() < 18) lengths.assign(count, floor_div(x->shape[axis], count));
   if (lengths.empty()) {
     lengths.assign(count, ceil_div(x->shape[axis], count));
@@ -97,7 +99,7 @@ Value pad_from_inside(Value x, const Shape& before, const Shape& after, const st
 
 Value pad_node(const OnnxNode& node) {
   const Value x = node.input(0);
-  const Shape pads = node.sizes_from("pads", 1).value_or(Shape{});
+  const Shape pads = node.offsets_from("pads", 1, 1);
   const std::vector<int> axes = axes_or_first(node.integers_from("axes", 3), x->rank(), x->rank());
   if (pads.size() != 2 * axes.size())
     fail("there must be two pads for each of {} axes, but there are {}", axes.size(), pads.size());
@@ -121,7 +123,7 @@ Value pad_node(const OnnxNode& node) {
 
 Value center_crop_pad(const OnnxNode& node) {
   const Value x = node.input(0);
-  const Shape wanted = node.known_sizes(1);
+  const Shape wanted = node.sizes(1);
   const std::vector<int> axes = axes_or_first(node.integers_from("axes", 2), x->rank(), x->rank());
   if (wanted.size() != axes.size())
     fail("there must be a size for each of {} axes, but there are {}", axes.size(), wanted.size());

@@ -1,0 +1,207 @@
+#include "engine/interpreter.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+#include "engine/names.h"
+
+namespace quench {
+namespace {
+
+void add_times(std::vector<double>& sums, const std::vector<double>& times) {
+  sums.resize(times.size());
+  std::ranges::transform(sums, times, sums.begin(), std::plus());
+}
+
+}  // namespace
+
+Interpreter::Interpreter(const Variant& variant, Device& device)
+    : variant_(variant),
+      script_(variant.signature.script),
+      device_(device),
+      executors_(script_.parts.size()),
+      slots_(script_.slots.size()) {}
+
+bool Interpreter::begin(const Run& run) {
+  run_ = run;
+  symbols_.assign(run.symbols.begin(), run.symbols.end());
+  if (run.times != nullptr) run.times->assign(script_.parts.size(), {});
+  try {
+    take(script_.steps);
+    check_part(script_.last_part());
+    return true;
+  } catch (const BrokenAssumption&) {
+    return false;
+  }
+}
+
+void Interpreter::finish(std::span<void* const> outputs) {
+  run_segment(script_.last_part(), outputs);
+}
+
+size_t Interpreter::memory_bytes() const {
+  size_t total = 0;
+  for (const Slot& slot : slots_) total += slot.buffer.capacity();
+  for (const auto& executor : executors_) total += executor ? executor->memory_bytes() : 0;
+  return total;
+}
+
+// Steps
+
+void Interpreter::take(const script::Steps& steps) {
+  for (const script::Step& step : steps) {
+    std::visit([&](const auto& what) { take(what); }, step.what);
+  }
+}
+
+void Interpreter::take(const script::Run& step) {
+  const script::Part& part = script_.parts[step.part];
+  if (part.function) return call_on_host(step.part);
+  check_part(step.part);
+  part_outputs_.clear();
+  for (const int slot : part.outputs) part_outputs_.push_back(prepare(slot));
+  run_segment(step.part, part_outputs_);
+}
+
+void Interpreter::take(const script::Measure& step) {
+  script_.measure(step, symbols_, [&](int slot) { return fetch(slot); });
+}
+
+void Interpreter::take(const script::Check& step) { step.requirement.enforce(symbols_); }
+
+void Interpreter::take(const script::Move& step) {
+  for (size_t i = 0; i < step.from.size(); ++i) {
+    // The two change places, so both need the room, or the next run would allocate.
+    slots_[step.to[i]].buffer.reserve(queue(), bytes_in(step.from[i]));
+    std::swap(slots_[step.from[i]], slots_[step.to[i]]);
+    set_open_sizes(step.to[i]);
+  }
+}
+
+void Interpreter::take(const script::Branch& step) {
+  take(step.condition.evaluate(symbols_) != 0 ? step.yes : step.no);
+}
+
+void Interpreter::take(const script::Loop& step) {
+  const int64_t limit = step.limit.evaluate(symbols_);
+  int64_t trips = 0;
+  for (bool goes_on = true; goes_on && trips < limit; ++trips) {
+    symbols_[step.counter] = trips;
+    take(step.body);
+    for (size_t i = 0; i < step.stacks.size(); ++i) {
+      add_layer(step, step.stacks[i], step.layers[i], trips);
+    }
+    // Before the state moves on, and its sizes with it.
+    goes_on = step.goes_on.evaluate(symbols_) != 0;
+    take(step.carry);
+  }
+  symbols_[step.count] = trips;
+  for (const int stack : step.stacks) {
+    if (trips == 0) slots_[stack].dims.assign(script_.slots[stack].shape.size(), 0);
+    set_open_sizes(stack);
+  }
+}
+
+void Interpreter::add_layer(const script::Loop& loop, int stack, int layer, int64_t trip) {
+  Dims& dims = slots_[stack].dims;
+  const Dims& each = slots_[layer].dims;
+  if (trip > 0 && !std::ranges::equal(std::span(dims).subspan(1), each)) {
+    fail("{}the results of all trips are stacked, but they have the shapes {} and {}",
+         place_of(loop.origin), shape_text(Dims(dims.begin() + 1, dims.end())), shape_text(each));
+  }
+  dims.assign(1, trip + 1);
+  dims.insert(dims.end(), each.begin(), each.end());
+
+  const size_t bytes = bytes_in(layer);
+  const int64_t trips = loop.goes_on == 1 ? loop.limit.evaluate(symbols_) : trip + 1;
+  std::byte* const start = slots_[stack].buffer.reserve(
+      queue(), size_in_bytes(DType::u8, {trips, static_cast<int64_t>(bytes)}), trip * bytes);
+  queue().copy(start + trip * bytes, slots_[layer].buffer.data(), bytes);
+}
+
+// Parts
+
+void Interpreter::check_part(int part) const {
+  for (const Requirement& requirement : variant_.parts[part].requirements) {
+    if (requirement.assumed && !requirement.holds(symbols_)) throw BrokenAssumption();
+    requirement.enforce(symbols_);
+  }
+}
+
+void Interpreter::run_segment(int part, std::span<void* const> outputs) {
+  part_inputs_.clear();
+  for (const int slot : script_.parts[part].inputs) {
+    part_inputs_.push_back(is_input(slot) ? run_.inputs[slot] : slots_[slot].buffer.data());
+  }
+  std::unique_ptr<Executor>& executor = executors_[part];
+  if (!executor) executor = variant_.parts[part].program->create_executor();
+  const Call call = {symbols_, part_inputs_, outputs, run_.stream, run_.lent_arena};
+  if (run_.times == nullptr) return executor->run(call);
+  add_times((*run_.times)[part], executor->time_steps(call));
+}
+
+void Interpreter::call_on_host(int part) {
+  const auto& [inputs, outputs, function, origin] = script_.parts[part];
+  std::vector<Tensor> operands;
+  for (const int slot : inputs) operands.push_back(fetch(slot));
+
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Tensor> results;
+  try {
+    results = function(operands);
+  } catch (const Error& error) {
+    fail("{}{}", place_of(origin), error.what());
+  }
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+  if (run_.times != nullptr) add_times((*run_.times)[part], {took.count()});
+
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Bytes& bytes = results[i].bytes;
+    Slot& slot = slots_[outputs[i]];
+    slot.dims = results[i].dims;
+    set_open_sizes(outputs[i]);
+    queue().copy(slot.buffer.reserve(queue(), bytes.size()), bytes.data(), bytes.size());
+  }
+  device_.synchronize(run_.stream);  // The results are about to be freed.
+}
+
+// Slots
+
+size_t Interpreter::bytes_in(int slot) const {
+  return size_in_bytes(script_.slots[slot].dtype, slots_[slot].dims);
+}
+
+void* Interpreter::prepare(int slot) {
+  Dims& dims = slots_[slot].dims;
+  dims.clear();
+  for (const Expr& size : script_.slots[slot].shape) dims.push_back(size.evaluate(symbols_));
+  return is_input(slot) ? run_.inputs[slot] : slots_[slot].buffer.reserve(queue(), bytes_in(slot));
+}
+
+void Interpreter::set_open_sizes(int slot) {
+  for (const auto& [axis, symbol] : script_.slots[slot].open_axes) {
+    script_.set(symbol, slots_[slot].dims[axis], symbols_, nullptr);
+  }
+}
+
+Tensor Interpreter::fetch(int slot) {
+  const void* source = is_input(slot) ? prepare(slot) : slots_[slot].buffer.data();
+  const DType dtype = script_.slots[slot].dtype;
+  const Dims& dims = slots_[slot].dims;
+  if (is_input(slot) && run_.host_inputs[slot] != nullptr) {
+    return {dtype, dims, Bytes(nullptr, run_.host_inputs[slot], bytes_in(slot))};
+  }
+  if (run_.capturing) {
+    fail(
+        "this run cannot be captured: the host must read values from the device, which decide a "
+        "size, a branch or the end of a loop. Enqueue it outside the capture");
+  }
+  Tensor copy = Tensor::allocate(dtype, dims);
+  queue().copy(copy.bytes.mutable_data(), source, copy.bytes.size());
+  device_.synchronize(run_.stream);
+  return copy;
+}
+
+}  // namespace quench

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/device_buffer.h"
+#include "engine/pipeline.h"
+
+namespace quench {
+
+/// By part: the milliseconds of each of its steps, summed over its runs.
+using PartTimes = std::vector<std::vector<double>>;
+
+/// Takes one caller through a variant's script: runs the segments on the device, and between them
+/// reads sizes, takes branches and counts trips. Most scripts are a single segment.
+class Interpreter {
+ public:
+  struct Run {
+    Stream stream = nullptr;
+    bool capturing = false;
+    std::span<const int64_t> symbols;  ///< Those that the inputs' shapes set.
+    std::span<void* const> inputs;     ///< As in Call.
+    /// By input: its elements in host memory, or null.
+    std::span<const void* const> host_inputs;
+    std::span<std::byte> lent_arena;
+    PartTimes* times = nullptr;  ///< If set, the steps run one by one.
+  };
+
+  Interpreter(const Variant& variant, Device& device);
+
+  /// Takes every step, after which the outputs' shapes are known. False if sizes on the way break
+  /// what the variant assumes. What `run` refers to must last until `finish`.
+  bool begin(const Run& run);
+  void finish(std::span<void* const> outputs);
+
+  std::span<const int64_t> symbols() const { return symbols_; }
+  size_t memory_bytes() const;
+
+ private:
+  /// Thrown from any depth of the script, and caught by `begin`.
+  struct BrokenAssumption {};
+
+  struct Slot {
+    DeviceBuffer buffer;
+    Dims dims;
+  };
+
+  void take(const script::Steps& steps);
+  void take(const script::Run& step);
+  void take(const script::Measure& step);
+  void take(const script::Check& step);
+  void take(const script::Move& step);
+  void take(const script::Branch& step);
+  void take(const script::Loop& step);
+
+  void check_part(int part) const;
+  void run_segment(int part, std::span<void* const> outputs);
+  void call_on_host(int part);
+  void add_layer(const script::Loop& loop, int stack, int layer, int64_t trip);
+
+  Queue queue() const { return {device_, run_.stream, run_.capturing}; }
+  bool is_input(int slot) const { return slot < std::ssize(run_.inputs); }
+  size_t bytes_in(int slot) const;
+  /// Gives the slot the shape that the symbols now imply.
+  void* prepare(int slot);
+  void set_open_sizes(int slot);
+  /// Waits for the stream, unless the host has that input.
+  Tensor fetch(int slot);
+
+  const Variant& variant_;
+  const script::Script& script_;
+  Device& device_;
+  std::vector<std::unique_ptr<Executor>> executors_;  ///< By part, each made on first need.
+  std::vector<Slot> slots_;
+  std::vector<int64_t> symbols_;
+  Run run_;
+  // Members, so that a run allocates nothing.
+  std::vector<const void*> part_inputs_;
+  std::vector<void*> part_outputs_;
+};
+
+}  // namespace quench

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "import/onnx_node.h"
+
+namespace quench::importer {
+
+/// Unrolled trips fuse with each other and need no host, but each has kernels of its own.
+constexpr int64_t most_unrolled_trips = 16;
+
+/// Flow::repeat for a body that never ends the loop, but unrolled if it is short.
+Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& state,
+                   const Flow::Body& body);
+
+/// Flow::Trip, with sequences and optionals among the state.
+struct ItemTrip {
+  Items state;
+  Items layers;
+  Expr goes_on = 1;
+};
+using ItemBody = std::function<ItemTrip(const Expr& trip, const Items& state)>;
+
+/// Gives the last state, then the stacks.
+Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& body);
+
+}  // namespace quench::importer

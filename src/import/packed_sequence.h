@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "import/onnx_node.h"
+
+namespace quench::importer {
+
+/// A sequence whose length, or whose tensors' places, only a run shows: two plain tensors.
+struct PackedSequence {
+  /// For each axis, the size that all the tensors have, if there is one.
+  using Form = std::vector<std::optional<Expr>>;
+
+  Value elements = nullptr;  ///< Those of all the tensors, end to end.
+  Value shapes = nullptr;    ///< A row for each tensor, filled up with ones.
+  std::optional<Form> form;  ///< Absent if no tensor can be in it.
+
+  Expr length() const { return shapes->shape[0]; }
+};
+
+/// Of a sequence of either kind.
+PackedSequence pack(Graph& graph, const Item& sequence);
+/// The slices of a tensor's first axis.
+PackedSequence pack_layers(Value layers);
+Item item_of(PackedSequence sequence);
+
+// Positions must be in range.
+Value element_at(Flow& flow, const PackedSequence& sequence, const Expr& position);
+PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Expr& position,
+                            Value element);
+PackedSequence without_element(Flow& flow, const PackedSequence& sequence, const Expr& position);
+
+// Branches and loops carry only tensors.
+
+/// Packs the sequences among the items.
+Items packed(Graph& graph, Items items);
+/// None for nothing, one for a tensor, and two for a packed sequence.
+std::vector<Value> tensors_of(const Items& items);
+/// Items like these, with other tensors in the place of theirs.
+Items with_tensors(Items items, std::span<const Value> tensors);
+/// Whether a branch or a loop may give either item in one place.
+bool are_alike(const Item& a, const Item& b);
+/// Makes the forms in `items` hold for `others` too. False if they already did.
+bool widen_forms(Items& items, const Items& others);
+
+}  // namespace quench::importer

@@ -1,0 +1,390 @@
+// Cuts a flow into a script and its segments.
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <set>
+#include <unordered_map>
+
+#include "ir/query.h"
+#include "ir/script.h"
+#include "ir/symbols.h"
+
+namespace quench::script {
+namespace {
+
+/// A part in the making.
+struct Draft {
+  Part part;
+  std::vector<Value> outputs;
+  std::unordered_map<Value, int> imports;  ///< The slots of values from other segments.
+  std::unordered_map<Value, int> exports;
+  std::vector<const Requirement*> broken;  ///< Checked before it, and false at the hints.
+  bool always_runs = false;
+};
+
+/// A block that is being cut.
+struct Scope {
+  int block = 0;
+  Scope* outer = nullptr;
+  int symbols_set = 0;
+  std::vector<const Requirement*> unchecked;
+  std::vector<const Requirement*> broken;
+  Steps steps;
+  int segment = -1;            ///< The latest.
+  int symbols_at_segment = 0;  ///< How many were set when it ran; -1 if it takes no more work.
+  std::unordered_map<Value, int> segments_of_values;
+};
+
+std::vector<const Requirement*> addresses_of(const std::vector<Requirement>& requirements) {
+  std::vector<const Requirement*> addresses;
+  for (const Requirement& requirement : requirements) addresses.push_back(&requirement);
+  return addresses;
+}
+
+int slot_of(Value input) { return input->as<op::Input>()->position; }
+
+std::vector<int> slots_of(const std::vector<Value>& inputs) {
+  std::vector<int> slots;
+  std::ranges::transform(inputs, std::back_inserter(slots), slot_of);
+  return slots;
+}
+
+/// Copies to `graph` all that the roots depend on. `boundary` may replace a node, and so hide what
+/// is behind it.
+std::vector<Value> copy_nodes(Graph& graph, const std::vector<Value>& roots,
+                              const std::function<bool(Value)>& is_boundary,
+                              const std::function<Value(Value)>& boundary) {
+  std::unordered_map<Value, Value> copies;
+  std::vector<Value> nodes;
+  const auto add = [&](Value node) {
+    if (copies.try_emplace(node).second) nodes.push_back(node);
+  };
+  std::ranges::for_each(roots, add);
+  for (size_t next = 0; next < nodes.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows
+    if (!is_boundary(nodes[next])) std::ranges::for_each(nodes[next]->operands, add);
+  }
+  std::ranges::sort(nodes, {}, &Node::id);
+  const auto copies_of = [&](const std::vector<Value>& values) {
+    std::vector<Value> found;
+    for (const Value value : values) found.push_back(copies.at(value));
+    return found;
+  };
+  for (const Value node : nodes) {
+    graph.origin = node->origin;
+    copies[node] = is_boundary(node) ? boundary(node)
+                                     : graph.intern(node->op, node->dtype, node->shape,
+                                                    copies_of(node->operands));
+  }
+  graph.origin = nullptr;
+  return copies_of(roots);
+}
+
+/// With constants of its own, as the model's may lie in its file.
+std::shared_ptr<const Graph> formula_for(Value value) {
+  auto graph = std::make_shared<Graph>();
+  const auto own_constant = [&](Value node) {
+    Tensor tensor = node->as<op::Constant>()->tensor;
+    tensor.bytes = Bytes::copy_of(tensor.bytes.text());
+    return graph->intern(op::Constant{tensor}, node->dtype, node->shape, {});
+  };
+  graph->outputs = {{"", copy_nodes(*graph, {value}, &Node::is<op::Constant>, own_constant)[0]}};
+  return graph;
+}
+
+std::set<int> symbols_in(const Graph& graph) {
+  std::set<int> symbols;
+  for (const Value node : graph.live_nodes()) {
+    ir::for_each_expr(*node, [&](const Expr& expr) {
+      ir::for_each_symbol(expr, [&](int id) { symbols.insert(id); });
+    });
+  }
+  return symbols;
+}
+
+class Cutter {
+ public:
+  explicit Cutter(const std::shared_ptr<Flow>& flow)
+      : whole_(flow, &flow->graph),
+        flow_(*flow),
+        graph_(flow->graph),
+        script_(pieces_.script),
+        newest_symbols_(graph_) {
+    for (const Port& input : graph_.inputs) {
+      add_slot(input.value);
+      for (const Expr& size : input.value->shape) {
+        script_.input_symbols = std::max(script_.input_symbols, ir::newest_symbol(size) + 1);
+      }
+    }
+    for (const auto& [value, open_axes] : flow_.placeholders()) {
+      script_.slots.push_back({value->dtype, value->shape, open_axes});
+    }
+    script_.symbols = graph_.symbols;
+    script_.limits = flow_.limits();
+    script_.foreseeable.assign(script_.input_symbols, true);
+    script_.foreseeable.resize(graph_.symbols.size());
+    script_.shape_inputs.resize(graph_.inputs.size());
+  }
+
+  Pieces cut() && {
+    if (flow_.actions().empty()) return std::move(*this).keep_whole();
+    Scope model = {.symbols_set = script_.input_symbols};
+    for (const Requirement& requirement : graph_.requirements) {
+      if (ir::newest_symbol(requirement.expr) < script_.input_symbols) {
+        pieces_.requirements.push_back(requirement);
+        if (!holds_at_hints(requirement)) model.broken.push_back(&requirement);
+      } else {
+        model.unchecked.push_back(&requirement);
+      }
+    }
+    add_actions(model, flow_.actions());
+    start_segment(model);
+    for (const Port& output : graph_.outputs) give(model, output.value);
+    finish(model.steps);
+    model.steps.pop_back();
+    script_.steps = std::move(model.steps);
+    return std::move(pieces_);
+  }
+
+ private:
+  Pieces keep_whole() && {
+    std::vector<int> inputs(graph_.inputs.size());
+    std::iota(inputs.begin(), inputs.end(), 0);
+    script_.parts.push_back({std::move(inputs)});
+    pieces_.segments.push_back({whole_});
+    pieces_.requirements = graph_.requirements;
+    return std::move(pieces_);
+  }
+
+  static bool holds_at_hints(const Requirement& requirement) {
+    const int64_t value = requirement.expr.hint();
+    return requirement.kind == Requirement::Kind::zero ? value == 0 : value >= 0;
+  }
+
+  int add_slot(Value value) {
+    script_.slots.push_back({value->dtype, value->shape, {}});
+    return static_cast<int>(script_.slots.size()) - 1;
+  }
+
+  /// Among all that the value depends on.
+  int newest_symbol(Value root) {
+    std::vector<Value> pending = {root};
+    while (!pending.empty()) {
+      const Value node = pending.back();
+      const size_t waiting = pending.size();
+      int newest = -1;
+      for (const Value operand : node->operands) {
+        const std::optional<int>& known = newest_symbols_[operand];
+        if (!known) pending.push_back(operand);
+        newest = std::max(newest, known.value_or(-1));
+      }
+      if (pending.size() > waiting) continue;
+      pending.pop_back();
+      ir::for_each_expr(*node,
+                        [&](const Expr& e) { newest = std::max(newest, ir::newest_symbol(e)); });
+      newest_symbols_[node] = newest;
+    }
+    return newest_symbols_[root].value_or(-1);
+  }
+
+  /// Checks each requirement as soon as its symbols are set.
+  void add_checks(Scope& scope) {
+    std::erase_if(scope.unchecked, [&](const Requirement* requirement) {
+      if (ir::newest_symbol(requirement->expr) >= scope.symbols_set) return false;
+      // Even within a block, an assumption is about the inputs' shapes, and chooses the variant.
+      if (requirement->assumed) {
+        pieces_.requirements.push_back(*requirement);
+      } else {
+        scope.steps.push_back({Check{*requirement}});
+      }
+      if (!holds_at_hints(*requirement)) scope.broken.push_back(requirement);
+      return true;
+    });
+  }
+
+  int add_part(Scope& scope, Part part) {
+    scope.steps.push_back({Run{static_cast<int>(drafts_.size())}});
+    drafts_.push_back(
+        {.part = std::move(part), .broken = scope.broken, .always_runs = scope.outer == nullptr});
+    return static_cast<int>(drafts_.size()) - 1;
+  }
+
+  void start_segment(Scope& scope) {
+    scope.segment = add_part(scope, {});
+    scope.symbols_at_segment = scope.symbols_set;
+  }
+
+  /// The slot in which the latest segment, or a new one if that ran too early, leaves each value.
+  std::vector<int> give_soon(Scope& scope, const std::vector<Value>& values) {
+    const auto is_ready = [&](Value x) { return newest_symbol(x) < scope.symbols_at_segment; };
+    if (scope.segment < 0 || !std::ranges::all_of(values, is_ready)) start_segment(scope);
+    std::vector<int> slots;
+    for (const Value value : values) slots.push_back(give(scope, value));
+    return slots;
+  }
+
+  int add_output(int segment, Value value) {
+    drafts_[segment].outputs.push_back(value);
+    return drafts_[segment].part.outputs.emplace_back(add_slot(value));
+  }
+
+  /// Makes the value an output of the latest segment, in a slot that nothing else reads.
+  int give(Scope& scope, Value root) {
+    std::vector<std::pair<Scope*, Value>> pending = {{&scope, root}};
+    while (!pending.empty()) {
+      const auto [user, node] = pending.back();
+      pending.pop_back();
+      if (!node->reads_inputs || node->is<op::Input>()) continue;
+      if (node->is<op::Reindex>()) {
+        pending.emplace_back(user, node->operands[0]);
+        continue;
+      }
+      Scope& home = home_of(*user, node);
+      const auto [entry, is_new] = home.segments_of_values.try_emplace(node, home.segment);
+      for (const Value operand : node->operands) {
+        if (is_new) pending.emplace_back(&home, operand);
+      }
+      const int source = entry->second;
+      if (source == user->segment) continue;
+      const auto [exported, is_first] = drafts_[source].exports.try_emplace(node);
+      if (is_first) exported->second = add_output(source, node);
+      drafts_[user->segment].imports[node] = exported->second;
+    }
+    return add_output(scope.segment, root);
+  }
+
+  Scope& home_of(Scope& user, Value node) const {
+    for (Scope* scope = &user; scope != nullptr; scope = scope->outer) {
+      if (scope->segments_of_values.contains(node) || scope->block == flow_.block_of(node)) {
+        return *scope;
+      }
+    }
+    return user;
+  }
+
+  void add_actions(Scope& scope, const std::vector<Action>& actions) {
+    add_checks(scope);
+    for (const Action& action : actions) {
+      std::visit([&](const auto& what) { add(scope, what, action.origin); }, action.what);
+      // Later values may read the placeholders that it has filled.
+      if (!std::holds_alternative<action::Measure>(action.what)) scope.segment = -1;
+      scope.symbols_set = action.symbols_after;
+      add_checks(scope);
+    }
+  }
+
+  /// Gives the block's steps, and the slots of its results.
+  std::pair<Steps, std::vector<int>> cut_block(Scope& outer, const Block& block) {
+    Scope scope = {block.id, &outer, block.symbols_before, addresses_of(block.requirements),
+                   outer.broken};
+    add_actions(scope, block.actions);
+    std::vector<int> results = give_soon(scope, block.results);
+    return {std::move(scope.steps), std::move(results)};
+  }
+
+  void add(Scope& scope, const action::Measure& measure, const OriginPtr& origin) {
+    Measure step = {.symbol = measure.symbol, .saturates = measure.saturates, .origin = origin};
+    if (measure.on_host) {
+      step.formula = formula_for(measure.value);
+      for (const Value node : step.formula->live_nodes()) {
+        if (node->is<op::Input>()) script_.shape_inputs[slot_of(node)] = true;
+      }
+      script_.foreseeable[measure.symbol] =
+          scope.outer == nullptr && std::ranges::all_of(symbols_in(*step.formula), [&](int id) {
+            return static_cast<bool>(script_.foreseeable[id]);
+          });
+    } else {
+      step.slot = give_soon(scope, {measure.value})[0];
+    }
+    scope.steps.push_back({std::move(step)});
+  }
+
+  void add(Scope& scope, const action::Call& call, const OriginPtr& origin) {
+    add_part(scope,
+             {give_soon(scope, call.operands), slots_of(call.results), call.function, origin});
+  }
+
+  // Branches and loops follow a segment, which computes what they take from outside.
+
+  void add(Scope& scope, const action::Branch& branch, const OriginPtr& /*origin*/) {
+    start_segment(scope);
+    const auto side = [&](const Block& block) {
+      auto [steps, results] = cut_block(scope, block);
+      steps.push_back({Move{std::move(results), slots_of(branch.results)}});
+      return std::move(steps);
+    };
+    scope.steps.push_back({Branch{branch.condition, side(branch.yes), side(branch.no)}});
+  }
+
+  void add(Scope& scope, const action::Loop& loop, const OriginPtr& origin) {
+    start_segment(scope);
+    scope.steps.push_back({Move{give_soon(scope, loop.first_state), slots_of(loop.state)}});
+    auto [body, results] = cut_block(scope, loop.body);
+    const auto first_layer = results.begin() + std::ssize(loop.state);
+    scope.steps.push_back(
+        {Loop{loop.limit, loop.goes_on, loop.counter, loop.count, std::move(body),
+              Move{{results.begin(), first_layer}, slots_of(loop.state)},
+              std::vector(first_layer, results.end()), slots_of(loop.stacks), origin}});
+  }
+
+  /// Drops the segments that were given nothing to do, and builds and numbers the other parts.
+  void finish(Steps& steps) {
+    std::erase_if(steps, [&](const Step& step) {
+      const auto* run = std::get_if<Run>(&step.what);
+      return run != nullptr && drafts_[run->part].part.outputs.empty();
+    });
+    for (Step& step : steps) {
+      if (auto* run = std::get_if<Run>(&step.what)) {
+        Draft& draft = drafts_[run->part];
+        run->part = static_cast<int>(script_.parts.size());
+        pieces_.segments.push_back(draft.part.function ? Segment() : build(draft));
+        script_.parts.push_back(draft.part);
+      } else if (auto* branch = std::get_if<Branch>(&step.what)) {
+        finish(branch->yes);
+        finish(branch->no);
+      } else if (auto* loop = std::get_if<Loop>(&step.what)) {
+        finish(loop->body);
+      }
+    }
+  }
+
+  Segment build(Draft& draft) const {
+    auto graph = std::make_shared<Graph>();
+    graph->symbols = graph_.symbols;
+    graph->may_assume = graph_.may_assume;
+    const auto is_input = [&](Value x) { return x->is<op::Input>() || draft.imports.contains(x); };
+    const auto add_input = [&](Value x) {
+      const int slot = x->is<op::Input>() ? slot_of(x) : draft.imports.at(x);
+      draft.part.inputs.push_back(slot);
+      return graph->add_input(fmt::format("slot{}", slot), x->dtype, x->shape);
+    };
+    for (const Value output : copy_nodes(*graph, draft.outputs, is_input, add_input)) {
+      const int slot = draft.part.outputs[graph->outputs.size()];
+      graph->outputs.push_back({fmt::format("slot{}", slot), output});
+    }
+
+    const std::set<int> symbols = symbols_in(*graph);
+    Segment segment = {std::move(graph)};
+    segment.follows_inputs =
+        draft.always_runs && (symbols.empty() || *symbols.rbegin() < script_.input_symbols);
+    for (const Requirement* broken : draft.broken) {
+      ir::for_each_symbol(broken->expr,
+                          [&](int id) { segment.runs_at_hints &= !symbols.contains(id); });
+    }
+    return segment;
+  }
+
+  std::shared_ptr<Graph> whole_;
+  const Flow& flow_;
+  const Graph& graph_;
+  Pieces pieces_;
+  Script& script_;
+  std::deque<Draft> drafts_;
+  ir::NodeMap<std::optional<int>> newest_symbols_;
+};
+
+}  // namespace
+
+Pieces cut(const std::shared_ptr<Flow>& flow) { return Cutter(flow).cut(); }
+
+}  // namespace quench::script

@@ -1,0 +1,291 @@
+#include "ir/flow.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "base/error.h"
+#include "ir/builder.h"
+#include "ir/folding.h"
+#include "ir/reference.h"
+#include "ir/symbols.h"
+#include "ir/text.h"
+
+namespace quench {
+namespace {
+
+using Size = std::variant<Expr, Expectation>;
+
+bool has_at_most(Value value, int64_t elements) {
+  return value->size().is_constant() && value->size().constant() <= elements;
+}
+
+bool may_be_shape_input(Value input) {
+  constexpr int64_t most_sizes = 64;
+  return input->as<op::Input>()->position < std::ssize(input->graph->inputs) &&
+         (input->dtype == DType::i64 || input->dtype == DType::i32) && input->rank() <= 1 &&
+         has_at_most(input, most_sizes);
+}
+
+bool suits_host(Value value) {
+  constexpr size_t most_nodes = 256;
+  constexpr int64_t most_elements = 1024;
+  std::unordered_set<Value> seen = {value};
+  std::vector<Value> pending = {value};
+  while (!pending.empty()) {
+    const Value node = pending.back();
+    pending.pop_back();
+    if (seen.size() > most_nodes || !has_at_most(node, most_elements)) return false;
+    if (node->is<op::Input>() && !may_be_shape_input(node)) return false;
+    for (const Value operand : node->operands) {
+      if (seen.insert(operand).second) pending.push_back(operand);
+    }
+  }
+  return true;
+}
+
+std::vector<int64_t> hints_of(const Graph& graph) {
+  std::vector<int64_t> hints;
+  for (const Expr& symbol : graph.symbols) hints.push_back(symbol.hint());
+  return hints;
+}
+
+Value as_one_integer(Value value) { return ir::reshape(ir::cast(value, DType::i64), {}); }
+
+Flow::ResultType type_of(Value value) {
+  return {value->dtype, {value->shape.begin(), value->shape.end()}};
+}
+
+Expectation either_of(const Expr& a, const Expr& b) {
+  const int64_t most = std::clamp<int64_t>(std::max(a.range().max, b.range().max), 1, largest_size);
+  return {{0, most}, std::max(a.hint(), b.hint())};
+}
+
+void check_alike(Value a, Value b, std::string_view what) {
+  if (a->dtype != b->dtype || a->rank() != b->rank()) {
+    fail("{} must agree in type and rank, but they are {} and {}", what, type_text(a),
+         type_text(b));
+  }
+}
+
+/// Opens the axes whose sizes a trip changes. False if there are none.
+bool open_changing_axes(std::vector<Flow::ResultType>& types, const std::vector<Value>& before,
+                        const std::vector<Value>& after) {
+  bool opened = false;
+  for (size_t i = 0; i < types.size(); ++i) {
+    check_alike(before[i], after[i], "a value that a loop carries and its next value");
+    for (int axis = 0; axis < before[i]->rank(); ++axis) {
+      const Expr& size = before[i]->shape[axis];
+      const Expr& next = after[i]->shape[axis];
+      if (!std::holds_alternative<Expr>(types[i].shape[axis]) || provably_equal(size, next))
+        continue;
+      types[i].shape[axis] = Expectation{.hint = std::max(size.hint(), next.hint())};
+      opened = true;
+    }
+  }
+  return opened;
+}
+
+}  // namespace
+
+Expectation Expectation::up_to(const Expr& limit) {
+  return {{0, std::clamp<int64_t>(limit.range().max, 0, largest_size)}, limit.hint(), limit};
+}
+
+Expr Flow::add_symbol(const Expectation& expected) {
+  if (expected.limit) limits_[symbol_count()] = *expected.limit;
+  return graph.add_symbol(expected.range, expected.hint);
+}
+
+Value Flow::add_placeholder(const ResultType& type) {
+  Shape shape;
+  std::vector<OpenAxis> open_axes;
+  for (const Size& size : type.shape) {
+    const auto* expected = std::get_if<Expectation>(&size);
+    if (expected != nullptr) open_axes.push_back({static_cast<int>(shape.size()), symbol_count()});
+    shape.push_back(expected != nullptr ? add_symbol(*expected) : std::get<Expr>(size));
+  }
+  const auto position = static_cast<int>(graph.inputs.size() + placeholders_.size());
+  const Value value = graph.intern(op::Input{position}, type.dtype, std::move(shape), {});
+  placeholders_.push_back({value, std::move(open_axes)});
+  return value;
+}
+
+void Flow::add(decltype(Action::what) what) {
+  current_.actions.push_back({std::move(what), graph.origin, symbol_count()});
+}
+
+int Flow::block_of(Value node) const {
+  return node->id < std::ssize(blocks_of_nodes_) ? blocks_of_nodes_[node->id] : current_.id;
+}
+
+std::optional<Expr> Flow::known(Value value) const {
+  value = as_one_integer(value);
+  if (const std::optional<Shape> sizes = ir::known_sizes(value)) return sizes->front();
+  // An element that is known may lie among others that are not.
+  if (std::optional<Expr> element = ir::symbolic_element(value, {}, true)) return element;
+  const auto found = measured_.find({value, false});
+  return found != measured_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+Expr Flow::measure(Value value, const Expectation& expected) {
+  if (std::optional<Expr> size = known(value)) return *std::move(size);
+  value = as_one_integer(value);
+  const auto [found, is_new] = measured_.try_emplace({value, expected.saturates});
+  if (!is_new && found->second.range().min == expected.range.min &&
+      found->second.range().max == expected.range.max) {
+    return found->second;
+  }
+  // TensorRT's users keep a condition on the device, so an input that gives one is no shape input.
+  const bool on_host = suits_host(value) && (!value->reads_inputs || expected.range.max > 1);
+  Expectation better = expected;
+  if (on_host && !value->reads_inputs) better.hint = evaluate_on_host(value, hints_of(graph), {});
+  found->second = add_symbol(better);
+  add(action::Measure{value, symbol_count() - 1, expected.saturates, on_host});
+  return found->second;
+}
+
+Expr Flow::abbreviate(const Expr& size) {
+  if (size.complexity() <= 1 || ir::is_set_by_inputs(graph, size)) return size;
+  const Value value = ir::sizes(graph, {size}, {});
+  const auto [found, is_new] = measured_.try_emplace({value, false});
+  if (!is_new) return found->second;
+  const Range range = {std::clamp(size.range().min, -largest_size, largest_size),
+                       std::clamp(size.range().max, -largest_size, largest_size)};
+  found->second = add_symbol({range, size.hint(), size});
+  add(action::Measure{value, symbol_count() - 1, false, true});
+  return found->second;
+}
+
+std::vector<Value> Flow::call(HostFunction function, const std::vector<Value>& operands,
+                              const std::vector<ResultType>& types) {
+  std::vector<Value> results;
+  if (std::ranges::all_of(operands, &Node::is_fixed)) {
+    std::vector<Tensor> tensors;
+    for (const Value operand : operands) {
+      if (std::optional<Tensor> tensor = ir::known_tensor(operand)) tensors.push_back(*tensor);
+    }
+    for (const Tensor& result : function(tensors)) results.push_back(ir::constant(graph, result));
+    return results;
+  }
+  for (const ResultType& type : types) results.push_back(add_placeholder(type));
+  add(action::Call{std::move(function), operands, results});
+  return results;
+}
+
+Block Flow::record(const std::function<std::vector<Value>()>& build) {
+  note_new_nodes();
+  Block other = std::exchange(current_, {block_count_++, symbol_count()});
+  const auto outer_requirements = std::ssize(graph.requirements);
+  const OriginPtr origin = graph.origin;
+  const auto leave = [&] {
+    note_new_nodes();
+    std::vector<Requirement>& all = graph.requirements;
+    current_.requirements.assign(all.begin() + outer_requirements, all.end());
+    all.resize(outer_requirements);
+    std::erase_if(measured_, [&](const auto& entry) {
+      return ir::newest_symbol(entry.second) >= current_.symbols_before;
+    });
+    graph.origin = origin;
+    std::swap(current_, other);
+  };
+  try {
+    std::vector<Value> results = build();
+    current_.results = std::move(results);
+  } catch (...) {
+    leave();
+    throw;
+  }
+  leave();
+  return other;
+}
+
+std::vector<Value> Flow::adopt(Block block) {
+  std::ranges::replace(blocks_of_nodes_, block.id, current_.id);
+  std::ranges::move(block.actions, std::back_inserter(current_.actions));
+  std::ranges::move(block.requirements, std::back_inserter(graph.requirements));
+  return std::move(block.results);
+}
+
+std::vector<Value> Flow::branch(const Expr& condition, Block yes, Block no) {
+  ensure(yes.results.size() == no.results.size(), "both sides of a branch give as many results");
+  std::vector<Value> results;
+  for (size_t i = 0; i < yes.results.size(); ++i) {
+    const Value a = yes.results[i];
+    const Value b = no.results[i];
+    check_alike(a, b, "the results of the two branches");
+    ResultType type = type_of(a);
+    for (int axis = 0; axis < a->rank(); ++axis) {
+      if (a->shape[axis] != b->shape[axis]) {
+        type.shape[axis] = either_of(a->shape[axis], b->shape[axis]);
+      }
+    }
+    results.push_back(add_placeholder(type));
+  }
+  add(action::Branch{condition, std::move(yes), std::move(no), results});
+  return results;
+}
+
+/// Sizes that only the loop's own symbols give are 0 if it makes no trip.
+std::vector<Value> Flow::add_stacks(const std::vector<Value>& layers, const Expr& count,
+                                    int first_own) {
+  std::vector<Value> stacks;
+  for (const Value layer : layers) {
+    ResultType type = {layer->dtype, {count}};
+    Shape without_trips = {0};
+    for (const Expr& size : layer->shape) {
+      const bool is_own = ir::newest_symbol(size) >= first_own;
+      type.shape.push_back(is_own ? Size(either_of(size, 0)) : Size(size));
+      without_trips.push_back(is_own ? 0 : size);
+    }
+    stacks.push_back(count == 0 ? ir::full(graph, layer->dtype, without_trips, 0.0)
+                                : add_placeholder(type));
+  }
+  return stacks;
+}
+
+Flow::Trip Flow::repeat(const Expr& limit, const std::vector<Value>& state, const Body& body) {
+  action::Loop loop = {.limit = max(limit, 0), .counter = symbol_count(), .first_state = state};
+  const Expectation trips = Expectation::up_to(loop.limit);
+  const Expr counter = add_symbol({{0, std::max<int64_t>(trips.range.max - 1, 1)}, 0});
+  std::vector<ResultType> types;
+  std::ranges::transform(state, std::back_inserter(types), type_of);
+  Trip trip;
+  do {
+    loop.state.clear();
+    for (const ResultType& type : types) loop.state.push_back(add_placeholder(type));
+    loop.body = record([&] {
+      trip = body(counter, loop.state);
+      ensure(trip.state.size() == state.size(), "a trip gives the whole state");
+      std::vector<Value> results = trip.state;
+      results.insert(results.end(), trip.layers.begin(), trip.layers.end());
+      return results;
+    });
+  } while (open_changing_axes(types, loop.state, trip.state));
+  if (loop.limit == 0) return {state, add_stacks(trip.layers, 0, loop.counter)};
+
+  loop.goes_on = trip.goes_on;
+  loop.count = symbol_count();
+  const Expr count =
+      add_symbol({trips.range, std::min(trips.hint, Expectation().hint), loop.limit});
+  loop.stacks = add_stacks(trip.layers, trip.goes_on == 1 ? loop.limit : count, loop.counter);
+  Trip whole = {loop.state, loop.stacks};
+  add(std::move(loop));
+  return whole;
+}
+
+int64_t evaluate_on_host(Value value, std::span<const int64_t> symbols,
+                         const std::function<Tensor(int position)>& input) {
+  if (const auto* sizes = value->as<op::Sizes>()) return sizes->elements[0].evaluate(symbols);
+  std::unordered_map<Value, Tensor> tensors;
+  for (const Value node : nodes_behind({value})) {
+    std::vector<Tensor> operands;
+    for (const Value operand : node->operands) operands.push_back(tensors.at(operand));
+    const auto* given = node->as<op::Input>();
+    tensors[node] =
+        given != nullptr ? input(given->position) : evaluate_node(*node, operands, symbols);
+  }
+  return to_integer(tensors.at(value).get(0));
+}
+
+}  // namespace quench

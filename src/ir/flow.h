@@ -1,0 +1,161 @@
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <map>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.h"
+
+/// What a graph alone cannot say: sizes that data gives, branches and loops.
+///
+/// All the nodes stay in one graph, and actions stand beside it. An action reads values, sets
+/// symbols, and fills placeholders: op::Input nodes whose positions follow the graph's own inputs.
+namespace quench {
+
+inline constexpr int64_t largest_size = std::numeric_limits<int32_t>::max();
+
+using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
+
+/// What is known beforehand of an integer that a run will find.
+struct Expectation {
+  Range range = {0, largest_size};
+  int64_t hint = 128;
+  std::optional<Expr> limit;  ///< A tighter upper bound than the range's.
+  bool saturates = false;     ///< Otherwise a value outside the range is an error.
+
+  static Expectation up_to(const Expr& limit);
+};
+
+/// An axis of a placeholder whose size, a symbol, is set by the tensor that fills it.
+struct OpenAxis {
+  int axis = 0;
+  int symbol = 0;
+};
+
+struct Action;
+
+/// What runs as a whole or not at all: the model, a side of a branch, or a loop's body.
+struct Block {
+  int id = 0;
+  int symbols_before = 0;  ///< Those with lower ids are set when it starts.
+  std::vector<Action> actions;
+  std::vector<Requirement> requirements;
+  std::vector<Value> results;
+};
+
+namespace action {
+
+struct Measure {
+  Value value = nullptr;  ///< One i64.
+  int symbol = 0;
+  bool saturates = false;
+  bool on_host = false;  ///< A little arithmetic on sizes and shape inputs, which needs no kernel.
+};
+
+struct Call {
+  HostFunction function;
+  std::vector<Value> operands;
+  std::vector<Value> results;
+};
+
+struct Branch {
+  Expr condition;
+  Block yes;
+  Block no;
+  std::vector<Value> results;
+};
+
+struct Loop {
+  Expr limit;
+  Expr goes_on;     ///< After a trip.
+  int counter = 0;  ///< The symbol that numbers the current trip.
+  int count = 0;    ///< The symbol for the number of trips made.
+  std::vector<Value> first_state;
+  std::vector<Value> state;
+  std::vector<Value> stacks;
+  Block body;  ///< Its results are the next state, then a layer for each stack.
+};
+
+}  // namespace action
+
+struct Action {
+  std::variant<action::Measure, action::Call, action::Branch, action::Loop> what;
+  OriginPtr origin;
+  int symbols_after = 0;  ///< Those with lower ids are set when it ends.
+};
+
+/// A graph, and the builder of its actions.
+class Flow {
+ public:
+  Graph graph;
+
+  /// An integer tensor of one element, as an expression. It is read during the run if it must be.
+  Expr measure(Value value, const Expectation& expected = {});
+  /// The same, if that needs no new action.
+  std::optional<Expr> known(Value value) const;
+  /// A symbol in place of an intricate size that depends on data, to keep later indices simple.
+  Expr abbreviate(const Expr& size);
+
+  struct ResultType {
+    DType dtype = DType::f32;
+    std::vector<std::variant<Expr, Expectation>> shape;
+  };
+  /// For what is too sequential to be a kernel. The function runs on host copies of the operands.
+  std::vector<Value> call(HostFunction function, const std::vector<Value>& operands,
+                          const std::vector<ResultType>& types);
+
+  /// What `build` adds, kept apart. A block that is then dropped leaves no trace.
+  Block record(const std::function<std::vector<Value>()>& build);
+  /// Makes a recorded block part of the current one, and gives its results.
+  std::vector<Value> adopt(Block block);
+  /// The results of the two sides must agree in type and rank.
+  std::vector<Value> branch(const Expr& condition, Block yes, Block no);
+
+  struct Trip {
+    std::vector<Value> state;
+    std::vector<Value> layers;  ///< The loop gives those of all its trips, along a new first axis.
+    Expr goes_on = 1;
+  };
+  using Body = std::function<Trip(const Expr& trip, const std::vector<Value>& state)>;
+  /// Up to `limit` trips. The state's sizes may change. `body` may be called several times.
+  Trip repeat(const Expr& limit, const std::vector<Value>& state, const Body& body);
+
+  // For ir/script.h.
+
+  struct Placeholder {
+    Value value = nullptr;
+    std::vector<OpenAxis> open_axes;
+  };
+  /// The model's actions. Its requirements and results are the graph's.
+  const std::vector<Action>& actions() const { return current_.actions; }
+  const std::vector<Placeholder>& placeholders() const { return placeholders_; }
+  const std::map<int, Expr>& limits() const { return limits_; }  ///< By symbol.
+  /// The id of the block in which the node was first made. The model's is 0.
+  int block_of(Value node) const;
+
+ private:
+  using Measured = std::map<std::pair<Value, bool>, Expr>;  ///< By value and `saturates`.
+
+  int symbol_count() const { return static_cast<int>(graph.symbols.size()); }
+  Expr add_symbol(const Expectation& expected);
+  Value add_placeholder(const ResultType& type);
+  void add(decltype(Action::what) what);
+  void note_new_nodes() { blocks_of_nodes_.resize(graph.node_count(), current_.id); }
+  std::vector<Value> add_stacks(const std::vector<Value>& layers, const Expr& count, int first_own);
+
+  Block current_;
+  int block_count_ = 1;
+  Measured measured_;
+  std::vector<Placeholder> placeholders_;
+  std::map<int, Expr> limits_;
+  std::vector<int> blocks_of_nodes_;
+};
+
+/// The value of a measurement that is `on_host`. `input` gives the model's input at a position.
+int64_t evaluate_on_host(Value value, std::span<const int64_t> symbols,
+                         const std::function<Tensor(int position)>& input);
+
+}  // namespace quench
