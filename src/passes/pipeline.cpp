@@ -21,6 +21,7 @@ constexpr std::array pipeline = {
     Pass{"defer-norms", passes::defer_norms},
     Pass{"split-reductions", passes::split_reductions},
     Pass{"pad-channels", passes::pad_channels},
+    Pass{"merge-padded-siblings", passes::merge_siblings},
     Pass{"fold-constants", passes::fold_constants},
     Pass{"expand-depthwise", passes::expand_depthwise},
 };

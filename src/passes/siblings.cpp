@@ -50,14 +50,15 @@ Branch follow(Value product, const Consumers& consumers) {
   return branch;
 }
 
-/// A slice of a merged product cannot have an epilogue of its own, so merging would cost a kernel.
+/// Bare products that go on to pointwise work mostly meet there, as in a gated layer. An epilogue
+/// sees only one slice of a merged product at a time, so merging them would cost a kernel.
 bool has_own_epilogue(const Branch& branch, const Consumers& consumers) {
-  return std::ranges::all_of(consumers[branch.end], [](Value user) {
-    if (user == nullptr) return true;
-    const bool starts_norm =
-        ir::is_op(user, ScalarOp::mul) && user->operands[0] == user->operands[1];
-    return user->is<op::Pointwise>() && !starts_norm;
-  });
+  return branch.steps.empty() && std::ranges::all_of(consumers[branch.end], [](Value user) {
+           if (user == nullptr) return true;
+           const bool starts_norm =
+               ir::is_op(user, ScalarOp::mul) && user->operands[0] == user->operands[1];
+           return user->is<op::Pointwise>() && !starts_norm;
+         });
 }
 
 bool same_step(Value a, Value b) {

@@ -1,6 +1,7 @@
 // Each piece of work joins the latest group that it reads from, if it reads that group's values
-// exactly where they are computed; or else a later group that reads what it reads. All else that
-// it needs is then earlier than the group, so no cycle can form and nothing is searched.
+// exactly where they are computed, all of them or a slice; or else a later group that reads what it
+// reads. All else that it needs is then earlier than the group, so no cycle can form and nothing is
+// searched.
 
 #include "schedule/fusion.h"
 
@@ -63,6 +64,31 @@ std::vector<Group> in_running_order(std::vector<Group> groups) {
     std::ranges::sort(placed.after);
   }
   return ordered;
+}
+
+/// Where work that is smaller than a task fits into its epilogue: all that it reads there must be
+/// one slice.
+std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
+  // The arithmetic is done for every element, so the slice should be much of the whole.
+  constexpr int64_t smallest_share = 4;
+  if (work.size().hint() * smallest_share < (group.rows * group.columns).hint()) return {};
+  const Expr own = Expr::variable(0, work.size());
+  std::optional<Embedding> found;
+  for (const Work::Read& read : work.reads) {
+    for (const Group::Member& member : group.members) {
+      if (member.work->place != read.place) continue;
+      const Expr offset = substitute(read.offset, column_variable, own);
+      const bool is_in_step = offset == own && member.work->size() == work.size();
+      const std::optional<Embedding> wanted =
+          !member.part
+              ? embed_slice(offset, work.size(), row_major_position(group.rows, group.columns))
+          : is_in_step ? member.part
+                       : std::nullopt;
+      if (!member.work->defines() || !wanted || (found && found != wanted)) return std::nullopt;
+      found = wanted;
+    }
+  }
+  return found;
 }
 
 class Fuser {
@@ -153,6 +179,12 @@ class Fuser {
         group.members.size() >= most_members) {
       return false;
     }
+    if (group.kind == Work::Kind::task && work.is_elementwise() &&
+        work.size() != group.rows * group.columns) {
+      const std::optional<Embedding> part = embedding_in(group, work);
+      if (part) group.members.push_back({&work, false, part});
+      return part.has_value();
+    }
     const auto loop = widened(group, work);
     if (!loop) return false;
     const bool per_row = loop->members[0].per_row;
@@ -167,7 +199,8 @@ class Fuser {
             work.is_elementwise()
                 ? join_digits(substitute(read.offset, column_variable, per_row ? row : element))
                 : read.offset;
-        if (!member.work->defines() || offset != (member.per_row ? row : element)) return false;
+        if (!member.work->defines() || member.part || offset != (member.per_row ? row : element))
+          return false;
         if (work.is_elementwise() && per_row && !member.per_row) return false;
         reads_group = true;
       }

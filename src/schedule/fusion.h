@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/target.h"
+#include "schedule/embedding.h"
 #include "schedule/work.h"
 
 namespace quench {
@@ -12,6 +13,7 @@ struct Group {
   struct Member {
     const Work* work = nullptr;
     bool per_row = false;
+    std::optional<Embedding> part;  ///< For work on a slice of a task's result.
   };
   /// That of the task, reduction or scatter that gives the loop its form; else `define`.
   Work::Kind kind = Work::Kind::define;

@@ -9,6 +9,17 @@ namespace quench {
 
 using Kind = Instruction::Kind;
 
+namespace {
+
+/// Whether neighbours in memory pass or fail the guard together. It can then guard wide loads.
+bool spares_last_axis(const op::Reindex& view) {
+  return !view.index.empty() && std::ranges::none_of(view.guard, [&](const Expr& condition) {
+    return (condition.variable_mask() & view.index.back().variable_mask()) != 0;
+  });
+}
+
+}  // namespace
+
 int Lowering::emit(Instruction instruction) {
   // Only leaves are looked for: evaluate() already shares everything else.
   if (instruction.operands.empty()) {
@@ -51,7 +62,7 @@ int Lowering::choose(const Guard& guard, int inside, int outside) {
 int Lowering::load(Value value, const Index& index, bool inside) {
   if (const auto uniform = ir::known_uniform(value)) return number(value->dtype, *uniform);
   if (value->size() == 0) return number(value->dtype, Tensor::filled(value->dtype, {}, 0.0).get(0));
-  Access access{0, flatten(index, value->shape), {}};
+  Access access{0, flatten(index, value->shape), restriction_};
   // Guarding by the buffer's own bounds, not by the views above it, keeps wide loads possible.
   for (int axis = 0; !inside && axis < value->rank(); ++axis) {
     add_bounds(access.guard, index[axis], value->shape[axis]);
@@ -63,12 +74,13 @@ int Lowering::load(Value value, const Index& index, bool inside) {
 int Lowering::evaluate(Value value, const Index& index, bool inside) {
   if (const auto found = defined_.find(value); found != defined_.end()) return found->second;
   for (const Evaluated& known : evaluated_[value]) {
-    if (known.inside == inside && known.index == index) return known.instruction;
+    if (known.inside == inside && known.index == index && known.restriction == restriction_)
+      return known.instruction;
   }
   if (!value->is<op::Reindex>()) extents_.push_back(value->size());
   const int instruction =
       storage_.is_stored(value) ? load(value, index, inside) : compute(value, index, inside);
-  evaluated_[value].push_back({index, inside, instruction});
+  evaluated_[value].push_back({index, inside, restriction_, instruction});
   return instruction;
 }
 
@@ -108,8 +120,15 @@ int Lowering::of_view(Value value, const op::Reindex& view, const Index& index, 
     if (provably_less(condition, 0)) return number(value->dtype, view.fill);
     add_condition(guard, condition);
   }
-  const int source =
-      evaluate(value->operands[0], substitute(view.index, index), inside && guard.empty());
+  const Value operand = value->operands[0];
+  if (inside && !guard.empty() && storage_.is_stored(operand) && spares_last_axis(view)) {
+    const Guard outer = restriction_;
+    for (const Expr& condition : guard) add_condition(restriction_, condition);
+    const int element = evaluate(operand, substitute(view.index, index));
+    restriction_ = outer;
+    return choose(guard, element, number(value->dtype, view.fill));
+  }
+  const int source = evaluate(operand, substitute(view.index, index), inside && guard.empty());
   return guard.empty() ? source : choose(guard, source, number(value->dtype, view.fill));
 }
 

@@ -25,6 +25,8 @@ class Lowering {
   int compute(Value value, const Index& index, bool inside = true);
   /// From now on the stored value is at hand, and is read only where it was computed.
   void define(Value value, int instruction) { defined_[value] = instruction; }
+  /// From now on indices mean nothing where the guard fails, and nothing is loaded there.
+  void restrict_loads(Guard guard) { restriction_ = std::move(guard); }
   /// `index`, followed by a variable for each of the positions that a gather or scatter loads.
   Index bind(std::span<const Value> positions, const Shape& extents, const Index& index,
              bool inside);
@@ -39,6 +41,7 @@ class Lowering {
   struct Evaluated {
     Index index;
     bool inside = true;
+    Guard restriction;
     int instruction = 0;
   };
 
@@ -54,6 +57,7 @@ class Lowering {
   const Storage& storage_;
   int next_variable_;
   OnLoad on_load_;
+  Guard restriction_;
   std::vector<Instruction> code_;
   std::vector<Expr> extents_;
   std::unordered_map<Value, int> defined_;

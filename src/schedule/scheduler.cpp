@@ -115,10 +115,13 @@ class Assembler {
   Body body_of(const Group& group, const std::set<Place>& shared) {
     Body body{group.rows, group.columns};
     Lowering lowering = new_lowering(column_variable + 1);
-    for (const auto& [work, per_row] : group.members) {
-      const Expr position = per_row ? Expr::variable(row_variable, group.rows)
-                                    : row_major_position(group.rows, group.columns);
-      Store store = lower_work(*work, lowering, position);
+    for (const auto& [work, per_row, part] : group.members) {
+      const Embedding where =
+          part.value_or(Embedding{per_row ? Expr::variable(row_variable, group.rows)
+                                          : row_major_position(group.rows, group.columns)});
+      lowering.restrict_loads(where.guard);
+      Store store = lower_work(*work, lowering, where.position);
+      for (const Expr& condition : where.guard) add_condition(store.access.guard, condition);
       if (work->defines()) lowering.define(work->value, store.value);
       if (work->defines() && work->place.output < 0 && !shared.contains(work->place)) continue;
       store.per_row = per_row;

@@ -36,6 +36,19 @@ TEST_F(Fusion, ProducersWriteTheirSlicesOfAConcat) {
   EXPECT_EQ(compile({linear(ir::concat({left, right}, 1), 8)}), Kinds(3, "matmul"));
 }
 
+TEST_F(Fusion, WorkOnASliceJoinsTheProduct) {
+  const Value x = input({graph.add_symbol({1, 20}, 9), 16});
+  const Value gates = ir::apply(ScalarOp::sigmoid, linear(x, 32));
+  EXPECT_EQ(compile({ir::slice(gates, 1, 0, 16), ir::mul(ir::slice(gates, 1, 16, 16), x)}),
+            Kinds{"matmul"});
+}
+
+TEST_F(Fusion, WorkOnTwoSlicesAtOnceDoesNot) {
+  const Value both = linear(input({5, 16}), 32);
+  EXPECT_EQ(compile({ir::mul(ir::slice(both, 1, 0, 16), ir::slice(both, 1, 16, 16))}),
+            (Kinds{"matmul", "pointwise"}));
+}
+
 TEST_F(Fusion, AProductStoresThroughAPermutation) {
   const Expr length = graph.add_symbol({1, 20}, 9);
   const Value heads = ir::reshape(linear(input({length, 16}), 32), {length, 4, 8});

@@ -1,0 +1,45 @@
+#include "schedule/embedding.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace quench {
+
+std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element) {
+  if (offset.variable_mask() > 1) return std::nullopt;  // A gather.
+  const Digits digits = split_into_digits({size}, {offset});
+  Expr start = join_digits(substitute(offset, digits.index));
+  std::vector<Expr> strides;
+  for (int digit = 0; digit < std::ssize(digits.sizes); ++digit) {
+    const auto stride = stride_of(start, digit);
+    if (!stride || stride->has_variables() || !provably_less(0, *stride)) return std::nullopt;
+    strides.push_back(*stride);
+    start = substitute(start, digit, 0);
+  }
+  // Neighbours must stay neighbours, or the slice's own accesses would be scattered.
+  if (strides.empty() || strides.back() != 1 || start.has_variables()) return std::nullopt;
+
+  std::vector<size_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return strides[i].hint(); });
+  Embedding embedding;
+  Index index(strides.size());
+  for (size_t rank = 0; rank < order.size(); ++rank) {
+    const size_t digit = order[rank];
+    Expr here = floor_div(element, strides[digit]);
+    Expr first = floor_div(start, strides[digit]);
+    if (rank > 0) {
+      const auto room = exact_div(strides[order[rank - 1]], strides[digit]);
+      if (!room) return std::nullopt;
+      here = mod(here, *room);
+      first = mod(first, *room);
+      if (!provably_nonnegative(*room - first - digits.sizes[digit])) return std::nullopt;
+    }
+    index[digit] = here - first;
+    add_bounds(embedding.guard, index[digit], digits.sizes[digit]);
+  }
+  embedding.position = flatten(index, digits.sizes);
+  return embedding;
+}
+
+}  // namespace quench

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "shape/shape.h"
+
+namespace quench {
+
+/// How a small loop rides on a larger one: where the guard holds, it does its element `position`.
+struct Embedding {
+  Expr position;
+  Guard guard;
+  bool operator==(const Embedding&) const = default;
+};
+
+/// Element i of a loop over `size` reads a larger tensor at `offset`, in which i is variable 0. If
+/// that is a slice, gives the embedding in a loop that is at the tensor's `element`.
+std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element);
+
+}  // namespace quench
