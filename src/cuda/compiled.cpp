@@ -1,11 +1,19 @@
 #include "cuda/compiled.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace quench::cuda {
 
 std::string ArgumentBlock::writer_source() const {
   return fmt::format("constexpr int word_count = {};\n#include \"arguments.cuh\"\n", words());
+}
+
+void ArgumentBlock::fill(std::span<int64_t> words, const Call& call) {
+  const auto as_word = [](const void* pointer) { return std::bit_cast<int64_t>(pointer); };
+  auto word = std::ranges::copy(call.symbols, words.begin()).out;
+  word = std::ranges::transform(call.inputs, word, as_word).out;
+  std::ranges::transform(call.outputs, word, as_word);
 }
 
 std::vector<const Tactic*> Compiled::tactics_for(const Bucket& bucket) const {
@@ -25,7 +33,7 @@ std::vector<const Tactic*> Compiled::tactics_for(const Bucket& bucket) const {
 Branches branch_out(const std::vector<Step>& steps, const std::vector<Choice>& choices, int lanes) {
   std::vector<BranchStep> timed;
   for (size_t i = 0; i < steps.size(); ++i) {
-    timed.push_back({steps[i].after, choices[i].microseconds});
+    timed.push_back({steps[i].after, choices[i].expected_microseconds()});
   }
   return {timed, lanes};
 }

@@ -42,6 +42,7 @@ struct ArgumentBlock {
     return (first + buffer.position) * sizeof(int64_t);
   }
   std::string writer_source() const;
+  static void fill(std::span<int64_t> words, const Call& call);
 };
 
 /// A schedule that is ready to run. Its executors only read it.

@@ -20,6 +20,10 @@ struct Context {
   size_t memory_bytes = 0;
   size_t l2_bytes = 0;
   bool maps_memory = false;  ///< Whether addresses can be reserved first and backed later.
+
+  /// Whether a run finds weights of that size gone from the L2 cache. Activations need room too,
+  /// and the halves of a large GPU's cache repeat each other.
+  bool evicts_weights(size_t bytes) const { return bytes > l2_bytes / 2; }
 };
 
 /// Why there is no GPU that Quench supports, or nothing if there is one.

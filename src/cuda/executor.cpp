@@ -89,10 +89,7 @@ class GraphExecutor final : public Executor {
   };
 
   Bucket take_arguments(const Call& call) {
-    const auto as_word = [](const void* pointer) { return std::bit_cast<int64_t>(pointer); };
-    auto word = std::ranges::copy(call.symbols, words_.begin()).out;
-    word = std::ranges::transform(call.inputs, word, as_word).out;
-    std::ranges::transform(call.outputs, word, as_word);
+    ArgumentBlock::fill(words_, call);
     lent_ = call.lent_arena;
     return compiled_.buckets.bucket_of(call.symbols);
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <thread>
 
 #include "base/error.h"
@@ -32,10 +31,7 @@ CUfunction Module::function(const Gpu& gpu, const std::string& name) const {
   set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, gpu.shared_bytes - static_bytes);
   if (gpu.has_hopper_kernels()) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   // A kernel can start early beside another only if both split the L1 cache in the same way.
-  const char* carve = std::getenv("QUENCH_CARVE");
-  if (gpu.launches_early()) {
-    set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, carve ? std::atoi(carve) : 100);
-  }
+  if (gpu.launches_early()) set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100);
   return function;
 }
 

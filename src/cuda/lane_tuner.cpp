@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "cuda/executor.h"
+#include "cuda/trial_call.h"
 
 namespace quench::cuda {
 namespace {
@@ -16,54 +17,23 @@ constexpr int most_runs = 15;
 constexpr int fewest_runs = 3;
 constexpr double enough_microseconds = 50'000;
 
-/// Inputs and outputs for a trial run.
-class TrialCall {
- public:
-  TrialCall(const Compiled& compiled, const Point& point)
-      : point_(point),
-        stream_(make_stream(compiled.context())),
-        inputs_(compiled.arguments.inputs),
-        outputs_(compiled.arguments.outputs) {
-    for (const Buffer& buffer : compiled.buffers) {
-      if (!belongs_to_caller(buffer)) continue;
-      const int64_t count = greatest_value(buffer.size, Bucket::exactly(point));
-      void* data = memory_
-                       .emplace_back(allocate_memory(compiled.context(),
-                                                     byte_size(buffer.dtype, count), "tuning"))
-                       .get();
-      compiled.resources->instruments().fill({address_of(data), count, buffer.dtype},
-                                             memory_.size(), stream_.get());
-      (buffer.kind == Buffer::Kind::input ? inputs_ : outputs_)[buffer.position] = data;
-    }
-  }
-
-  /// By the host's clock, so that the cost of launching counts.
-  double microseconds(Executor& executor) const {
-    run(executor);
-    std::vector<double> times;
-    double total = 0;
-    while (times.size() < fewest_runs ||
-           (times.size() < most_runs && total < enough_microseconds)) {
-      total += times.emplace_back(run(executor));
-    }
-    return median(times);
-  }
-
- private:
-  double run(Executor& executor) const {
+/// By the host's clock, so that the cost of launching counts.
+double microseconds_of(Executor& executor, const TrialCall& trial) {
+  const auto run = [&] {
     const auto start = std::chrono::steady_clock::now();
-    executor.run({point_, inputs_, outputs_, stream_.get()});
-    wait_for(stream_.get());
+    executor.run(trial.call());
+    wait_for(trial.stream());
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
         .count();
+  };
+  run();
+  std::vector<double> times;
+  double total = 0;
+  while (times.size() < fewest_runs || (times.size() < most_runs && total < enough_microseconds)) {
+    total += times.emplace_back(run());
   }
-
-  const Point& point_;
-  Owned<CUstream> stream_;
-  std::vector<DeviceMemory> memory_;
-  std::vector<void*> inputs_;
-  std::vector<void*> outputs_;
-};
+  return median(times);
+}
 
 int fastest_lane_count(const Compiled& compiled, Tuning& tuning, const Log& log) {
   const TrialCall call(compiled, tuning.point);
@@ -71,7 +41,7 @@ int fastest_lane_count(const Compiled& compiled, Tuning& tuning, const Log& log)
   double best_time = std::numeric_limits<double>::infinity();
   for (const int lanes : lane_counts) {
     tuning.branches = branch_out(compiled.steps, tuning.choices, lanes);
-    const double time = call.microseconds(*make_executor(compiled));
+    const double time = microseconds_of(*make_executor(compiled), call);
     log(Severity::verbose, "{:.1f} us with at most {} branches side by side", time, lanes);
     if (time < best_time * (1 - least_gain)) {
       best = lanes;

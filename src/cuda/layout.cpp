@@ -1,5 +1,8 @@
 #include "cuda/layout.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "schedule/arena.h"
 
 namespace quench::cuda {
@@ -14,6 +17,7 @@ Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches
     const bool in_arena = buffer.kind == Buffer::Kind::temporary;
     allocations.push_back(
         {in_arena ? byte_size(buffer.dtype, greatest_value(buffer.size, bucket_)) : 0, {}});
+    is_large_.push_back(allocations.back().bytes > compiled.context().l2_bytes / 8);
   }
   for (int step = 0; step < std::ssize(compiled.steps); ++step) {
     for (const int buffer : compiled.steps[step].buffers) allocations[buffer].steps.push_back(step);
@@ -28,6 +32,25 @@ Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches
   for (size_t& offset : plan.offsets) offset += block_bytes;
   offsets_ = std::move(plan.offsets);
   bytes_ = block_bytes + plan.bytes;
+  choose_directions();
+}
+
+void Layout::substitute(const std::vector<size_t>& steps, const Tactic& tactic) {
+  for (const size_t step : steps) tactics_[step] = &tactic;
+  choose_directions();
+}
+
+/// A step starts on a large buffer where the last one ended, as that part is still in the cache.
+void Layout::choose_directions() {
+  backwards_.clear();
+  std::vector<int> last_user(is_large_.size(), -1);
+  for (int step = 0; step < std::ssize(tactics_); ++step) {
+    int latest = -1;
+    for (const int buffer : compiled_.steps[step].buffers) {
+      if (is_large_[buffer]) latest = std::max(latest, std::exchange(last_user[buffer], step));
+    }
+    backwards_.push_back(latest >= 0 && !backwards_[latest] && tactics_[step]->can_run_backwards());
+  }
 }
 
 Address Layout::address_of_buffer(Address arena, int buffer) const {
@@ -40,7 +63,7 @@ Address Layout::address_of_buffer(Address arena, int buffer) const {
 Frontier Layout::record_step(GraphRecorder& recorder, Address arena, size_t step,
                              const Frontier& after) const {
   const std::vector<int>& buffers = compiled_.steps[step].buffers;
-  Addresses addresses = {.sizes = arena};
+  Addresses addresses = {.sizes = arena, .backwards = backwards_[step]};
   for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));
   tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],
                         [&](int buffer, DType dtype) {

@@ -14,6 +14,9 @@ class Layout {
   /// The arena's size, with the argument block.
   size_t bytes() const { return bytes_; }
 
+  /// The tactic must need no more workspace than the one that the layout was made with.
+  void substitute(const std::vector<size_t>& steps, const Tactic& tactic);
+
   /// Records one step, for an arena at that address.
   Frontier record_step(GraphRecorder& recorder, Address arena, size_t step,
                        const Frontier& after) const;
@@ -21,6 +24,7 @@ class Layout {
   Frontier record_steps(GraphRecorder& recorder, Address arena, const Frontier& start) const;
 
  private:
+  void choose_directions();
   Address address_of_buffer(Address arena, int buffer) const;
 
   const Compiled& compiled_;
@@ -28,6 +32,8 @@ class Layout {
   const Branches& branches_;
   std::vector<const Tactic*> tactics_;
   std::vector<size_t> offsets_;  ///< Of each buffer, and then of each step's workspace.
+  std::vector<bool> is_large_;   ///< For each buffer: whether the cache may lose its start.
+  std::vector<bool> backwards_;  ///< For each step.
   size_t bytes_ = 0;
 };
 

@@ -7,6 +7,7 @@
 #include "cuda/executor.h"
 #include "cuda/lane_tuner.h"
 #include "cuda/layout.h"
+#include "cuda/rematch.h"
 
 namespace quench::cuda {
 namespace {
@@ -101,6 +102,10 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
     compiled.tunings.push_back({points[i], std::move(choices[i])});
   }
   upload_weights(schedule, compiled);
+  hold_rematches(compiled, options);
+  for (const Tuning& tuning : compiled.tunings) {
+    remember(tuning.choices, options, *compiled.resources, kernels);
+  }
   tune_lanes(compiled, options);
   return compiled;
 }

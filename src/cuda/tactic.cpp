@@ -24,6 +24,16 @@ std::optional<std::array<unsigned, 3>> grid_for(const Kernel& kernel, const Buck
   return grid;
 }
 
+/// The least that keeps a multiprocessor from taking more than an even share of a small grid.
+int shared_bytes_to_spread(const Gpu& gpu, const std::array<unsigned, 3>& grid) {
+  constexpr int64_t most_blocks_each = 2;
+  constexpr int system_bytes = 1024;  // For each block.
+  constexpr int granule = 128;
+  const int64_t share = (int64_t{grid[0]} * grid[1] * grid[2] - 1) / gpu.multiprocessors + 1;
+  if (share > most_blocks_each) return 0;
+  return static_cast<int>((gpu.shared_bytes + system_bytes) / (share + 1)) - system_bytes + granule;
+}
+
 CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& addresses) {
   constexpr std::array types = {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
                                 CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16};
@@ -53,7 +63,8 @@ CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& 
 }
 
 Frontier record_kernel(GraphRecorder& recorder, const KernelCall& call, const Bucket& bucket,
-                       const Addresses& addresses, const Frontier& after) {
+                       const Addresses& addresses, const std::optional<Gpu>& spread,
+                       const Frontier& after) {
   const Kernel& kernel = call.kernel;
   const auto grid = grid_for(kernel, bucket);
   if (!grid) return after;
@@ -64,12 +75,16 @@ Frontier record_kernel(GraphRecorder& recorder, const KernelCall& call, const Bu
   for (const TensorMap& map : kernel.tensor_maps) maps.push_back(encode(map, bucket, addresses));
   std::vector<void*> parameters;
   for (Address& value : values) parameters.push_back(&value);
+  int backwards = addresses.backwards ? 1 : 0;
+  parameters.push_back(&backwards);
+  const int shared_bytes =
+      std::max(kernel.shared_bytes, spread ? shared_bytes_to_spread(*spread, *grid) : 0);
   for (CUtensorMap& map : maps) parameters.push_back(&map);
   return recorder.add_kernel({.function = call.loaded.function,
                               .parameters = parameters.data(),
                               .grid = *grid,
                               .threads = static_cast<unsigned>(kernel.threads),
-                              .shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
+                              .shared_bytes = static_cast<unsigned>(shared_bytes),
                               .cluster = kernel.cluster,
                               .waits = true},
                              after);
@@ -90,6 +105,25 @@ Tactic Tactic::of(KernelTactic generated) {
 bool Tactic::calls_library() const {
   return std::ranges::any_of(
       calls, [](const auto& call) { return std::holds_alternative<LibraryCall>(call); });
+}
+
+bool Tactic::can_run_backwards() const {
+  const auto* only = calls.size() == 1 ? std::get_if<KernelCall>(calls.data()) : nullptr;
+  return only != nullptr && only->kernel.is_reversible;
+}
+
+bool Tactic::may_crowd(const Gpu& gpu, const Bucket& bucket) const {
+  const auto* only = calls.size() == 1 ? std::get_if<KernelCall>(calls.data()) : nullptr;
+  const auto grid = only != nullptr ? grid_for(only->kernel, bucket) : std::nullopt;
+  return grid && gpu.launches_early() &&
+         only->kernel.shared_bytes < shared_bytes_to_spread(gpu, *grid);
+}
+
+Tactic Tactic::spread_over(const Gpu& gpu) const {
+  Tactic copy = *this;
+  copy.name = spread_name();
+  copy.spread = gpu;
+  return copy;
 }
 
 std::vector<const std::string*> Tactic::sources() const {
@@ -144,7 +178,7 @@ Frontier Tactic::record(GraphRecorder& recorder, const Bucket& bucket, const Add
                         Frontier after) const {
   for (const auto& call : calls) {
     if (const auto* generated = std::get_if<KernelCall>(&call)) {
-      after = record_kernel(recorder, *generated, bucket, addresses, after);
+      after = record_kernel(recorder, *generated, bucket, addresses, spread, after);
     } else {
       after = recorder.add_calls(
           [&](CUstream stream) { std::get<LibraryCall>(call).enqueue(addresses, stream); }, after);

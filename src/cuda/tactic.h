@@ -21,6 +21,7 @@ struct Addresses {
   /// The lone region's buffers, then the tactic's own. For a caller's buffer, that of its slot.
   std::vector<Address> buffers;
   Address scratch = 0;
+  bool backwards = false;  ///< The order in which kernels that can choose go through it.
 };
 
 /// A planned call of cuBLASLt or cuDNN, for fixed sizes.
@@ -54,14 +55,24 @@ struct Tactic {
   std::vector<OwnBuffer> buffers;
   /// How many nodes its library call adds to a graph. Counted once the tactic has been chosen.
   int library_launches = 0;
+  /// If set, its blocks claim so much shared memory that no multiprocessor gets more than its
+  /// share.
+  std::optional<Gpu> spread;
 
   static Tactic of(KernelTactic generated);
 
   /// If so, it serves only the sizes that it was made for.
   bool calls_library() const;
+  bool can_run_backwards() const;
   std::vector<const std::string*> sources() const;
   /// Finds its kernels in the store. Throws Error if one did not compile.
   void link(const KernelStore& store);
+
+  /// Blocks that start early go wherever there is room, and so may crowd into the multiprocessors
+  /// that the kernel before leaves first. Whether spreading them would change that.
+  bool may_crowd(const Gpu& gpu, const Bucket& bucket) const;
+  Tactic spread_over(const Gpu& gpu) const;
+  std::string spread_name() const { return name + " spread"; }
 
   /// Scratch and temporaries.
   size_t workspace_bytes(const Bucket& bucket) const;

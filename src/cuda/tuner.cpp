@@ -28,6 +28,14 @@ constexpr double launch_microseconds = 0.8;
 /// Of the compile budget, where there are other points too.
 constexpr double first_point_share = 0.7;
 
+/// Whether a tactic that lost a race might yet win in its place in the model.
+bool came_close(double microseconds, double winner) { return microseconds < 1.25 * winner + 0.5; }
+
+/// False at effort 0, and when a switch forces tactics.
+bool chooses_freely(const CompileOptions& options, const Resources& resources) {
+  return !resources.switches.force_tactic() && options.effort > 0;
+}
+
 /// One region at one set of sizes.
 struct Job {
   const LoneRegion* lone = nullptr;
@@ -42,7 +50,8 @@ struct Job {
   std::vector<Tactic> candidates;  ///< For the next round.
   std::shared_ptr<Tactic> generated;
   std::shared_ptr<Tactic> best;
-  std::optional<double> microseconds;  ///< Of `best`.
+  std::optional<double> microseconds;                ///< Of `best`.
+  std::vector<std::pair<double, Tactic>> finishers;  ///< Generated tactics, with their times.
 };
 
 const Tactic* find_named(const std::vector<Tactic>& tactics, const std::string& name) {
@@ -61,9 +70,8 @@ class Tuner {
         context_(resources.context),
         switches_(resources.switches),
         kernels_(kernels),
-        // Activations need room too, and the halves of a large GPU's cache repeat each other.
-        cold_weights_(request.weight_bytes > context_.l2_bytes / 2),
-        chooses_freely_(!switches_.force_tactic() && options_.effort > 0),
+        cold_weights_(context_.evicts_weights(request.weight_bytes)),
+        chooses_freely_(chooses_freely(options_, resources)),
         cache_(chooses_freely_ ? options_.cache : nullptr),
         budget_(compile_budget(chooses_freely_ ? options_.effort : INT32_MAX)) {}
 
@@ -79,18 +87,17 @@ class Tuner {
     for_each_job("plan libraries", &Tuner::list_library);
     play_round(jobs_);
     for_each_job("load libraries", &Tuner::count_library_launches);
-    for (const Job& job : jobs_) keep(job);
     options_.log(Severity::verbose, "{} distinct regions, {} of them known from the cache",
                  jobs_.size(), std::ranges::count(jobs_, true, &Job::recalled));
 
+    std::vector<Choice> distinct;
+    for (const Job& job : jobs_) {
+      distinct.push_back({job.best, job.generated, job.microseconds, job.key, rivals_of(job)});
+    }
     std::vector<std::vector<Choice>> choices;
     for (const std::vector<size_t>& numbers : job_numbers) {
       choices.emplace_back();
-      for (const size_t number : numbers) {
-        const Job& job = jobs_[number];
-        choices.back().push_back(
-            {job.best, job.generated, job.microseconds.value_or(Choice().microseconds), job.key});
-      }
+      for (const size_t number : numbers) choices.back().push_back(distinct[number]);
     }
     return choices;
   }
@@ -340,6 +347,13 @@ class Tuner {
     for (size_t i = 0; i < candidates.size(); ++i) {
       if (!outcomes[i].fault.empty()) report_drop(job, candidates[i], outcomes[i].fault);
       if (cost(i) < cost(winner)) winner = i;
+      const auto is_again = [&](const auto& known) {
+        return known.second.name == candidates[i].name;
+      };
+      std::erase_if(job.finishers, is_again);
+      if (outcomes[i].fault.empty() && !candidates[i].calls_library()) {
+        job.finishers.emplace_back(outcomes[i].microseconds, candidates[i]);
+      }
       times += fmt::format("\n  {:9.2f} us  {}", outcomes[i].microseconds, candidates[i].name);
     }
     if (candidates.size() > 1) {
@@ -351,6 +365,21 @@ class Tuner {
     if (!outcomes[winner].fault.empty()) return;
     job.microseconds = outcomes[winner].microseconds;
     crown(job, candidates[winner]);
+  }
+
+  std::vector<std::shared_ptr<const Tactic>> rivals_of(const Job& job) const {
+    std::vector<std::shared_ptr<const Tactic>> rivals;
+    for (const auto& [microseconds, tactic] : job.finishers) {
+      if (!came_close(microseconds, job.microseconds.value_or(0)) ||
+          workspace_of(job, tactic) > workspace_of(job, *job.best)) {
+        continue;
+      }
+      if (tactic.name != job.best->name) rivals.push_back(std::make_shared<Tactic>(tactic));
+      if (tactic.may_crowd(context_.gpu, Bucket::exactly(point_of(job)))) {
+        rivals.push_back(std::make_shared<Tactic>(tactic.spread_over(context_.gpu)));
+      }
+    }
+    return rivals;
   }
 
   // The cache.
@@ -376,26 +405,28 @@ class Tuner {
     const Bytes entry = cache_->find(Cache::Kind::tactic, job.key).value_or(Bytes());
     const std::optional<Verdict> verdict = Verdict::parse(entry.text());
     if (!verdict) return;
-    const Tactic* generated = find_named(job.untried, verdict->generated);
-    if (generated == nullptr)
-      generated = find_named(jobs_[job.first_job].untried, verdict->generated);
-    if (generated == nullptr) return;
+    std::optional<Tactic> generated = generated_tactic(job, verdict->generated);
+    if (!generated) return;
     if (verdict->best != verdict->generated) {
       if (job.library != nullptr) job.candidates = plan_library(job, verdict->best);
-      if (job.candidates.empty()) return;
+      if (job.candidates.empty()) {
+        return options_.log(Severity::verbose, "the library no longer offers \"{}\"",
+                            verdict->best);
+      }
     }
-    job.candidates.insert(job.candidates.begin(), *generated);
+    job.candidates.insert(job.candidates.begin(), *std::move(generated));
     job.microseconds = verdict->microseconds;
     job.recalled = true;
   }
 
-  void keep(const Job& job) const {
-    for (const Tactic* tactic : {job.generated.get(), job.best.get()}) {
-      for (const std::string* source : tactic->sources()) kernels_.keep(*source);
+  std::optional<Tactic> generated_tactic(const Job& job, std::string_view name) const {
+    for (const Job* owner : {&job, &jobs_[job.first_job]}) {
+      for (const Tactic& tactic : owner->untried) {
+        if (tactic.name == name) return tactic;
+        if (tactic.spread_name() == name) return tactic.spread_over(context_.gpu);
+      }
     }
-    if (cache_ == nullptr || !job.microseconds) return;
-    const Verdict verdict = {job.generated->name, job.best->name, *job.microseconds};
-    cache_->store(Cache::Kind::tactic, job.key, Bytes::copy_of(verdict.text()));
+    return std::nullopt;
   }
 
   const TuningRequest& request_;
@@ -405,8 +436,8 @@ class Tuner {
   const Switches& switches_;
   KernelStore& kernels_;
   bool cold_weights_;
-  bool chooses_freely_;  ///< False at effort 0, and when a switch forces tactics.
-  Cache* cache_;         ///< For verdicts; may be null.
+  bool chooses_freely_;
+  Cache* cache_;  ///< For verdicts; may be null.
   double budget_;
   std::vector<Job> jobs_;  ///< In the order of their points.
   std::optional<Workbench> workbench_;
@@ -418,6 +449,19 @@ class Tuner {
 std::vector<std::vector<Choice>> tune(const TuningRequest& request, Resources& resources,
                                       KernelStore& kernels) {
   return Tuner(request, resources, kernels).run();
+}
+
+void remember(const std::vector<Choice>& choices, const CompileOptions& options,
+              const Resources& resources, KernelStore& kernels) {
+  for (const Choice& choice : choices) {
+    for (const Tactic* tactic : {choice.generated.get(), choice.best.get()}) {
+      for (const std::string* source : tactic->sources()) kernels.keep(*source);
+    }
+    if (options.cache != nullptr && choice.microseconds && chooses_freely(options, resources)) {
+      const Verdict verdict = {choice.generated->name, choice.best->name, *choice.microseconds};
+      options.cache->store(Cache::Kind::tactic, choice.key, Bytes::copy_of(verdict.text()));
+    }
+  }
 }
 
 }  // namespace quench::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "cuda/lone_region.h"
@@ -13,8 +14,12 @@ namespace quench::cuda {
 struct Choice {
   std::shared_ptr<const Tactic> best;       ///< At the point's own sizes.
   std::shared_ptr<const Tactic> generated;  ///< The best of those that serve all sizes.
-  double microseconds = 3;                  ///< Of `best`; a guess if it had no rival.
+  std::optional<double> microseconds;       ///< Of `best`, if it was timed.
   Digest key;                               ///< Covers all that the choice depends on.
+  /// Generated tactics that came close, and need no more workspace. None if the cache chose.
+  std::vector<std::shared_ptr<const Tactic>> rivals;
+
+  double expected_microseconds() const { return microseconds.value_or(3); }
 };
 
 struct TuningRequest {
@@ -28,5 +33,9 @@ struct TuningRequest {
 /// share one. Choices that the cache has are not timed again.
 std::vector<std::vector<Choice>> tune(const TuningRequest& request, Resources& resources,
                                       KernelStore& kernels);
+
+/// Puts final choices and their kernels in the cache, and so in the plan.
+void remember(const std::vector<Choice>& choices, const CompileOptions& options,
+              const Resources& resources, KernelStore& kernels);
 
 }  // namespace quench::cuda

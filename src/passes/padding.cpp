@@ -167,22 +167,24 @@ class ChannelPadder {
   }
 
   /// Zero weights are not enough for the extra channels: those might hold infinities.
+  static bool is_clean(const Padded& x) { return x.filler && std::abs(to_double(*x.filler)) <= 1; }
+
   Value padded_cleanly(Value x, const Expr& width) const {
     const auto padded = untrimmed(x);
-    const bool is_clean = padded && padded->filler && std::abs(to_double(*padded->filler)) <= 1;
-    return pad_axis(is_clean ? padded->value : x, x->rank() - 1, width);
+    return pad_axis(padded && is_clean(*padded) ? padded->value : x, x->rank() - 1, width);
   }
 
   Value pad_depthwise(Value node, op::Conv conv) {
     const Expr& channels = node->shape.back();
     const Value w = node->operands[1];
-    if (channels != conv.groups || w->shape.back() != 1 || !untrimmed(node->operands[0]))
-      return nullptr;
+    const auto x = untrimmed(node->operands[0]);
+    if (channels != conv.groups || w->shape.back() != 1 || !x) return nullptr;
     Shape shape = node->shape;
-    shape.back() = rounded(channels);
+    shape.back() = x->value->shape.back();
     conv.groups = shape.back().constant();
-    const Value x = padded_cleanly(node->operands[0], shape.back());
-    return trimmed(ir::conv(x, pad_axis(w, 0, shape.back()), conv, shape), channels, 0.0);
+    // Whatever the extra channels hold stays in them.
+    return trimmed(ir::conv(x->value, pad_axis(w, 0, shape.back()), conv, shape), channels,
+                   is_clean(*x) ? std::optional<Scalar>(0.0) : std::nullopt);
   }
 
   /// The order of a product's input channels is free, since the weights can follow. So each part

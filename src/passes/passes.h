@@ -36,7 +36,8 @@ void split_reductions(Graph& graph, const PassOptions& options);
 /// Computes what depends on no input and no symbol, laid out as its users read it.
 void fold_constants(Graph& graph, const PassOptions& options);
 
-/// Turns depthwise convolutions into reductions, if the target wants that.
+/// Turns unusual depthwise convolutions (see depthwise.h) into reductions, if the target wants
+/// that.
 void expand_depthwise(Graph& graph, const PassOptions& options);
 
 }  // namespace quench::passes

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "passes/depthwise.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -143,7 +144,7 @@ void expand_depthwise(Graph& graph, const PassOptions& options) {
     const auto* conv = site.node->as<op::Conv>();
     if (conv == nullptr || conv->groups == 1) return nullptr;
     Value w = site.node->operands[1];
-    if (w->shape.back() != 1) return nullptr;
+    if (w->shape.back() != 1 || is_plain_depthwise(*conv, w->shape)) return nullptr;
     // Neighbouring channels are read together, so their weights must lie together.
     const int last = w->rank() - 1;
     if (auto weights = ir::known_tensor(ir::move_axis(w, 0, last))) {

@@ -40,9 +40,9 @@ struct TensorMap {
 /// One generated kernel, right for all values of the symbols in their ranges.
 ///
 /// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
-/// for each of `buffers`, and a pointer to scratch. For an input or output buffer the parameter is
-/// the address of a slot in device memory that holds the caller's pointer. Last comes a
-/// CUtensorMap, by value, for each of `tensor_maps`.
+/// for each of `buffers`, a pointer to scratch, and `int backwards`. For an input or output buffer
+/// the parameter is the address of a slot in device memory that holds the caller's pointer. Last
+/// comes a CUtensorMap, by value, for each of `tensor_maps`.
 ///
 /// It may start before the kernels that it depends on have finished. Until it has called
 /// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots
@@ -58,6 +58,8 @@ struct Kernel {
   int threads = 128;
   int shared_bytes = 0;  ///< Dynamic shared memory.
   std::array<int, 3> cluster = {1, 1, 1};
+  /// Whether `backwards` makes the first blocks take the last work. The results are the same.
+  bool is_reversible = false;
 };
 
 /// One way to run a region with generated kernels, one after another.
@@ -79,8 +81,9 @@ struct TacticRequest {
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request);
 
 // Its parts.
-std::vector<KernelTactic> loop_tactics(const TacticRequest& request);     ///< No task.
-std::vector<KernelTactic> product_tactics(const TacticRequest& request);  ///< MatMul and Conv.
+std::vector<KernelTactic> loop_tactics(const TacticRequest& request);       ///< No task.
+std::vector<KernelTactic> product_tactics(const TacticRequest& request);    ///< MatMul and Conv.
+std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request);  ///< May be empty.
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
 std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.
 

@@ -245,8 +245,10 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
     parameters += fmt::format(", {}{} {}", type, has_slot ? " const*" : "", name);
     add_field(type, name, has_slot ? "*" + name : name);
   }
-  parameters += ", char* scratch";
+  parameters += ", char* scratch, int backwards";
   add_field("char*", "scratch", "scratch");
+  add_field("bool", "backwards", "backwards != 0");
+  add_field("unsigned", "block", "backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x");
   for (size_t i = 0; i < tensor_maps_.size(); ++i) {
     parameters += fmt::format(", const __grid_constant__ TensorMap map{}", i);
     add_field("const TensorMap*", fmt::format("map{}", i), fmt::format("&map{}", i));

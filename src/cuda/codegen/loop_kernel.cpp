@@ -63,6 +63,7 @@ class LoopWriter {
     writer_.add_method("void run()", code_.text());
     Kernel kernel = writer_.finish("problem.run();", layout_.row_threads * layout_.column_threads);
     kernel.grid[0] = blocks_;
+    kernel.is_reversible = true;
     kernel.shared_bytes = shared_bytes_for(body_, layout_);
     return kernel;
   }
@@ -78,7 +79,7 @@ class LoopWriter {
   Expr column_thread() { return thread_variable("Threads::column()", layout_.column_threads); }
 
   std::vector<Coordinate> thread_rows() {
-    const Expr slot = thread_variable("index_t(blockIdx.x)", blocks_) * layout_.row_threads +
+    const Expr slot = thread_variable("index_t(block)", blocks_) * layout_.row_threads +
                       thread_variable("Threads::row()", layout_.row_threads);
     const Expr& period = layout_.row_period;
     const Expr first = floor_div(slot, period) * layout_.row_steps * period + mod(slot, period);
@@ -187,7 +188,7 @@ class LoopWriter {
 
   void write_preamble() {
     if (!blocks_.is_constant()) {
-      code_.line(fmt::format("if (index_t(blockIdx.x) >= {}) return wait_for_inputs();",
+      code_.line(fmt::format("if (index_t(block) >= {}) return wait_for_inputs();",
                              code_.use(lowering_.indices().index(blocks_))));
     }
     std::vector<Id> roots = row_stores_;

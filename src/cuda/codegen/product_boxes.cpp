@@ -205,6 +205,24 @@ BoxedOperand boxed_b(const Product& product, const ProductPlan& plan, const Expr
   return operand;
 }
 
+BoxedOperand shuffled_b(const Product& product, const ProductPlan& plan, int lanes,
+                        const Expr& first_column, const Expr& step) {
+  // There is no axis left for the window. So a box may run on into the next position's weights,
+  // which meet zeros in A.
+  BoxedOperand operand = along_channels(product, plan, product.b, step);
+  operand.map.axes[0].size = product.depth();
+  operand.corner[0] = operand.corner[0] + mod(step, product.window_size()) * product.channels;
+  // Of every eight columns, wgmma gives a pair to each of four threads.
+  const int64_t pitch = product.column_pitch.constant();
+  const int run = 4 * lanes;
+  add_axis(operand, {2, pitch, 2}, 0);
+  add_axis(operand, {4, lanes * pitch, 4}, 0);
+  add_axis(operand, {lanes / 2, 2 * pitch, lanes / 2}, 0);
+  add_axis(operand, {floor_div(product.columns, run), run * pitch, plan.tile_columns / run},
+           floor_div(first_column, run));
+  return operand;
+}
+
 Expr offset_in_stage(const Product& product, const ProductPlan& plan, const Expr& row,
                      const Expr& position) {
   if (!plan.has_halo()) return row * plan.row_bytes;

@@ -31,6 +31,10 @@ BoxedOperand boxed_a(const Product& product, const ProductPlan& plan, const Expr
 BoxedOperand boxed_b(const Product& product, const ProductPlan& plan, const Expr& batch,
                      const Expr& first_column, const Expr& step);
 
+/// The same for a constant B, with the columns shuffled for an epilogue that has `lanes`.
+BoxedOperand shuffled_b(const Product& product, const ProductPlan& plan, int lanes,
+                        const Expr& first_column, const Expr& step);
+
 /// The offset in bytes, in a stage of A, of a tile's row at a position of the window.
 Expr offset_in_stage(const Product& product, const ProductPlan& plan, const Expr& row,
                      const Expr& position);

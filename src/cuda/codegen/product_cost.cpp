@@ -30,6 +30,8 @@ constexpr double early_weights = 0.47;  // How much of the load of the first sta
 constexpr double wgmma_left_cycles = 18;
 constexpr double wgmma_slack = 1;
 constexpr double boxed_step_cycles = 56;
+constexpr double streamed_step_cycles = 10;
+constexpr double streamed_tile_cycles = 400;
 constexpr double gathered_step_cycles = 170;
 constexpr double gather_issue = 1.4;
 constexpr double gather_chunk_cycles = 0.054;
@@ -59,7 +61,9 @@ class Estimate {
         steps_(real(layout_.block_steps)) {}
 
   double cycles() const {
-    const double work = plan_.core == Core::thin ? thin_cycles() : tiled_cycles();
+    const double work = plan_.streaming            ? streamed_cycles(*plan_.streaming)
+                        : plan_.core == Core::thin ? thin_cycles()
+                                                   : tiled_cycles();
     return overlapped(launch_cycles + work, memory_cycles());
   }
 
@@ -186,6 +190,38 @@ class Estimate {
            cluster_overhead() + (gpu_.launches_early() && is_full ? late_launch_cycles : 0);
   }
 
+  double streamed_cycles(const Streaming& streaming) const {
+    const double blocks = std::min<double>(blocks_, streaming.blocks);
+    const double turns = std::ceil(blocks_ / blocks);
+    const double chunks = steps_ / layout_.reuse;
+    const double b_bytes = layout_.b_box_bytes * steps_;
+    const double bytes = layout_.a_box_bytes * chunks + (streaming.keeps_weights ? 0 : b_bytes);
+    const double lines = bytes / plan_.row_bytes * lines_per_row();
+    const double share = blocks / gpu_.multiprocessors;
+    const double in_flight = std::min(streaming.a_stages / chunks,
+                                      streaming.keeps_weights ? turns : plan_.stages / steps_);
+    const double loads = std::max({bytes / inflow_rate, (bytes + 128 * lines) / 2 * share / l2_rate,
+                                   in_flight >= turns ? 0 : 1.3 * load_latency / in_flight});
+    const double loop = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window) * slice_cycles() +
+                        steps_ * streamed_step_cycles + moment_cycles();
+
+    const double calls = real(plan_.tile_rows * plan_.tile_columns) / sizes_.lanes;
+    const double instructions = calls * sizes_.epilogue_instructions / 128;
+    const double stores =
+        calls * sizes_.epilogue_bytes / outflow_rate * sizes_.lanes / lanes_of(sizes_, plan_);
+    const double lone_epilogue =
+        overlapped(instructions * (epilogue_issue + lone_warp_issue * 128 / plan_.workers), stores);
+    const double busy =
+        std::max(overlapped(loop, overlapped(instructions * epilogue_issue, stores)),
+                 (streamed_tile_cycles + loop + lone_epilogue) / streaming.teams);
+    const double first_weights =
+        streaming.keeps_weights ? (1 - early_weights) * b_bytes / l2_rate : 0;
+    const bool is_full = plan_.residents == 1 && 2 * blocks > gpu_.multiprocessors;
+    return load_latency + first_weights + overlapped(loop, loads) + streamed_tile_cycles +
+           lone_epilogue + (turns - 1) * overlapped(busy, loads) +
+           (is_full ? late_launch_cycles : 0);
+  }
+
   const Product& product_;
   const ProductSizes& sizes_;
   const ProductPlan& plan_;
@@ -199,6 +235,11 @@ class Estimate {
 /// From 0 to 1. Where the estimate is wrong about a plan, it is wrong about those like it.
 double likeness(const ProductPlan& a, const ProductPlan& b) {
   const auto ratio = [](double x, double y) { return std::min(x, y) / std::max(x, y); };
+  if (a.streaming.has_value() != b.streaming.has_value()) return 0;
+  if (a.streaming && b.streaming) {
+    return std::sqrt(ratio(a.tile_rows, b.tile_rows) * ratio(a.tile_columns, b.tile_columns) *
+                     ratio(a.workers, b.workers) * ratio(a.streaming->teams, b.streaming->teams));
+  }
   const auto kind = [](const ProductPlan& plan) {
     return std::tuple(plan.core, plan.patch.has_value(), plan.has_halo());
   };
@@ -221,7 +262,8 @@ std::vector<ProductPlan> likeliest_plans(const Product& product, const ProductSi
     ProductPlan plan;
     double cycles;
     double redundancy = 0;
-    double score() const { return cycles * (1 + 0.4 * redundancy); }
+    bool is_its_turn = true;
+    double score() const { return cycles * (1 + 0.4 * redundancy) * (is_its_turn ? 1 : 1.3); }
   };
   std::vector<Candidate> candidates;
   for (ProductPlan& plan : possible_plans(product, sizes, gpu)) {
@@ -236,6 +278,9 @@ std::vector<ProductPlan> likeliest_plans(const Product& product, const ProductSi
     for (Candidate& candidate : candidates) {
       candidate.redundancy =
           std::max(candidate.redundancy, likeness(candidate.plan, chosen.back()));
+      // The estimate is least sure between streamed plans and the others.
+      candidate.is_its_turn =
+          candidate.plan.streaming.has_value() != chosen.back().streaming.has_value();
     }
   }
   return chosen;

@@ -66,10 +66,13 @@ class ProductWriter {
       add_gathered_operand("B", product_.b, addressing_of_b(),
                            sizes_.columns * sizes_.depth_bytes() <= small_weights);
     }
+    if (plan_.streaming) add_streaming(*plan_.streaming);
     Kernel kernel = writer_.finish(entry_point() + "(problem);", plan_.threads(), plan_.residents);
     kernel.grid[0] = product_.batches() * row_tiles_ *
                      ceil_div(product_.columns, plan_.tile_columns) * plan_.splits;
+    if (plan_.streaming) kernel.grid[0] = min(kernel.grid[0], plan_.streaming->blocks);
     kernel.cluster[0] = plan_.splits;
+    kernel.is_reversible = true;
     kernel.shared_bytes = layout_.shared_bytes;
     return kernel;
   }
@@ -87,6 +90,10 @@ class ProductWriter {
                                         : "gathered_product<ScalarCore>";
       case Core::warpgroup:
         break;
+    }
+    if (plan_.streaming) {
+      writer_.include("product_stream.cuh");
+      return "streamed_product";
     }
     writer_.include("product_hopper.cuh");
     if (plan_.patch) return "boxed_product";
@@ -141,7 +148,8 @@ class ProductWriter {
     add_constant("splits", plan_.splits);
     add_constant("refills", refills());
     add_constant("rows_first",
-                 sizes_.rows * sizes_.channel_bytes < sizes_.columns * sizes_.depth_bytes());
+                 !(plan_.streaming && plan_.streaming->keeps_weights) &&
+                     sizes_.rows * sizes_.channel_bytes < sizes_.columns * sizes_.depth_bytes());
     writer_.add_size("batches", product_.batches());
     writer_.add_size("rows", product_.rows());
     writer_.add_size("row_tiles", row_tiles_);
@@ -149,22 +157,43 @@ class ProductWriter {
     writer_.add_size("depth", product_.depth());
   }
 
-  void add_epilogue() {
-    const int lanes = plan_.core == Core::thin ? 1 : sizes_.lanes;
+  void add_streaming(const Streaming& streaming) {
+    add_constant("teams", streaming.teams);
+    add_constant("keeps_weights", streaming.keeps_weights);
+    add_constant("worker_registers", streaming.lends_registers ? layout_.worker_registers : 0);
+    add_constant("copier_registers", copier_registers);
+    constexpr int longest_unrolled = 32;
+    add_constant("unroll", layout_.reuse <= longest_unrolled ? layout_.reuse : 1);
+
+    // The loads for this many runs of columns are in flight, beside those of the run at hand.
+    const int lanes = lanes_of(sizes_, plan_);
+    const int rows = plan_.tile_rows * 4 / plan_.workers;
+    const int each = sizes_.constant_registers + rows * (sizes_.fetched_registers - 1);
+    constexpr int for_arithmetic = 20;
+    const int depth = (layout_.spare_registers - for_arithmetic) / std::max(each, 1) - 1;
+    add_constant("fetch_depth", std::clamp(depth, 0, plan_.tile_columns / (4 * lanes)));
+  }
+
+  void add_staging() {
     // Two batches are in flight once the sums have left the registers. Long code is not repeated
     // as often, for the sake of the compiler's time and the instruction cache.
     const int room = (layout_.spare_registers + layout_.sum_registers - sizes_.constant_registers) /
-                     (2 * sizes_.fetched_registers + lanes);
+                     (2 * sizes_.fetched_registers + lanes_of(sizes_, plan_));
     const int depth = std::clamp(std::min(room, 600 / sizes_.epilogue_instructions), 1, 4);
-    add_constant("lanes", lanes);
-    add_constant("moments", sizes_.has_moments ? 2 : 0);
     add_constant("sums_pitch", layout_.sums_pitch);
     add_constant("received_offset", layout_.received_offset);
-    add_constant("barrier_offset", layout_.barrier_offset);
     add_constant("fetch_depth", depth);
     const int spare = layout_.spare_registers + (plan_.patch ? 6 : 0) - sizes_.constant_registers;
     add_constant("holds_constants", spare >= 0);
     add_constant("fetches_early", spare >= depth * sizes_.fetched_registers);
+  }
+
+  void add_epilogue() {
+    const int lanes = lanes_of(sizes_, plan_);
+    add_constant("lanes", lanes);
+    add_constant("moments", sizes_.has_moments ? 2 : 0);
+    add_constant("barrier_offset", layout_.barrier_offset);
+    if (!plan_.streaming) add_staging();
     writer_.add_epilogue(request_.region.body, lanes, /*hoists_constants=*/true);
 
     const Expr column = Expr::variable(1, product_.columns);
@@ -277,8 +306,11 @@ class ProductWriter {
     const Expr step = Expr::variable(2, layout_.steps);
     add_boxed_operand("A", product_.a, layout_.a_box_bytes, layout_.a_stage_bytes,
                       boxed_a(product_, plan_, batch_, Expr::variable(1, row_tiles_), step));
+    const Expr column = Expr::variable(1, product_.columns);
     add_boxed_operand("B", product_.b, layout_.b_box_bytes, layout_.b_stage_bytes,
-                      boxed_b(product_, plan_, batch_, Expr::variable(1, product_.columns), step));
+                      plan_.streaming
+                          ? shuffled_b(product_, plan_, lanes_of(sizes_, plan_), column, step)
+                          : boxed_b(product_, plan_, batch_, column, step));
     const int64_t used_bytes = divide_up(sizes_.channel_bytes, 32) * 32;
     add_constant("steps", layout_.steps);
     add_constant("whole_steps", used_bytes / plan_.row_bytes * sizes_.window);
@@ -286,6 +318,9 @@ class ProductWriter {
     add_constant("block_steps", layout_.block_steps);
     add_constant("reuse", layout_.reuse);
     add_constant("a_stages", layout_.a_stages);
+    const Expr position = patch.group_axis ? Expr::variable(0, sizes_.window) : 0;
+    add_offset("window_offset", offset_in_stage(product_, plan_, 0, position));
+    if (plan_.streaming) return;
     // Where products are short, the arithmetic between them shows unless the compiler does it.
     const bool is_short = plan_.tile_rows * plan_.tile_columns * plan_.row_bytes <= 8192 * 128 &&
                           (plan_.splits == 1 || used_bytes % plan_.row_bytes == 0);
@@ -295,8 +330,6 @@ class ProductWriter {
     add_constant("prefetches_weights",
                  product_.b.is_constant() && refills() &&
                      sizes_.batches * sizes_.columns * sizes_.depth_bytes() <= most_prefetched);
-    const Expr position = patch.group_axis ? Expr::variable(0, sizes_.window) : 0;
-    add_offset("window_offset", offset_in_stage(product_, plan_, 0, position));
   }
 
   void add_boxed_operand(std::string_view name, const ProductOperand& operand, int box_bytes,

@@ -51,7 +51,9 @@ void measure_epilogue(const Product& product, const TacticRequest& request, Prod
 /// Each quarter of a multiprocessor has 16384 registers for its warps.
 int register_limit(const ProductPlan& plan) {
   const auto warps = static_cast<int>(divide_up(plan.threads() / 32 * plan.residents, 4));
-  return std::min(512 / warps / 8 * 8, 255);
+  const int each = 512 / warps / 8 * 8;
+  if (!plan.streaming || !plan.streaming->lends_registers) return std::min(each, 255);
+  return (each * warps - copier_registers) / (warps - 1) / 8 * 8;
 }
 
 int gather_registers(const ProductOperand& operand, int rows, int guarded_axes, int workers) {
@@ -93,6 +95,13 @@ void lay_out_stages(const Product& product, const ProductSizes& sizes, const Pro
   layout.a_stage_bytes = static_cast<int>(divide_up(std::max<int64_t>(a_rows, plan.tile_rows), 8) *
                                           8 * plan.row_bytes);
   layout.b_stage_bytes = layout.b_box_bytes;
+  if (plan.streaming) {
+    layout.a_stages = plan.streaming->a_stages;
+    layout.barrier_offset =
+        layout.a_stages * layout.a_stage_bytes + plan.stages * layout.b_stage_bytes;
+    layout.shared_bytes = layout.barrier_offset + 32 + 16 * (layout.a_stages + plan.stages);
+    return;
+  }
   // A tile of A is loaded with the first step that it serves, `stages` steps ahead at most.
   layout.a_stages = plan.stages;
   if (plan.has_halo()) {
@@ -149,13 +158,21 @@ ProductLayout layout_of(const Product& product, const ProductSizes& sizes,
     layout.sum_registers /= plan.workers;
     lay_out_stages(product, sizes, plan, layout);
   }
+  layout.worker_registers = register_limit(plan);
   layout.spare_registers =
-      register_limit(plan) - layout.sum_registers - loop_registers(product, plan);
+      layout.worker_registers - layout.sum_registers - loop_registers(product, plan);
   if (sizes.has_moments) {
     layout.spare_registers -=
         8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.workers));
   }
   return layout;
+}
+
+int lanes_of(const ProductSizes& sizes, const ProductPlan& plan) {
+  if (plan.core == Core::thin) return 1;
+  // Four threads share each run of columns.
+  const int64_t columns = std::gcd(sizes.columns, plan.tile_columns);
+  return plan.streaming ? static_cast<int>(std::gcd(sizes.lanes, columns / 4)) : sizes.lanes;
 }
 
 std::pair<int, int> warp_tile(const ProductPlan& plan) {
@@ -176,6 +193,10 @@ std::string to_string(const ProductPlan& plan) {
   }
   name += fmt::format(" warps={} stages={} residents={}", plan.workers / 32, plan.stages,
                       plan.residents);
+  if (const auto& streaming = plan.streaming) {
+    name += fmt::format(" {}={}x{}", streaming->keeps_weights ? "kept" : "streamed",
+                        streaming->teams, streaming->a_stages);
+  }
   if (plan.splits > 1) name += fmt::format(" splits={}", plan.splits);
   return name;
 }

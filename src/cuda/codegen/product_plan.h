@@ -38,6 +38,19 @@ struct Patch {
   std::optional<int> group_axis;
 };
 
+/// What a copying thread keeps when it lends its registers.
+inline constexpr int copier_registers = 32;
+
+/// For blocks that take tile after tile (product_stream.cuh).
+struct Streaming {
+  int blocks = 1;
+  int teams = 1;  ///< Of workers, which take turns.
+  int a_stages = 1;
+  bool keeps_weights = false;  ///< If so, B has a stage for each step.
+  /// Whether the copying warps fill a warpgroup, so as to leave their registers to the workers.
+  bool lends_registers = false;
+};
+
 /// How one kernel computes a product.
 struct ProductPlan {
   enum class Core : std::uint8_t {
@@ -58,9 +71,13 @@ struct ProductPlan {
   int stages = 1;
   int splits = 1;     ///< The blocks of a cluster, which share a tile's depth.
   int residents = 1;  ///< The blocks that should fit on a multiprocessor together.
+  std::optional<Streaming> streaming;
 
   bool has_halo() const { return patch && patch->group_axis; }
-  int threads() const { return workers + (patch ? 32 : 0); }
+  int threads() const {
+    if (streaming) return streaming->teams * workers + (streaming->lends_registers ? 128 : 64);
+    return workers + (patch ? 32 : 0);
+  }
   /// The rows of A that one wgmma takes.
   int slab_rows() const { return swapped ? tile_rows : 64; }
 };
@@ -83,6 +100,7 @@ struct ProductLayout {
   int shared_bytes = 0;
   int spare_registers = 0;  ///< Of a worker, in the main loop. Negative if the plan would spill.
   int sum_registers = 0;
+  int worker_registers = 0;
 };
 
 ProductSizes sizes_of(const Product& product, const TacticRequest& request);
@@ -90,11 +108,18 @@ ProductLayout layout_of(const Product& product, const ProductSizes& sizes, const
 /// Equal only for equal plans.
 std::string to_string(const ProductPlan& plan);
 
+/// The neighbouring columns that one call of the epilogue takes.
+int lanes_of(const ProductSizes& sizes, const ProductPlan& plan);
+
 /// A warp's part of the tile, rows first, with Core::warp.
 std::pair<int, int> warp_tile(const ProductPlan& plan);
 
 /// Every plan that is right for the product and fits the GPU. Never empty.
 std::vector<ProductPlan> possible_plans(const Product& product, const ProductSizes& sizes,
+                                        const Gpu& gpu);
+
+/// Those of them that are streamed.
+std::vector<ProductPlan> streamed_plans(const Product& product, const ProductSizes& sizes,
                                         const Gpu& gpu);
 
 /// A guess at the kernel's time in a chain of kernels, in clock cycles.

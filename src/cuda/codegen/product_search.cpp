@@ -168,7 +168,9 @@ class Search {
 
 std::vector<ProductPlan> possible_plans(const Product& product, const ProductSizes& sizes,
                                         const Gpu& gpu) {
-  return Search(product, sizes, gpu).run();
+  std::vector<ProductPlan> plans = Search(product, sizes, gpu).run();
+  std::ranges::move(streamed_plans(product, sizes, gpu), std::back_inserter(plans));
+  return plans;
 }
 
 }  // namespace quench::cuda

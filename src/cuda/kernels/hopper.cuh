@@ -15,6 +15,17 @@ QUENCH_INLINE bool is_elected() {
 /// Lets the copy engine and wgmma see what this thread wrote to shared memory.
 QUENCH_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A warpgroup can leave registers to the others of its block. All 128 threads take part.
+
+template <int count>
+QUENCH_INLINE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+template <int count>
+QUENCH_INLINE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
 // Barriers take 8 bytes of shared memory. A phase ends when all arrivals and bytes have come.
 
 QUENCH_INLINE void init_barrier(unsigned barrier, int arrivals) {

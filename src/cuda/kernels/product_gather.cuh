@@ -125,7 +125,7 @@ QUENCH_INLINE void gathered_product(const P& problem) {
   // A stage is free for the next load when no thread can still be multiplying it.
   constexpr int ahead = P::refills ? P::stages - (Core::asynchronous ? 2 : 1) : P::stages;
 
-  const Tile<P> tile(problem);
+  const Tile<P> tile(problem, problem.block / P::splits);
   if (!tile.exists) return wait_for_inputs();
   const int all_steps =
       ceil_div<typename P::index_t>(problem.depth(), 128 / sizeof(typename P::Element));

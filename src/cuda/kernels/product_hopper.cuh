@@ -12,14 +12,15 @@
 template <typename P>
 class WarpgroupCore {
   static constexpr int width = P::swapped ? P::tile_rows : P::tile_columns;
-  static constexpr int slabs = (P::swapped ? P::tile_columns : P::tile_rows) / (P::workers / 2);
 
  public:
+  static constexpr int slabs = (P::swapped ? P::tile_columns : P::tile_rows) / (P::workers / 2);
   static constexpr bool asynchronous = true;
 
   QUENCH_INLINE WarpgroupCore() {
     // The shuffle tells the compiler that descriptors are the same in a whole warp.
-    if constexpr (P::workers > 128) first_slab_ = shuffle<int>(threadIdx.x / 128, 0) * slabs;
+    if constexpr (P::workers > 128)
+      first_slab_ = shuffle<int>(threadIdx.x % P::workers / 128, 0) * slabs;
     right_ = shared_address(shared_memory()) % (1 << 18) / 16;
 #pragma unroll
     for (int i = 0; i < slabs; ++i) {
@@ -57,6 +58,16 @@ class WarpgroupCore {
   QUENCH_INLINE void drain() {
     wait_for_wgmma<0>();
     pin_sums();
+  }
+
+  // Unless swapped, a thread has two rows of each slab and a quarter of their columns.
+
+  QUENCH_INLINE int tile_row(int row) const {
+    return (first_slab_ + row / 2) * 64 + threadIdx.x / 32 % 4 * 16 + row % 2 * 8 +
+           threadIdx.x % 32 / 4;
+  }
+  QUENCH_INLINE float sum(int row, int i) const {
+    return sums_[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
   }
 
   QUENCH_INLINE void stage() const {
@@ -247,7 +258,7 @@ class BoxRing {
 /// The block has one warp beyond its workers, which drives the copy engine.
 template <typename P>
 QUENCH_INLINE void boxed_product(const P& problem) {
-  const Tile<P> tile(problem);
+  const Tile<P> tile(problem, problem.block / P::splits);
   if (!tile.exists) return wait_for_inputs();
   const BoxRing<P> ring(problem, tile);
   const int warp = shuffle<int>(threadIdx.x / 32, 0);

@@ -66,7 +66,7 @@ QUENCH_INLINE void thin_product(const P& problem) {
   constexpr int count = P::tile_rows * P::tile_columns;
   static_assert(count <= P::workers);
 
-  const Tile<P> tile(problem);
+  const Tile<P> tile(problem, problem.block / P::splits);
   if (!tile.exists) return wait_for_inputs();
   Rows a;
   ThinSlice<P, P::tile_columns> b;

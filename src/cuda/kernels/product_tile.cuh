@@ -16,12 +16,11 @@ struct Tile {
   bool exists;
 
   /// The tiles that run together differ along the shorter side, so the larger operand is read once.
-  QUENCH_INLINE explicit Tile(const P& problem) : split(blockIdx.x % P::splits) {
+  QUENCH_INLINE Tile(const P& problem, index_t id) : split(blockIdx.x % P::splits) {
     const index_t row_tiles = problem.row_tiles();
     const index_t column_tiles = ceil_div<index_t>(problem.columns(), P::tile_columns);
     const index_t inner = P::rows_first ? row_tiles : column_tiles;
     const index_t outer = P::rows_first ? column_tiles : row_tiles;
-    const index_t id = blockIdx.x / P::splits;
     const index_t line = quotient(id, inner);
     batch = quotient(line, outer);
     const index_t along = id - line * inner;
@@ -125,14 +124,29 @@ struct StagedSums {
   }
 };
 
+/// Adds up a quarter of the row of A at that offset in shared memory, and its squares. Four
+/// neighbouring threads share a row. The order of its chunks in a stage does not matter.
+template <typename P>
+QUENCH_INLINE void add_row_moments(unsigned row, float (&sums)[2]) {
+  using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Chunk chunk =
+        *reinterpret_cast<const Chunk*>(shared_memory() + row + (threadIdx.x % 8 ^ 4 * half) * 16);
+#pragma unroll
+    for (const auto element : chunk.at) {
+      sums[0] += widen(element);
+      sums[1] = fmaf(widen(element), widen(element), sums[1]);
+    }
+  }
+}
+
 /// The sums of the elements of each row of A, and of their squares, if the epilogue wants them.
-/// Four workers share a row. The order of its chunks in a stage does not matter.
 template <typename P>
 class RowMoments {
   static constexpr int rows_per_pass = P::workers / 4;
   static constexpr int passes = P::moments > 0 ? (P::tile_rows + rows_per_pass - 1) / rows_per_pass
                                                : 0;
-  using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
 
  public:
   /// `a` is the offset of a tile in shared memory.
@@ -140,17 +154,7 @@ class RowMoments {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       if (!has_row(pass)) break;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int offset = threadIdx.x / 4 * 128 + (threadIdx.x % 8 ^ 4 * half) * 16;
-        const Chunk chunk = *reinterpret_cast<const Chunk*>(shared_memory() + a + offset +
-                                                            pass * rows_per_pass * 128);
-#pragma unroll
-        for (const auto element : chunk.at) {
-          sums_[pass][0] += widen(element);
-          sums_[pass][1] = fmaf(widen(element), widen(element), sums_[pass][1]);
-        }
-      }
+      add_row_moments<P>(a + (pass * rows_per_pass + threadIdx.x / 4) * 128, sums_[pass]);
     }
   }
 

@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "base/hash.h"
 #include "cuda/libraries/library.h"
 #include "cuda/libraries/matrices.h"
 
@@ -28,6 +27,7 @@ struct Api {
   QUENCH_FUNCTION(cublasLtMatmulPreferenceDestroy);
   QUENCH_FUNCTION(cublasLtMatmulPreferenceSetAttribute);
   QUENCH_FUNCTION(cublasLtMatmulAlgoGetHeuristic);
+  QUENCH_FUNCTION(cublasLtMatmulAlgoConfigGetAttribute);
   QUENCH_FUNCTION(cublasLtMatmul);
 };
 
@@ -59,9 +59,7 @@ class CublasLt final : public Library {
     if (!matrices || matrices->batch > INT32_MAX || !can_fuse(epilogue)) return {};
     std::vector<LibraryCall> calls;
     for (const auto& found : suggestions(problem, *matrices, selection)) {
-      const Digest digest =
-          digest_of({reinterpret_cast<const char*>(&found.algo), sizeof found.algo});
-      const std::string name = "cublaslt " + digest.hex().substr(0, 8);
+      const std::string name = name_of(found.algo);
       if (found.state != CUBLAS_STATUS_SUCCESS || !selection.includes(name)) continue;
       calls.push_back({name, found.workspaceSize, [=, this](const Addresses& at, CUstream stream) {
                          enqueue(problem, *matrices, found, at, stream);
@@ -76,6 +74,28 @@ class CublasLt final : public Library {
     const auto& bias = epilogue.bias;
     return (!bias || (bias->dtype == dtype && alignment_of(*bias) >= bias_alignment)) &&
            (!epilogue.residual || epilogue.residual->dtype == dtype);
+  }
+
+  /// From its settings. The struct's own bytes are opaque, and need not be the same in each query.
+  std::string name_of(const cublasLtMatmulAlgo_t& algorithm) const {
+    std::string name = "cublaslt ";
+    for (const auto& [setting, bytes] : {std::pair(CUBLASLT_ALGO_CONFIG_ID, 4),
+                                         {CUBLASLT_ALGO_CONFIG_TILE_ID, 4},
+                                         {CUBLASLT_ALGO_CONFIG_STAGES_ID, 4},
+                                         {CUBLASLT_ALGO_CONFIG_SPLITK_NUM, 4},
+                                         {CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, 4},
+                                         {CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, 4},
+                                         {CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, 4},
+                                         {CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2},
+                                         {CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2}}) {
+      uint32_t value = 0;
+      size_t written = 0;
+      check(
+          api_.cublasLtMatmulAlgoConfigGetAttribute(&algorithm, setting, &value, bytes, &written));
+      name += fmt::format("{}.", value);
+    }
+    name.pop_back();
+    return name;
   }
 
   void check(cublasStatus_t status) const {

@@ -1,17 +1,12 @@
 #include <limits>
 
 #include "cuda/codegen/samples.h"
-#include "support/dice.h"
 #include "support/random_graph.h"
 
 namespace quench::testing {
 namespace {
 
 using ir::apply;
-
-Value weight(Graph& graph, const Dims& dims) {
-  return ir::constant(graph, Dice(graph.node_count()).tensor(DType::f32, dims));
-}
 
 Value normalized(Value x, const std::vector<int>& axes) {
   const Value centred = ir::sub(x, ir::mean(x, axes, true));
@@ -89,14 +84,16 @@ Sample transpose_sample(int64_t channels, int64_t pixels) {
           }};
 }
 
-Sample depthwise_sample(int64_t window, int64_t side, int64_t channels) {
-  return {fmt::format("depthwise {}", window),
+Sample pooling_sample(int64_t window, int64_t side, int64_t channels) {
+  return {fmt::format("pooling {}", window),
           [=](Graph& graph) {
+            const Shape pads = {0, window / 2, window / 2, 0};
             const Value x = float_input(graph, DType::f16, {1, side, side, channels});
-            const Shape pads(2, window / 2);
-            const Value y = ir::conv(x, weight(graph, {channels, window, window, 1}),
-                                     {{1, 1}, {1, 1}, pads, pads}, channels);
-            output(ir::cast(ir::maximum(ir::add(y, weight(graph, {channels})), 0.0), DType::f16));
+            const Shape shape = {1, side, side, channels, window, window};
+            const Index at = variables_over(shape);
+            const Value windows = ir::reindex(ir::pad(x, pads, pads), shape,
+                                              {at[0], at[1] + at[4], at[2] + at[5], at[3]});
+            output(ir::cast(ir::reduce(ReduceOp::max, windows, {4, 5}, false), DType::f16));
           },
           Precision::fp16, true};
 }
@@ -148,8 +145,8 @@ std::vector<Sample> reduction_samples() {
       layer_norm_sample(DType::f16, 70, 48),
       layer_norm_sample(DType::f32, 2, 4100),
       layer_norm_sample(DType::bf16, 9, 77),
-      depthwise_sample(3, 12, 24),
-      depthwise_sample(7, 12, 16),
+      pooling_sample(3, 12, 24),
+      pooling_sample(7, 12, 16),
       {"softmax of a dynamic row",
        [](Graph& graph) {
          output(ir::softmax(input(graph, DType::f32, {5, graph.add_symbol({1, 90000}, 300)}), 1));

@@ -49,7 +49,7 @@ TEST(LoopTactics, TranspositionMovesVectorsBothWays) {
 
 TEST(LoopTactics, NeighbouringWindowsShareTheirLoads) {
   // In one line of their windows, four neighbours have 7 + 3 inputs rather than 4 x 7.
-  const std::string source = likeliest_source(depthwise_sample(7, 128, 128));
+  const std::string source = likeliest_source(pooling_sample(7, 128, 128));
   EXPECT_EQ(occurrences(source, "Vector<f16, 8>"), 10);
 }
 

@@ -202,6 +202,21 @@ TEST(Product, HaloServesEveryPositionOfTheWindow) {
   });
 }
 
+TEST(Product, BlocksStreamTileAfterTile) {
+  expect_right({
+      {linear(Math::f16, length, 136, 96),
+       hopper,
+       {"64x64 .*kept=2", "128x32 .*warps=4.*streamed=2", "128x64 .*warps=8.*=1x"},
+       {900, 0, 70}},
+      {linear(Math::tf32, 600, 72, 48, Tail::gelu), hopper, {"64x48 .*kept=1"}},
+      {linear(Math::f16, 700, 128, 32, Tail::norm), hopper, {"64x32 .*kept=2"}},
+      {conv_case(Math::f16, {2, 19, 21, 80}, {32, 3, 3, 80}),
+       hopper,
+       {"halo.*streamed", "tma.*streamed=2"}},
+      {conv_case(Math::f16, {2, 19, 21, 32}, {32, 3, 3, 32}), hopper, {"64x32 halo.*kept=2"}},
+  });
+}
+
 TEST(Product, FewRowsNeedNoTensorCores) {
   expect_right({
       {linear(Math::f32, 3, 520, 21), ampere, {"gemv 4x16", "gemv 4x2.*stages=3"}},

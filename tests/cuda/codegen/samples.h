@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cuda/codegen/kernel_trials.h"
+#include "support/dice.h"
 
 /// Graphs that between them reach each kind of kernel and layout.
 namespace quench::testing {
@@ -10,6 +11,7 @@ namespace quench::testing {
 std::vector<Sample> pointwise_samples();
 std::vector<Sample> reduction_samples();
 std::vector<Sample> ordering_samples();
+std::vector<Sample> depthwise_samples();
 /// Every scalar operation on every type that it has.
 std::vector<Sample> scalar_samples();
 std::vector<Sample> attention_samples();
@@ -18,7 +20,7 @@ std::vector<Sample> random_samples(uint64_t first_seed, int count);
 
 Sample layer_norm_sample(DType dtype, int64_t rows, int64_t columns);
 Sample transpose_sample(int64_t channels, int64_t pixels);
-Sample depthwise_sample(int64_t window, int64_t side, int64_t channels);
+Sample pooling_sample(int64_t window, int64_t side, int64_t channels);
 
 // For writing them.
 
@@ -28,6 +30,9 @@ inline Value input(Graph& graph, DType dtype, Shape shape) {
 /// Seen as float32.
 inline Value float_input(Graph& graph, DType dtype, Shape shape) {
   return ir::cast(input(graph, dtype, std::move(shape)), DType::f32);
+}
+inline Value weight(Graph& graph, const Dims& dims) {
+  return ir::constant(graph, Dice(graph.node_count()).tensor(DType::f32, dims));
 }
 inline void output(Value value) {
   value->graph->outputs.push_back({fmt::format("y{}", value->graph->outputs.size()), value});

@@ -35,6 +35,7 @@ struct Batch {
   std::vector<size_t> runs;
   std::vector<std::string> kernels;
   std::string job;
+  int launches = 0;
 
   template <typename... Words>
   void put(Words... words) {
@@ -82,13 +83,14 @@ struct Batch {
     put(known);
     for (const Expr& blocks : kernel.grid) put(blocks.evaluate(greater_symbols(run)));
     put(kernel.cluster[0], kernel.cluster[1], kernel.cluster[2], kernel.threads,
-        kernel.shared_bytes, kernel.buffers.size() + 1 + kernel.tensor_maps.size());
+        kernel.shared_bytes, kernel.buffers.size() + 2 + kernel.tensor_maps.size());
     for (const int buffer : kernel.buffers) {
       const Buffer::Kind kind = run.schedule.buffers[buffer].kind;
       const bool has_slot = kind == Buffer::Kind::input || kind == Buffer::Kind::output;
       put(has_slot ? Argument::slot : Argument::pointer, buffer);
     }
     put(Argument::pointer, scratch);
+    put(Argument::number, ++launches % 2);  // Every other kernel goes backwards.
     for (const cuda::TensorMap& map : kernel.tensor_maps) add_tensor_map(run, map);
   }
 

@@ -7,6 +7,10 @@
 
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void publish_shared() {}
+template <int count>
+void lower_registers() {}
+template <int count>
+void raise_registers() {}
 
 namespace shim {
 

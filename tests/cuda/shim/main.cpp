@@ -51,8 +51,13 @@ class Job {
     long long* sizes = symbols_.data();
     launch.arguments = {&sizes};
     std::deque<TensorMap> maps;
+    std::deque<int> numbers;
     for (auto count = read_word(); count > 0; --count) {
       const auto kind = read_word<Argument>();
+      if (kind == Argument::number) {
+        launch.arguments.push_back(&numbers.emplace_back(read_word<int>()));
+        continue;
+      }
       Buffer& buffer = buffers_.at(read_word());
       if (!buffer.is_constant) launch.activations.emplace_back(buffer.bytes);
       if (kind == Argument::tensor_map) {

@@ -1,0 +1,150 @@
+#pragma once
+
+// A depthwise convolution. A block brings a patch of some channels into shared memory, with its
+// halo. A thread then has `lanes` channels of a strip of neighbouring pixels, whose windows
+// overlap. P is the generated Problem (see depthwise.cpp).
+
+#include "prelude.cuh"
+#include "tensor_core.cuh"
+
+template <typename P>
+struct Depthwise {
+  using I = typename P::index_t;
+  using Element = typename P::Element;
+  static constexpr int lanes = P::lanes;
+  static constexpr int groups = P::block_channels / lanes;
+  static constexpr int workers = groups * P::lines * P::strips;
+  static constexpr int taps = P::window_height * P::window_width;
+  static constexpr int pixel_bytes = P::block_channels * sizeof(Element);
+
+  static constexpr int span(int pixels, int stride, int window) {
+    return (pixels - 1) * stride + window;
+  }
+  static constexpr int patch_height = span(P::lines, P::stride_down, P::window_height);
+  static constexpr int patch_width = span(P::strips * P::strip, P::stride_across, P::window_width);
+
+  const P& problem;
+  I image;
+  I top;  ///< Of the block's results, as is `left`.
+  I left;
+  int first_channel;
+
+  QUENCH_INLINE explicit Depthwise(const P& problem) : problem(problem), image(problem.block) {
+    first_channel = take_digit(ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
+    left = take_digit(ceil_div<I>(problem.width(), P::strips * P::strip)) * P::strips * P::strip;
+    top = take_digit(ceil_div<I>(problem.height(), P::lines)) * P::lines;
+  }
+
+  QUENCH_INLINE I take_digit(I base) {
+    const I number = image;
+    image = quotient(number, base);
+    return number - image * base;
+  }
+
+  static QUENCH_INLINE float* weights() {
+    return reinterpret_cast<float*>(shared_memory() + P::weights_offset);
+  }
+
+  /// As floats, with the channels of one position side by side.
+  QUENCH_INLINE void stage_weights() const {
+    const int count = lesser<int>(P::channels - first_channel, P::block_channels) * taps;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < P::block_channels * taps; i += P::threads) {
+      const auto weight = load<1>(problem.weights() + first_channel * taps + i, i < count);
+      weights()[i % taps * P::weights_pitch + i / taps] = widen(weight.at[0]);
+    }
+  }
+
+  QUENCH_INLINE void stage_patch() const {
+    constexpr int pieces = pixel_bytes / P::piece_bytes;
+    constexpr int piece_channels = P::piece_bytes / sizeof(Element);
+    constexpr int pixels_at_once = P::threads / pieces;
+    if (threadIdx.x >= pixels_at_once * pieces) return;
+    const int channel = first_channel + threadIdx.x % pieces * piece_channels;
+    const unsigned start = shared_address(shared_memory()) + threadIdx.x % pieces * P::piece_bytes;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x / pieces; i < patch_height * patch_width; i += pixels_at_once) {
+      const int line = i / patch_width;
+      const int pixel = i % patch_width;
+      const I y = top * P::stride_down - problem.pad_above() + line;
+      const I x = left * P::stride_across - problem.pad_before() + pixel;
+      const bool inside = (Unsigned<I>(y) < Unsigned<I>(problem.input_height())) &
+                          (Unsigned<I>(x) < Unsigned<I>(problem.input_width())) &
+                          (channel < P::channels);
+      const Element* from = problem.input(image, y, x) + channel;
+      const unsigned to = start + line * P::line_bytes + pixel * pixel_bytes;
+      if constexpr (P::piece_bytes < 4) {
+        *shared_pointer<Element>(to) = read_global<Element>(from, inside);
+      } else {
+        copy_async<P::piece_bytes>(to, from, inside);
+      }
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  /// Adds one line of the window. `pixels` is where the strip's input starts on that line.
+  static QUENCH_INLINE void add_line(const char* pixels, const float* line_weights,
+                                     float (&sums)[P::strip][lanes]) {
+    constexpr int count = span(P::strip, P::stride_across, P::window_width);
+    float inputs[count][lanes];
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const auto stored =
+          *reinterpret_cast<const Vector<Element, lanes>*>(pixels + i * pixel_bytes);
+#pragma unroll
+      for (int lane = 0; lane < lanes; ++lane) inputs[i][lane] = widen(stored.at[lane]);
+    }
+#pragma unroll
+    for (int tap = 0; tap < P::window_width; ++tap) {
+      const auto weight =
+          *reinterpret_cast<const Vector<float, lanes>*>(line_weights + tap * P::weights_pitch);
+#pragma unroll
+      for (int i = 0; i < P::strip * lanes; ++i) {
+        float& sum = sums[i / lanes][i % lanes];
+        sum =
+            fmaf(inputs[i / lanes * P::stride_across + tap][i % lanes], weight.at[i % lanes], sum);
+      }
+    }
+  }
+
+  QUENCH_INLINE void run() const {
+    if (image >= problem.images() || problem.height() == 0 || problem.width() == 0) {
+      return wait_for_inputs();
+    }
+    const int in_block = threadIdx.x % groups * lanes;
+    const int line = threadIdx.x / groups % P::lines;
+    const int pixel = threadIdx.x / (groups * P::lines) * P::strip;
+    const int channel = first_channel + in_block;
+    const bool has_work = threadIdx.x < workers && channel < P::channels &&
+                          top + line < problem.height() && left + pixel < problem.width();
+
+    if constexpr (P::constant_weights) stage_weights();
+    const auto constants = problem.constants(has_work ? channel : 0);
+    wait_for_inputs();
+    if constexpr (!P::constant_weights) stage_weights();
+    stage_patch();
+    __syncthreads();
+    if (!has_work) return;
+
+    const I first_row = (image * problem.height() + top + line) * problem.width() + left + pixel;
+    const I count = problem.width() - left - pixel;
+    typename P::Fetched fetched[P::strip];
+#pragma unroll
+    for (int i = 0; i < P::strip; ++i) {
+      fetched[i] = problem.fetch(first_row + (i < count ? i : 0), channel, constants);
+    }
+    float sums[P::strip][lanes] = {};
+    const char* pixels = shared_memory() + line * P::stride_down * P::line_bytes +
+                         pixel * P::stride_across * pixel_bytes + in_block * sizeof(Element);
+#pragma unroll 1
+    for (int y = 0; y < P::window_height; ++y) {
+      add_line(pixels + y * P::line_bytes,
+               weights() + y * P::window_width * P::weights_pitch + in_block, sums);
+    }
+#pragma unroll
+    for (int i = 0; i < P::strip; ++i) {
+      if (i < count) problem.finish(first_row + i, channel, fetched[i], sums[i], constants);
+    }
+  }
+};
