@@ -5,7 +5,8 @@
 
 namespace quench {
 
-std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element) {
+std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element,
+                                     const Expr& tensor_size) {
   if (offset.variable_mask() > 1) return std::nullopt;  // A gather.
   const Digits digits = split_into_digits({size}, {offset});
   Expr start = join_digits(substitute(offset, digits.index));
@@ -26,16 +27,19 @@ std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const
   Index index(strides.size());
   for (size_t rank = 0; rank < order.size(); ++rank) {
     const size_t digit = order[rank];
-    Expr here = floor_div(element, strides[digit]);
-    Expr first = floor_div(start, strides[digit]);
-    if (rank > 0) {
-      const auto room = exact_div(strides[order[rank - 1]], strides[digit]);
-      if (!room) return std::nullopt;
-      here = mod(here, *room);
-      first = mod(first, *room);
-      if (!provably_nonnegative(*room - first - digits.sizes[digit])) return std::nullopt;
+    const auto room = exact_div(rank == 0 ? tensor_size : strides[order[rank - 1]], strides[digit]);
+    if (!room) return std::nullopt;
+    const auto digit_of = [&](const Expr& position) {
+      const Expr above = floor_div(position, strides[digit]);
+      return rank == 0 ? above : mod(above, *room);
+    };
+    // A view that pads has elements outside the tensor, which its loop would never reach.
+    const Expr first = digit_of(start);
+    if (!provably_nonnegative(first) ||
+        !provably_nonnegative(*room - first - digits.sizes[digit])) {
+      return std::nullopt;
     }
-    index[digit] = here - first;
+    index[digit] = digit_of(element) - first;
     add_bounds(embedding.guard, index[digit], digits.sizes[digit]);
   }
   embedding.position = flatten(index, digits.sizes);

@@ -15,6 +15,7 @@ struct Embedding {
 
 /// Element i of a loop over `size` reads a larger tensor at `offset`, in which i is variable 0. If
 /// that is a slice, gives the embedding in a loop that is at the tensor's `element`.
-std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element);
+std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element,
+                                     const Expr& tensor_size);
 
 }  // namespace quench

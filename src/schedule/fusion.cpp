@@ -81,7 +81,8 @@ std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
       const bool is_in_step = offset == own && member.work->size() == work.size();
       const std::optional<Embedding> wanted =
           !member.part
-              ? embed_slice(offset, work.size(), row_major_position(group.rows, group.columns))
+              ? embed_slice(offset, work.size(), row_major_position(group.rows, group.columns),
+                            member.work->size())
           : is_in_step ? member.part
                        : std::nullopt;
       if (!member.work->defines() || !wanted || (found && found != wanted)) return std::nullopt;

@@ -269,6 +269,9 @@ class Resize {
     for (const ResizedAxis& axis : axes_) {
       index[axis.axis] = Expr::variable(rank_ + static_cast<int>(extents.size()), axis.from);
       taps.push_back(linear_taps(whole_part(axis), fraction(axis)));
+      // As a formula, which a kernel need not wait for, rather than as a folded table.
+      taps.back()[1].position =
+          per_place(axis, [](const Expr& n, const Expr& d) { return floor_div(n, d) + 1; });
       extents.push_back(axis.from);
     }
     return interpolate(x, shape, index, taps, extents);
