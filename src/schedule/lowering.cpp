@@ -67,6 +67,11 @@ int Lowering::load(Value value, const Index& index, bool inside) {
   for (int axis = 0; !inside && axis < value->rank(); ++axis) {
     add_bounds(access.guard, index[axis], value->shape[axis]);
   }
+  // Clamping keeps a gathered position inside its axis, unless that axis is empty.
+  for (const Instruction& earlier : code_) {
+    if (inside || earlier.kind != Kind::bind || !access.offset.uses(earlier.variable)) continue;
+    add_condition(access.guard, earlier.expr - 1);
+  }
   access.buffer = on_load_(storage_.home(value), access.offset);
   return emit({.kind = Kind::load, .dtype = working_type(value->dtype), .access = access});
 }

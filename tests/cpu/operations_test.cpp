@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/cpu_device.h"
 #include "ir/builder.h"
 #include "ir/reference.h"
 #include "schedule/scheduler.h"
@@ -122,6 +123,29 @@ TEST(Operations, VectorMathsIsAccurateThroughout) {
     graph.outputs.push_back({std::string(op_name(op)), ir::apply(op, x)});
   }
   expect_each_close(graph, {Tensor::of_floats({std::ssize(sweep)}, sweep)});
+}
+
+TEST(Operations, AnEmptyGatherInAConcatReadsNothing) {
+  Graph graph;
+  const Expr rows = graph.add_symbol({0, 9}, 4);
+  const Value x = graph.add_input("x", DType::f32, {rows, 3});
+  const Value at = graph.add_input("at", DType::i64, {rows, 1});
+  const Index index = {Expr::variable(2, rows), Expr::variable(1, 3)};
+  const Value picked = ir::gather(x, x->shape, index, {at}, {rows});
+  const Value others = graph.add_input("others", DType::f32, {2, 3});
+  graph.outputs = {{"y", ir::apply(neg, ir::concat({picked, others}, 0))}};
+  const Schedule schedule = make_schedule(graph, Target::cpu(), Precision::fp32);
+
+  // The engine gives null for an empty input.
+  const Tensor ones = Tensor::filled(DType::f32, {2, 3}, 1.0);
+  const Tensor y = Tensor::allocate(DType::f32, {2, 3});
+  const std::array<const void*, 3> pointers = {nullptr, nullptr, ones.bytes.data()};
+  void* const output = y.bytes.mutable_data();
+  cpu::open_device()
+      ->compile(schedule, {})
+      ->create_executor()
+      ->run({Dims{0}, pointers, {&output, 1}});
+  EXPECT_TRUE(is_close(y, Tensor::filled(DType::f32, {2, 3}, -1.0), 0));
 }
 
 TEST(Operations, ReductionsScansAndSortsInEveryType) {
