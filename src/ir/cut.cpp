@@ -28,19 +28,13 @@ struct Scope {
   int block = 0;
   Scope* outer = nullptr;
   int symbols_set = 0;
-  std::vector<const Requirement*> unchecked;
+  std::multimap<int, const Requirement*> unchecked;  ///< By their newest symbols.
   std::vector<const Requirement*> broken;
   Steps steps;
   int segment = -1;            ///< The latest.
   int symbols_at_segment = 0;  ///< How many were set when it ran; -1 if it takes no more work.
   std::unordered_map<Value, int> segments_of_values;
 };
-
-std::vector<const Requirement*> addresses_of(const std::vector<Requirement>& requirements) {
-  std::vector<const Requirement*> addresses;
-  for (const Requirement& requirement : requirements) addresses.push_back(&requirement);
-  return addresses;
-}
 
 int slot_of(Value input) { return input->as<op::Input>()->position; }
 
@@ -134,7 +128,7 @@ class Cutter {
         pieces_.requirements.push_back(requirement);
         if (!holds_at_hints(requirement)) model.broken.push_back(&requirement);
       } else {
-        model.unchecked.push_back(&requirement);
+        model.unchecked.emplace(ir::newest_symbol(requirement.expr), &requirement);
       }
     }
     add_actions(model, flow_.actions());
@@ -189,8 +183,9 @@ class Cutter {
 
   /// Checks each requirement as soon as its symbols are set.
   void add_checks(Scope& scope) {
-    std::erase_if(scope.unchecked, [&](const Requirement* requirement) {
-      if (ir::newest_symbol(requirement->expr) >= scope.symbols_set) return false;
+    const auto ready = std::ranges::subrange(scope.unchecked.begin(),
+                                             scope.unchecked.lower_bound(scope.symbols_set));
+    for (const auto& [symbol, requirement] : ready) {
       // Even within a block, an assumption is about the inputs' shapes, and chooses the variant.
       if (requirement->assumed) {
         pieces_.requirements.push_back(*requirement);
@@ -198,8 +193,8 @@ class Cutter {
         scope.steps.push_back({Check{*requirement}});
       }
       if (!holds_at_hints(*requirement)) scope.broken.push_back(requirement);
-      return true;
-    });
+    }
+    scope.unchecked.erase(ready.begin(), ready.end());
   }
 
   int add_part(Scope& scope, Part part) {
@@ -275,8 +270,10 @@ class Cutter {
 
   /// Gives the block's steps, and the slots of its results.
   std::pair<Steps, std::vector<int>> cut_block(Scope& outer, const Block& block) {
-    Scope scope = {block.id, &outer, block.symbols_before, addresses_of(block.requirements),
-                   outer.broken};
+    Scope scope = {block.id, &outer, block.symbols_before, {}, outer.broken};
+    for (const Requirement& requirement : block.requirements) {
+      scope.unchecked.emplace(ir::newest_symbol(requirement.expr), &requirement);
+    }
     add_actions(scope, block.actions);
     std::vector<int> results = give_soon(scope, block.results);
     return {std::move(scope.steps), std::move(results)};

@@ -70,11 +70,12 @@ Value Graph::add_input(std::string name, DType dtype, Shape shape) {
 }
 
 void Graph::record(Requirement requirement) {
-  for (Requirement& known : requirements) {
-    if (known.kind != requirement.kind) continue;
-    const bool mirrored = known.kind == Requirement::Kind::zero && known.expr == -requirement.expr;
+  const bool is_equation = requirement.kind == Requirement::Kind::zero;
+  const Expr mirror = is_equation ? -requirement.expr : requirement.expr;
+  for (const Requirement& known : requirements) {
     // An assumption stays one: requirements found after it may exist only because of it.
-    if (mirrored || known.expr == requirement.expr) return;
+    if (known.kind == requirement.kind && (known.expr == requirement.expr || known.expr == mirror))
+      return;
   }
   requirement.origin = origin;
   requirements.push_back(std::move(requirement));
