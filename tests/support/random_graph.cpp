@@ -167,7 +167,8 @@ Value GraphGrower::integers(const Shape& shape) {
     case 2: {
       const Value a = leaf(dtype, own);
       const Value b = leaf(dtype, thinned(own));
-      const ScalarOp op = dice_.pick({add, sub, mul, div, rem, min, max, bit_and, bit_xor});
+      const ScalarOp op = dice_.pick({add, sub, mul, div, rem, pow, min, max, bit_and, bit_or,
+                                      bit_xor, shift_left, shift_right});
       return ir::apply(bit_and, {ir::apply(op, {a, b}), 15});
     }
     case 3: {
@@ -177,6 +178,10 @@ Value GraphGrower::integers(const Shape& shape) {
       const Value counts = dice_.one_in(2) ? ir::scan(ReduceOp::sum, flags, axis)
                                            : ir::reduce(ReduceOp::sum, flags, {axis}, true);
       return ir::apply(rem, {counts, 9});
+    }
+    case 4: {
+      const Value a = leaf(dtype, own);
+      return ir::apply(bit_and, {ir::apply(dice_.pick({neg, abs, bit_not}), a), 15});
     }
     default:
       break;
@@ -228,6 +233,7 @@ Value GraphGrower::open_broadcast(Value x) {
 
 Value GraphGrower::binary(Value x) {
   if (dice_.one_in(12)) return open_broadcast(x);
+  if (dice_.one_in(12)) return ir::add(x, ir::apply(rem, {leaf(dtype_, x->shape), 0.375}));
   const Value y = dice_.one_in(5) ? ir::scalar(graph_, dtype_, dice_.pick({0.0, 1.0, -1.0, 0.375}))
                                   : partner(x->shape);
   const ScalarOp op = dice_.pick({add, add, add, sub, mul, mul, div, min, max});
@@ -291,6 +297,10 @@ Value GraphGrower::scan(Value x) {
   const int axis = any_axis(x);
   if (dice_.one_in(3)) return ir::scan(dice_.pick({ReduceOp::min, ReduceOp::max}), x, axis);
   const auto length = static_cast<double>(x->shape[axis].hint());
+  if (length <= 8 && dice_.one_in(2)) {
+    const Value factors = ir::add(ir::mul(ir::apply(tanh, x), 0.125), 1.0);
+    return ir::apply(tanh, ir::scan(ReduceOp::product, factors, axis));
+  }
   return ir::div(ir::scan(ReduceOp::sum, x, axis), std::max(length, 1.0));
 }
 
