@@ -48,6 +48,10 @@ def without_noise(case, feeds, got, expected):
     return np.where(abs(expected) < 1e-6, 0, expected)
 
 
+def two_steps_out(case, feeds, got, expected):
+    return np.where(abs(got - expected) <= 2 * np.spacing(abs(expected)), got, expected)
+
+
 # A pattern for the name, then the reason and the corrected expectation.
 DIFFERENT = {
     "bernoulli": ("the case expects the numbers of NumPy's generator", either_bit),
@@ -57,6 +61,7 @@ DIFFERENT = {
         by_the_reference,
     ),
     "dft_inverse": ("the case expects NumPy's rounding errors in place of 0", without_noise),
+    "attention_4d_causal_fp16_expanded": ("the case rounds to half at every step", two_steps_out),
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "the case counts taps beyond the padding, which ONNX Runtime and PyTorch do not",
         by_onnx_runtime,
