@@ -161,6 +161,16 @@ def test_matches_onnx_runtime(name, device):
         np.testing.assert_allclose(engine.run(feeds)["y"], expected, 1e-4, 1e-4, strict=True)
 
 
+def test_a_long_signal_is_resized_without_overflow(device):
+    body = """y = Resize<axes=[3], nearest_mode="floor",
+        coordinate_transformation_mode="asymmetric">(x, , , sizes)"""
+    engine = quenchrt.build(to_model(body, 19, {"sizes": [70001]}), device=device, effort=0)
+    for length in 128, 50003:
+        x = np.arange(4 * length, dtype=np.float32).reshape(1, 4, 1, length)
+        expected = x[..., np.arange(70001) * length // 70001]
+        np.testing.assert_array_equal(engine.run({"x": x})["y"], expected)
+
+
 def test_random_numbers_have_the_right_distributions(device):
     body = """a = RandomNormalLike<mean=3.0, scale=2.0>(x) b = RandomUniformLike<low=-1.0>(x)
         c = RandomUniformLike<low=-1.0>(x) y = Concat<axis=0>(a, b, c)"""

@@ -254,9 +254,25 @@ class Resize {
     Shape shape = x->shape;
     shape[axis.axis] = axis.to;
     Index index = variables_over(shape);
-    index[axis.axis] = max(min(nearest_position(axis, index[axis.axis]), axis.from - 1), 0);
+    const Expr position = nearest_position(axis, index[axis.axis]);
     graph_.require_at_least(axis.from, min(axis.to, 1), "an empty axis cannot be enlarged");
+    if (!suits_an_index(position, axis)) {
+      // As u64, the builder cannot turn the positions back into an index.
+      const Expr element = nearest_position(axis, Expr::variable(0, axis.to));
+      return take(x, axis.axis, cast(iota(graph_, {axis.to}, max(element, 0)), DType::u64));
+    }
+    index[axis.axis] = max(min(position, axis.from - 1), 0);
     return reindex(x, shape, index);
+  }
+
+  /// A view's index may be computed in 32 bits, which the product of two sizes can outgrow.
+  bool suits_an_index(const Expr& position, const ResizedAxis& axis) const {
+    bool fits = true;
+    for_each_atom(position, [&](const Atom& atom) {
+      if (atom.kind != Atom::Kind::floor_div || stride_of(atom.a, axis.axis) == Expr(1)) return;
+      fits = fits && graph_.assume_at_least(largest_size, substitute(atom.a, axis.axis, axis.to));
+    });
+    return fits;
   }
 
   /// All the corners are read from the input, so that nothing in between need be stored.
