@@ -163,7 +163,7 @@ Expr OnnxNode::size(int i) const {
 }
 
 Shape OnnxNode::offsets(int i, int64_t hint) const {
-  return measured_list(i, {{-largest_size, largest_size}, hint, std::nullopt, true});
+  return measured_list(i, Expectation::offset(hint));
 }
 
 Shape OnnxNode::offsets_from(std::string_view attribute, int i, int64_t hint) const {

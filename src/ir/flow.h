@@ -27,6 +27,10 @@ struct Expectation {
   bool saturates = false;     ///< Otherwise a value outside the range is an error.
 
   static Expectation up_to(const Expr& limit);
+  /// May be negative or vast, as the end of a slice is.
+  static Expectation offset(int64_t hint) {
+    return {{-largest_size, largest_size}, hint, {}, true};
+  }
 };
 
 /// An axis of a placeholder whose size, a symbol, is set by the tensor that fills it.

@@ -134,6 +134,15 @@ CASES = {
     "slice_to_an_input": counted(
         "end = Unsqueeze(k, first) y = Slice(x, second, end, first)", (3, -1, 40, 0)
     ),
+    "slice_by_a_slice": counted(
+        """at = Unsqueeze(k, first) next = Add(at, one) end = Slice(ends, at, next)
+        y = Slice(x, first, end)""",
+        (3, 0, 2, 1),
+        ends=[2, 0, -1, 9],
+    ),
+    "unbind_as_pytorch_writes_it": counted(
+        "rows = SplitToSequence<keepdims=0>(x, one) y = SequenceAt(rows, k)", (3, 0, -1, 1)
+    ),
     "top_k_of_an_input": counted(
         "most = Unsqueeze(k, first) y, at = TopK<axis=0>(x, most)", (3, 1, 3, 6), "y, at"
     ),

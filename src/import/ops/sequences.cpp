@@ -149,7 +149,8 @@ Item split_to_sequence(const OnnxNode& node) {
   const Expr& size = x->shape[axis];
   const Expr length = node.has_input(1) ? node.size(1) : 1;
   node.graph().require_at_least(length, 1, "the parts' length must be positive");
-  const bool keeps_axis = node.has_input(1) || node.flag("keepdims", true);
+  // ONNX says that a given length overrides keepdims. PyTorch's unbind, and ONNX Runtime, do not.
+  const bool keeps_axis = length != 1 || node.flag("keepdims", true);
   if (length == 1 && !size.is_constant()) {
     const Value layers = move_axis(x, axis, 0);
     return item_of(pack_layers(keeps_axis ? unsqueeze(layers, axis + 1) : layers));

@@ -42,10 +42,29 @@ std::vector<int> axes_or_first(const std::optional<Dims>& axes, size_t count, in
   return axes_between(0, std::min(static_cast<int>(count), rank));
 }
 
+/// A list that was itself sliced by data has a dynamic length. It must then be that of the other
+/// lists, or 1 if none of them has a fixed length.
+Shape slice_bounds(const OnnxNode& node, std::string_view attribute, int i, int64_t hint) {
+  if (!node.has_input(i) || node.input(i)->size().is_constant()) {
+    return node.offsets_from(attribute, i, hint);
+  }
+  int64_t length = 1;
+  for (int other = 1; other <= 4; ++other) {
+    if (!node.has_input(other) || !node.input(other)->size().is_constant()) continue;
+    length = std::min<int64_t>(node.input(other)->size().constant(), node.input(0)->rank());
+  }
+  const Value list = with_shape(node.input(i), {length}, attribute);
+  Shape bounds;
+  for (int64_t k = 0; k < length; ++k) {
+    bounds.push_back(node.flow().measure(pick(list, 0, k), Expectation::offset(hint)));
+  }
+  return bounds;
+}
+
 Value slice_node(const OnnxNode& node) {
   Value x = node.input(0);
-  const Shape starts = node.offsets_from("starts", 1, 0);
-  const Shape ends = node.offsets_from("ends", 2, Expectation().hint);
+  const Shape starts = slice_bounds(node, "starts", 1, 0);
+  const Shape ends = slice_bounds(node, "ends", 2, Expectation().hint);
   const std::vector<int> axes =
       axes_or_first(node.integers_from("axes", 3), starts.size(), x->rank());
   const Dims steps = node.has_input(4) ? node.known_integers(4) : Dims(starts.size(), 1);
