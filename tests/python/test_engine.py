@@ -190,3 +190,16 @@ def test_lists_every_unsupported_operator(write_model):
     with pytest.raises(quenchrt.Error) as refusal:
         quenchrt.build(path)
     assert all(word in str(refusal.value) for word in ("Frobnicate", "first", "Quux", "second"))
+
+
+def test_weights_may_lie_beyond_4_gb_in_their_file(write_model):
+    w = np.arange(6, dtype=np.float32)
+    path = write_model("(float[6] x) => (float[6] y) { y = Mul(x, w) }", w=w)
+    model, offset = onnx.load(path), 5 << 30
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], "w.bin", offset, 24)
+    model.graph.initializer[0].ClearField("raw_data")
+    path.write_bytes(model.SerializeToString())
+    with open(path.with_name("w.bin"), "wb") as sparse:
+        sparse.seek(offset)
+        sparse.write(w.tobytes())
+    np.testing.assert_array_equal(quenchrt.build(path, device="cpu").run({"x": w})["y"], w * w)
