@@ -25,6 +25,7 @@ struct Tuning {
   Point point;
   std::vector<Choice> choices;  ///< For each step.
   Branches branches;
+  bool prefetches = false;  ///< Whether steps fetch the weights of later ones.
 };
 
 /// The block at the start of each arena, from which kernels read what changes with each call.

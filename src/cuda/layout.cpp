@@ -1,11 +1,16 @@
 #include "cuda/layout.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "schedule/arena.h"
 
 namespace quench::cuda {
+namespace {
+
+/// Outside a product, a larger constant may be a table of which little is read.
+constexpr size_t small_table = 256 << 10;
+
+}  // namespace
 
 Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches)
     : compiled_(compiled),
@@ -14,10 +19,8 @@ Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches
       tactics_(compiled.tactics_for(bucket_)) {
   std::vector<Allocation> allocations;
   for (const Buffer& buffer : compiled.buffers) {
-    const bool in_arena = buffer.kind == Buffer::Kind::temporary;
-    allocations.push_back(
-        {in_arena ? byte_size(buffer.dtype, greatest_value(buffer.size, bucket_)) : 0, {}});
-    is_large_.push_back(allocations.back().bytes > compiled.context().l2_bytes / 8);
+    sizes_.push_back(byte_size(buffer.dtype, greatest_value(buffer.size, bucket_)));
+    allocations.push_back({buffer.kind == Buffer::Kind::temporary ? sizes_.back() : 0, {}});
   }
   for (int step = 0; step < std::ssize(compiled.steps); ++step) {
     for (const int buffer : compiled.steps[step].buffers) allocations[buffer].steps.push_back(step);
@@ -32,25 +35,41 @@ Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches
   for (size_t& offset : plan.offsets) offset += block_bytes;
   offsets_ = std::move(plan.offsets);
   bytes_ = block_bytes + plan.bytes;
-  choose_directions();
+  plan_hints();
 }
 
 void Layout::substitute(const std::vector<size_t>& steps, const Tactic& tactic) {
   for (const size_t step : steps) tactics_[step] = &tactic;
-  choose_directions();
+  plan_hints();
 }
 
-/// A step starts on a large buffer where the last one ended, as that part is still in the cache.
-void Layout::choose_directions() {
-  backwards_.clear();
-  std::vector<int> last_user(is_large_.size(), -1);
-  for (int step = 0; step < std::ssize(tactics_); ++step) {
-    int latest = -1;
-    for (const int buffer : compiled_.steps[step].buffers) {
-      if (is_large_[buffer]) latest = std::max(latest, std::exchange(last_user[buffer], step));
-    }
-    backwards_.push_back(latest >= 0 && !backwards_[latest] && tactics_[step]->can_run_backwards());
+void Layout::plan_hints() {
+  std::vector<StepTraffic> steps;
+  for (size_t step = 0; step < tactics_.size(); ++step) steps.push_back(traffic_of(step));
+  hints_.assign(steps.size(), {});
+  choose_directions(steps, hints_);
+  if (compiled_.tuning_for(bucket_).prefetches) {
+    plan_prefetches(steps, compiled_.context().l2_bytes, hints_);
   }
+}
+
+StepTraffic Layout::traffic_of(size_t step) const {
+  const Choice& choice = compiled_.tuning_for(bucket_).choices[step];
+  StepTraffic traffic = {.microseconds = choice.expected_microseconds(),
+                         .blocks = tactics_[step]->blocks(bucket_),
+                         .is_reversible = tactics_[step]->can_run_backwards()};
+  const std::string& kind = compiled_.steps[step].kind;
+  for (const int buffer : compiled_.steps[step].buffers) {
+    const size_t bytes = sizes_[buffer];
+    traffic.bytes += bytes;
+    if (compiled_.buffers[buffer].kind != Buffer::Kind::constant) {
+      if (bytes > compiled_.context().l2_bytes / 8) traffic.large_buffers.push_back(buffer);
+    } else if (kind == "matmul" || kind == "conv" || bytes <= small_table) {
+      traffic.weights.push_back({address_of_buffer(0, buffer), bytes});
+    }
+  }
+  std::ranges::sort(traffic.weights, {}, &DeviceRange::start);
+  return traffic;
 }
 
 Address Layout::address_of_buffer(Address arena, int buffer) const {
@@ -63,7 +82,7 @@ Address Layout::address_of_buffer(Address arena, int buffer) const {
 Frontier Layout::record_step(GraphRecorder& recorder, Address arena, size_t step,
                              const Frontier& after) const {
   const std::vector<int>& buffers = compiled_.steps[step].buffers;
-  Addresses addresses = {.sizes = arena, .backwards = backwards_[step]};
+  Addresses addresses = {.sizes = arena, .hints = hints_[step]};
   for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));
   tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],
                         [&](int buffer, DType dtype) {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "cuda/cache_hints.h"
 #include "cuda/compiled.h"
 
 namespace quench::cuda {
@@ -24,7 +25,8 @@ class Layout {
   Frontier record_steps(GraphRecorder& recorder, Address arena, const Frontier& start) const;
 
  private:
-  void choose_directions();
+  void plan_hints();
+  StepTraffic traffic_of(size_t step) const;
   Address address_of_buffer(Address arena, int buffer) const;
 
   const Compiled& compiled_;
@@ -32,8 +34,8 @@ class Layout {
   const Branches& branches_;
   std::vector<const Tactic*> tactics_;
   std::vector<size_t> offsets_;  ///< Of each buffer, and then of each step's workspace.
-  std::vector<bool> is_large_;   ///< For each buffer: whether the cache may lose its start.
-  std::vector<bool> backwards_;  ///< For each step.
+  std::vector<size_t> sizes_;    ///< Of each buffer, in bytes.
+  std::vector<Hints> hints_;     ///< For each step.
   size_t bytes_ = 0;
 };
 

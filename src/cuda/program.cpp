@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "cuda/executor.h"
-#include "cuda/lane_tuner.h"
 #include "cuda/layout.h"
 #include "cuda/rematch.h"
+#include "cuda/run_tuner.h"
 
 namespace quench::cuda {
 namespace {
@@ -102,6 +102,7 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
     compiled.tunings.push_back({points[i], std::move(choices[i])});
   }
   upload_weights(schedule, compiled);
+  tune_prefetching(compiled, options);
   hold_rematches(compiled, options);
   for (const Tuning& tuning : compiled.tunings) {
     remember(tuning.choices, options, *compiled.resources, kernels);

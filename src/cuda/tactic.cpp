@@ -34,6 +34,17 @@ int shared_bytes_to_spread(const Gpu& gpu, const std::array<unsigned, 3>& grid) 
   return static_cast<int>((gpu.shared_bytes + system_bytes) / (share + 1)) - system_bytes + granule;
 }
 
+const KernelCall* only_kernel(const Tactic& tactic) {
+  return tactic.calls.size() == 1 ? std::get_if<KernelCall>(tactic.calls.data()) : nullptr;
+}
+
+Hints shared_out(Hints hints, unsigned blocks) {
+  constexpr size_t least_share = 4 << 10;
+  hints.block_share =
+      static_cast<int>(round_up(std::max<size_t>(hints.bytes / blocks + 1, least_share)));
+  return hints;
+}
+
 CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& addresses) {
   constexpr std::array types = {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
                                 CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16};
@@ -75,8 +86,8 @@ Frontier record_kernel(GraphRecorder& recorder, const KernelCall& call, const Bu
   for (const TensorMap& map : kernel.tensor_maps) maps.push_back(encode(map, bucket, addresses));
   std::vector<void*> parameters;
   for (Address& value : values) parameters.push_back(&value);
-  int backwards = addresses.backwards ? 1 : 0;
-  parameters.push_back(&backwards);
+  Hints hints = shared_out(addresses.hints, (*grid)[0]);
+  parameters.push_back(&hints);
   const int shared_bytes =
       std::max(kernel.shared_bytes, spread ? shared_bytes_to_spread(*spread, *grid) : 0);
   for (CUtensorMap& map : maps) parameters.push_back(&map);
@@ -108,12 +119,18 @@ bool Tactic::calls_library() const {
 }
 
 bool Tactic::can_run_backwards() const {
-  const auto* only = calls.size() == 1 ? std::get_if<KernelCall>(calls.data()) : nullptr;
+  const KernelCall* only = only_kernel(*this);
   return only != nullptr && only->kernel.is_reversible;
 }
 
+int64_t Tactic::blocks(const Bucket& bucket) const {
+  const KernelCall* only = only_kernel(*this);
+  const auto grid = only != nullptr ? grid_for(only->kernel, bucket) : std::nullopt;
+  return grid ? (*grid)[0] : 0;
+}
+
 bool Tactic::may_crowd(const Gpu& gpu, const Bucket& bucket) const {
-  const auto* only = calls.size() == 1 ? std::get_if<KernelCall>(calls.data()) : nullptr;
+  const KernelCall* only = only_kernel(*this);
   const auto grid = only != nullptr ? grid_for(only->kernel, bucket) : std::nullopt;
   return grid && gpu.launches_early() &&
          only->kernel.shared_bytes < shared_bytes_to_spread(gpu, *grid);

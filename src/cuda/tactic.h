@@ -21,7 +21,7 @@ struct Addresses {
   /// The lone region's buffers, then the tactic's own. For a caller's buffer, that of its slot.
   std::vector<Address> buffers;
   Address scratch = 0;
-  bool backwards = false;  ///< The order in which kernels that can choose go through it.
+  Hints hints;  ///< Only for a tactic that is one kernel. It fills in the block share.
 };
 
 /// A planned call of cuBLASLt or cuDNN, for fixed sizes.
@@ -64,6 +64,8 @@ struct Tactic {
   /// If so, it serves only the sizes that it was made for.
   bool calls_library() const;
   bool can_run_backwards() const;
+  /// Along the first axis of the grid; 0 unless the tactic is one kernel.
+  int64_t blocks(const Bucket& bucket) const;
   std::vector<const std::string*> sources() const;
   /// Finds its kernels in the store. Throws Error if one did not compile.
   void link(const KernelStore& store);

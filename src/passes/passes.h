@@ -22,6 +22,9 @@ void simplify(Graph& graph, const PassOptions& options);
 /// Makes one product of several that share their input.
 void merge_siblings(Graph& graph, const PassOptions& options);
 
+/// Makes one product of two whose results are added, such as a residual block's and its shortcut's.
+void merge_summands(Graph& graph, const PassOptions& options);
+
 /// Moves a layer or RMS norm past the products that are its only users, if the target wants that.
 /// Its gain, shift and centring go into the weights, and one scale for each row is left.
 void defer_norms(Graph& graph, const PassOptions& options);

@@ -18,6 +18,7 @@ constexpr std::array pipeline = {
     Pass{"choose-layouts", passes::choose_layouts},
     Pass{"simplify", passes::simplify},
     Pass{"merge-siblings", passes::merge_siblings},
+    Pass{"merge-summands", passes::merge_summands},
     Pass{"defer-norms", passes::defer_norms},
     Pass{"split-reductions", passes::split_reductions},
     Pass{"pad-channels", passes::pad_channels},

@@ -37,10 +37,19 @@ struct TensorMap {
   std::vector<Axis> axes;  ///< Two to five, the innermost first.
 };
 
+/// What a launch may do for the sake of its neighbours. No result depends on it.
+struct Hints {
+  /// Each block starts bringing its share of these into the L2 cache. All are multiples of 16.
+  uint64_t later_weights = 0;
+  int bytes = 0;
+  int block_share = 0;
+  int backwards = 0;  ///< If set, the first blocks of a reversible kernel take the last work.
+};
+
 /// One generated kernel, right for all values of the symbols in their ranges.
 ///
 /// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
-/// for each of `buffers`, a pointer to scratch, and `int backwards`. For an input or output buffer
+/// for each of `buffers`, a pointer to scratch, and Hints. For an input or output buffer
 /// the parameter is the address of a slot in device memory that holds the caller's pointer. Last
 /// comes a CUtensorMap, by value, for each of `tensor_maps`.
 ///
@@ -58,8 +67,7 @@ struct Kernel {
   int threads = 128;
   int shared_bytes = 0;  ///< Dynamic shared memory.
   std::array<int, 3> cluster = {1, 1, 1};
-  /// Whether `backwards` makes the first blocks take the last work. The results are the same.
-  bool is_reversible = false;
+  bool is_reversible = false;  ///< See Hints.
 };
 
 /// One way to run a region with generated kernels, one after another.

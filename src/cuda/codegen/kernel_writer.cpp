@@ -245,10 +245,10 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
     parameters += fmt::format(", {}{} {}", type, has_slot ? " const*" : "", name);
     add_field(type, name, has_slot ? "*" + name : name);
   }
-  parameters += ", char* scratch, int backwards";
+  parameters += ", char* scratch, const Hints hints";
   add_field("char*", "scratch", "scratch");
-  add_field("bool", "backwards", "backwards != 0");
-  add_field("unsigned", "block", "backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x");
+  add_field("bool", "backwards", "hints.backwards != 0");
+  add_field("unsigned", "block", "hints.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x");
   for (size_t i = 0; i < tensor_maps_.size(); ++i) {
     parameters += fmt::format(", const __grid_constant__ TensorMap map{}", i);
     add_field("const TensorMap*", fmt::format("map{}", i), fmt::format("&map{}", i));
@@ -260,8 +260,10 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
                         region_.wide_indices ? "long long" : "int", fields, members_);
   source +=
       fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {})\n", threads, min_blocks);
-  source += fmt::format("QUENCH_KERNEL({}) {{\n  const Problem problem = {{{}}};\n  {}\n}}\n",
-                        parameters, values, statement);
+  source += fmt::format(
+      "QUENCH_KERNEL({}) {{\n  prefetch_later_weights(hints);\n"
+      "  const Problem problem = {{{}}};\n  {}\n}}\n",
+      parameters, values, statement);
   return {.source = std::move(source),
           .buffers = buffers_,
           .tensor_maps = tensor_maps_,

@@ -31,6 +31,8 @@ constexpr double wgmma_left_cycles = 18;
 constexpr double wgmma_slack = 1;
 constexpr double boxed_step_cycles = 56;
 constexpr double streamed_step_cycles = 10;
+constexpr double least_streamed_step = 330;
+constexpr double least_kept_chunk = 150;
 constexpr double streamed_tile_cycles = 400;
 constexpr double gathered_step_cycles = 170;
 constexpr double gather_issue = 1.4;
@@ -202,8 +204,13 @@ class Estimate {
                                       streaming.keeps_weights ? turns : plan_.stages / steps_);
     const double loads = std::max({bytes / inflow_rate, (bytes + 128 * lines) / 2 * share / l2_rate,
                                    in_flight >= turns ? 0 : 1.3 * load_latency / in_flight});
-    const double loop = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window) * slice_cycles() +
-                        steps_ * streamed_step_cycles + moment_cycles();
+    const double slices = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window);
+    // The barriers and copies of a step take their time, however small its tiles are.
+    const double least = streaming.keeps_weights
+                             ? chunks * least_kept_chunk
+                             : steps_ * least_streamed_step / (plan_.has_halo() ? 2 : 1);
+    const double loop =
+        std::max(slices * slice_cycles() + steps_ * streamed_step_cycles, least) + moment_cycles();
 
     const double calls = real(plan_.tile_rows * plan_.tile_columns) / sizes_.lanes;
     const double instructions = calls * sizes_.epilogue_instructions / 128;

@@ -133,6 +133,13 @@ QUENCH_INLINE void prefetch(const void* address, bool inside) {
   asm volatile(QUENCH_IF("%1, 0; @p prefetch.global.L2 [%0]")::"l"(address), "r"(int{inside}));
 }
 
+/// The same for any multiple of 16 aligned bytes. Does nothing before Hopper.
+QUENCH_INLINE void prefetch_range(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 #undef QUENCH_LOAD
 #undef QUENCH_IF
 

@@ -121,3 +121,19 @@ template <typename I>
 QUENCH_INLINE I clamp_position(long long position, I extent) {
   return static_cast<I>(greater<long long>(lesser<long long>(position, extent - 1), 0));
 }
+
+/// As Hints in codegen/kernel.h.
+struct Hints {
+  const char* later_weights;
+  int bytes;
+  int block_share;
+  int backwards;
+};
+
+QUENCH_INLINE void prefetch_later_weights(const Hints& hints) {
+  const long long first = static_cast<long long>(blockIdx.x) * hints.block_share;
+  if (threadIdx.x == 0 && blockIdx.y == 0 && first < hints.bytes) {
+    prefetch_range(hints.later_weights + first,
+                   lesser<int>(hints.block_share, hints.bytes - first));
+  }
+}

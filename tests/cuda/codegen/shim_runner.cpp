@@ -90,7 +90,8 @@ struct Batch {
       put(has_slot ? Argument::slot : Argument::pointer, buffer);
     }
     put(Argument::pointer, scratch);
-    put(Argument::number, ++launches % 2);  // Every other kernel goes backwards.
+    put(Argument::hints, sizeof(cuda::Hints));
+    put_raw(cuda::Hints{.backwards = ++launches % 2});
     for (const cuda::TensorMap& map : kernel.tensor_maps) add_tensor_map(run, map);
   }
 

@@ -79,6 +79,7 @@ void write_global(void* address, const V& value, bool inside) {
 }
 
 inline void prefetch(const void*, bool) {}
+inline void prefetch_range(const void*, int) {}
 
 inline void atomic_add(float* address, float value) { *address += value; }
 template <typename T, typename Change>

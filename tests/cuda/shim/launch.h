@@ -31,6 +31,6 @@ enum class Command : long long {
 };
 
 /// Each is followed by a buffer; a tensor map also by an offset in bytes and a TensorMap.
-enum class Argument : long long { pointer, slot, tensor_map, number };
+enum class Argument : long long { pointer, slot, tensor_map, hints };
 
 }  // namespace shim

@@ -1,5 +1,6 @@
 // Carries out a job, as launch.h describes it. Each buffer is an allocation of its exact size.
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -51,11 +52,12 @@ class Job {
     long long* sizes = symbols_.data();
     launch.arguments = {&sizes};
     std::deque<TensorMap> maps;
-    std::deque<int> numbers;
+    std::array<long long, 4> hints = {};
     for (auto count = read_word(); count > 0; --count) {
       const auto kind = read_word<Argument>();
-      if (kind == Argument::number) {
-        launch.arguments.push_back(&numbers.emplace_back(read_word<int>()));
+      if (kind == Argument::hints) {
+        read_bytes(hints.data(), read_word());
+        launch.arguments.push_back(hints.data());
         continue;
       }
       Buffer& buffer = buffers_.at(read_word());

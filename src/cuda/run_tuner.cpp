@@ -1,8 +1,10 @@
-#include "cuda/lane_tuner.h"
+#include "cuda/run_tuner.h"
 
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <functional>
+#include <span>
 
 #include "cuda/executor.h"
 #include "cuda/trial_call.h"
@@ -52,31 +54,59 @@ int fastest_lane_count(const Compiled& compiled, Tuning& tuning, const Log& log)
   return best;
 }
 
-Digest key_of(const Compiled& compiled, const Tuning& tuning) {
-  std::string text = "lanes";
+Digest key_of(std::string text, const Compiled& compiled, const Tuning& tuning) {
   for (size_t i = 0; i < compiled.steps.size(); ++i) {
-    text += fmt::format("\n{} {}:", tuning.choices[i].key.hex(), tuning.choices[i].best->name);
+    text += fmt::format("\n{}:", tuning.choices[i].key.hex());
     for (const int earlier : compiled.steps[i].after) text += fmt::format(" {}", earlier);
   }
   return digest_of(text);
 }
 
+/// One of the answers, from the cache or else from `measure`.
+int recall_or(const CompileOptions& options, const Digest& key, std::span<const int> answers,
+              const std::function<int()>& measure) {
+  Cache no_cache;
+  Cache& cache = options.cache != nullptr ? *options.cache : no_cache;
+  const Bytes entry = cache.find(Cache::Kind::tactic, key).value_or(Bytes());
+  const auto known =
+      std::ranges::find(answers, entry.text(), [](int answer) { return std::to_string(answer); });
+  const int answer = known != answers.end() ? *known : measure();
+  cache.store(Cache::Kind::tactic, key, Bytes::copy_of(std::to_string(answer)));
+  return answer;
+}
+
 int lane_count(const Compiled& compiled, Tuning& tuning, const CompileOptions& options) {
   if (const std::optional<int> forced = compiled.resources->switches.lanes) return *forced;
   if (options.effort == 0 || branch_out(compiled.steps, tuning.choices, 2).lanes() < 2) return 1;
-  Cache no_cache;
-  Cache& cache = options.cache != nullptr ? *options.cache : no_cache;
-  const Digest key = key_of(compiled, tuning);
-  const Bytes entry = cache.find(Cache::Kind::tactic, key).value_or(Bytes());
-  const auto* known =
-      std::ranges::find(lane_counts, entry.text(), [](int lanes) { return std::to_string(lanes); });
-  const int lanes =
-      known != lane_counts.end() ? *known : fastest_lane_count(compiled, tuning, options.log);
-  cache.store(Cache::Kind::tactic, key, Bytes::copy_of(std::to_string(lanes)));
-  return lanes;
+  return recall_or(options, key_of("lanes", compiled, tuning), lane_counts,
+                   [&] { return fastest_lane_count(compiled, tuning, options.log); });
+}
+
+bool prefetching_pays(const Compiled& compiled, Tuning& tuning, const Log& log) {
+  const TrialCall call(compiled, tuning.point);
+  std::array<double, 2> times = {};
+  for (const bool prefetches : {false, true}) {
+    tuning.prefetches = prefetches;
+    times.at(prefetches ? 1 : 0) = microseconds_of(*make_executor(compiled), call);
+  }
+  log(Severity::verbose, "{:.1f} us without prefetching weights, {:.1f} us with", times[0],
+      times[1]);
+  return times[1] < times[0];
 }
 
 }  // namespace
+
+void tune_prefetching(Compiled& compiled, const CompileOptions& options) {
+  for (Tuning& tuning : compiled.tunings) {
+    tuning.branches = branch_out(compiled.steps, tuning.choices, 1);
+  }
+  if (options.effort == 0 || !compiled.context().gpu.launches_early()) return;
+  for (Tuning& tuning : compiled.tunings) {
+    const auto measure = [&] { return prefetching_pays(compiled, tuning, options.log) ? 1 : 0; };
+    const Digest key = key_of("prefetching", compiled, tuning);
+    tuning.prefetches = recall_or(options, key, std::array{0, 1}, measure) == 1;
+  }
+}
 
 void tune_lanes(Compiled& compiled, const CompileOptions& options) {
   for (Tuning& tuning : compiled.tunings) {
