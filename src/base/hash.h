@@ -12,6 +12,7 @@ struct Digest {
   uint64_t low = 0;
   uint64_t high = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it sees the 0 of the generated comparison.
   auto operator<=>(const Digest&) const = default;
   std::string hex() const;
 };

@@ -20,7 +20,7 @@ Nest copy_nest(const Shape& shape, const Access& source, int target) {
 }
 
 Bytes gather_now(const Shape& shape, Access source, const Buffer& constant) {
-  const Bytes gathered = Bytes::allocate(byte_size(DType::f32, product(shape).constant()));
+  Bytes gathered = Bytes::allocate(byte_size(DType::f32, product(shape).constant()));
   const std::array buffers = {Buffer{.dtype = constant.dtype, .size = constant.size},
                               Buffer{.size = product(shape)}};
   const std::array memory = {constant.constant.bytes.mutable_data(), gathered.mutable_data()};

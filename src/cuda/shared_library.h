@@ -43,5 +43,7 @@ std::vector<std::string> toolkit_sonames(std::string_view stem);
 
 /// Declares a member of a function table, found in the table's `library`. Vendor headers rename
 /// functions with macros (cuMemAlloc is cuMemAlloc_v2), so the name is expanded before quoting.
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a name.
 #define QUENCH_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.require(QUENCH_QUOTE(name)))
+// NOLINTEND(bugprone-macro-parentheses)

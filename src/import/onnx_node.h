@@ -20,8 +20,8 @@ struct PackedSequence;
 /// not packed.
 struct Item {
   Item() = default;
-  Item(Value tensor)
-      : tensor(tensor), dtype(tensor->dtype) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Item(Value tensor) : tensor(tensor), dtype(tensor->dtype) {}
   Item(Value tensor, DType dtype) : tensor(tensor), dtype(dtype) {}
   static Item sequence_of(std::vector<Item> elements);
 

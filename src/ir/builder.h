@@ -68,7 +68,7 @@ inline Value select(Value condition, Operand a, Operand b) {
 
 /// `index` and `guard` are over variables_over(shape); the index must be inside `x` where the
 /// guard holds.
-Value reindex(Value x, const Shape& shape, Index index, Guard guard = {}, Scalar fill = 0.0);
+Value reindex(Value x, const Shape& shape, Index index, const Guard& guard = {}, Scalar fill = 0.0);
 Value reshape(Value x, const Shape& shape);
 /// Axis i of the result is axis order[i] of x.
 Value transpose(Value x, const std::vector<int>& order);

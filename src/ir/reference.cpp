@@ -148,7 +148,7 @@ class Evaluator {
 
   Tensor operator()(const op::Gather& gather) const {
     if (operands_[0].size() == 0) return Tensor::filled(node_.dtype, dims_, int64_t{0});
-    const Tensor result = Tensor::allocate(node_.dtype, dims_);
+    Tensor result = Tensor::allocate(node_.dtype, dims_);
     const Dims extents = evaluate(gather.extents, symbols_);
     for_each(size_, 8, [&](int64_t i) {
       const int64_t source = place_of(i, dims_, gather.index, operands_.subspan(1), extents);

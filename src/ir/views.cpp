@@ -93,7 +93,7 @@ std::optional<Value> as_progression(const std::vector<Value>& parts, int axis, c
 
 }  // namespace
 
-Value reindex(Value x, const Shape& shape, Index index, Guard guard, Scalar fill) {
+Value reindex(Value x, const Shape& shape, Index index, const Guard& guard, Scalar fill) {
   ensure(std::ssize(index) == x->rank(), "a view has one coordinate for each axis");
   Graph& graph = *x->graph;
   Guard undecided;

@@ -4,7 +4,7 @@
 
 namespace quench::onnx {
 
-using std::string_view_literals::operator""sv;
+using namespace std::string_view_literals;
 
 bool is_lfs_pointer(std::string_view content) {
   return content.starts_with("version https://git-lfs");

@@ -69,7 +69,7 @@ std::optional<Bytes> Cache::find(Kind kind, const Digest& key) {
   return find_in_folder({kind, key});
 }
 
-void Cache::store(Kind kind, const Digest& key, Bytes value, bool keep) {
+void Cache::store(Kind kind, const Digest& key, const Bytes& value, bool keep) {
   {
     const std::lock_guard lock(mutex_);
     // What came with a plan stays out of the folder, which other engines trust.

@@ -27,7 +27,7 @@ class Cache {
 
   std::optional<Bytes> find(Kind kind, const Digest& key);
   /// With `keep` false the entry goes to the folder alone: for kernels that may lose in tuning.
-  void store(Kind kind, const Digest& key, Bytes value, bool keep = true);
+  void store(Kind kind, const Digest& key, const Bytes& value, bool keep = true);
   /// Adds entries from a plan or a timing cache to memory. Those already there win.
   void preload(const Entries& entries);
   /// What is in memory, and so goes into a plan: all that was preloaded or stored to keep.

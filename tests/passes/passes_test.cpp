@@ -31,6 +31,21 @@ TEST_F(Passes, AResidualBlockIsOneKernelForEachConvolution) {
             1);
 }
 
+TEST_F(Passes, AShortcutJoinsTheLastProductOfItsBlock) {
+  const Value x = relu(conv(input({graph.add_symbol({1, 3}, 2), 16, 6, 8}), 16, 3));
+  const Value inner = relu(conv(x, 16, 3, 2));
+  const Value y = relu(ir::add(conv(inner, 32, 1), conv(x, 32, 1, 2)));
+  EXPECT_EQ(compile({y}), (Kinds{"pointwise", "conv", "conv", "matmul"}));
+}
+
+TEST_F(Passes, TheGatesOfACellAreOneConvolution) {
+  const Value x = relu(conv(input({1, 16, 6, 8}), 12, 3));
+  const Value update = ir::apply(ScalarOp::sigmoid, conv(x, 12, 3));
+  const Value reset = ir::apply(ScalarOp::sigmoid, conv(x, 12, 3));
+  compile({ir::mul(update, conv(ir::mul(reset, x), 12, 3))});
+  EXPECT_EQ(count("conv"), 3);
+}
+
 TEST_F(Passes, OddChannelsArePaddedOnce) {
   Value x = input({1, 13, 6, graph.add_symbol({1, 9}, 5)});
   for (const int64_t channels : {28, 21, 30}) x = relu(conv(x, channels, 3));

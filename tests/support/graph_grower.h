@@ -60,6 +60,7 @@ class GraphGrower {
   Value batched_product(Value x);
   Value conv(Value x);
   Value conv_transpose(Value x);
+  Value two_products(Value x);
   Value pool(Value x);
   Value mask_scores(Value scores);
   Value attention(Value x);

@@ -47,13 +47,13 @@ void GraphGrower::grow() {
 
   using G = GraphGrower;
   const std::vector moves = {
-      &G::unary,          &G::unary,      &G::binary,          &G::binary,    &G::binary,
-      &G::choice,         &G::other_type, &G::reduction,       &G::reduction, &G::norm,
-      &G::softmax,        &G::scan,       &G::transpose,       &G::transpose, &G::reshape,
-      &G::reshape,        &G::slice,      &G::slice,           &G::pad,       &G::repeat,
-      &G::concat,         &G::concat,     &G::gather,          &G::scatter,   &G::sort,
-      &G::linear,         &G::linear,     &G::batched_product, &G::conv,      &G::conv,
-      &G::conv_transpose, &G::pool,       &G::attention};
+      &G::unary,          &G::unary,      &G::binary,          &G::binary,      &G::binary,
+      &G::choice,         &G::other_type, &G::reduction,       &G::reduction,   &G::norm,
+      &G::softmax,        &G::scan,       &G::transpose,       &G::transpose,   &G::reshape,
+      &G::reshape,        &G::slice,      &G::slice,           &G::pad,         &G::repeat,
+      &G::concat,         &G::concat,     &G::gather,          &G::scatter,     &G::sort,
+      &G::linear,         &G::linear,     &G::batched_product, &G::conv,        &G::conv,
+      &G::conv_transpose, &G::pool,       &G::attention,       &G::two_products};
   // Some graphs repeat a few kinds of move, which makes rare neighbours common.
   std::vector favourites = moves;
   if (dice_.one_in(3))

@@ -66,6 +66,26 @@ Value GraphGrower::linear(Value x) {
   return dice_.one_in(4) ? ir::mul(y, ir::apply(ScalarOp::sigmoid, layer())) : y;
 }
 
+/// Added, as a shortcut is, or else side by side, as the gates of a recurrent cell.
+Value GraphGrower::two_products(Value x) {
+  x = with_fixed_axis(x, x->rank() - 1);
+  if (x->shape.back().constant() > most_channels) return x;
+  const int64_t n = dice_.pick({12, 16, 32});
+  const auto layer = [&](Value input, int64_t columns) {
+    const int64_t k = input->shape.back().constant();
+    const Value y = ir::matmul(input, weight({k, columns}, k));
+    return dice_.one_in(3) ? y : ir::add(y, weight({columns}, 4));
+  };
+  const Value state = ir::apply(ScalarOp::tanh, layer(x, n));
+  if (dice_.one_in(2)) {
+    const Value inner = ir::maximum(layer(state, 16), 0.0);
+    return finish_layer(ir::add(layer(inner, 32), layer(state, 32)), x->rank() - 1);
+  }
+  const Value update = ir::apply(ScalarOp::sigmoid, layer(x, n));
+  const Value reset = ir::apply(ScalarOp::sigmoid, layer(x, n));
+  return ir::mul(update, layer(ir::mul(reset, state), n));
+}
+
 Value GraphGrower::batched_product(Value x) {
   x = with_rank(x, std::max(x->rank(), 2));
   const int64_t k = x->shape.back().hint();

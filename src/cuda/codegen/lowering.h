@@ -70,7 +70,7 @@ class Lowering {
   Expansion expand(const std::vector<Instruction>& code, std::vector<Point> points,
                    const Provider& provider, const std::vector<bool>& coarse);
   std::vector<Run> runs_of(const Access& access, const std::vector<Point>& points, bool is_store);
-  std::vector<Id> read(const Instruction& load, const std::vector<Point>& points);
+  std::vector<Id> read(const Instruction& instruction, const std::vector<Point>& points);
   Id address(const Run& run, int64_t first);
   Id load(const Run& run, int64_t first, int width);
   Id apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands, bool coarse);
