@@ -68,12 +68,13 @@ std::vector<std::vector<int64_t>> tuning_points(const Signature& signature,
   return points;
 }
 
-/// The hints of sizes that data gives are guesses. Together they may be impossible, or vast.
+/// The hints of sizes that data gives are guesses. Together they may be impossible or vast,
+/// or leave a loop's body with nothing to read.
 bool can_be_timed(const script::Segment& segment, const Schedule& schedule) {
   constexpr int64_t most_elements = int64_t{1} << 28U;
   return segment.runs_at_hints && std::ranges::all_of(schedule.buffers, [](const Buffer& buffer) {
            return buffer.size.is_constant() ||
-                  (buffer.size.hint() >= 0 && buffer.size.hint() <= most_elements);
+                  (buffer.size.hint() > 0 && buffer.size.hint() <= most_elements);
          });
 }
 

@@ -305,6 +305,17 @@ def test_each_trip_draws_other_random_numbers(trips, device):
     assert (first != second).all()
 
 
+def test_a_size_beyond_32_bit_indices_restarts_the_run(device, capfd):
+    model = to_model(
+        """(int64 k, int64[1] at) => (y) {
+            all = Range(zero, k, one) odd = Mod(all, two) f = Cast<to=1>(odd) y = Gather(f, at) }"""
+    )
+    engine = quenchrt.build(model, device=device)
+    for count in 10, 2**31 - 2, 10:
+        assert engine.run({"k": np.array(count), "at": np.array([count - 1])})["y"] == 1
+    assert "kernels for all shapes" in capfd.readouterr().err
+
+
 def test_a_plan_keeps_it_all(device):
     model, runs = CASES["while_loop"]
     engine = quenchrt.build(model, device=device)
