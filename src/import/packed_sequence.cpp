@@ -50,10 +50,10 @@ PackedSequence joined_sequences(const std::vector<PackedSequence>& parts) {
 
 /// Where the elements of the tensor at that position begin.
 Expr offset_of(Flow& flow, const PackedSequence& sequence, const Expr& position) {
-  const Expr total = sequence.elements->size();
+  Expr total = sequence.elements->size();
   if (position == sequence.length()) return total;
   const Value sizes = reduce(ReduceOp::product, slice(sequence.shapes, 0, 0, position), {1}, false);
-  const Expr offset = flow.measure(sum(sizes, {0}, false), {.hint = 0});
+  Expr offset = flow.measure(sum(sizes, {0}, false), {.hint = 0});
   flow.graph.require_at_least(total, offset, "a tensor lies within its sequence");
   return offset;
 }

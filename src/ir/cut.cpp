@@ -183,9 +183,8 @@ class Cutter {
 
   /// Checks each requirement as soon as its symbols are set.
   void add_checks(Scope& scope) {
-    const auto ready = std::ranges::subrange(scope.unchecked.begin(),
-                                             scope.unchecked.lower_bound(scope.symbols_set));
-    for (const auto& [symbol, requirement] : ready) {
+    while (!scope.unchecked.empty() && scope.unchecked.begin()->first < scope.symbols_set) {
+      const Requirement* requirement = scope.unchecked.extract(scope.unchecked.begin()).mapped();
       // Even within a block, an assumption is about the inputs' shapes, and chooses the variant.
       if (requirement->assumed) {
         pieces_.requirements.push_back(*requirement);
@@ -194,7 +193,6 @@ class Cutter {
       }
       if (!holds_at_hints(*requirement)) scope.broken.push_back(requirement);
     }
-    scope.unchecked.erase(ready.begin(), ready.end());
   }
 
   int add_part(Scope& scope, Part part) {
