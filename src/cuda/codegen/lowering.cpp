@@ -223,7 +223,8 @@ std::vector<Lowering::Run> Lowering::runs_of(const Access& access, const std::ve
     Guard guard = substitute(access.guard, values);
     for (int variable = 0; variable < std::ssize(values); ++variable) {
       const auto uses_it = [&](const Expr& expr) { return expr.uses(variable); };
-      if (is_store || uses_it(access.offset) || std::ranges::any_of(access.guard, uses_it)) {
+      const bool is_looped = is_store && !points[i][variable].is_loaded;
+      if (is_looped || uses_it(access.offset) || std::ranges::any_of(access.guard, uses_it)) {
         const Guard& exists = points[i][variable].exists;
         guard.insert(guard.end(), exists.begin(), exists.end());
       }
@@ -311,7 +312,7 @@ Coordinate Lowering::bind(const Instruction& instruction, Id position, DType dty
   const Id clamped =
       graph_.value("index_t", "clamp_position<index_t>($, $)",
                    {convert(position, dtype, DType::i64), indices_.index(instruction.expr)});
-  Coordinate coordinate{indices_.variable(clamped, instruction.expr)};
+  Coordinate coordinate{.value = indices_.variable(clamped, instruction.expr), .is_loaded = true};
   add_condition(coordinate.exists, instruction.expr - 1);
   return coordinate;
 }

@@ -12,6 +12,8 @@ namespace quench::cuda {
 struct Coordinate {
   Expr value;    ///< Over the variables of an IndexLowering.
   Guard exists;  ///< Fails past the end of the axis.
+  /// If read from a tensor, it is no loop's: only the accesses that use it depend on `exists`.
+  bool is_loaded = false;
 };
 /// One element: a coordinate for each variable of the code.
 using Point = std::vector<Coordinate>;

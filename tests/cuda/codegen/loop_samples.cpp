@@ -147,6 +147,15 @@ std::vector<Sample> reduction_samples() {
       layer_norm_sample(DType::bf16, 9, 77),
       pooling_sample(3, 12, 24),
       pooling_sample(7, 12, 16),
+      {"sum of rows picked from a table that may be empty",
+       [](Graph& graph) {
+         const Expr rows = graph.add_symbol({0, 9}, 5);
+         const Value table = input(graph, DType::f32, {rows, 4});
+         const Value picked =
+             ir::gather(table, {rows, 4}, {Expr::variable(2, rows), Expr::variable(1, 4)},
+                        {input(graph, DType::i64, {rows, 1})}, {rows});
+         output(ir::reduce(ReduceOp::sum, picked, {0}, false));
+       }},
       {"softmax of a dynamic row",
        [](Graph& graph) {
          output(ir::softmax(input(graph, DType::f32, {5, graph.add_symbol({1, 90000}, 300)}), 1));
