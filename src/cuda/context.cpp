@@ -40,7 +40,10 @@ std::optional<int> first_supported_gpu() {
 }
 
 std::optional<int> gpu_of_current_context() {
+  CUcontext current = nullptr;
   CUdevice device = 0;
+  // Asking for the device of no context is an error, which compute-sanitizer reports.
+  if (driver().cuCtxGetCurrent(&current) != CUDA_SUCCESS || current == nullptr) return std::nullopt;
   if (driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) return std::nullopt;
   for (int ordinal = 0; ordinal < gpu_count(); ++ordinal) {
     if (device_at(ordinal) == device) return ordinal;
@@ -66,7 +69,30 @@ Context describe_gpu(int ordinal) {
   return context;
 }
 
+/// Zero if nothing is allocated there. Needs no current context.
+std::optional<unsigned long long> allocation_id(CUdeviceptr memory) {
+  unsigned long long id = 0;
+  CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+  void* answer = &id;
+  const CUresult result = driver().cuPointerGetAttributes(1, &attribute, &answer, memory);
+  return result == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+}
+
 }  // namespace
+
+Lifeline::Lifeline(CUcontext context) : context_(context) {
+  const ContextScope scope(context, std::nothrow);
+  if (driver().cuMemAlloc(&memory_, 1) == CUDA_SUCCESS) id_ = allocation_id(memory_);
+}
+
+Lifeline::~Lifeline() {
+  if (id_) if_alive([&] { driver().cuMemFree(memory_); });
+}
+
+void Lifeline::if_alive(const std::function<void()>& clean_up) const {
+  if (id_ && allocation_id(memory_).value_or(*id_) != id_) return;
+  if (const ContextScope scope(context_, std::nothrow); scope.entered()) clean_up();
+}
 
 std::optional<std::string> gpu_problem() {
   if (driver_problem()) return driver_problem();
@@ -94,6 +120,7 @@ Context bind_context(std::optional<int> ordinal) {
     check(driver().cuDevicePrimaryCtxRetain(&context.handle, device_at(context.ordinal)),
           "start the GPU");
   }
+  context.lifeline = std::make_shared<Lifeline>(context.handle);
   return context;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <new>
 #include <optional>
@@ -11,9 +12,28 @@
 
 namespace quench::cuda {
 
+/// Tells whether a context's owner has destroyed it, after which its handle dangles. It watches an
+/// allocation, which goes with the context and whose id the driver never gives out again.
+class Lifeline {
+ public:
+  explicit Lifeline(CUcontext context);
+  Lifeline(const Lifeline&) = delete;
+  Lifeline& operator=(const Lifeline&) = delete;
+  ~Lifeline();
+
+  /// Calls `clean_up` within the context, unless that is gone.
+  void if_alive(const std::function<void()>& clean_up) const;
+
+ private:
+  CUcontext context_;
+  CUdeviceptr memory_ = 0;
+  std::optional<unsigned long long> id_;
+};
+
 /// A CUDA context, which Quench never destroys, and the facts about its GPU.
 struct Context {
   CUcontext handle = nullptr;
+  std::shared_ptr<const Lifeline> lifeline;
   int ordinal = 0;
   std::string name;
   Gpu gpu;
@@ -39,7 +59,7 @@ Context bind_context(std::optional<int> ordinal);
 class ContextScope {
  public:
   explicit ContextScope(const Context& context);
-  /// For destructors, which may run after the context's owner has destroyed it.
+  /// For destructors, which may run while the process ends.
   ContextScope(CUcontext context, std::nothrow_t /*unused*/);
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
@@ -59,8 +79,8 @@ using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 /// The last copy calls `destroy(handle)` within the context, from any thread.
 template <typename Handle, typename Destroy>
 Owned<Handle> own(const Context& context, Handle handle, Destroy destroy) {
-  return {handle, [owner = context.handle, destroy](Handle dying) {
-            if (const ContextScope scope(owner, std::nothrow); scope.entered()) destroy(dying);
+  return {handle, [lifeline = context.lifeline, destroy](Handle dying) {
+            lifeline->if_alive([&] { destroy(dying); });
           }};
 }
 

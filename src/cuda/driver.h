@@ -25,6 +25,7 @@ struct Driver {
   QUENCH_FUNCTION(cuDevicePrimaryCtxRetain);
   QUENCH_FUNCTION(cuCtxGetCurrent);
   QUENCH_FUNCTION(cuCtxGetDevice);
+  QUENCH_FUNCTION(cuPointerGetAttributes);
   QUENCH_FUNCTION(cuCtxPushCurrent);
   QUENCH_FUNCTION(cuCtxPopCurrent);
 

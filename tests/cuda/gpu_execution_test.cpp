@@ -243,6 +243,31 @@ TEST_F(GpuExecution, RunningOutOfMemoryIsAnErrorAfterWhichWorkGoesOn) {
   EXPECT_TRUE(request.is_right());
 }
 
+TEST_F(GpuExecution, HandlesAreReleasedWhileTheirContextLivesAndNotAfter) {
+  const Context primary = bind_context(std::nullopt);
+  int releases = 0;
+  const auto handle_in = [&](const Context& context) {
+    return own(context, &releases, [](int* count) { ++*count; });
+  };
+  std::thread([handle = handle_in(primary)]() mutable { handle.reset(); }).join();
+  EXPECT_EQ(releases, 1);
+
+  const SharedLibrary& library = driver().library;
+  const auto create = reinterpret_cast<CUresult (*)(CUcontext*, unsigned, CUdevice)>(
+      library.require("cuCtxCreate_v2"));
+  const auto destroy =
+      reinterpret_cast<CUresult (*)(CUcontext)>(library.require("cuCtxDestroy_v2"));
+  CUcontext theirs = nullptr;
+  ASSERT_EQ(create(&theirs, 0, primary.ordinal), CUDA_SUCCESS);
+  Owned<int*> orphan = handle_in(bind_context(std::nullopt));
+  ASSERT_EQ(destroy(theirs), CUDA_SUCCESS);
+  // A new context may well get the address of the old one.
+  ASSERT_EQ(create(&theirs, 0, primary.ordinal), CUDA_SUCCESS);
+  orphan.reset();
+  EXPECT_EQ(releases, 1);
+  EXPECT_EQ(destroy(theirs), CUDA_SUCCESS);
+}
+
 TEST_F(GpuExecution, EqualWeightsAreUploadedOnce) {
   const Context context = bind_context(std::nullopt);
   const ContextScope scope(context);
