@@ -1,6 +1,7 @@
 // The builder's leaves and pointwise operations.
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "ir/builder.h"
@@ -30,6 +31,24 @@ std::optional<Value> simplify_power(Value x, Value exponent) {
   return std::nullopt;
 }
 
+std::optional<Expr> as_formula(Value value) {
+  if (const auto* iota = value->as<op::Iota>()) return iota->element;
+  const auto uniform = value->dtype == DType::i64 ? known_uniform(value) : std::nullopt;
+  // Far from the limits, so that a difference cannot overflow.
+  if (!uniform || std::abs(to_double(*uniform)) > 1e12) return std::nullopt;
+  return to_integer(*uniform);
+}
+
+/// Exporters give a mask an axis by a test that always holds, such as position >= 0.
+std::optional<Value> decide_order(Value a, Value b, bool strictly) {
+  const auto low = as_formula(a);
+  const auto high = as_formula(b);
+  if (!low || !high) return std::nullopt;
+  const Expr slack = *high - *low - (strictly ? 1 : 0);
+  if (!provably_nonnegative(slack) && !provably_less(slack, 0)) return std::nullopt;
+  return full(*a->graph, DType::boolean, a->shape, int64_t{provably_nonnegative(slack) ? 1 : 0});
+}
+
 std::optional<Value> simplify(ScalarOp op, DType dtype, const std::vector<Value>& operands) {
   const Value a = operands[0];
   const Value b = operands.back();
@@ -52,6 +71,9 @@ std::optional<Value> simplify(ScalarOp op, DType dtype, const std::vector<Value>
     case ScalarOp::div:
       if (is_uniformly(b, 1)) return a;
       break;
+    case ScalarOp::less:
+    case ScalarOp::less_equal:
+      return decide_order(a, b, op == ScalarOp::less);
     case ScalarOp::pow:
       return simplify_power(a, b);
     case ScalarOp::select:

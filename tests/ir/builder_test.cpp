@@ -63,6 +63,16 @@ TEST_F(Builder, SizesThatCannotAgreeAreRefused) {
   EXPECT_THROW(reshape(b, {5, 7}), Error);
 }
 
+TEST_F(Builder, ATestThatAlwaysHoldsGivesAMaskNoAxis) {
+  const Value keys = graph.add_input("keys", DType::boolean, {length});
+  const Value queries = iota(graph, {length, 1}, Expr::variable(0, length));
+  const auto axes_with = [&](int64_t first) {
+    return varying_axes(apply(ScalarOp::bit_and, {less_equal(first, queries), keys}));
+  };
+  EXPECT_EQ(axes_with(0), (std::vector{false, true}));
+  EXPECT_EQ(axes_with(1), (std::vector{true, true}));
+}
+
 TEST_F(Builder, AnAxisThatMayBeEmptyIsNoBroadcast) {
   // Both elements of the view are the input's first, which need not exist.
   const Expr size = graph.add_symbol({0, 1}, 1);
