@@ -92,6 +92,21 @@ TEST_F(Import, EqualSizesBecomeOneSymbolWithTheCommonRange) {
   EXPECT_TRUE(result.requirements.empty());
 }
 
+TEST_F(Import, AReshapeMayTakeItsBatchFromAnotherInput) {
+  input("x", {dynamic, dynamic, 6});
+  input("mask", {dynamic});
+  integers("rest", {-1, 3});
+  node("batch", "Shape", {"mask"});
+  node("shape", "Concat", {"batch", "rest"}, {integer("axis", 0)});
+  node("y", "Reshape", {"x", "shape"});
+  const Graph& result = graph();
+  const Shape& x = result.inputs[0].value->shape;
+  EXPECT_EQ(result.outputs[0].value->shape, (Shape{x[0], x[1] * 2, 3}));
+  // Without assumptions the two may differ.
+  const Graph& generic = graph({.may_assume = false});
+  EXPECT_EQ(evaluate(generic.outputs[0].value->shape, Dims{4, 5, 2}), (Dims{2, 20, 3}));
+}
+
 TEST_F(Import, ASumOfSizesIsSolvedFor) {
   input("total", {dynamic, 3});
   input("past", {dynamic});

@@ -58,9 +58,34 @@ Shape wanted_shape(const OnnxNode& node) {
   return shape;
 }
 
+/// An exporter that knows two inputs to have one size reads it from either. So a symbol that the
+/// tensor does not have is taken to be the one of its own that has the same range and hint.
+void assume_twins_equal(Value x, const Shape& wanted) {
+  std::vector<Expr> own;
+  for_each_atom(x->size(), [&](const Atom& atom) {
+    if (atom.kind != Atom::Kind::symbol) return;
+    const Expr symbol = Expr::symbol(atom.id, atom.range, atom.a.constant());
+    if (std::ranges::find(own, symbol) == own.end()) own.push_back(symbol);
+  });
+  for (const Expr& size : wanted) {
+    const Atom* atom = size.as_atom();
+    if (atom == nullptr || atom->kind != Atom::Kind::symbol || std::ranges::count(own, size) > 0) {
+      continue;
+    }
+    const auto is_twin = [&](const Expr& symbol) {
+      return symbol.hint() == size.hint() && symbol.range().min == size.range().min &&
+             symbol.range().max == size.range().max && std::ranges::count(wanted, symbol) == 0;
+    };
+    if (std::ranges::count_if(own, is_twin) == 1) {
+      x->graph->assume_equal(size, *std::ranges::find_if(own, is_twin));
+    }
+  }
+}
+
 Value reshape_node(const OnnxNode& node) {
   const Value x = node.input(0);
   Shape shape = wanted_shape(node);
+  assume_twins_equal(x, shape);
   std::optional<int> inferred;
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis] == -1) {
