@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/depthwise.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
@@ -181,13 +182,16 @@ std::vector<Tactic> library_tactics(const Library& library, const LoneRegion& lo
                                     const Point& point, const Gpu& gpu,
                                     const Selection& selection) {
   if (has_moments(lone.region().body)) return {};
+  // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
+  const auto* conv = std::get_if<ConvTask>(&lone.region().task);
+  if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};
   const Schedule schedule = with_fixed_sizes(lone, point);
   const auto compose = [&](const Form& form) {
     return Composer(schedule, point, gpu).compose(library, form, selection);
   };
   std::vector<Tactic> tactics = compose(fused);
   // cuDNN has its fastest kernels for a bare convolution only.
-  if (tactics.empty() || std::holds_alternative<ConvTask>(lone.region().task)) {
+  if (tactics.empty() || conv != nullptr) {
     std::ranges::move(compose(unfused), std::back_inserter(tactics));
   }
   return tactics.empty() ? compose(repacked) : tactics;
