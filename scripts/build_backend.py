@@ -14,6 +14,7 @@ HEADER_WHEELS = [
     "nvidia-cuda-crt==13.0.*",
     "nvidia-cuda-cccl==13.0.*",
     "nvidia-cuda-nvrtc==13.0.*",
+    "nvidia-nvtx==13.0.*",
     "nvidia-cublas>=13.0,<13.2",
     "nvidia-cudnn-cu13>=9.14,<10",
 ]
@@ -33,7 +34,7 @@ def missing_headers() -> list[str]:
     cudnn_folders = toolkit, system, system / (sysconfig.get_config_var("MULTIARCH") or "")
     complete = (
         _defines(toolkit / "cuda.h", "CUDA_VERSION", 13000)
-        and all((toolkit / header).is_file() for header in ("nvrtc.h", "cublasLt.h"))
+        and all((toolkit / name).exists() for name in ("nvrtc.h", "cublasLt.h", "nvtx3"))
         and any(_defines(folder / "cudnn_version.h", "CUDNN_MAJOR", 9) for folder in cudnn_folders)
     )
     return [] if complete else HEADER_WHEELS

@@ -124,7 +124,23 @@ struct Step {
   int kernels = 0;
   std::vector<std::string> nodes;      ///< The ONNX nodes in it, by name or else first output.
   std::vector<std::string> operators;  ///< The operator of each of those.
-  std::optional<double> milliseconds;  ///< Set by `profile`.
+  std::optional<double> milliseconds;  ///< This and the rest are set by `profile`.
+  std::string precision;               ///< How its product multiplies, or else what it stores.
+  /// The least it can do: its product's multiplications and additions, and the bytes that it reads
+  /// and writes. Both are 0 in a loop, where the time is that of all trips.
+  double operations = 0;
+  double bytes = 0;
+  int lane = 0;            ///< On a GPU, steps in different lanes may run side by side.
+  std::vector<int> after;  ///< The earlier steps that must finish first.
+};
+
+/// Where an intermediate value lies in the arena, and during which steps.
+struct ArenaBlock {
+  std::string tensor;  ///< The ONNX tensor that it comes from. Empty for scratch.
+  size_t offset = 0;
+  size_t bytes = 0;
+  int first_step = 0;
+  int last_step = 0;
 };
 
 /// How an engine runs at some shapes.
@@ -134,7 +150,8 @@ struct Report {
   std::vector<Step> steps;
   int kernels = 0;
   size_t weight_bytes = 0;
-  size_t arena_bytes = 0;  ///< Intermediate values and scratch, for one context.
+  size_t arena_bytes = 0;         ///< Intermediate values and scratch, for one context.
+  std::vector<ArenaBlock> arena;  ///< Set by `profile`.
 };
 
 struct BenchmarkOptions {

@@ -8,6 +8,7 @@
 
 #include "cpu/loops.h"
 #include "cpu/tasks.h"
+#include "runtime/nvtx.h"
 #include "schedule/arena.h"
 
 namespace quench::cpu {
@@ -23,6 +24,14 @@ void add_task(StepList& steps, std::monostate /*none*/, const Body& body) {
   steps.add(make_loops(nest_of(body), steps.buffers()));
 }
 
+/// A processor has no such products: they are plain float32.
+template <typename AnyTask>
+void forgo_tf32(AnyTask& task) {
+  if constexpr (requires { task.math; }) {
+    if (task.math == Math::tf32) task.math = Math::f32;
+  }
+}
+
 class CpuProgram : public Program {
  public:
   CpuProgram(Schedule schedule, const CompileOptions& options, WeightStore& store) {
@@ -32,6 +41,8 @@ class CpuProgram : public Program {
         options.progress("compiling", static_cast<int>(regions_.size()),
                          static_cast<int>(schedule.regions.size()));
       }
+      std::visit([](auto& task) { forgo_tf32(task); }, region.task);
+      anatomy_.push_back({.demand = {region, list.buffers()}, .after = region.after});
       const size_t before = list.size();
       std::visit([&](const auto& task) { add_task(list, task, region.body); }, region.task);
       regions_.push_back({.kind = std::move(region.kind),
@@ -51,6 +62,24 @@ class CpuProgram : public Program {
 
   std::vector<StepInfo> steps(std::span<const int64_t> /*symbols*/) const override {
     return regions_;
+  }
+
+  Anatomy anatomy(std::span<const int64_t> symbols) const override {
+    std::vector<int> region_of_step;
+    for (int region = 0; region < std::ssize(regions_); ++region) {
+      region_of_step.insert(region_of_step.end(), regions_[region].kernels, region);
+    }
+    std::vector<Allocation> allocations = lifetimes_;
+    enlarge(allocations, symbols);
+    const ArenaPlan plan = plan_arena(allocations);
+    Anatomy anatomy = {.steps = anatomy_};
+    for (size_t i = 0; i < allocations.size(); ++i) {
+      const auto& [bytes, steps] = allocations[i];
+      if (bytes == 0 || steps.empty()) continue;
+      anatomy.arena.push_back({parts_.buffers[i].origin, plan.offsets[i], bytes,
+                               region_of_step[steps.front()], region_of_step[steps.back()]});
+    }
+    return anatomy;
   }
 
   size_t weight_bytes() const override {
@@ -96,6 +125,7 @@ class CpuProgram : public Program {
 
   StepList::Result parts_;
   std::vector<StepInfo> regions_;
+  std::vector<Anatomy::Step> anatomy_;
   std::vector<Allocation> lifetimes_;  ///< Of each buffer, without a size.
 };
 
@@ -109,7 +139,8 @@ class CpuExecutor : public Executor {
 
   void run(const Call& call) override {
     const Frame frame = prepare(call);
-    for (const StepPtr& step : program_.parts_.steps) step->run(frame);
+    auto step = program_.parts_.steps.begin();
+    for (const StepInfo& region : program_.regions_) run_region(region, step, frame);
   }
 
   std::vector<double> time_steps(const Call& call) override {
@@ -117,9 +148,7 @@ class CpuExecutor : public Executor {
     auto step = program_.parts_.steps.begin();
     std::vector<double> times;
     for (const StepInfo& region : program_.regions_) {
-      times.push_back(milliseconds([&] {
-        for (int i = 0; i < region.kernels; ++i) (*step++)->run(frame);
-      }));
+      times.push_back(milliseconds([&] { run_region(region, step, frame); }));
     }
     return times;
   }
@@ -131,6 +160,12 @@ class CpuExecutor : public Executor {
   }
 
  private:
+  static void run_region(const StepInfo& region, std::vector<StepPtr>::const_iterator& step,
+                         const Frame& frame) {
+    const NvtxRange range(region.kind, region.origins);
+    for (int i = 0; i < region.kernels; ++i) (*step++)->run(frame);
+  }
+
   Frame prepare(const Call& call) {
     if (program_.enlarge(allocations_, call.symbols)) plan_ = plan_arena(allocations_);
     std::byte* const arena = arena_for(call);

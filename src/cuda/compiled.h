@@ -8,6 +8,7 @@
 #include "cuda/buckets.h"
 #include "cuda/resources.h"
 #include "cuda/tuner.h"
+#include "runtime/anatomy.h"
 
 namespace quench::cuda {
 
@@ -18,6 +19,7 @@ struct Step {
   std::vector<int> after;
   std::string kind;
   std::vector<OriginPtr> origins;
+  Demand demand;
 };
 
 /// How the steps run near one tuning point.

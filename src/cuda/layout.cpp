@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/nvtx.h"
 #include "schedule/arena.h"
 
 namespace quench::cuda {
@@ -36,6 +37,24 @@ Layout::Layout(const Compiled& compiled, Bucket bucket, const Branches& branches
   offsets_ = std::move(plan.offsets);
   bytes_ = block_bytes + plan.bytes;
   plan_hints();
+}
+
+std::vector<Anatomy::Block> Layout::blocks() const {
+  std::vector<Anatomy::Block> blocks;
+  std::map<int, size_t> block_of_buffer;
+  for (int step = 0; step < std::ssize(tactics_); ++step) {
+    for (const int id : compiled_.steps[step].buffers) {
+      const Buffer& buffer = compiled_.buffers[id];
+      if (buffer.kind != Buffer::Kind::temporary || sizes_[id] == 0) continue;
+      const auto [known, is_new] = block_of_buffer.try_emplace(id, blocks.size());
+      if (is_new) blocks.push_back({buffer.origin, offsets_[id], sizes_[id], step});
+      blocks[known->second].last_step = step;
+    }
+    if (const size_t bytes = tactics_[step]->workspace_bytes(bucket_); bytes > 0) {
+      blocks.push_back({nullptr, offsets_[compiled_.buffers.size() + step], bytes, step, step});
+    }
+  }
+  return blocks;
 }
 
 void Layout::substitute(const std::vector<size_t>& steps, const Tactic& tactic) {
@@ -81,6 +100,7 @@ Address Layout::address_of_buffer(Address arena, int buffer) const {
 
 Frontier Layout::record_step(GraphRecorder& recorder, Address arena, size_t step,
                              const Frontier& after) const {
+  const NvtxRange range(compiled_.steps[step].kind, compiled_.steps[step].origins);
   const std::vector<int>& buffers = compiled_.steps[step].buffers;
   Addresses addresses = {.sizes = arena, .hints = hints_[step]};
   for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));

@@ -14,6 +14,8 @@ class Layout {
 
   /// The arena's size, with the argument block.
   size_t bytes() const { return bytes_; }
+  /// What lies where in the arena.
+  std::vector<Anatomy::Block> blocks() const;
 
   /// The tactic must need no more workspace than the one that the layout was made with.
   void substitute(const std::vector<size_t>& steps, const Tactic& tactic);

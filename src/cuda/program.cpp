@@ -88,8 +88,8 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
   std::vector<LoneRegion> regions;
   for (const Region& region : schedule.regions) {
     const LoneRegion& lone = regions.emplace_back(cut_out(schedule, region));
-    compiled.steps.push_back(
-        {lone.buffers, lone.symbols, region.after, region.kind, region.origins});
+    compiled.steps.push_back({lone.buffers, lone.symbols, region.after, region.kind, region.origins,
+                              Demand(region, schedule.buffers)});
   }
   const std::vector<Point> points = tuning_points(schedule, options);
   compiled.buckets = Buckets(schedule.symbols, symbols_in_use(schedule, regions), points);
@@ -127,6 +127,25 @@ class GpuProgram final : public Program {
           {step.kind, tactics[i]->name, tactics[i]->launch_count(bucket), step.origins});
     }
     return infos;
+  }
+
+  Anatomy anatomy(std::span<const int64_t> symbols) const override {
+    const Bucket bucket = compiled_.buckets.bucket_of(symbols);
+    const Branches& branches = compiled_.tuning_for(bucket).branches;
+    // The step that writes the arguments comes first, and moves the others' numbers up by one.
+    Anatomy anatomy = {.steps = {{}}, .arena = Layout(compiled_, bucket, branches).blocks()};
+    for (size_t i = 0; i < compiled_.steps.size(); ++i) {
+      const Step& step = compiled_.steps[i];
+      std::vector<int> after = step.after;
+      for (int& earlier : after) ++earlier;
+      if (after.empty()) after = {0};
+      anatomy.steps.push_back({step.demand, branches[i].lane, std::move(after)});
+    }
+    for (Anatomy::Block& block : anatomy.arena) {
+      ++block.first_step;
+      ++block.last_step;
+    }
+    return anatomy;
   }
 
   size_t weight_bytes() const override { return compiled_.weight_bytes; }

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/error.h"
+#include "engine/dissection.h"
 #include "engine/names.h"
 #include "engine/runner.h"
 
@@ -72,6 +73,7 @@ Report report_on(Runner& runner, const PartTimes* times = nullptr) {
   const std::span<const int64_t> symbols = runner.symbols();
   Report report = {.input_shapes = runner.input_shapes(), .output_shapes = runner.output_shapes()};
   for (size_t part = 0; part < variant.parts.size(); ++part) {
+    const size_t first_step = report.steps.size();
     const Program* program = variant.parts[part].program.get();
     const std::vector<StepInfo> infos =
         program != nullptr
@@ -82,6 +84,9 @@ Report report_on(Runner& runner, const PartTimes* times = nullptr) {
       report.kernels += step.kernels;
       // A branch that was not taken has no times.
       if (times != nullptr) step.milliseconds = (*times)[part].empty() ? 0 : (*times)[part].at(i);
+    }
+    if (times != nullptr && !(*times)[part].empty()) {
+      dissect(variant, part, symbols, first_step, report);
     }
     if (program == nullptr) continue;
     report.weight_bytes += program->weight_bytes();

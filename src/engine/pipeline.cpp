@@ -5,6 +5,7 @@
 #include "cpu/cpu_device.h"
 #include "import/import.h"
 #include "passes/pipeline.h"
+#include "runtime/nvtx.h"
 #include "schedule/scheduler.h"
 
 namespace quench {
@@ -128,6 +129,7 @@ CompiledPart compile_segment(const Pipeline& pipeline, const script::Segment& se
 
 Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
                         const Profile& profile, int effort, Monitor& monitor) {
+  const NvtxRange range("build");
   monitor.report("importing", 0, 0);
   const std::shared_ptr<Flow> flow = import_model(pipeline.model, options);
   script::Pieces pieces = script::cut(flow);

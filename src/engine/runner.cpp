@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "engine/names.h"
+#include "runtime/nvtx.h"
 
 namespace quench {
 namespace {
@@ -207,6 +208,7 @@ void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* ti
 }
 
 void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* times) {
+  const NvtxRange range("run");
   resolve();
   check_buffers(buffers);
 
