@@ -46,3 +46,20 @@ function(quench_embed_kernels target)
     VERBATIM)
   target_sources(${target} PRIVATE ${output})
 endfunction()
+
+# Gives `target` the text of each file, as quench::embedded::page_css for page.css.
+function(quench_embed_text target)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/embed_text.cmake)
+  foreach(file IN LISTS ARGN)
+    cmake_path(GET file FILENAME name)
+    string(MAKE_C_IDENTIFIER ${name} name)
+    set(output ${PROJECT_BINARY_DIR}/embedded_${name}.cpp)
+    add_custom_command(
+      OUTPUT ${output}
+      COMMAND ${CMAKE_COMMAND} -DINPUT=${file} -DNAME=${name} -DOUTPUT=${output} -P ${script}
+      DEPENDS ${file} ${script}
+      COMMENT "Embedding ${name}"
+      VERBATIM)
+    target_sources(${target} PRIVATE ${output})
+  endforeach()
+endfunction()

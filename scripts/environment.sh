@@ -60,3 +60,21 @@ install_quench() {
   pip install --quiet --no-build-isolation --config-settings build-dir="$build" "$root$extras"
   mv "$stamp.started" "$stamp"
 }
+
+# Unpacks Debian's headless Chromium in the environment, with the libraries that the system lacks.
+# Needs no root. On other systems, the tests that need a browser say so and skip.
+install_browser() {
+  local name=chromium-headless-shell folder=$venv/browser
+  if command -v "$name" >/dev/null || command -v chromium >/dev/null; then return; fi
+  grep -qs '^ID=debian' /etc/os-release || return 0
+  local apt=(apt-get -qq -o Dir::State::Lists="$folder/lists" -o Dir::Cache="$folder/cache"
+    -o Debug::NoLocking=1 -o APT::Sandbox::User=root --no-install-recommends)
+  mkdir -p "$folder/lists/partial" "$folder/cache/archives/partial"
+  "${apt[@]}" update || true  # One unreachable source fails it, yet the package may be in another.
+
+  echo "Downloading $name for the tests." >&2
+  "${apt[@]}" install --download-only --yes "$name" fonts-dejavu-core
+  for archive in "$folder"/cache/archives/*.deb; do dpkg -x "$archive" "$folder"; done
+  rm -r "$folder/lists" "$folder/cache"
+  install "$root/scripts/browser.sh" "$venv/bin/$name"
+}

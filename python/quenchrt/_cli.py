@@ -9,6 +9,7 @@ from . import _native
 
 
 def main() -> int:
+    os.environ.setdefault("QUENCH_PYTHON", sys.executable)  # For `bench --against`.
     return _run(_native.run_cli)
 
 

@@ -63,11 +63,25 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   CLI::App& bench = add_command(app, arguments, "bench", "Measure speed and memory", bench_command);
   add_list(bench, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
   bench.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
+  bench.add_flag("--sweep", arguments.sweep, "Measure at every profile, not only the first");
+  bench.add_option("--batch", arguments.batches, "Measure at each of these batch sizes")
+      ->type_name("1,8,32")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  bench.add_option("--against", arguments.against, "Time this runtime too, on the same inputs")
+      ->check(CLI::IsMember({"onnxruntime"}));
   bench.add_flag("--json", arguments.json, "Print JSON");
 
   CLI::App& inspect =
       add_command(app, arguments, "inspect", "Show inputs, outputs and kernels", inspect_command);
   inspect.add_flag("--json", arguments.json, "Print JSON");
+
+  CLI::App& profile = add_command(app, arguments, "profile", "Time each step", profile_command);
+  profile.add_option("-o,--output", arguments.output, "A page to look at")->type_name("FILE");
+  profile.add_option("--trace", arguments.trace, "A trace for Perfetto")->type_name("FILE");
+  add_list(profile, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
+  profile.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
+  profile.add_flag("--json", arguments.json, "Print JSON");
 }
 
 }  // namespace

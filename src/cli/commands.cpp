@@ -38,31 +38,6 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
   return options;
 }
 
-Engine open_engine(const Arguments& arguments, const NamedTensors& inputs = {}) {
-  const bool is_plan = Engine::is_plan(arguments.file);
-  if (is_plan && (arguments.precision || arguments.effort || arguments.workspace_mib)) {
-    fail(
-        "\"{}\" is a plan, which has its own --precision, --effort and --workspace. To change "
-        "them, give the ONNX model",
-        arguments.file);
-  }
-  const BuildOptions options = options_for(arguments, inputs);
-  Engine engine = is_plan ? Engine::load(arguments.file, options)
-                          : Engine::build(Model::read(arguments.file), options);
-  if (options.timing_cache) write_timing_cache(arguments.timing_cache, *options.timing_cache);
-  return engine;
-}
-
-/// Those of the inputs, and for the rest the first `opt` in the --shape flags.
-Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs = {}) {
-  Shapes shapes;
-  for (const auto& [name, input] : inputs) shapes[name] = input.dims;
-  if (const std::vector<Profile> profiles = parse_profiles(arguments.shapes); !profiles.empty()) {
-    for (const auto& [name, range] : profiles.front()) shapes.emplace(name, range.opt);
-  }
-  return shapes;
-}
-
 void refuse_shapes_for_plan(const Arguments& arguments) {
   if (!arguments.shapes.empty() && Engine::is_plan(arguments.file)) {
     fail("\"{}\" is a plan, which has its own profiles. Leave out --shape, or give the ONNX model",
@@ -71,6 +46,37 @@ void refuse_shapes_for_plan(const Arguments& arguments) {
 }
 
 }  // namespace
+
+Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
+                   const std::vector<Profile>& profiles) {
+  const bool is_plan = Engine::is_plan(arguments.file);
+  if (is_plan && (arguments.precision || arguments.effort || arguments.workspace_mib)) {
+    fail(
+        "\"{}\" is a plan, which has its own --precision, --effort and --workspace. To change "
+        "them, give the ONNX model",
+        arguments.file);
+  }
+  BuildOptions options = options_for(arguments, inputs);
+  if (!profiles.empty()) options.profiles = profiles;
+  Engine engine = is_plan ? Engine::load(arguments.file, options)
+                          : Engine::build(Model::read(arguments.file), options);
+  if (options.timing_cache) write_timing_cache(arguments.timing_cache, *options.timing_cache);
+  return engine;
+}
+
+Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs) {
+  Shapes shapes;
+  for (const auto& [name, input] : inputs) shapes[name] = input.dims;
+  if (const std::vector<Profile> profiles = parse_profiles(arguments.shapes); !profiles.empty()) {
+    for (const auto& [name, range] : profiles.front()) shapes.emplace(name, range.opt);
+  }
+  return shapes;
+}
+
+void check_seconds(const Arguments& arguments) {
+  if (!(arguments.seconds >= 0 && arguments.seconds < 1e9))
+    fail("--seconds {} is not a duration", arguments.seconds);
+}
 
 TimingCache read_timing_cache(const fs::path& path, const Log& log) {
   if (!fs::exists(path)) return {};
@@ -116,20 +122,6 @@ void run_command(const Arguments& arguments) {
   for (const fs::path& path : write_outputs(engine, outputs, arguments.output)) {
     fmt::print("{}\n", path.string());
   }
-}
-
-void bench_command(const Arguments& arguments) {
-  if (!(arguments.seconds >= 0)) fail("--seconds {} is not a duration", arguments.seconds);
-  const NamedTensors inputs = read_inputs(arguments.inputs);
-  const Engine engine = open_engine(arguments, inputs);
-  Feeds feeds = to_feeds(engine, inputs);
-  add_generated_feeds(engine, engine.complete_shapes(shapes_to_use(arguments, inputs)), feeds);
-
-  Context context = engine.create_context();
-  Timings timings = context.benchmark(
-      feeds, {.warm_up_seconds = arguments.seconds / 5, .seconds = arguments.seconds});
-  const Measurement measurement = {context.inspect(), std::move(timings), context.memory_bytes()};
-  fmt::print("{}", (arguments.json ? measurement_json : measurement_text)(engine, measurement));
 }
 
 void inspect_command(const Arguments& arguments) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "cli/feeds.h"
 
 namespace quench::cli {
 
@@ -25,7 +26,19 @@ struct Arguments {
   std::string dump;
   double seconds = 1;
   bool json = false;
+  bool sweep = false;
+  std::vector<int64_t> batches;
+  std::string against;
+  std::string trace;
 };
+
+/// Loads the plan, or builds the model: for `profiles`, else for the --shape flags, else for the
+/// inputs.
+Engine open_engine(const Arguments& arguments, const NamedTensors& inputs = {},
+                   const std::vector<Profile>& profiles = {});
+/// Those of the inputs, and for the rest the first `opt` in the --shape flags.
+Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs = {});
+void check_seconds(const Arguments& arguments);
 
 /// A missing file gives an empty cache; so does a foreign one, with a warning.
 TimingCache read_timing_cache(const std::filesystem::path& path, const Log& log);
@@ -38,5 +51,6 @@ void build_command(const Arguments& arguments);
 void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
 void inspect_command(const Arguments& arguments);
+void profile_command(const Arguments& arguments);
 
 }  // namespace quench::cli

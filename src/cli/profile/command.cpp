@@ -1,0 +1,73 @@
+#include <chrono>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "cli/commands.h"
+#include "cli/printing.h"
+#include "cli/profile/documents.h"
+
+namespace quench::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Each step has its median time.
+Report typical_profile(Context& context, const Feeds& feeds, double seconds) {
+  constexpr size_t least_runs = 3;
+  constexpr size_t most_runs = 1000;
+  using Clock = std::chrono::steady_clock;
+  const auto end = Clock::now() + std::chrono::duration<double>(seconds);
+  Report report;
+  std::vector<std::vector<double>> times;
+  for (size_t run = 0; run < least_runs || (run < most_runs && Clock::now() < end); ++run) {
+    report = context.profile(feeds);
+    times.resize(report.steps.size());
+    for (size_t i = 0; i < times.size(); ++i) {
+      times[i].push_back(report.steps[i].milliseconds.value_or(0));
+    }
+  }
+  for (size_t i = 0; i < times.size(); ++i) report.steps[i].milliseconds = median_of(times[i]);
+  return report;
+}
+
+void check_paths(const Arguments& arguments) {
+  for (const fs::path path : {arguments.output, arguments.trace}) {
+    if (path.empty()) continue;
+    const fs::path folder = fs::absolute(path).parent_path();
+    if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
+    if (std::error_code absent; fs::equivalent(arguments.file, path, absent)) {
+      fail("the profile would overwrite \"{}\". Give it another name", arguments.file);
+    }
+  }
+  if (!arguments.output.empty() && !arguments.trace.empty() &&
+      fs::weakly_canonical(fs::absolute(arguments.output)) ==
+          fs::weakly_canonical(fs::absolute(arguments.trace))) {
+    fail("the page and the trace are both \"{}\". Give them different names", arguments.output);
+  }
+}
+
+}  // namespace
+
+void profile_command(const Arguments& arguments) {
+  check_seconds(arguments);
+  check_paths(arguments);
+  const NamedTensors inputs = read_inputs(arguments.inputs);
+  const Engine engine = open_engine(arguments, inputs);
+  Feeds feeds = to_feeds(engine, inputs);
+  add_generated_feeds(engine, engine.complete_shapes(shapes_to_use(arguments, inputs)), feeds);
+
+  Context context = engine.create_context();
+  const double half = arguments.seconds / 2;
+  ProfiledRun run = {.title = fs::path(arguments.file).filename()};
+  run.latency_ms = median_of(
+      context.benchmark(feeds, {.warm_up_seconds = half / 5, .seconds = half, .least_runs = 3})
+          .latencies);
+  run.report = typical_profile(context, feeds, half);
+  run.roofline = measure_roofline(engine, run.report);
+
+  if (!arguments.output.empty()) write_file(arguments.output, profile_page(engine, run));
+  if (!arguments.trace.empty()) write_file(arguments.trace, profile_trace(engine, run));
+  fmt::print("{}", arguments.json ? profile_json(engine, run) : slowest_steps_text(engine, run));
+}
+
+}  // namespace quench::cli
