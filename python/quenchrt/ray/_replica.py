@@ -1,0 +1,96 @@
+"""The Ray Serve deployment that runs a plan."""
+
+import asyncio
+from typing import Any, NamedTuple
+
+import ray
+from ray import serve
+
+from .._arguments import to_count
+from .._engine import TensorInfo
+from .._native import Error
+from ._batching import Answer, Arrays, check_batchable, run_batch
+from ._plans import Parcel, Plan, pack
+
+_RUNS_AT_ONCE = 2
+"""One's copies overlap the other's kernels."""
+
+
+class Description(NamedTuple):
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+
+class Replica:
+    def __init__(self, parcel: Parcel, max_batch_size: int, batch_wait: float) -> None:
+        self._engine = parcel.open()
+        self._most_rows = max_batch_size
+        if max_batch_size:
+            check_batchable(self._engine)
+        batcher: Any = self._run_batch
+        batcher.set_max_batch_size(max(max_batch_size, 1))
+        batcher.set_batch_wait_timeout_s(batch_wait)
+
+    async def __call__(self, feeds: Arrays) -> Arrays:
+        return (await self.answer(feeds)).outputs
+
+    async def answer(self, feeds: Arrays) -> Answer:
+        result = await self._run_batch(feeds)
+        if isinstance(result, Error):
+            raise result
+        return result
+
+    async def describe(self) -> Description:
+        return Description(self._engine.inputs, self._engine.outputs)
+
+    @serve.batch(max_batch_size=_RUNS_AT_ONCE, max_concurrent_batches=_RUNS_AT_ONCE)
+    async def _run_batch(self, requests: list[Arrays]) -> list[Answer | Error]:
+        return await asyncio.to_thread(run_batch, self._engine, requests, self._most_rows)
+
+
+def deployment(
+    plan: Plan,
+    *,
+    replicas: int | None = None,
+    gpus: float | None = None,
+    cpus: float = 1,
+    max_batch_size: int = 0,
+    batch_wait: float = 0.002,
+    ship: bool = True,
+    **options: Any,
+) -> serve.Application:
+    """Gives a Ray Serve application whose handle takes feeds, as `Engine.run` does.
+
+    Args:
+        plan: An engine, or the path or the content of a plan.
+        replicas: By default one for each GPU of the cluster, or else one.
+        gpus: For each replica. By default 1 if the cluster has any; 0 runs on the CPU.
+        cpus: For each replica, which runs that many threads.
+        max_batch_size: Joins waiting requests along their first axis, up to this many rows. That is
+            right only for a model that treats each row by itself, so it is off by default.
+        batch_wait: The most seconds that a request waits for others to join it.
+        ship: Whether to send a file through Ray, which keeps it for as long as this process lives.
+            If not, each node opens that path.
+        options: For `serve.deployment`, such as `name` or `autoscaling_config`.
+    """
+    to_count(max_batch_size, "max_batch_size")
+    if not batch_wait >= 0:
+        raise Error(f"batch_wait is {batch_wait}, which is not a number of seconds")
+    parcel = pack(plan, ship)
+    cluster_gpus = ray.cluster_resources().get("GPU", 0)
+    if gpus is None:
+        gpus = min(cluster_gpus, 1)
+    if replicas is None and "autoscaling_config" not in options:
+        replicas = max(int(cluster_gpus / gpus), 1) if gpus else 1
+
+    defaults: dict[str, Any] = {
+        "name": "Quench",
+        "max_ongoing_requests": _RUNS_AT_ONCE * max(max_batch_size, 2),
+        "max_queued_requests": 1024,
+    }
+    if replicas is not None:
+        defaults["num_replicas"] = replicas
+    resources = {"num_cpus": cpus, "num_gpus": gpus, **options.pop("ray_actor_options", {})}
+    made = serve.deployment(**defaults | options, ray_actor_options=resources)(Replica)
+    application: serve.Application = made.bind(parcel, max_batch_size, batch_wait)
+    return application
