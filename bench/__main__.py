@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from bench import accuracy, shapes, speed, tensorrt
+from bench import accuracy, cpu, shapes, speed, tensorrt
 from bench.cases import select
 from bench.export import EXPORTERS
 from bench.report import Report
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    cases = "groups (ten, general, all), workloads, or patterns such as 'reid-*' (default: ten)"
+    cases = "groups (ten, general, cpu, all), workloads, or patterns such as 'reid-*'"
 
     option = commands.add_parser("speed", parents=[common], help="time the cases").add_argument
     option("cases", nargs="*", default=["ten"], help=cases)
@@ -56,6 +56,15 @@ def _parser() -> argparse.ArgumentParser:
     summary = "time calls whose shapes keep changing, and measure memory"
     option = commands.add_parser("shapes", parents=[common], help=summary).add_argument
     option("cases", nargs="*", default=list(shapes.LENGTHS), help=" or ".join(shapes.LENGTHS))
+
+    summary = "time the CPU back end beside ONNX Runtime and OpenVINO"
+    option = commands.add_parser("cpu", parents=[common], help=summary).add_argument
+    option("cases", nargs="*", default=["cpu"], help=cases)
+    option(
+        "--threads", type=_positive, default=len(os.sched_getaffinity(0)), help="for each runtime"
+    )
+    option("--rounds", type=_positive, default=7, help="turns that each runtime takes")
+    option("--cpu-time", action="store_true", help="for one thread on a busy machine")
     return parser
 
 
@@ -72,6 +81,8 @@ def main() -> int:
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU. Use --device cpu")
 
+    if args.command == "cpu":
+        args.device = "cpu"
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     store = Store(args.work.resolve(), args.small, args.exporter, device)
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{platform.machine()} CPU"
@@ -83,6 +94,8 @@ def main() -> int:
         if args.command == "accuracy":
             precisions = args.precision or accuracy.PRECISIONS
             accuracy.run(session, workloads, precisions, args.effort, report)
+        elif args.command == "cpu":
+            cpu.run(session, cases, cpu.Options(args.threads, args.rounds, args.cpu_time), report)
         elif args.command == "shapes":
             shapes.run(session, workloads, args.effort, report)
         else:

@@ -44,8 +44,13 @@ _GENERAL = [
     *_along("batch", "whisper", 1, 8),
     *_along("batch", "raft", 1, 4),
 ]
-CASES = [*_TEN, *_along("batch", "reid-extras", 1, 32), *_GENERAL]
-GROUPS = {"ten": _TEN, "general": _GENERAL, "all": CASES}
+CASES = [*_TEN, *_along("batch", "reid-extras", 1, 32), *_GENERAL, *_along("batch", "minilm", 1)]
+_LARGE = {"segmentation-10", "reid-32", "estimator-1000"}
+_CPU = [
+    *(case for case in _TEN if case.name not in _LARGE),
+    *(case for case in CASES if case.name in ("resnet50-1", "mobilenet-1", "minilm-1")),
+]
+GROUPS = {"ten": _TEN, "general": _GENERAL, "cpu": _CPU, "all": CASES}
 
 _ONE_ENGINE = {"reid", "reid-extras"}
 """Workloads whose cases are profiles of one engine. Each other case has an engine to itself."""

@@ -44,14 +44,14 @@ class Session(ExitStack):
         engine = self.worker(f"quench-{spec.name}", Engine(self.store, spec))
         together(
             [
-                partial(self._export, spec.workload),
+                partial(self.export, spec.workload),
                 partial(self._make_references, spec.workload, checked),
                 partial(engine.call, Engine.start, self.store.cache(spec.name), cold),
             ]
         )
         return engine
 
-    def _export(self, workload: str) -> None:
+    def export(self, workload: str) -> None:
         name = f"export-{workload}"
         with self._alone(name):
             if not self.store.model_path(workload).exists():

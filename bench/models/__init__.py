@@ -25,6 +25,7 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "reid-extras": partial(reid.workload, extras=True),
     "estimator": estimator.workload,
     "bert": bert.workload,
+    "minilm": partial(bert.workload, width=384, depth=6),
     "resnet50": general.resnet50,
     "vit": general.vit,
     "swin": general.swin,

@@ -1,4 +1,4 @@
-"""BERT-base, with a padding mask."""
+"""BERT-base and MiniLM, with a padding mask."""
 
 import torch
 from torch import Tensor, nn
@@ -42,11 +42,11 @@ class Bert(nn.Module):
         return x, self.pooler(x[:, 0])
 
 
-def workload(small: bool) -> Workload:
+def workload(small: bool, width: int = 768, depth: int = 12) -> Workload:
     vocabulary = 100 if small else 30522
     axes = ("batch", "length")
     return Workload(
-        lambda: Bert(vocabulary, 64, 4, 2) if small else Bert(vocabulary, 768, 12, 12),
+        lambda: Bert(vocabulary, 64, 4, 2) if small else Bert(vocabulary, width, 12, depth),
         inputs=(
             Input("input_ids", axes, tokens(vocabulary)),
             Input("attention_mask", axes, padding_mask(torch.int64)),

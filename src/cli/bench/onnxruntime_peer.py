@@ -5,6 +5,7 @@ outputs in that folder, and `reply.json`, which has either the times or an `erro
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ LEAST_RUNS = 10
 
 
 def measure(folder: Path, model: str, request: dict[str, Any]) -> dict[str, Any]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import numpy as np
     import onnxruntime
 
