@@ -5,12 +5,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <random>
 #include <system_error>
 
 #include "base/error.h"
+#include "base/work.h"
 
 namespace quench {
 namespace {
@@ -49,9 +51,12 @@ class File {
 
   /// Reads fewer than `size` bytes only at the end of the file.
   size_t read_into(void* data, size_t size) const {
+    constexpr size_t most_at_once = size_t{16} << 20U;
     size_t done = 0;
     while (done < size) {
-      const ssize_t count = read(descriptor_, static_cast<char*>(data) + done, size - done);
+      allow_interruption();
+      const ssize_t count =
+          read(descriptor_, static_cast<char*>(data) + done, std::min(size - done, most_at_once));
       if (count == 0) break;
       check(count > 0 || errno == EINTR);
       if (count > 0) done += count;
@@ -88,6 +93,12 @@ class File {
   int descriptor_;
 };
 
+/// A file that was private stays so when it is replaced. Not every file system can do this.
+void keep_permissions(const fs::path& old, const File& replacement) {
+  struct stat status {};
+  if (stat(old.c_str(), &status) == 0) fchmod(replacement.descriptor(), status.st_mode & 0777U);
+}
+
 }  // namespace
 
 Bytes map_file(const fs::path& path) {
@@ -112,6 +123,7 @@ void write_file(const fs::path& path, std::span<const std::string_view> pieces, 
                                                                 random(), unfinished_extension);
   const File file(temporary, O_WRONLY | O_CREAT | O_EXCL, "write", path);
   try {
+    keep_permissions(target, file);
     file.write_all(pieces);
     if (durable) file.check(fsync(file.descriptor()) == 0);
     file.check(rename(temporary.c_str(), target.c_str()) == 0);

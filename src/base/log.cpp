@@ -33,7 +33,11 @@ std::string printable(std::string_view text) {
   std::string result;
   for (const char letter : text) {
     const auto code = static_cast<unsigned char>(letter);
-    if ((code < 0x20 && letter != '\n' && letter != '\t') || code == 0x7f) {
+    // U+0080 to U+009F are controls too.
+    if (code >= 0x80 && code < 0xa0 && result.ends_with('\xc2')) {
+      result.pop_back();
+      result += fmt::format("\\u{:04x}", code);
+    } else if ((code < 0x20 && letter != '\n' && letter != '\t') || code == 0x7f) {
       result += fmt::format("\\x{:02x}", code);
     } else {
       result += letter;

@@ -13,6 +13,8 @@
 #include <system_error>
 #include <thread>
 
+#include "base/work.h"
+
 namespace quench {
 namespace {
 
@@ -71,7 +73,10 @@ class Job {
 
   void take_items(int worker) {
     try {
-      for (int64_t item = next_++; item < count_; item = next_++) work_(item, worker);
+      for (int64_t item = next_++; item < count_; item = next_++) {
+        allow_interruption();
+        work_(item, worker);
+      }
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
       next_ = count_;
@@ -161,7 +166,10 @@ int thread_count() {
 
 void parallel_for(int64_t count, const Work& work) {
   if (count <= 1 || thread_count() == 1) {
-    for (int64_t item = 0; item < count; ++item) work(item, 0);
+    for (int64_t item = 0; item < count; ++item) {
+      allow_interruption();
+      work(item, 0);
+    }
     return;
   }
   Job job(count, work);

@@ -176,6 +176,12 @@ class Tuner {
       least = std::min(least, workspace_of(job, job.untried.back()));
     }
     // If no tactic is within the limit, the most frugal ones stay.
+    if (least > options_.workspace_limit) {
+      options_.log(Severity::warning,
+                   "a {} step cannot do with less than {} bytes of workspace, and so exceeds the "
+                   "limit of {}",
+                   lone.region().kind, least, options_.workspace_limit);
+    }
     std::erase_if(job.untried, [&](const Tactic& tactic) {
       return workspace_of(job, tactic) > std::max(options_.workspace_limit, least);
     });

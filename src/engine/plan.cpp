@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "onnx/foreign_files.h"
 
 namespace quench {
 namespace {
@@ -86,12 +87,20 @@ const Bytes& required(const std::vector<Section>& sections, SectionKind kind) {
   return found->content;
 }
 
+void refuse_failed_download(const ContainerFormat& format, std::string_view file) {
+  if (const auto mistake = onnx::describe_failed_download(file)) {
+    fail("this is not a Quench {}: {}", format.name, *mistake);
+  }
+}
+
 void refuse_foreign(std::string_view file) {
-  if (file.starts_with(plan_format.magic)) return;
-  if (file.empty()) fail("the plan is empty");
+  refuse_failed_download(plan_format, file);
+  if (plan_format.magic.starts_with(file.substr(0, plan_format.magic.size()))) return;
   if (file.starts_with("ftrt") || file.starts_with("ptrt")) {
     fail("this plan was made by NVIDIA's TensorRT. Delete it, and build again from the ONNX model");
   }
+  if (const auto other = onnx::describe_foreign_file(file))
+    fail("this is not a Quench plan: {}", *other);
   fail("this is not a Quench plan. If it is an ONNX model, build it instead of loading it");
 }
 
@@ -137,6 +146,7 @@ Container pack_timing_cache(const Cache::Entries& entries) {
 }
 
 Cache::Entries unpack_timing_cache(const Bytes& file) {
+  refuse_failed_download(timing_cache_format, file.text());
   return tactics_among(learned_in(read_container(timing_cache_format, file)));
 }
 

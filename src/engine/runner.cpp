@@ -225,6 +225,10 @@ void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* time
 
   try {
     run(buffers, {device_, stream, capturing}, times);
+  } catch (const std::bad_alloc&) {
+    mark_end();
+    fail("out of host memory, running on the shapes {}. Use smaller ones, or free some memory",
+         shapes_text(model_.ports().inputs, input_shapes_));
   } catch (...) {
     mark_end();  // Earlier segments may be in flight.
     throw;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "import/narrow_types.h"
 #include "ir/builder.h"
 #include "ir/symbols.h"
@@ -104,6 +105,10 @@ Expr with_symbol(const Expr& expr, int symbol, const Expr& value) {
 
 InputSizes::InputSizes(const onnx::Graph& model_graph, const ImportOptions& options)
     : may_assume_(options.may_assume) {
+  if (model_graph.inputs.size() > limits::inputs) {
+    fail("the model has {} inputs, but the limit is {}. Export its weights as initializers",
+         model_graph.inputs.size(), limits::inputs);
+  }
   Hints hints = given_hints(model_graph, options);
   for (const onnx::ValueInfo& input : model_graph.inputs) {
     check_type(input);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "import/scope.h"
 #include "ir/builder.h"
 #include "ir/text.h"
@@ -55,6 +56,7 @@ int resolve_axis(int64_t axis, int rank) {
 }
 
 std::vector<int> resolve_axes(const Dims& axes, int rank) {
+  if (rank > limits::rank) fail("a tensor has {} axes, but the limit is {}", rank, limits::rank);
   std::vector<int> resolved;
   for (const int64_t axis : axes) {
     resolved.push_back(resolve_axis(axis, rank));

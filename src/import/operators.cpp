@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/work.h"
 #include "import/formulas.h"
 #include "import/node_order.h"
 
@@ -63,6 +64,7 @@ const Operator* find_operator(const onnx::Node& node) {
 }
 
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node) {
+  count_work(std::ssize(model.functions) / 16);
   for (const onnx::Function& function : model.functions) {
     if (function.name == node.op_type && function.domain == node.domain &&
         function.overload == node.overload) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/work.h"
 #include "ir/builder.h"
 #include "ir/folding.h"
 #include "ir/reference.h"
@@ -201,6 +202,7 @@ Block Flow::record(const std::function<std::vector<Value>()>& build) {
 }
 
 std::vector<Value> Flow::adopt(Block block) {
+  count_work(std::ssize(blocks_of_nodes_) / 64);
   std::ranges::replace(blocks_of_nodes_, block.id, current_.id);
   std::ranges::move(block.actions, std::back_inserter(current_.actions));
   std::ranges::move(block.requirements, std::back_inserter(graph.requirements));

@@ -4,6 +4,9 @@
 #include <cstring>
 #include <unordered_map>
 
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "ir/builder.h"
 #include "ir/reference.h"
 
@@ -53,6 +56,34 @@ bool is_cheap_to_fold(Value node) {
   });
 }
 
+/// The steps of the reference evaluator, which also bound the memory that it takes.
+double cost_of(Value node) {
+  const auto size_of = [](Value value) { return static_cast<double>(value->size().constant()); };
+  double cost = size_of(node);
+  if (node->is<op::MatMul>() || node->is<op::Conv>() || node->is<op::Attention>()) {
+    const Value second = node->operands[1];
+    const Shape& shape = second->shape;
+    const Expr depth = node->is<op::MatMul>() ? shape.back() : product(std::span(shape).subspan(1));
+    cost *= static_cast<double>(depth.constant());
+  }
+  return cost;
+}
+
+/// Work on the constants of the file is free. What makes more of them is limited.
+void check_affordable(const std::vector<Value>& nodes) {
+  double stored = 0;
+  for (const Value node : nodes) stored += node->is<op::Constant>() ? cost_of(node) : 0;
+  double excess = 0;
+  for (const Value node : nodes) excess += std::max(cost_of(node) - stored, 0.0);
+  if (excess > limits::evaluated_elements) {
+    fail(
+        "it needs a constant that takes {:.0f} elements to compute, but the limit is {}. Store "
+        "that tensor in the model",
+        excess, limits::evaluated_elements);
+  }
+  count_work(static_cast<int64_t>(excess));
+}
+
 }  // namespace
 
 Value make(Op op, DType dtype, Shape shape, std::vector<Value> operands) {
@@ -92,7 +123,10 @@ std::optional<Tensor> known_tensor(Value value) {
   if (const auto* known = value->as<op::Constant>()) return known->tensor;
   if (!value->is_fixed()) return std::nullopt;
   std::unordered_map<Value, Tensor> tensors;
-  for (const Value node : nodes_behind({value})) {
+  const std::vector<Value> nodes = nodes_behind({value});
+  check_affordable(nodes);
+  for (const Value node : nodes) {
+    count_work(16 + std::min(node->size().constant(), small_constant) / 8);
     std::vector<Tensor> operands;
     for (const Value operand : node->operands) operands.push_back(tensors.at(operand));
     tensors[node] = evaluate_node(*node, operands, {});

@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "ir/symbols.h"
 
 namespace quench {
@@ -18,6 +20,7 @@ uint64_t hash_of(const Node& node) {
   uint64_t hash = mix_hash(node.op.index() + 1, static_cast<uint64_t>(node.dtype));
   ir::for_each_expr(node, [&](const Expr& expr) { hash = mix_hash(hash, expr.hash()); });
   for (const Value operand : node.operands) hash = mix_hash(hash, operand->id);
+  if (const auto* input = node.as<op::Input>()) hash = mix_hash(hash, input->position);
   if (const auto* constant = node.as<op::Constant>()) {
     const Bytes& bytes = constant->tensor.bytes;
     hash = mix_hash(hash, bytes.size() <= small_constant_bytes
@@ -71,6 +74,7 @@ Value Graph::add_input(std::string name, DType dtype, Shape shape) {
 
 void Graph::record(Requirement requirement) {
   const bool is_equation = requirement.kind == Requirement::Kind::zero;
+  count_work(std::ssize(requirements) / 8);
   const Expr mirror = is_equation ? -requirement.expr : requirement.expr;
   for (const Requirement& known : requirements) {
     // An assumption stays one: requirements found after it may exist only because of it.
@@ -131,6 +135,10 @@ Expr Graph::undecided_broadcast(const Expr& a, const Expr& b) {
 }
 
 Value Graph::intern(Op op, DType dtype, Shape shape, std::vector<Value> operands) {
+  if (shape.size() > limits::rank) {
+    fail("a tensor has {} axes, but the limit is {}", shape.size(), limits::rank);
+  }
+  count_work(16 + std::ssize(shape) + std::ssize(operands));
   Node node{std::move(op), dtype, std::move(shape), std::move(operands), this,
             node_count(),  origin};
   const uint64_t hash = hash_of(node);
@@ -169,6 +177,7 @@ std::vector<Value> nodes_behind(const std::vector<Value>& roots) {
   for (size_t next = 0; next < found.size(); ++next) {  // NOLINT(modernize-loop-convert): it grows
     std::ranges::for_each(found[next]->operands, add);
   }
+  count_work(2 * std::ssize(found));
   std::ranges::sort(found, {}, &Node::id);
   return found;
 }

@@ -53,12 +53,15 @@ fs::path ExternalFiles::resolve(const std::string& location) const {
 }
 
 Bytes ExternalFiles::open(const std::string& location) {
-  if (const auto found = mapped_.find(location); found != mapped_.end()) return found->second;
-  const Bytes content = map_file(resolve(location));
-  if (is_lfs_pointer(content.text())) {
-    fail("its external data \"{}\" is a Git LFS pointer. Run `git lfs pull`", location);
+  if (const auto found = by_location_.find(location); found != by_location_.end())
+    return found->second;
+  const fs::path file = resolve(location);
+  Bytes& content = by_file_[file];
+  if (content.empty()) content = map_file(file);
+  if (const auto mistake = describe_failed_download(content.text()); mistake && !content.empty()) {
+    fail("its external data \"{}\" holds no weights: {}", location, *mistake);
   }
-  return mapped_[location] = content;
+  return by_location_[location] = content;
 }
 
 }  // namespace quench::onnx

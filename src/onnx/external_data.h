@@ -25,7 +25,8 @@ class ExternalFiles {
 
   std::filesystem::path folder_;
   std::vector<std::filesystem::path> allowed_;
-  std::map<std::string, Bytes> mapped_;
+  std::map<std::filesystem::path, Bytes> by_file_;
+  std::map<std::string, Bytes> by_location_;  ///< Many may lead to one file.
 };
 
 }  // namespace quench::onnx

@@ -10,9 +10,6 @@
 namespace quench::onnx {
 namespace {
 
-/// Subgraphs are read and imported by recursion, which must not exhaust the stack.
-constexpr int deepest_subgraph = 32;
-
 std::string read_domain(Message& in) {
   std::string domain = in.text();
   return domain == "ai.onnx" ? "" : domain;
@@ -33,6 +30,7 @@ std::vector<Dimension> read_shape(Message in) {
   while (in.next()) {
     if (in.field() != field::shape::dimension) continue;
     Dimension& dimension = shape.emplace_back();
+    check_rank(shape.size());
     for (Message part = in.message(); part.next();) {
       if (part.field() == field::dimension::size) dimension.size = part.integer();
       if (part.field() == field::dimension::name) dimension.name = part.text();
@@ -96,9 +94,9 @@ class Reader {
         case field::model::ir_version: model.ir_version = in.integer(); break;
         case field::model::producer: model.producer = in.text(); break;
         case field::model::graph: model.graph = graph(in.message()); has_graph = true; break;
-        case field::model::opset: read_opset(in.message(), model.opsets); break;
-        case field::model::metadata: model.metadata.insert(in.entry()); break;
-        case field::model::function: model.functions.push_back(function(in.message())); break;
+        case field::model::opset: opset(in.message(), model.opsets); break;
+        case field::model::metadata: read_entry(in, model.metadata, source_.budget); break;
+        case field::model::function: add(model.functions, function(in.message())); break;
         default: break;
       }
     }
@@ -115,11 +113,11 @@ class Reader {
         case field::function::name: result.name = in.text(); break;
         case field::function::domain: result.domain = read_domain(in); break;
         case field::function::overload: result.overload = in.text(); break;
-        case field::function::opset: read_opset(in.message(), result.opsets); break;
-        case field::function::defaults: result.defaults.push_back(attribute(in.message())); break;
-        case field::function::input: result.body.inputs.push_back({.name = in.text()}); break;
-        case field::function::output: result.body.outputs.push_back({.name = in.text()}); break;
-        case field::function::node: result.body.nodes.push_back(node(in.message())); break;
+        case field::function::opset: opset(in.message(), result.opsets); break;
+        case field::function::defaults: add(result.defaults, attribute(in.message())); break;
+        case field::function::input: add(result.body.inputs, {.name = in.text()}); break;
+        case field::function::output: add(result.body.outputs, {.name = in.text()}); break;
+        case field::function::node: add(result.body.nodes, node(in.message())); break;
         default: break;
       }
     }
@@ -127,19 +125,21 @@ class Reader {
   }
 
   Graph graph(Message in) {
-    if (++depth_ > deepest_subgraph) fail("its subgraphs nest more than {} deep", deepest_subgraph);
+    if (++depth_ > limits::subgraph_depth) {
+      fail("its subgraphs nest more than {} deep, which is the limit", limits::subgraph_depth);
+    }
     Graph result;
     while (in.next()) {
       switch (in.field()) {
         case field::graph::name: result.name = in.text(); break;
-        case field::graph::node: result.nodes.push_back(node(in.message())); break;
-        case field::graph::input: result.inputs.push_back(read_value_info(in.message())); break;
-        case field::graph::output: result.outputs.push_back(read_value_info(in.message())); break;
+        case field::graph::node: add(result.nodes, node(in.message())); break;
+        case field::graph::input: add(result.inputs, value_info(in.message())); break;
+        case field::graph::output: add(result.outputs, value_info(in.message())); break;
         case field::graph::initializer:
-          result.initializers.push_back(read_tensor(in.message(), source_));
+          add(result.initializers, read_tensor(in.message(), source_));
           break;
         case field::graph::sparse_initializer:
-          result.initializers.push_back(read_sparse_tensor(in.message(), source_));
+          add(result.initializers, read_sparse_tensor(in.message(), source_));
           break;
         default: break;
       }
@@ -149,6 +149,10 @@ class Reader {
   }
 
   Node node(Message in) {
+    if (++nodes_ > limits::nodes) {
+      fail("it has more than {} nodes, which is the limit. Export loops as loops, not unrolled",
+           limits::nodes);
+    }
     Node result;
     while (in.next()) {
       switch (in.field()) {
@@ -156,9 +160,9 @@ class Reader {
         case field::node::op_type: result.op_type = in.text(); break;
         case field::node::domain: result.domain = read_domain(in); break;
         case field::node::overload: result.overload = in.text(); break;
-        case field::node::input: result.inputs.push_back(in.text()); break;
-        case field::node::output: result.outputs.push_back(in.text()); break;
-        case field::node::attribute: result.attributes.push_back(attribute(in.message())); break;
+        case field::node::input: add(result.inputs, in.text()); break;
+        case field::node::output: add(result.outputs, in.text()); break;
+        case field::node::attribute: add(result.attributes, attribute(in.message())); break;
         default: break;
       }
     }
@@ -175,17 +179,17 @@ class Reader {
         case field::attribute::real:
         case field::attribute::reals: in.append_to(result.reals); break;
         case field::attribute::integer:
-        case field::attribute::integers: in.append_to(result.integers); break;
+        case field::attribute::integers: append_integers(in, result.integers); break;
         case field::attribute::string:
-        case field::attribute::strings: result.strings.push_back(in.text()); break;
+        case field::attribute::strings: add(result.strings, in.text()); break;
         case field::attribute::graph:
-        case field::attribute::graphs: result.graphs.push_back(graph(in.message())); break;
+        case field::attribute::graphs: add(result.graphs, graph(in.message())); break;
         case field::attribute::tensor:
         case field::attribute::tensors:
-          result.tensors.push_back(read_tensor(in.message(), source_).tensor);
+          add(result.tensors, read_tensor(in.message(), source_).tensor);
           break;
         case field::attribute::sparse_tensor:
-          result.tensors.push_back(read_sparse_tensor(in.message(), source_).tensor);
+          add(result.tensors, read_sparse_tensor(in.message(), source_).tensor);
           break;
         default: break;
       }
@@ -194,6 +198,29 @@ class Reader {
     return result;
   }
   // clang-format on
+
+  template <typename T>
+  void add(std::vector<T>& list, T item) {
+    source_.budget.spend(sizeof(T));
+    list.push_back(std::move(item));
+  }
+
+  void append_integers(Message& in, std::vector<int64_t>& list) {
+    const size_t before = list.size();
+    in.append_to(list, before + source_.budget.left() / sizeof(int64_t));
+    source_.budget.spend((list.size() - before) * sizeof(int64_t));
+  }
+
+  void opset(Message in, Opsets& opsets) {
+    source_.budget.spend(3 * sizeof(std::string));
+    read_opset(in, opsets);
+  }
+
+  ValueInfo value_info(Message in) {
+    ValueInfo info = read_value_info(in);
+    if (info.shape) source_.budget.spend(info.shape->size() * sizeof(Dimension));
+    return info;
+  }
 
   static Attribute::Type attribute_type(int64_t number) {
     constexpr int64_t sparse_tensor = 11;
@@ -204,6 +231,7 @@ class Reader {
 
   TensorSource source_;
   int depth_ = 0;
+  int64_t nodes_ = 0;
 };
 
 /// Older exporters list every weight as an input too.
@@ -225,6 +253,8 @@ Model parse(TensorSource source, std::string_view subject) {
     return model;
   } catch (const Error& error) {
     cause = error.what();
+  } catch (const std::bad_alloc&) {
+    cause = fmt::format("out of host memory, for a file of {} bytes. Free some", file.size());
   } catch (const protozero::end_of_buffer_exception&) {
     cause = starts_like_onnx ? "it is truncated. Download or export it again"
                              : "it is not an ONNX file";

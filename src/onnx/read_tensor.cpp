@@ -38,7 +38,7 @@ Bytes narrowed(const std::vector<int64_t>& integers, DType dtype) {
 }
 
 Bytes external_bytes(std::map<std::string, std::string> entries, size_t needed,
-                     const TensorSource& source) {
+                     TensorSource& source) {
   const std::string& location = entries["location"];
   const Bytes file = source.open_external(location);
   const size_t offset = entries.contains("offset") ? parse_count(entries["offset"]) : 0;
@@ -50,10 +50,11 @@ Bytes external_bytes(std::map<std::string, std::string> entries, size_t needed,
         "or belongs to another model",
         length, offset, location, file.size());
   }
+  source.budget.claim(file, length);
   return file.slice(offset, length);
 }
 
-Bytes bytes_of(const Elements& elements, DType dtype, size_t needed, const TensorSource& source) {
+Bytes bytes_of(const Elements& elements, DType dtype, size_t needed, TensorSource& source) {
   if (elements.is_external) return external_bytes(elements.external, needed, source);
   if (const auto raw = elements.raw; raw && !raw->empty()) {
     return source.file.slice(raw->data() - source.file.text().data(), raw->size());
@@ -71,7 +72,7 @@ Bytes normalised_bools(const Bytes& bytes) {
   return result;
 }
 
-void fill(Tensor& tensor, const Elements& elements, const TensorSource& source) {
+void fill(Tensor& tensor, const Elements& elements, TensorSource& source) {
   constexpr int64_t most_elements = int64_t{1} << 48;
   if (tensor.size() > most_elements) fail("it is too large, with {} elements", tensor.size());
   if (!is_known(tensor.dtype)) return;
@@ -85,10 +86,7 @@ void fill(Tensor& tensor, const Elements& elements, const TensorSource& source) 
 }
 
 /// `indices` has a position, or a whole index, for each of the values.
-Tensor make_dense(const Tensor& values, const Tensor& indices, const Dims& dims) {
-  // A few bytes of a file must not be able to claim all memory.
-  constexpr int64_t most_elements = int64_t{1} << 30;
-  if (element_count(dims) > most_elements) fail("it is too large to be made dense");
+Tensor make_dense(const Tensor& values, const Tensor& indices, const Dims& dims, Budget& budget) {
   if (!is_known(values.dtype) || bit_width(values.dtype) < 8) {
     fail("sparse tensors of {} are not supported", type_name(values.dtype));
   }
@@ -97,6 +95,10 @@ Tensor make_dense(const Tensor& values, const Tensor& indices, const Dims& dims)
       (indices.dtype != DType::i64 || indices.size() != values.size() * std::ssize(limits))) {
     fail("its indices do not match its values");
   }
+  // A real one has some elements that are not zero.
+  constexpr size_t free_growth = 32;
+  const size_t bytes = byte_size(values.dtype, element_count(dims));
+  budget.spend(bytes - std::min(bytes, free_growth * (values.bytes.size() + indices.bytes.size())));
   Tensor dense = Tensor::allocate(values.dtype, dims);
   std::fill_n(dense.bytes.mutable_data(), dense.bytes.size(), std::byte{0});
   const size_t width = byte_size(values.dtype);
@@ -113,7 +115,21 @@ Tensor make_dense(const Tensor& values, const Tensor& indices, const Dims& dims)
   return dense;
 }
 
+void read_dims(Message& in, Dims& dims) {
+  in.append_to(dims, limits::rank);
+  check_rank(dims.size());
+}
+
 }  // namespace
+
+void check_rank(size_t rank) {
+  if (rank > limits::rank) fail("a tensor has more than {} axes, which is the limit", limits::rank);
+}
+
+void read_entry(Message& in, std::map<std::string, std::string>& entries, Budget& budget) {
+  budget.spend(4 * sizeof(std::string));
+  entries.insert(in.entry());
+}
 
 DType to_dtype(int64_t number) {
   if (number < 0 || number > UINT8_MAX) fail("{} is not the number of an element type", number);
@@ -129,14 +145,14 @@ size_t parse_count(const std::string& text) {
   return count;
 }
 
-Initializer read_tensor(Message in, const TensorSource& source) {
+Initializer read_tensor(Message in, TensorSource& source) {
   Initializer result{.tensor = {.dtype = DType{}}};
   Elements elements;
   while (in.next()) {
     switch (in.field()) {
         // clang-format off
       case field::tensor::name: result.name = in.text(); break;
-      case field::tensor::dims: in.append_to(result.tensor.dims); break;
+      case field::tensor::dims: read_dims(in, result.tensor.dims); break;
       case field::tensor::dtype: result.tensor.dtype = to_dtype(in.integer()); break;
       case field::tensor::raw: elements.raw = in.bytes(); break;
       case field::tensor::floats: in.append_to(elements.floats); break;
@@ -144,7 +160,7 @@ Initializer read_tensor(Message in, const TensorSource& source) {
       case field::tensor::int32s:
       case field::tensor::int64s:
       case field::tensor::uint64s: in.append_to(elements.integers); break;
-      case field::tensor::external: elements.external.insert(in.entry()); break;
+      case field::tensor::external: read_entry(in, elements.external, source.budget); break;
       case field::tensor::location: elements.is_external = in.integer() != 0; break;
       default: break;
         // clang-format on
@@ -158,7 +174,7 @@ Initializer read_tensor(Message in, const TensorSource& source) {
   return result;
 }
 
-Initializer read_sparse_tensor(Message in, const TensorSource& source) {
+Initializer read_sparse_tensor(Message in, TensorSource& source) {
   Initializer values{.tensor = {.dtype = DType{}}};
   Tensor indices;
   Dims dims;
@@ -167,13 +183,13 @@ Initializer read_sparse_tensor(Message in, const TensorSource& source) {
         // clang-format off
       case field::sparse_tensor::values: values = read_tensor(in.message(), source); break;
       case field::sparse_tensor::indices: indices = read_tensor(in.message(), source).tensor; break;
-      case field::sparse_tensor::dims: in.append_to(dims); break;
+      case field::sparse_tensor::dims: read_dims(in, dims); break;
       default: break;
         // clang-format on
     }
   }
   try {
-    return {values.name, make_dense(values.tensor, indices, dims)};
+    return {values.name, make_dense(values.tensor, indices, dims, source.budget)};
   } catch (const Error& error) {
     fail("sparse tensor \"{}\": {}", values.name, error.what());
   }

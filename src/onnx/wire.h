@@ -34,10 +34,13 @@ class Message {
   Message message() { return Message(bytes()); }
 
   // Repeated numbers may be packed or not.
-  void append_to(std::vector<int64_t>& list) {
+  /// One byte can give an integer, so this stops once the list has more than `most`.
+  void append_to(std::vector<int64_t>& list, size_t most = SIZE_MAX) {
     if (!is_packed()) return list.push_back(integer());
-    for (const int64_t value : take(Wire::length_delimited).get_packed_int64())
+    for (const int64_t value : take(Wire::length_delimited).get_packed_int64()) {
+      if (list.size() > most) break;
       list.push_back(value);
+    }
   }
   void append_to(std::vector<float>& list) {
     if (!is_packed()) return list.push_back(real());

@@ -93,9 +93,15 @@ Cache::Entries Cache::entries() const {
 std::optional<Bytes> Cache::find_in_folder(const Key& key) const {
   const fs::path path = entry_path(folder_, key);
   std::error_code ignored;
-  if (folder_.empty() || !fs::exists(path, ignored)) return std::nullopt;
+  if (folder_.empty() || !fs::is_regular_file(path, ignored)) return std::nullopt;
+  Bytes file;
   try {
-    const std::vector<Section> sections = read_container(entry_format, read_file(path));
+    file = read_file(path);
+  } catch (const Error&) {
+    return std::nullopt;  // Another process has just removed it, or it is another user's.
+  }
+  try {
+    const std::vector<Section> sections = read_container(entry_format, file);
     if (sections.size() != 1 || sections[0].key != key.second) fail("it holds another entry");
     fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
     return sections[0].content;

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/host_memory.h"
 #include "base/parallel.h"
 
 namespace quench {
@@ -36,20 +37,24 @@ constexpr size_t alignment = 64;
 size_t padding_after(size_t offset) { return (alignment - offset % alignment) % alignment; }
 
 [[noreturn]] void fail_damaged(const ContainerFormat& format) {
-  fail("the {} is damaged: a checksum does not match", format.name);
+  fail("the {} is damaged: a checksum does not match. Copy or make it again", format.name);
 }
 
 Header read_header(const ContainerFormat& format, const Bytes& file) {
-  if (!file.text().starts_with(format.magic)) fail("this is not a Quench {}", format.name);
+  if (!format.magic.starts_with(file.text().substr(0, format.magic.size())))
+    fail("this is not a Quench {}", format.name);
   Header header{};
   if (file.size() < sizeof(header)) fail("the {} is cut short, inside its header", format.name);
   std::memcpy(&header, file.data(), sizeof(header));
   if (header.version > format.version) {
-    fail("the {} has format version {}, from a later release of Quench; this one reads up to {}",
-         format.name, header.version, format.version);
+    fail(
+        "the {} has format version {}, from a later release of Quench; this one reads up to {}. "
+        "Upgrade Quench, or make the file again",
+        format.name, header.version, format.version);
   }
   if (header.file_size > file.size()) {
-    fail("the {} is cut short: it has {} of {} bytes", format.name, file.size(), header.file_size);
+    fail("the {} is cut short: it has {} of {} bytes. Copy or make it again", format.name,
+         file.size(), header.file_size);
   }
   return header;
 }
@@ -87,7 +92,11 @@ std::vector<std::byte> Container::join() const {
   size_t size = 0;
   for (const Bytes& piece : pieces_) size += piece.size();
   std::vector<std::byte> file;
-  file.reserve(size);
+  try {
+    file.reserve(size);
+  } catch (const std::bad_alloc&) {
+    fail_out_of_host_memory(size);
+  }
   for (const Bytes& piece : pieces_) {
     file.insert(file.end(), piece.data(), piece.data() + piece.size());
   }
@@ -105,11 +114,21 @@ std::vector<Section> read_container(const ContainerFormat& format, const Bytes& 
   const Bytes table =
       part(sizeof(header), header.section_count * sizeof(TableRow), header.table_checksum);
 
-  std::vector<Section> sections(header.section_count);
-  parallel_for(header.section_count, [&](int64_t i, int) {
-    TableRow row{};
+  // Sections that overlapped could have a small file checked, and copied, without end.
+  std::vector<TableRow> rows(header.section_count);
+  uint64_t end = sizeof(header) + table.size();
+  for (size_t i = 0; i < rows.size(); ++i) {
+    TableRow& row = rows[i];
     std::memcpy(&row, table.data() + i * sizeof(row), sizeof(row));
-    if (row.offset % alignment != 0) fail_damaged(format);
+    if (row.offset < end || row.offset % alignment != 0 ||
+        __builtin_add_overflow(row.offset, row.size, &end)) {
+      fail("the {} is damaged: its sections overlap. Copy or make it again", format.name);
+    }
+  }
+
+  std::vector<Section> sections(rows.size());
+  parallel_for(std::ssize(rows), [&](int64_t i, int) {
+    const TableRow& row = rows[i];
     sections[i] = {row.kind, row.key, part(row.offset, row.size, row.checksum)};
   });
   return sections;

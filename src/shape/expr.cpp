@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "shape/atoms.h"
 
 namespace quench {
@@ -31,6 +33,14 @@ int64_t checked_mul(int64_t a, int64_t b) {
   int64_t result = 0;
   if (__builtin_mul_overflow(a, b, &result)) fail("a size does not fit in 64 bits");
   return result;
+}
+
+void check_complexity(int64_t atoms) {
+  if (atoms <= limits::expression_atoms) return;
+  fail(
+      "a size or an index has become a formula of over {} terms, which is the limit. Give the "
+      "model's inputs fixed shapes, or export it with fewer reshapes in a row",
+      limits::expression_atoms);
 }
 
 bool factors_before(const Term& a, const Term& b) {
@@ -127,6 +137,7 @@ Expr Expr::of(AtomPtr atom) {
 }
 
 Expr Expr::sum(std::vector<Term> terms, int64_t constant) {
+  count_work(1 + std::ssize(terms));
   std::ranges::sort(terms, factors_before);
   Polynomial polynomial;
   for (Term& term : terms) {
@@ -153,6 +164,8 @@ Expr Expr::sum(std::vector<Term> terms, int64_t constant) {
     }
     polynomial.range = polynomial.range + range;
   }
+  check_complexity(polynomial.complexity);
+  count_work(polynomial.complexity / 16);  // What is made is soon walked.
   result.polynomial_ = std::make_shared<const Polynomial>(std::move(polynomial));
   return result;
 }
@@ -238,6 +251,7 @@ Expr operator-(const Expr& a, const Expr& b) { return a + -b; }
 Expr operator*(const Expr& a, const Expr& b) {
   if (a == 1) return b;
   if (b == 1) return a;
+  check_complexity(a.complexity() * std::ssize(b.terms()) + b.complexity() * std::ssize(a.terms()));
   std::vector<Term> terms;
   const auto add_scaled = [&](const Expr& x, int64_t scale) {
     if (scale == 0) return;

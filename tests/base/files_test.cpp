@@ -45,6 +45,28 @@ TEST(Files, AWriteThatFailsHalfWayLeavesTheOldFile) {
   EXPECT_EQ(folder.file_count(), 1);
 }
 
+TEST(FilesDeathTest, AKillHalfWayLeavesTheOldFile) {
+  const ScratchFolder folder;
+  write_file(folder / "file", "old");
+  const auto write_until_killed = [&] {
+    const rlimit tight = {1 << 20, 1 << 20};
+    std::signal(SIGXFSZ, [](int) { std::raise(SIGKILL); });
+    setrlimit(RLIMIT_FSIZE, &tight);
+    write_file(folder / "file", std::string(2 << 20, 'x'));
+  };
+  EXPECT_EXIT(write_until_killed(), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EQ(read_file(folder / "file").text(), "old");
+}
+
+TEST(Files, APrivateFileStaysPrivate) {
+  const ScratchFolder folder;
+  constexpr auto owner_only = std::filesystem::perms{0600};
+  write_file(folder / "file", "old");
+  std::filesystem::permissions(folder / "file", owner_only);
+  write_file(folder / "file", "new");
+  EXPECT_EQ(std::filesystem::status(folder / "file").permissions(), owner_only);
+}
+
 TEST(Files, WritingGoesThroughALink) {
   const ScratchFolder folder;
   write_file(folder / "file", "old");
@@ -58,6 +80,7 @@ TEST(UsersText, BecomesNeitherAPathNorATerminalCommand) {
   EXPECT_EQ(safe_file_name("../up:0"), "_._up_0");
   EXPECT_EQ(safe_file_name(""), "_");
   EXPECT_EQ(printable("a\x1b[2J"), "a\\x1b[2J");
+  EXPECT_EQ(printable("\u009bK \u00e9\u011b"), "\\u009bK \u00e9\u011b");
 }
 
 }  // namespace

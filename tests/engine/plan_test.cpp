@@ -63,6 +63,11 @@ TEST(Plan, AnEngineDependsOnNoFile) {
 
 TEST(Plan, OtherFilesAreNamedForWhatTheyAre) {
   EXPECT_ERROR(Engine::deserialize({}), "empty");
+  EXPECT_ERROR(Engine::deserialize(span_of("QUEN")), "cut short");
+  EXPECT_ERROR(Engine::deserialize(span_of("version https://git-lfs.github")), "git lfs pull");
+  EXPECT_ERROR(Engine::deserialize(span_of("<!DOCTYPE html>")), "web page");
+  EXPECT_ERROR(Engine::deserialize(span_of("PK\x03\x04 data.pkl")), "PyTorch checkpoint");
+  EXPECT_ERROR(TimingCache::deserialize(span_of("version https://git-lfs")), "git lfs pull");
   EXPECT_ERROR(Engine::deserialize(span_of("ftrt....")), "NVIDIA's TensorRT. Delete it");
   EXPECT_ERROR(Engine::deserialize(span_of(onnx::write_model(sum_model()).text())), "ONNX model");
   EXPECT_ERROR(Model::read(golden / "version-1.plan"), "is a plan");

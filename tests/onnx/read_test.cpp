@@ -4,6 +4,7 @@
 
 #include "base/expect_error.h"
 #include "base/files.h"
+#include "base/limits.h"
 #include "base/scratch_folder.h"
 #include "onnx/fields.h"
 #include "onnx/model.h"
@@ -158,6 +159,8 @@ TEST(Onnx, OtherFilesAreNamedForWhatTheyAre) {
   EXPECT_ERROR(read(""), "it is empty");
   EXPECT_ERROR(read("version https://git-lfs.github.com/spec/v1\noid sha256:0"), "git lfs pull");
   EXPECT_ERROR(read("\n<!DOCTYPE html><html></html>"), "web page");
+  EXPECT_ERROR(read("\xef\xbb\xbf<html>"), "web page");
+  EXPECT_ERROR(read("\x80\x05\x95"), "pickle");
   EXPECT_ERROR(read("PK\x03\x04 archive/data.pkl"), "torch.onnx.export");
   EXPECT_ERROR(read("some plain text"), "not an ONNX file");
 }
@@ -197,6 +200,45 @@ TEST(Onnx, SubgraphsMayNotNestWithoutEnd) {
   EXPECT_ERROR(read(write_model(model).text()), "nest more than");
 }
 
+std::string repeated(std::string_view text, size_t count) {
+  std::string result;
+  while (count-- > 0) result += text;
+  return result;
+}
+
+TEST(Onnx, NodesAndAxesAreLimited) {
+  std::string file = "\x08\x09";
+  pbf_writer(file).add_message(field::model::graph, repeated({"\x0a\x00", 2}, limits::nodes + 1));
+  EXPECT_ERROR(read(file), "more than 500000 nodes");
+
+  Model model = sample_model();
+  model.graph.inputs[0].shape->resize(limits::rank + 1);
+  EXPECT_ERROR(read(write_model(model).text()), "more than 64 axes");
+  model = sample_model();
+  model.graph.initializers[0].tensor.dims.resize(limits::rank + 1, 1);
+  EXPECT_ERROR(read(write_model(model).text()), "more than 64 axes");
+}
+
+TEST(Onnx, ASparseTensorCannotClaimAllMemory) {
+  const std::string file = file_with(field::graph::sparse_initializer, [](pbf_writer& sparse) {
+    sparse.add_int64(field::sparse_tensor::dims, 1 << 28);
+    pbf_writer values(sparse, field::sparse_tensor::values);
+    describe(values, DType::f32, 0);
+  });
+  EXPECT_ERROR(read(file), "over 384 MiB");
+}
+
+TEST(Onnx, TensorsMayShareTheirBytesButNotWithoutEnd) {
+  const auto share = [](size_t count) {
+    Model model = sample_model();
+    const Tensor weight = Tensor::allocate(DType::u8, {1 << 20});
+    model.graph = {.initializers = std::vector<Initializer>(count, {"w", weight})};
+    return join_model(split_model(model));
+  };
+  EXPECT_EQ(share(4).graph.initializers.size(), 4);
+  EXPECT_ERROR(share(400), "over 384 MiB");
+}
+
 class ExternalData : public testing::Test {
  protected:
   void SetUp() override {
@@ -223,6 +265,15 @@ TEST_F(ExternalData, IsReadFromBesideTheModel) {
   EXPECT_ERROR(weight("absent"), "\"absent\" is missing");
   EXPECT_ERROR(weight("weights", "2"), "truncated");
   EXPECT_ERROR(weight("weights", "-1"), "in place of a number");
+}
+
+TEST_F(ExternalData, AFailedDownloadIsNotTakenForWeights) {
+  write_file(home_ / "weights", "version https://git-lfs.github.com/spec/v1");
+  EXPECT_ERROR(weight("weights"), "git lfs pull");
+  write_file(home_ / "weights", "<!DOCTYPE html><title>Not found</title>");
+  EXPECT_ERROR(weight("weights"), "web page");
+  write_file(home_ / "weights", "<{ ");
+  EXPECT_EQ(weight("weights"), "{ ");
 }
 
 TEST_F(ExternalData, MayNotLeaveTheFolder) {

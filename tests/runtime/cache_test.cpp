@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <chrono>
+#include <thread>
 
 #include "base/files.h"
 #include "base/scratch_folder.h"
@@ -72,6 +73,23 @@ TEST_F(CacheTest, AnUnusableFolderIsOneWarning) {
   cache.store(kernel, {2}, Bytes::copy_of("two"));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("QUENCH_CACHE")));
   EXPECT_EQ(found(std::move(cache), 2), "two");
+}
+
+TEST_F(CacheTest, ManyCachesShareOneFolderWhileItIsTrimmed) {
+  const auto use = [&] {
+    // They share nothing but the folder, as processes would.
+    Cache cache(folder.path(), Log([](Severity, std::string_view text) { ADD_FAILURE() << text; }),
+                50'000);
+    for (uint64_t turn = 0; turn < 400; ++turn) {
+      const uint64_t key = turn % 20;
+      const std::string value(3000, static_cast<char>(key));
+      const std::optional<Bytes> known = cache.find(kernel, {key});
+      EXPECT_TRUE(!known || known->text() == value);
+      cache.store(kernel, {key}, Bytes::copy_of(value), false);
+    }
+  };
+  std::vector<std::jthread> users;
+  for (int i = 0; i < 4; ++i) users.emplace_back(use);
 }
 
 TEST_F(CacheTest, TheLongestUnusedEntriesGoAndOtherFilesStay) {

@@ -1,5 +1,8 @@
 #include "runtime/container.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "base/expect_error.h"
 
 namespace quench {
@@ -39,9 +42,19 @@ TEST(Container, OlderVersionsOpenAndNewerOnesAreRefused) {
 
 TEST(Container, EveryTruncationIsRefused) {
   const Bytes file = sample();
-  for (size_t size = format.magic.size(); size < file.size(); ++size) {
+  for (size_t size = 0; size < file.size(); ++size) {
     EXPECT_ERROR(read_container(format, file.slice(0, size)), "cut short");
   }
+}
+
+TEST(Container, SectionsMayNotOverlap) {
+  constexpr size_t table = 40;
+  constexpr size_t row = 56;
+  const Bytes file = sample();
+  std::copy_n(file.data() + table, row, file.mutable_data() + table + row);
+  const Digest checksum = digest_of(file.text().substr(table, 3 * row));
+  std::memcpy(file.mutable_data() + table - sizeof(checksum), &checksum, sizeof(checksum));
+  EXPECT_ERROR(read_container(format, file), "overlap");
 }
 
 TEST(Container, NoDamagedByteChangesWhatIsRead) {

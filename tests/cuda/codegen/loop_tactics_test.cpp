@@ -32,6 +32,35 @@ TEST(LoopTactics, ScalarOperationsMatchTheReferenceAtTheirExtremes) {
   expect_right_on_shim(scalar_samples());
 }
 
+TEST(LoopTactics, VastIndicesAreClampedBeforeTheyAreNarrowed) {
+  const auto build = [](Graph& graph) {
+    const Value table = input(graph, DType::f32, {9, 8});
+    const Index index = {Expr::variable(2, 9), Expr::variable(1, 8)};
+    const Value rows = ir::constant(
+        graph, Tensor::of_integers({6, 1}, {INT64_MIN, 1 - (int64_t{1} << 32), INT32_MIN,
+                                            int64_t{1} << 31, (int64_t{1} << 32) + 1, INT64_MAX}));
+    output(ir::gather(table, {6, 8}, index, {rows}, {9}));
+    output(ir::scatter(table, input(graph, DType::f32, {6, 8}), index, {rows}, {9}, ReduceOp::sum));
+  };
+  expect_right_on_shim({{"vast indices", build}});
+}
+
+TEST(LoopTactics, NamesFromTheModelStayOutOfTheSource) {
+  const auto build = [](Graph& graph) {
+    graph.origin = std::make_shared<Origin>(Origin{"stranger", "stranger", "stranger"});
+    const Value x = graph.add_input("stranger", DType::f32, {64, 64});
+    const Value product = ir::matmul(ir::softmax(x, 1), weight(graph, {64, 64}));
+    graph.outputs.push_back({"stranger", ir::argsort(product, 1, false)});
+  };
+  const std::vector<cuda::KernelTactic> tactics = tactics_of({"named", build});
+  ASSERT_GT(tactics.size(), 2);
+  for (const cuda::KernelTactic& tactic : tactics) {
+    for (const cuda::Kernel& kernel : tactic.kernels) {
+      EXPECT_THAT(kernel.source, Not(HasSubstr("stranger")));
+    }
+  }
+}
+
 TEST(LoopTactics, LayerNormReadsEachElementOnceAndItsWeightsBeforeTheWait) {
   const std::string source = likeliest_source(layer_norm_sample(DType::f16, 128, 1024));
   EXPECT_EQ(occurrences(source, "Vector<f16, 8>"), 2);
