@@ -25,7 +25,7 @@ int64_t parse_size(std::string_view text, std::string_view flag) {
 }
 
 ShapeRange parse_range(std::string_view text, std::string_view flag) {
-  std::string sizes(trim(text, " \t[](),"));
+  std::string sizes(trim(text, " \t\r\n[](),'\""));
   std::ranges::replace_if(
       sizes, [](char letter) { return letter == 'x' || letter == 'X'; }, ',');
   ShapeRange range;
@@ -51,7 +51,9 @@ std::string_view trim(std::string_view text, std::string_view letters) {
   return text.substr(first, text.find_last_not_of(letters) - first + 1);
 }
 
-std::string unquote(std::string_view name) { return std::string(trim(trim(name), "'\"")); }
+std::string unquote(std::string_view name) {
+  return std::string(trim(trim(name, " \t\r\n"), "'\""));
+}
 
 std::vector<std::string_view> split(std::string_view text, std::string_view separator) {
   std::vector<std::string_view> parts;

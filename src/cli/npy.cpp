@@ -9,6 +9,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/limits.h"
+#include "onnx/foreign_files.h"
 
 namespace quench::cli {
 namespace {
@@ -37,6 +39,9 @@ std::string_view value_of(std::string_view header, std::string_view key) {
 }
 
 Dims parse_shape(std::string_view tuple) {
+  if (!tuple.starts_with('(') || tuple.find(')') == std::string_view::npos) {
+    fail("the shape in its header is not a list of sizes");
+  }
   tuple = tuple.substr(0, tuple.find(')'));
   Dims dims;
   while (true) {
@@ -45,6 +50,7 @@ Dims parse_shape(std::string_view tuple) {
     const auto [end, error] =
         std::from_chars(tuple.data(), tuple.data() + tuple.size(), dims.emplace_back());
     if (error != std::errc()) fail("the shape in its header is not a list of sizes");
+    if (dims.size() > limits::rank) fail("it has more than {} axes", limits::rank);
     tuple.remove_prefix(end - tuple.data());
   }
 }
@@ -53,7 +59,7 @@ Dims parse_shape(std::string_view tuple) {
 DType parse_type(std::string_view quoted) {
   const std::string_view description = quoted.substr(1, quoted.find(quoted[0], 1) - 1);
   const auto* code = std::ranges::find_if(type_codes, [&](const TypeCode& candidate) {
-    return description.size() == 3 && description.ends_with(candidate.first);
+    return description.find_first_of("<>|=") == 0 && description.substr(1) == candidate.first;
   });
   if (code == type_codes.end()) {
     fail("its elements ({}) are not booleans, integers or floats", description.substr(0, 40));
@@ -77,6 +83,14 @@ Tensor from_column_major(const Tensor& stored) {
   return result;
 }
 
+bool is_column_major(std::string_view header) {
+  const std::string_view value = value_of(header, "fortran_order");
+  if (!value.starts_with("True") && !value.starts_with("False")) {
+    fail("its header is damaged: \"fortran_order\" is neither True nor False");
+  }
+  return value.starts_with("True");
+}
+
 Bytes swap_bytes(const Bytes& stored, size_t width) {
   Bytes result = Bytes::allocate(stored.size());
   for (size_t at = 0; at < stored.size(); at += width) {
@@ -89,6 +103,7 @@ Bytes swap_bytes(const Bytes& stored, size_t width) {
 
 Tensor parse_npy(const Bytes& file) {
   const std::string_view text = file.text();
+  if (const auto mistake = onnx::describe_failed_download(text)) fail("{}", *mistake);
   if (text.starts_with("PK")) fail("it is a zip archive. Save one array with numpy.save");
   if (!text.starts_with(magic) || text.size() < 12) {
     fail("it is not a .npy file. Save the array with numpy.save");
@@ -108,7 +123,7 @@ Tensor parse_npy(const Bytes& file) {
   tensor.bytes = file.slice(header_start + length, size);
 
   if (type[1] == '>') tensor.bytes = swap_bytes(tensor.bytes, byte_size(tensor.dtype));
-  return value_of(header, "fortran_order").starts_with("True") ? from_column_major(tensor) : tensor;
+  return is_column_major(header) ? from_column_major(tensor) : tensor;
 }
 
 Tensor read_npy(const std::filesystem::path& path) {

@@ -10,8 +10,9 @@ namespace {
 using testing::ElementsAre;
 
 TEST(ShapeFlag, EverySpellingMeansTheSame) {
-  for (const std::string flag : {"x:0=1..8..32,3,224", "x:0=1..8..32x3X224",
-                                 " 'x:0' = (1 .. 8 .. 32, 3, 224,)", "\"x:0\"=[1..8..32,3,224]"}) {
+  for (const std::string flag :
+       {"x:0=1..8..32,3,224", "x:0=1..8..32x3X224", " 'x:0' = (1 .. 8 .. 32, 3, 224,)",
+        "\"x:0\"=[1..8..32,3,224]", "x:0='1..8..32 x 3 x 224'\r"}) {
     const ShapeRange range = parse_profiles({flag}).at(0).at("x:0");
     EXPECT_THAT(range.min, ElementsAre(1, 3, 224));
     EXPECT_THAT(range.opt, ElementsAre(8, 3, 224));
@@ -32,6 +33,19 @@ TEST(ShapeFlag, MistakesAreNamed) {
   for (const std::string size : {"-1", "n", "", "2 3", "99999999999999999999"}) {
     EXPECT_ERROR(parse_profiles({"x=1," + size + ",3"}), "\"" + size + "\" is not a size");
   }
+}
+
+TEST(Npy, AHeaderIsNeverGuessedAt) {
+  const auto parse = [](std::string_view type, std::string_view order, std::string_view shape) {
+    const std::string header =
+        fmt::format("{{'descr': '{}', 'fortran_order': {}, 'shape': {}}}", type, order, shape);
+    return parse_npy(Bytes::copy_of(fmt::format("\x93NUMPY\x01{0}{1:c}{0}{2}abcd", '\0',
+                                                static_cast<char>(header.size()), header)));
+  };
+  EXPECT_THAT(parse("|u1", "True", "(2, 2)").dims, ElementsAre(2, 2));
+  EXPECT_ERROR(parse("?u1", "True", "(2, 2)"), "not booleans, integers or floats");
+  EXPECT_ERROR(parse("|u1", "Tsue", "(2, 2)"), "neither True nor False");
+  EXPECT_ERROR(parse("|u1", "True", "2)"), "not a list of sizes");
 }
 
 TEST(Npy, EveryTruncationIsRefused) {

@@ -19,6 +19,15 @@ TEST(Trtexec, ShapesMayBeQuotedOrScalar) {
                           Pair("c", IsEmpty()), Pair("d:1", ElementsAre(2))));
 }
 
+TEST(Trtexec, EverySpellingOfShapesMeansTheSame) {
+  for (const std::string shapes : {"x:1x3,'a,2,b':4x5", " x : 1 X 3 , \"a,2,b\" : 4 x 5,\r",
+                                   "x:1,3,'a,2,b':4,5", "x:[1, 3],'a,2,b':(4,5)"}) {
+    EXPECT_THAT(parse({"--shapes=" + shapes}).shapes,
+                ElementsAre(Pair("a,2,b", ElementsAre(4, 5)), Pair("x", ElementsAre(1, 3))))
+        << shapes;
+  }
+}
+
 TEST(Trtexec, AnExactNameWinsOverAWildcard) {
   const Shapes shapes = parse({"--shapes=past.*.key:1,past.0.key:2"}).shapes;
   EXPECT_THAT(*find_for(shapes, "past.0.key"), ElementsAre(2));

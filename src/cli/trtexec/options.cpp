@@ -55,11 +55,25 @@ std::vector<std::pair<std::string, Text>> parse_pairs(Text text, Text example) {
   return pairs;
 }
 
+/// Spells "x:1,3,y:2,4" as "x:1x3,y:2x4": a size that no colon follows is not a name.
+std::string with_sizes_joined(Text text) {
+  std::string joined;
+  bool in_quotes = false;
+  for (const Text item : split(trim(text, " \t\r\n,"), ",")) {
+    const bool is_size = !in_quotes && item.find_first_not_of("0123456789xX-)] \t") == nowhere;
+    if (!joined.empty()) joined += is_size ? 'x' : ',';
+    joined += item;
+    for (const char letter : item) in_quotes ^= letter == '\'' || letter == '"';
+  }
+  return joined;
+}
+
 void parse_shapes(Text text, Shapes& shapes) {
-  for (const auto& [name, sizes] : parse_pairs(text, "x:1x3x224x224,y:1x8")) {
+  const std::string joined = with_sizes_joined(text);
+  for (const auto& [name, sizes] : parse_pairs(joined, "x:1x3x224x224,y:1x8")) {
     Dims& shape = shapes[name] = {};
     if (sizes == "scalar") continue;
-    std::string spelled(sizes);
+    std::string spelled(trim(sizes, "[]()"));
     std::ranges::replace(spelled, 'X', 'x');
     for (const Text size : split(spelled, "x")) {
       shape.push_back(parse_number<int64_t>(size, INT32_MIN, INT32_MAX));
