@@ -137,7 +137,9 @@ Expr Expr::of(AtomPtr atom) {
 }
 
 Expr Expr::sum(std::vector<Term> terms, int64_t constant) {
-  count_work(1 + std::ssize(terms));
+  int64_t factors = 0;
+  for (const Term& term : terms) factors += std::ssize(term.factors);
+  count_work(1 + factors);
   std::ranges::sort(terms, factors_before);
   Polynomial polynomial;
   for (Term& term : terms) {

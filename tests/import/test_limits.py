@@ -20,6 +20,21 @@ def chain(length, link):
     return " ".join(link.format(i=i, j=i + 1, odd=i % 2) for i in range(length))
 
 
+@pytest.mark.parametrize("short", ["k", "v", "decay", "beta"])
+def test_linear_attention_reads_no_token_that_is_not_there(short):
+    widths = {"q": 4, "k": 4, "v": 4, "decay": 4, "beta": 1}
+    inputs = ", ".join(f"float[1,{2 + (n != short)},{width}] {n}" for n, width in widths.items())
+    node = "LinearAttention<q_num_heads = 1, kv_num_heads = 1>(q, k, v, , decay, beta)"
+    with pytest.raises(quenchrt.Error, match="must have all the tokens"):
+        build(f"({inputs}) => (y) {{ y, state = {node} }}")
+
+
+def test_the_region_of_a_resize_is_short():
+    node = 'Resize<coordinate_transformation_mode = "tf_crop_and_resize">(x, region, , sizes)'
+    with pytest.raises(quenchrt.Error, match="a short list"):
+        build(f"(float[4] x, float[2147483647] region) => (y) {{ y = {node} }}", sizes=[3])
+
+
 def test_the_rank_is_limited_however_it_grows():
     with pytest.raises(quenchrt.Error, match="65 axes, but the limit is 64"):
         build(f"(int64[1,1] x0) => (x30) {{ {chain(30, 'x{j} = Gather(x{i}, x{i})')} }}")

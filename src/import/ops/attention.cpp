@@ -138,6 +138,12 @@ Outputs linear_attention(const OnnxNode& node) {
   const Value q = split_heads(widen(node.input(0)), node.integer("q_num_heads"));
   const Value v = split_heads(widen(node.input(2)), heads);
   const Value k = repeat_heads(split_heads(widen(node.input(1)), key_heads), heads);
+  for (const int i : {1, 2, 4, 5}) {
+    if (!node.has_input(i)) continue;
+    const Value x = node.input(i, 3);
+    graph.require_equal(x->shape[x->rank() - 2], q->shape[2],
+                        "each input must have all the tokens");
+  }
   const Shape state_shape = {q->shape[0], heads, q->shape[3], v->shape[3]};
   const Value first = node.has_input(3) ? with_shape(node.input(3), state_shape, "the state")
                                         : full(graph, node.input(0)->dtype, state_shape, 0.0);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "import/formulas.h"
 #include "import/operators.h"
 #include "import/ops/interpolation.h"
@@ -58,8 +59,9 @@ std::vector<Fraction> fractions_of(Flow& flow, Value list, int64_t least) {
     const auto [p, q] = to_fraction(to_double(number[0].get(0)));
     return std::vector{Tensor::of_integers({2}, {p.constant(), q.constant()})};
   };
-  if (list->rank() != 1 || !list->size().is_constant()) {
-    fail("expected a list of fixed length, but found the shape {}", to_string(list->shape));
+  if (list->rank() != 1 || !list->size().is_constant() ||
+      list->size().constant() > 2 * limits::rank) {
+    fail("expected a short list of fixed length, but found the shape {}", to_string(list->shape));
   }
   std::vector<Fraction> fractions;
   for (int64_t i = 0; i < list->size().constant(); ++i) {
