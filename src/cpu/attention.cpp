@@ -14,11 +14,6 @@ constexpr int64_t most_queries = 384;
 constexpr int64_t most_keys = 128;
 constexpr int64_t strip_rows = 48;
 
-/// An odd number of cache lines, so that the rows of a panel spread over all the cache's sets.
-int64_t pitch_for(int64_t columns) {
-  return (divide_up(columns, widest_vector) | 1) * widest_vector;
-}
-
 /// products * scale + bias, in place in the window.
 Nest score_nest(const AttentionTask& task) {
   Function score{task.scale.shape, {{.kind = Instruction::Kind::result}}};

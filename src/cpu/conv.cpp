@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "cpu/loops.h"
 #include "cpu/product.h"
 #include "cpu/tasks.h"
+#include "cpu/winograd.h"
 
 namespace quench::cpu {
 namespace {
@@ -124,12 +124,13 @@ class Conv : public Step {
       : x_(as_float_rows(steps, task.x)),
         pads_(task.conv.pads),
         result_(task.result),
-        body_(lower(nest_of(body), steps.buffers())) {
+        depthwise_(task.conv.groups > 1 && task.w.shape.front() == task.conv.groups &&
+                   task.w.shape.back() == 1),
+        problems_(depthwise_ ? 1 : task.conv.groups),
+        columns_(task.w.shape.front().constant() / problems_),
+        body_(body, columns_, steps.buffers()) {
     const Dims w = static_dims(task.w.shape).value();
     const int64_t groups = task.conv.groups;
-    depthwise_ = groups > 1 && groups == w.front() && w.back() == 1;
-    problems_ = depthwise_ ? 1 : groups;
-    columns_ = w.front() / problems_;
     window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations,
                depthwise_ ? groups : w.back()};
     // Joining pays where taps are short. Long ones are not worth a copy at each border.
@@ -166,18 +167,18 @@ class Conv : public Step {
   Strided x_;
   Shape pads_;
   Shape result_;
-  TileProgram body_;
+  bool depthwise_;
+  int64_t problems_;
+  int64_t columns_;
+  Epilogue body_;
   Window window_;
-  bool depthwise_ = false;
-  int64_t problems_ = 1;
-  int64_t columns_ = 0;
   int panels_ = 0;
 };
 
 }  // namespace
 
 void add_task(StepList& steps, const ConvTask& task, const Body& body) {
-  steps.add(std::make_unique<Conv>(steps, task, body));
+  if (!add_winograd(steps, task, body)) steps.add(std::make_unique<Conv>(steps, task, body));
 }
 
 }  // namespace quench::cpu

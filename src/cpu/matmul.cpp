@@ -1,4 +1,3 @@
-#include "cpu/loops.h"
 #include "cpu/product.h"
 #include "cpu/tasks.h"
 
@@ -25,7 +24,8 @@ class MatMul : public Step {
       : a_(as_float_rows(steps, task.a)),
         panels_(pack_panels(steps, without_shared_axes(task.b), simd().panel_width)),
         problem_rank_(problem_rank(task.b)),
-        body_(lower(nest_of(body), steps.buffers())) {}
+        columns_(body.columns),
+        body_(body, body.columns, steps.buffers()) {}
 
   void run(const Frame& frame) const override {
     const Dims sizes = evaluate(a_.shape, frame.symbols);
@@ -35,7 +35,7 @@ class MatMul : public Step {
                      a_.offset.evaluate(frame.symbols);
 
     Product product{.rows = 1,
-                    .columns = body_.shape[column_variable].evaluate(frame.symbols),
+                    .columns = columns_.evaluate(frame.symbols),
                     .length = sizes.back(),
                     .b = reinterpret_cast<const float*>(frame.buffers[panels_])};
     for (size_t axis = 0; axis < row_sizes.size(); ++axis) {
@@ -61,7 +61,8 @@ class MatMul : public Step {
   Strided a_;
   int panels_;
   size_t problem_rank_;
-  TileProgram body_;
+  Expr columns_;
+  Epilogue body_;
 };
 
 }  // namespace

@@ -11,7 +11,6 @@ constexpr int64_t most_block_rows = 144;
 constexpr int64_t most_block_columns = 256;
 constexpr int64_t most_depth = 256;
 constexpr int64_t least_block_rows = 24;
-constexpr int64_t kernel_rows = 6;
 
 struct Blocking {
   int64_t rows = 0;
@@ -20,15 +19,18 @@ struct Blocking {
 
 Blocking choose_blocking(const Product& product) {
   const int64_t panel = simd().panel_width;
-  Blocking block{even_extent(product.rows, most_block_rows, kernel_rows),
-                 even_extent(product.columns, most_block_columns, panel)};
+  // A depthwise product shares nothing between columns but the search for its rows.
+  const int64_t most_columns = product.depthwise ? 4 * most_block_columns : most_block_columns;
+  const int64_t columns = even_extent(product.columns, most_columns, panel);
+  const int64_t most_rows = most_block_rows / divide_up(columns, most_block_columns);
+  Blocking block{even_extent(product.rows, most_rows, kernel_rows), columns};
   const auto items = [&] {
     return product.problems * divide_up(product.rows, block.rows) *
            divide_up(product.columns, block.columns);
   };
   // A multiplication costs a fraction of an operation on a tile, but few rows wait for memory.
   const double depth = static_cast<double>(product.segments * product.length);
-  const double rows = static_cast<double>(std::max(product.rows, 2 * kernel_rows));
+  const double rows = static_cast<double>(std::max<int64_t>(product.rows, 2 * kernel_rows));
   const int64_t wanted = item_count_for(static_cast<double>(product.problems * product.columns) *
                                         rows * (depth / 4 + 2));
   while (items() < wanted) {
@@ -44,33 +46,36 @@ Blocking choose_blocking(const Product& product) {
   return block;
 }
 
-/// `call` has the block's rows, its first panel and its result. The sum is always cut in the same
-/// places, so the result does not depend on the blocking.
-void multiply_block(const Product& product, PanelProduct call, int64_t columns) {
+/// Takes the columns from `first` to `last`, a stretch of depth at a time.
+void multiply_panels(const PanelProduct& block, int64_t first, int64_t last) {
   const Simd& kernels = simd();
+  const IndirectRows& a = block.a;
   const int64_t width = kernels.panel_width;
-  const int64_t panel_size = product.segments * product.length * width;
-  const int64_t length = even_extent(product.length, most_depth);
-  const int64_t segments = even_extent(product.segments, most_depth / length, 1);
-  const float* const* const starts = call.a.starts;
-  const float* const panels = call.b;
-  float* const result = call.c;
+  const int64_t panel_size = a.segments * a.length * width;
+  const int64_t length = even_extent(a.length, most_depth);
+  const int64_t segments = even_extent(a.segments, most_depth / length, 1);
 
+  PanelProduct call = block;
   call.b_pitch = width;
-  for (int64_t segment = 0; segment < product.segments; segment += segments) {
-    call.a.starts = starts + segment;
-    call.a.segments = std::min(segments, product.segments - segment);
-    for (int64_t skip = 0; skip == 0 || skip < product.length; skip += length) {
+  for (int64_t segment = 0; segment < a.segments; segment += segments) {
+    call.a.starts = a.starts + segment;
+    call.a.segments = std::min(segments, a.segments - segment);
+    for (int64_t skip = 0; skip == 0 || skip < a.length; skip += length) {
       call.a.skip = skip;
-      call.a.length = std::min(length, product.length - skip);
-      const float* const stretch = panels + (segment * product.length + skip) * width;
-      for (int64_t column = 0; column < columns; column += width) {
-        call.b = stretch + column / width * panel_size;
-        call.c = result + column;
-        call.columns = std::min(width, columns - column);
-        call.upcoming = column + width < columns
-                            ? call.b + panel_size
-                            : stretch + call.a.segments * call.a.length * width;
+      call.a.length = std::min(length, a.length - skip);
+      const int64_t start = (segment * a.length + skip) * width;
+      const int64_t end = start + call.a.segments * call.a.length * width;
+      for (int64_t column = first; column < last; column += width) {
+        call.b = block.b + start + column / width * panel_size;
+        call.c = block.c + column;
+        call.columns = std::min(width, block.columns - column);
+        call.upcoming = column + width < block.columns ? call.b + panel_size
+                        : end < panel_size             ? block.b + end
+                                                       : block.upcoming;
+        const bool finishes = block.finish != nullptr && segment + segments >= a.segments &&
+                              skip + length >= a.length;
+        const Finish finish = finishes ? block.finish->from(0, column) : Finish();
+        call.finish = finishes ? &finish : nullptr;
         kernels.multiply(call);
       }
       call.accumulate = true;
@@ -79,6 +84,14 @@ void multiply_block(const Product& product, PanelProduct call, int64_t columns) 
 }
 
 }  // namespace
+
+void multiply_block(const PanelProduct& block) {
+  // Few rows wait for the weights, which come fastest in the order that they lie in.
+  const int64_t step = block.a.count <= kernel_rows ? simd().panel_width : block.columns;
+  for (int64_t column = 0; column < block.columns; column += step) {
+    multiply_panels(block, column, std::min(column + step, block.columns));
+  }
+}
 
 Strided as_float_rows(StepList& steps, const Strided& operand) {
   const bool adjacent = operand.strides.back() == 1 || operand.shape.back() == 1;
@@ -99,7 +112,7 @@ Strided as_float_rows(StepList& steps, const Strided& operand) {
   return dense;
 }
 
-int pack_panels(StepList& steps, const Strided& b, int64_t panel_width) {
+std::pair<Shape, Access> panels_of(const Strided& b, int64_t panel_width) {
   const size_t n = b.shape.size() - 2;
   Shape packed = b.shape;
   packed[n] = ceil_div(b.shape[n], panel_width);
@@ -112,48 +125,56 @@ int pack_panels(StepList& steps, const Strided& b, int64_t panel_width) {
     source.offset = source.offset + index[axis] * b.strides[axis];
   }
   add_condition(source.guard, b.shape[n] - 1 - index[n]);
-  return steps.gather(packed, source);
+  return {packed, source};
 }
 
-void run_product(const Product& product, const TileProgram& body, const Frame& frame) {
+int pack_panels(StepList& steps, const Strided& b, int64_t panel_width) {
+  const auto [shape, source] = panels_of(b, panel_width);
+  return steps.gather(shape, source);
+}
+
+void run_product(const Product& product, const Epilogue& body, const Frame& frame) {
   if (product.problems == 0 || product.rows == 0 || product.columns == 0) return;
-  const BoundProgram bound(body, frame.symbols, frame.buffers);
+  const BoundProgram rest(body.rest(), frame.symbols, frame.buffers);
+  const Finish finish = body.finish(frame);
   const Blocking block = choose_blocking(product);
   const int64_t row_blocks = divide_up(product.rows, block.rows);
   const int64_t column_blocks = divide_up(product.columns, block.columns);
   const int64_t depth = product.segments * product.length;
   const int64_t padded_columns = round_up(product.columns, simd().panel_width);
 
-  frame.for_each(
-      product.problems * row_blocks * column_blocks, [&](int64_t item, Scratch& scratch) {
-        const int64_t problem = item / column_blocks / row_blocks;
-        const int64_t row = item / column_blocks % row_blocks * block.rows;
-        const int64_t column = item % column_blocks * block.columns;
-        const int64_t rows = std::min(block.rows, product.rows - row);
-        const int64_t columns = std::min(block.columns, product.columns - column);
+  frame.for_each(product.problems * row_blocks * column_blocks, [&](int64_t item,
+                                                                    Scratch& scratch) {
+    const int64_t problem = item / column_blocks / row_blocks;
+    const int64_t row = item / column_blocks % row_blocks * block.rows;
+    const int64_t column = item % column_blocks * block.columns;
+    const int64_t rows = std::min(block.rows, product.rows - row);
+    const int64_t columns = std::min(block.columns, product.columns - column);
 
-        auto* starts = scratch.take<const float*>(rows * product.segments);
-        product.locate(problem, row, rows, starts, scratch);
-        PanelProduct call{.a = {starts, product.segments, rows, product.segments}};
-        call.c_pitch = round_up(columns, widest_vector);
-        call.c = scratch.take<float>(rows * call.c_pitch);
-        if (product.depthwise) {
-          call.a.skip = column;
-          call.a.length = columns;
-          call.b = product.b + column;
-          call.b_pitch = product.columns;
-          simd().multiply_depthwise(call);
-        } else {
-          call.b = product.b + (problem * padded_columns + column) * depth;
-          multiply_block(product, call, columns);
-        }
-
-        const int64_t first_row = product.side_by_side ? 0 : problem * product.rows;
-        const int64_t first_column = product.side_by_side ? problem * product.columns : 0;
-        TileRunner(bound, scratch)
-            .sweep({{first_row + row, rows, call.c_pitch}, {first_column + column, columns, 1}},
-                   call.c);
-      });
+    auto* starts = scratch.take<const float*>(rows * product.segments);
+    product.locate(problem, row, rows, starts, scratch);
+    const int64_t first_row = row + (product.side_by_side ? 0 : problem * product.rows);
+    const int64_t first_column = column + (product.side_by_side ? problem * product.columns : 0);
+    const Finish own = finish.from(first_row, first_column);
+    PanelProduct call{.a = {starts, product.segments, rows, product.segments}, .finish = &own};
+    call.c_pitch = round_up(columns, simd().lanes);
+    call.c = scratch.take<float>(rows * call.c_pitch);
+    if (product.depthwise) {
+      call.a.skip = column;
+      call.a.length = columns;
+      call.b = product.b + column;
+      call.b_pitch = product.columns;
+      simd().multiply_depthwise(call);
+    } else {
+      call.b = product.b + (problem * padded_columns + column) * depth;
+      call.a.length = product.length;
+      call.columns = columns;
+      multiply_block(call);
+    }
+    if (body.is_all_in_kernel()) return;
+    TileRunner(rest, scratch)
+        .sweep({{first_row, rows, call.c_pitch}, {first_column, columns, 1}}, call.c);
+  });
 }
 
 }  // namespace quench::cpu

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "cpu/epilogue.h"
 #include "cpu/step_list.h"
 #include "cpu/tile_runner.h"
 
@@ -13,6 +14,17 @@ Strided as_float_rows(StepList& steps, const Strided& operand);
 
 /// Lays b[problems.., n, k] out as [problems.., panels, k, panel_width], padded with zeros.
 int pack_panels(StepList& steps, const Strided& b, int64_t panel_width);
+/// That shape, and the element of `b` at each of its indices.
+std::pair<Shape, Access> panels_of(const Strided& b, int64_t panel_width);
+
+/// An odd number of cache lines, so that rows spread over all the cache's sets.
+constexpr int64_t pitch_for(int64_t columns) {
+  return (divide_up(columns, widest_vector) | 1) * widest_vector;
+}
+
+/// As Simd::multiply, for any depth, and any number of columns in packed panels. The sum is always
+/// cut in the same places, so the result does not depend on the other rows and columns.
+void multiply_block(const PanelProduct& block);
 
 /// Independent problems, each a [rows, segments x length] matrix times packed panels.
 struct Product {
@@ -33,7 +45,7 @@ struct Product {
 };
 
 /// Multiplies, and applies the body to each block of the result while that is in cache.
-void run_product(const Product& product, const TileProgram& body, const Frame& frame);
+void run_product(const Product& product, const Epilogue& body, const Frame& frame);
 
 /// Counts through the indices of a shape in row-major order.
 class Odometer {

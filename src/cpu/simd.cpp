@@ -38,12 +38,14 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 
 #include "cpu/simd_maps.inc"
 #include "cpu/simd_products.inc"
+#include "cpu/simd_winograd.inc"
 
 }  // namespace
 
 constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           : HWY_TARGET == HWY_AVX2 ? "avx2"
                                                    : "baseline",
+                          lanes,
                           panel_vectors* lanes,
                           find_map,
                           find_fold,
@@ -52,7 +54,9 @@ constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           transpose,
                           multiply,
                           multiply_depthwise,
-                          soften};
+                          finish,
+                          soften,
+                          {winograd_form<4, 4>, winograd_form<2, 2>, winograd_form<1, 4>}};
 
 }  // namespace quench::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

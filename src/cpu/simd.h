@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -13,6 +14,9 @@ namespace quench::cpu {
 
 /// No vector is wider. Kernels may read and write this far past the end of an array of lanes.
 inline constexpr int64_t widest_vector = 16;
+
+/// The rows that the matrix kernel works on at once.
+inline constexpr int kernel_rows = 6;
 
 /// An operand of an operation on many lanes: an array, or one value that serves them all.
 struct Lanes {
@@ -51,6 +55,34 @@ struct IndirectRows {
   int64_t length = 0;  ///< and how many elements to take.
 };
 
+/// What happens to finished sums: additions, then bounds, then a store. Each part is optional.
+struct Finish {
+  struct Rows {
+    float* data = nullptr;
+    int64_t pitch = 0;
+
+    Rows from(int64_t row, int64_t column) const {
+      return {data == nullptr ? nullptr : data + (row * pitch + column), pitch};
+    }
+  };
+  static constexpr size_t most_addends = 2;
+
+  std::array<Rows, most_addends> addends;
+  std::optional<float> least;
+  std::optional<float> greatest;
+  Rows out;  ///< Takes the place of the sums' own memory.
+
+  Finish from(int64_t row, int64_t column) const {
+    return {{addends[0].from(row, column), addends[1].from(row, column)},
+            least,
+            greatest,
+            out.from(row, column)};
+  }
+  bool does_nothing() const {
+    return addends[0].data == nullptr && !least && !greatest && out.data == nullptr;
+  }
+};
+
 /// c = a times b, or c += that. The rows of b and c are used in whole vectors.
 struct PanelProduct {
   IndirectRows a;
@@ -62,6 +94,7 @@ struct PanelProduct {
   bool accumulate = false;
   /// The `b` of the next call, to be fetched meanwhile. It need not be valid memory.
   const float* upcoming = nullptr;
+  const Finish* finish = nullptr;
 };
 
 /// The running state of one row of a softmax that is computed block by block.
@@ -70,8 +103,25 @@ struct SoftmaxState {
   float sum = 0;
 };
 
+/// Tiles of four are evaluated at 0, at these and their negatives, and at infinity. They round less
+/// than 1 and 2 do.
+inline constexpr std::array<float, 2> winograd_roots = {0.625F, 1.5F};
+
+/// The transforms for a tile of outputs. Along an axis where it has size 1 there is none.
+struct WinogradForm {
+  int64_t height = 1;
+  int64_t width = 1;
+  /// From the patch under a tile, pixel by pixel. There must be a vector of channels or more.
+  void (*to_points)(const float* const* pixels, int64_t channels, float* points,
+                    int64_t pitch) = nullptr;
+  /// Works in whole vectors.
+  void (*from_points)(const float* points, int64_t pitch, int64_t channels, float* tile,
+                      int64_t row_pitch, int64_t pixel_pitch) = nullptr;
+};
+
 struct Simd {
   std::string_view name;
+  int64_t lanes = 0;
   int64_t panel_width = 0;
   /// The kernel of an operation on f32 operands, or null.
   MapKernel (*find_map)(ScalarOp op) = nullptr;
@@ -85,10 +135,13 @@ struct Simd {
   void (*multiply)(const PanelProduct& product) = nullptr;
   /// c[r, j] = the sum over segments s of a[r, s, j] * b[s, j], for j below a.length.
   void (*multiply_depthwise)(const PanelProduct& product) = nullptr;
+  /// Only finishes: c holds the sums, for a.count rows and any number of columns.
+  void (*finish)(const PanelProduct& product) = nullptr;
   /// Turns scores into weights relative to the greatest so far, and rescales the row's `totals`
   /// to match. Returns whether any weight is other than 0.
   bool (*soften)(float* scores, int64_t count, SoftmaxState& state, float* totals,
                  int64_t total_count) = nullptr;
+  std::array<WinogradForm, 3> winograd_forms;
 };
 
 /// The instruction sets that this processor has, best first.

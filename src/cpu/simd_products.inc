@@ -2,13 +2,87 @@
 
 /// The micro-kernel's accumulators fill most of the registers: 24 of 32, or 12 of 16.
 constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
-constexpr int kernel_rows = 6;
+constexpr int64_t line = 64 / sizeof(float);
+
+/// Sums in registers. Its loops are unrolled, or they would not stay there.
+template <int rows, int vectors>
+class Tile {
+ public:
+  HWY_INLINE Tile(const PanelProduct& product, int64_t row, int64_t column)
+      : product_(product), row_(row), column_(column) {
+#pragma GCC unroll 24
+    for (V& sum : sums_) sum = hn::Zero(d);
+  }
+
+  HWY_INLINE void add_product(int row, int vector, V a, V b) {
+    sums_[row * vectors + vector] = hn::MulAdd(a, b, sums_[row * vectors + vector]);
+  }
+
+  /// Starts to fetch what `store` will touch.
+  HWY_INLINE void prepare() const {
+    if (product_.finish == nullptr) return;
+    for (const Finish::Rows& addend : product_.finish->addends) fetch(addend);
+    fetch(product_.finish->out);
+  }
+
+  HWY_INLINE void store() {
+    Finish::Rows target = {product_.c, product_.c_pitch};
+    if (product_.accumulate) add(target);
+    if (const Finish* finish = product_.finish) {
+      for (const Finish::Rows& addend : finish->addends) {
+        if (addend.data != nullptr) add(addend);
+      }
+      if (finish->least) bound<ScalarOp::max>(*finish->least);
+      if (finish->greatest) bound<ScalarOp::min>(*finish->greatest);
+      if (finish->out.data != nullptr) target = finish->out;
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < rows * vectors; ++i) hn::StoreU(sums_[i], d, address(target, i));
+  }
+
+ private:
+  HWY_INLINE float* address(const Finish::Rows& matrix, int i) const {
+    return matrix.data + (row_ + i / vectors) * matrix.pitch + column_ + i % vectors * lanes;
+  }
+
+  HWY_INLINE void fetch(const Finish::Rows& matrix) const {
+    if (matrix.data == nullptr || matrix.pitch == 0) return;
+#pragma GCC unroll 24
+    for (int i = 0; i < rows * vectors; ++i) {
+      if (i % vectors * lanes % line == 0) __builtin_prefetch(address(matrix, i));
+    }
+  }
+
+  HWY_INLINE void add(const Finish::Rows& matrix) {
+#pragma GCC unroll 24
+    for (int i = 0; i < rows * vectors; ++i) {
+      sums_[i] = hn::Add(sums_[i], hn::LoadU(d, address(matrix, i)));
+    }
+  }
+
+  template <ScalarOp op>
+  HWY_INLINE void bound(float limit) {
+#pragma GCC unroll 24
+    for (V& sum : sums_) sum = compute<op>(sum, hn::Set(d, limit));
+  }
+
+  const PanelProduct& product_;
+  int64_t row_;
+  int64_t column_;
+  V sums_[rows * vectors];
+};
+
+/// A tile's share of the next panel. It is fetched bit by bit, since a burst would stall the
+/// kernel.
+struct Lookahead {
+  uintptr_t address;
+  uintptr_t step;  ///< For each line that the kernel reads.
+};
 
 template <int rows, int vectors>
-void multiply_tile(const PanelProduct& product, int64_t first_row) {
-  V sums[rows][vectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < rows * vectors; ++i) sums[i / vectors][i % vectors] = hn::Zero(d);
+void multiply_tile(const PanelProduct& product, int64_t first_row, Lookahead ahead) {
+  Tile<rows, vectors> tile(product, first_row, 0);
+  tile.prepare();
 
   const IndirectRows& a = product.a;
   const float* b = product.b;
@@ -20,6 +94,10 @@ void multiply_tile(const PanelProduct& product, int64_t first_row) {
     for (int r = 0; r < rows; ++r) starts[r] = a.starts[(first_row + r) * a.pitch + segment];
 #pragma GCC unroll 2
     for (int64_t k = a.skip; k < end; ++k, b += b_pitch) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < panel_vectors * lanes; i += line, ahead.address += ahead.step) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+      }
       V weights[vectors];
 #pragma GCC unroll 4
       for (int v = 0; v < vectors; ++v) weights[v] = hn::LoadU(d, b + v * lanes);
@@ -27,20 +105,11 @@ void multiply_tile(const PanelProduct& product, int64_t first_row) {
       for (int r = 0; r < rows; ++r) {
         const V x = hn::Set(d, starts[r][k]);
 #pragma GCC unroll 4
-        for (int v = 0; v < vectors; ++v) sums[r][v] = hn::MulAdd(x, weights[v], sums[r][v]);
+        for (int v = 0; v < vectors; ++v) tile.add_product(r, v, x, weights[v]);
       }
     }
   }
-
-  float* const c = product.c + first_row * product.c_pitch;
-  const int64_t c_pitch = product.c_pitch;
-  const bool accumulate = product.accumulate;
-#pragma GCC unroll 24
-  for (int i = 0; i < rows * vectors; ++i) {
-    float* const at = c + i / vectors * c_pitch + i % vectors * lanes;
-    const V sum = sums[i / vectors][i % vectors];
-    hn::StoreU(accumulate ? hn::Add(sum, hn::LoadU(d, at)) : sum, d, at);
-  }
+  tile.store();
 }
 
 template <int... shapes>
@@ -51,64 +120,80 @@ constexpr auto tile_kernels(std::integer_sequence<int, shapes...> /*unused*/) {
 void multiply(const PanelProduct& product) {
   static constexpr auto kernels =
       tile_kernels(std::make_integer_sequence<int, kernel_rows * panel_vectors>());
-  constexpr int64_t line = 64 / sizeof(float);
   const int64_t vectors = (product.columns + lanes - 1) / lanes;
   const int64_t count = product.a.count;
   const int64_t tiles = (count + kernel_rows - 1) / kernel_rows;
-  // With one tile there is nothing to hide a fetch behind.
-  const bool fetches = product.upcoming != nullptr && tiles > 1;
-  const int64_t share =
-      fetches ? product.a.segments * product.a.length * product.b_pitch / tiles : 0;
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-    for (int64_t i = 0; i < share; i += line) {
-      __builtin_prefetch(product.upcoming + tile * share + i, 0, 2);
-    }
-    // The last two tiles share their rows evenly, as very few rows cannot hide the latency.
+  if (tiles == 0) return;
+  const bool fetches = product.upcoming != nullptr;
+  const int64_t lines = product.a.segments * product.a.length * panel_vectors * lanes / line;
+  Lookahead ahead = {reinterpret_cast<uintptr_t>(fetches ? product.upcoming : product.b),
+                     fetches ? (line * sizeof(float) + tiles - 1) / tiles : 0};
+  for (int64_t left = tiles, row = 0; left > 0; --left, ahead.address += lines * ahead.step) {
+    // The tiles share the rows evenly, as very few rows cannot hide the latency.
     const int64_t rows =
-        tile == tiles - 2 ? (count - row + 1) / 2 : std::min<int64_t>(kernel_rows, count - row);
-    kernels[(vectors - 1) * kernel_rows + rows - 1](product, row);
+        count - row > left * (kernel_rows - 1) ? kernel_rows : (count - row) / left;
+    kernels[(vectors - 1) * kernel_rows + rows - 1](product, row, ahead);
     row += rows;
   }
 }
 
-template <int vectors>
-HWY_INLINE void multiply_channels(const PanelProduct& product, int64_t row, int64_t first) {
-  V sums[vectors];
-#pragma GCC unroll 8
-  for (V& sum : sums) sum = hn::Zero(d);
-  const float* const* starts = product.a.starts + row * product.a.pitch;
-  const float* b = product.b + first;
-  for (int64_t segment = 0; segment < product.a.segments; ++segment, b += product.b_pitch) {
-    const float* x = starts[segment] + product.a.skip + first;
-#pragma GCC unroll 8
-    for (int v = 0; v < vectors; ++v) {
-      sums[v] = hn::MulAdd(hn::LoadU(d, x + v * lanes), hn::LoadU(d, b + v * lanes), sums[v]);
+template <int rows, int vectors>
+HWY_INLINE void multiply_channels(const PanelProduct& product, int64_t row, int64_t channel) {
+  Tile<rows, vectors> tile(product, row, channel);
+  tile.prepare();
+  const IndirectRows& a = product.a;
+  const float* const* starts = a.starts + row * a.pitch;
+  const float* b = product.b + channel;
+  for (int64_t segment = 0; segment < a.segments; ++segment, b += product.b_pitch) {
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; ++r) {
+      const float* x = starts[r * a.pitch + segment] + a.skip + channel;
+#pragma GCC unroll 2
+      for (int v = 0; v < vectors; ++v) {
+        tile.add_product(r, v, hn::LoadU(d, x + v * lanes), hn::LoadU(d, b + v * lanes));
+      }
     }
   }
-  float* const c = product.c + row * product.c_pitch + first;
-#pragma GCC unroll 8
-  for (int v = 0; v < vectors; ++v) hn::StoreU(sums[v], d, c + v * lanes);
+  tile.store();
+}
+
+template <int rows>
+HWY_INLINE void multiply_pixels(const PanelProduct& product, int64_t row) {
+  const int64_t channels = product.a.length;
+  int64_t j = 0;
+  for (; j + 2 * lanes <= channels; j += 2 * lanes) multiply_channels<rows, 2>(product, row, j);
+  // The last vector overlaps the one before, so as not to read past the channels.
+  for (; j < channels; j += lanes) {
+    multiply_channels<rows, 1>(product, row, std::min(j, channels - lanes));
+  }
 }
 
 void multiply_depthwise(const PanelProduct& product) {
   const IndirectRows& a = product.a;
-  for (int64_t row = 0; row < a.count; ++row) {
-    int64_t j = 0;
-    for (; j + 8 * lanes <= a.length; j += 8 * lanes) multiply_channels<8>(product, row, j);
-    for (; j + 2 * lanes <= a.length; j += 2 * lanes) multiply_channels<2>(product, row, j);
-    if (a.length >= lanes) {
-      // The last vector overlaps the one before, so as not to read past the channels.
-      for (; j < a.length; j += lanes) {
-        multiply_channels<1>(product, row, std::min(j, a.length - lanes));
-      }
-    }
-    for (; j < a.length; ++j) {
+  int64_t row = 0;
+  if (a.length >= lanes) {
+    for (; row + kernel_rows <= a.count; row += kernel_rows)
+      multiply_pixels<kernel_rows>(product, row);
+    for (; row < a.count; ++row) multiply_pixels<1>(product, row);
+  }
+  for (; row < a.count; ++row) {
+    for (int64_t j = 0; j < a.length; ++j) {
       float sum = 0;
       for (int64_t s = 0; s < a.segments; ++s) {
         sum += a.starts[row * a.pitch + s][a.skip + j] * product.b[s * product.b_pitch + j];
       }
       product.c[row * product.c_pitch + j] = sum;
     }
+  }
+}
+
+void finish(const PanelProduct& product) {
+  PanelProduct whole = product;
+  whole.accumulate = true;
+  for (int64_t row = 0; row < whole.a.count; ++row) {
+    int64_t j = 0;
+    for (; j + 4 * lanes <= whole.columns; j += 4 * lanes) Tile<1, 4>(whole, row, j).store();
+    for (; j < whole.columns; j += lanes) Tile<1, 1>(whole, row, j).store();
   }
 }
 

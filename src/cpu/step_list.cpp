@@ -41,6 +41,12 @@ const Digest& StepList::digest_of_constant(int buffer) {
   return known->second;
 }
 
+std::string StepList::recipe_for(const Shape& shape, const Access& source) {
+  return fmt::format("{} {} {} {} {}", digest_of_constant(source.buffer).hex(),
+                     dtype_name(buffers_[source.buffer].dtype), to_string(shape), source.offset,
+                     to_string(source.guard));
+}
+
 int StepList::gather(const Shape& shape, const Access& source) {
   const auto target = static_cast<int>(buffers_.size());
   buffers_.push_back({.size = product(shape)});
@@ -50,12 +56,22 @@ int StepList::gather(const Shape& shape, const Access& source) {
     add(make_loops(copy_nest(shape, source, target), buffers_));
     return target;
   }
-  const std::string recipe =
-      fmt::format("{} {} {} {} {}", digest_of_constant(source.buffer).hex(), dtype_name(from.dtype),
-                  to_string(shape), source.offset, to_string(source.guard));
   buffers_[target].kind = Buffer::Kind::constant;
-  weights_[target] =
-      store_.share(digest_of(recipe), [&] { return gather_now(shape, source, from); });
+  weights_[target] = store_.share(digest_of(recipe_for(shape, source)),
+                                  [&] { return gather_now(shape, source, from); });
+  return target;
+}
+
+int StepList::derive(const Shape& shape, const Access& source, std::string_view name,
+                     const std::function<Bytes(const float* gathered)>& make) {
+  const auto target = static_cast<int>(buffers_.size());
+  const Weight& weight = weights_[target] =
+      store_.share(digest_of(fmt::format("{} {}", name, recipe_for(shape, source))), [&] {
+        const Bytes gathered = gather_now(shape, source, buffers_[source.buffer]);
+        return make(reinterpret_cast<const float*>(gathered.data()));
+      });
+  const auto size = static_cast<int64_t>(weight->size() / sizeof(float));
+  buffers_.push_back({.kind = Buffer::Kind::constant, .size = size});
   return target;
 }
 

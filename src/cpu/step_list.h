@@ -21,6 +21,10 @@ class StepList {
   /// A new f32 buffer that holds the element `source` for each index of `shape`. It is filled now
   /// if that depends on constants alone, and else by a new step.
   int gather(const Shape& shape, const Access& source);
+  /// A new f32 constant that `make` gives from what `gather` would hold, which must be a constant.
+  /// The name stands for what `make` does.
+  int derive(const Shape& shape, const Access& source, std::string_view name,
+             const std::function<Bytes(const float* gathered)>& make);
 
   struct Result {
     std::vector<StepPtr> steps;
@@ -31,6 +35,7 @@ class StepList {
 
  private:
   const Digest& digest_of_constant(int buffer);
+  std::string recipe_for(const Shape& shape, const Access& source);
 
   std::vector<StepPtr> steps_;
   std::vector<Buffer> buffers_;

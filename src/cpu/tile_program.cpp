@@ -173,10 +173,22 @@ class Lowering {
 
   int lower(const Expr& expr) { return combine(ScalarOp::add, DType::i64, lower_terms(expr)); }
 
+  /// The same condition without the innermost axis, if that never tips it. With x below 8,
+  /// `8 * y + x >= 0` is `y >= 0`, which is decided once for a whole run of lanes.
+  Expr coarsen(const Expr& condition) const {
+    if (!condition.uses(rank() - 1)) return condition;
+    for (const Term& term : condition.terms()) {
+      if (std::abs(term.coefficient) == 1) continue;
+      Expr quotient = floor_div(condition, std::abs(term.coefficient));
+      if (!quotient.uses(rank() - 1)) return quotient;
+    }
+    return condition;
+  }
+
   int lower(const Guard& guard) {
     std::vector<int> conditions;
     for (const Expr& condition : guard) {
-      conditions.push_back(integer(ScalarOp::less_equal, parameter(0), lower(condition)));
+      conditions.push_back(integer(ScalarOp::less_equal, parameter(0), lower(coarsen(condition))));
     }
     return combine(ScalarOp::bit_and, DType::boolean, conditions);
   }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <limits>
 
 #include "ir/builder.h"
@@ -38,6 +39,41 @@ TEST(Products, MatMulOfTwoInputsWithSharedAndTransposedOperands) {
   EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.sizes = {{270, 67}, {1, 1}, {0, 4}}}));
 }
 
+TEST(Products, ResidualsAndBoundsAreAppliedOnceToFinishedSums) {
+  for (const bool has_rest : {false, true}) {
+    Graph graph;
+    const Expr rows = graph.add_symbol({0, 400}, 16);
+    const Value x = graph.add_input("x", DType::f32, {rows, 530});
+    const Value skip = graph.add_input("skip", DType::f32, {rows, 304});
+    const Value sums = ir::add(ir::matmul(x, weight(graph, {530, 304})), weight(graph, {304}));
+    const Value y = ir::minimum(ir::maximum(ir::add(skip, sums), -0.5), 1.0);
+    graph.outputs = {{"y", has_rest ? ir::add(y, skip) : y}};
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.sizes = {{1}, {0}, {13}, {151}}}));
+  }
+}
+
+TEST(Products, ARectifierPassesNaNOn) {
+  Graph graph;
+  const Value x = graph.add_input("x", DType::f32, {2, 2});
+  graph.outputs = {{"y", ir::maximum(ir::matmul(x, weight(graph, {2, 16})), 0.0)}};
+  const auto inputs = [](std::span<const int64_t> /*symbols*/) {
+    return std::vector{Tensor::of_floats({2, 2}, {1, 2, std::nanf(""), 3})};
+  };
+  EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.inputs = inputs}));
+}
+
+TEST(Products, ConvolutionsStoreStraightToTheirResult) {
+  for (const int64_t groups : {1, 3, 96}) {
+    Graph graph;
+    const Shape shape = {2, 13, 15, 96};
+    const Value x = graph.add_input("x", DType::f32, shape);
+    const ir::Window window{{1, 1}, {1, 1}, {1, 1}, {1, 1}};
+    const Value y = ir::conv(x, weight(graph, {96, 3, 3, 96 / groups}), window, groups);
+    graph.outputs = {{"y", ir::maximum(ir::add(ir::add(y, weight(graph, {96})), x), 0.0)}};
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false}));
+  }
+}
+
 struct ConvCase {
   Dims x;
   Dims w;
@@ -57,6 +93,7 @@ TEST(Products, Convolutions) {
       {.x = {1, 6, 7, 8, 10}, .w = {9, 3, 3, 3, 10}},
       {.x = {2, 12, 11, 300}, .w = {300, 3, 3, 1}, .groups = 300},
       {.x = {1, 20, 20, 19}, .w = {19, 5, 5, 1}, .groups = 19, .stride = 2, .dilation = 2},
+      {.x = {1, 7, 7, 1100}, .w = {1100, 3, 3, 1}, .groups = 1100},
       {.x = {1, 9, 3}, .w = {3, 3, 1}, .groups = 3},
   };
   for (const auto& [x, w, groups, stride, dilation, pad] : cases) {
