@@ -51,6 +51,7 @@ quench_require(protozero/pbf_reader.hpp libprotozero-dev)
 quench_require(hwy/highway.h libhwy-dev)
 quench_require(nlohmann/json.hpp nlohmann-json3-dev)
 quench_require(CLI/CLI.hpp libcli11-dev)
+quench_require(zlib.h zlib1g-dev)
 
 # Debian ships fmt as a shared library only, which a wheel cannot depend on. For the versions whose
 # instantiations cmake/fmt.cpp knows, it is compiled once; others are used as headers.

@@ -82,6 +82,7 @@ class Model {
 
  private:
   friend class Engine;
+  friend struct Internals;
   explicit Model(onnx::Model model);
   onnx::Model& edit();
 

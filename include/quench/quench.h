@@ -1,6 +1,7 @@
 #pragma once
 
 #include <quench/model.h>
+#include <quench/precision.h>
 #include <quench/types.h>
 
 #include <cstddef>
@@ -55,6 +56,12 @@ struct Array {
 // All by input name.
 using Feeds = std::map<std::string, Array>;
 using Shapes = std::map<std::string, Dims>;
+
+/// Typical inputs. Floats may have any width, and a lone item needs no batch axis.
+struct Sample {
+  Feeds feeds;
+  std::string name;  ///< For messages.
+};
 
 struct ShapeRange {
   Dims min;
@@ -115,6 +122,20 @@ struct BuildOptions : LoadOptions {
   int effort = 3;
   /// The most scratch memory, in bytes, that one tactic may use.
   size_t workspace_limit = size_t{1} << 30U;
+
+  /// The largest relative L2 error of any output on the samples. The build raises as few nodes as
+  /// it can to meet it, or else fails.
+  std::optional<double> tolerance;
+  /// For the tolerance, and to calibrate INT8. They are not saved.
+  std::vector<Sample> samples;
+  /// Here a node may also go by its name, or by any of its outputs.
+  NodePrecisions node_precisions;
+
+  // For INT8, unless the model has quantization nodes of its own.
+  Scales scales;  ///< If empty, they are found from the samples.
+  Calibration calibration = Calibration::least_error;
+  /// Of all that INT8 leaves in floats.
+  Precision float_precision = Precision::fp16;
 };
 
 /// A fused part of the model.
@@ -275,6 +296,9 @@ class Engine {
   const std::vector<Profile>& profiles() const;
   Model model() const;
   Precision precision() const;
+  /// Those that were asked for, and those that the tolerance needed.
+  const NodePrecisions& node_precisions() const;
+  const Scales& scales() const;
   std::string device() const;              ///< "cpu" or "cuda:0"
   std::string device_description() const;  ///< "NVIDIA H100 80GB HBM3"
   int cuda_ordinal() const;                ///< -1 on the CPU.
@@ -296,6 +320,7 @@ class Engine {
   std::vector<TracedRun> trace(const Feeds& feeds, const TraceOptions& options = {}) const;
 
  private:
+  friend struct Internals;
   struct State;
   explicit Engine(std::shared_ptr<State> state) : state_(std::move(state)) {}
 

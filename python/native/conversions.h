@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <quench/quench.h>
 
 #include <cstddef>
 #include <span>
@@ -17,6 +18,18 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 /// Names in a model, and so messages too, need not be UTF-8.
 inline nb::object to_text(std::string_view text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
+
+inline nb::bytes to_bytes(const std::string& name) { return nb::bytes(name.data(), name.size()); }
+
+inline std::string from_bytes(const nb::bytes& name) { return {name.c_str(), name.size()}; }
+
+/// By NumPy's name.
+inline DType dtype_named(const std::string& name) {
+  for (int number = 1; number <= static_cast<int>(DType::f8e8m0); ++number) {
+    if (to_string(static_cast<DType>(number)) == name) return static_cast<DType>(number);
+  }
+  throw Error("\"" + name + "\" is not an element type that Quench has");
 }
 
 inline std::span<const std::byte> bytes_of(const Buffer& buffer) {

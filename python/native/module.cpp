@@ -11,6 +11,7 @@
 #include <nanobind/stl/vector.h>
 #include <quench/quench.h>
 
+#include "accuracy.h"
 #include "call.h"
 #include "cli/cli.h"
 #include "cli/trtexec/trtexec.h"
@@ -78,18 +79,6 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
 /// Each takes a path, or the content of a file.
 void bind_sources(nb::module_& module) {
   module.def(
-      "build",
-      [](const Buffer& model, const BuildOptions& options) {
-        return Engine::build(Model::parse(bytes_of(model)), options);
-      },
-      WithoutGil());
-  module.def(
-      "build",
-      [](const Path& model, const BuildOptions& options) {
-        return Engine::build(Model::read(model), options);
-      },
-      WithoutGil());
-  module.def(
       "load",
       [](const Buffer& plan, const BuildOptions& options) {
         return Engine::deserialize(bytes_of(plan), options);
@@ -151,6 +140,7 @@ NB_MODULE(_native, module) {
   bind_engine(module);
   bind_sources(module);
   bind_for_tensorrt(module, options);
+  bind_accuracy(module, options);
 }
 
 }  // namespace quench::python

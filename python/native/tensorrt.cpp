@@ -27,10 +27,6 @@ using Addresses = std::vector<uintptr_t>;
 
 using Port = std::tuple<nb::bytes, nb::bytes, std::optional<std::string>, std::optional<Dims>>;
 
-nb::bytes to_bytes(const std::string& name) { return nb::bytes(name.data(), name.size()); }
-
-std::string from_bytes(const nb::bytes& name) { return {name.c_str(), name.size()}; }
-
 template <typename Items, typename Convert>
 nb::list list_of(const Items& items, Convert convert) {
   nb::list list;
@@ -38,12 +34,8 @@ nb::list list_of(const Items& items, Convert convert) {
   return list;
 }
 
-std::optional<DType> dtype_named(const std::optional<std::string>& name) {
-  if (!name) return std::nullopt;
-  for (int number = 1; number <= static_cast<int>(DType::f8e8m0); ++number) {
-    if (to_string(static_cast<DType>(number)) == *name) return static_cast<DType>(number);
-  }
-  fail("\"{}\" is not an element type", *name);
+std::optional<DType> optional_dtype(const std::optional<std::string>& name) {
+  return name ? std::optional(dtype_named(*name)) : std::nullopt;
 }
 
 nb::object binding_type_name(std::optional<DType> dtype) {
@@ -62,7 +54,7 @@ nb::tuple describe_node(const ModelNode& node) {
 std::vector<ModelPort> to_ports(const std::vector<Port>& given) {
   std::vector<ModelPort> ports;
   for (const auto& [tensor, name, dtype, shape] : given) {
-    ports.push_back({from_bytes(tensor), from_bytes(name), dtype_named(dtype), shape});
+    ports.push_back({from_bytes(tensor), from_bytes(name), optional_dtype(dtype), shape});
   }
   return ports;
 }
@@ -88,10 +80,10 @@ void bind_model(nb::module_& module) {
       .def_static("read", &Model::read, WithoutGil())
       .def_static(
           "parse",
-          [](const Buffer& bytes, const Path& folder) {
+          [](const Buffer& bytes, const std::optional<Path>& folder) {
             return Model::parse(bytes_of(bytes), folder);
           },
-          WithoutGil())
+          nb::arg(), nb::arg().none(), WithoutGil())
       .def("own_weights", &Model::own_weights, WithoutGil())
       .def("copy", [](const Model& self) { return self; })
       .def("inputs", [](const Model& self) { return list_of(self.inputs(), describe_port); })
@@ -104,7 +96,7 @@ void bind_model(nb::module_& module) {
           "add_cast",
           [](Model& self, const std::string& name, const nb::bytes& input, const nb::bytes& output,
              const std::optional<std::string>& dtype) {
-            self.add_cast(name, from_bytes(input), from_bytes(output), dtype_named(dtype));
+            self.add_cast(name, from_bytes(input), from_bytes(output), optional_dtype(dtype));
           },
           "name"_a, "input"_a, "output"_a, "dtype"_a.none())
       .def("set_ports",

@@ -5,8 +5,19 @@ outputs = engine.run({"x": x})
 """
 
 from ._build import build, load
+from ._check import CheckReport, Fault, check
 from ._engine import Engine, TensorInfo
 from ._native import Error
 from ._native import version as __version__
 
-__all__ = ["Engine", "Error", "TensorInfo", "__version__", "build", "load"]
+__all__ = [
+    "CheckReport",
+    "Engine",
+    "Error",
+    "Fault",
+    "TensorInfo",
+    "__version__",
+    "build",
+    "check",
+    "load",
+]

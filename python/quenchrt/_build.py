@@ -1,12 +1,12 @@
 """The two ways to get an engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
 
 from . import _native
 from ._arguments import PathLike, Profile, Source, expect, to_count, to_path, to_profiles, to_source
 from ._engine import Engine
-from ._native import Error
+from ._samples import Samples, to_samples, to_tolerance
 
 
 def build(
@@ -15,8 +15,10 @@ def build(
     shapes: Profile | Sequence[Profile] | None = None,
     device: str = "auto",
     tolerance: float | None = None,
-    samples: Iterable[Mapping[str, Any]] | None = None,
+    samples: Samples | None = None,
     *,
+    calibration: str = "least-error",
+    node_precisions: dict[str, str] | None = None,
     effort: int = 3,
     workspace_limit: int = 1 << 30,
     dump: PathLike | None = None,
@@ -25,25 +27,37 @@ def build(
 
     Args:
         model: The path or the content of an ONNX file.
-        precision: "fp32", "tf32", "fp16" or "bf16". Inputs and outputs keep the model's types.
+        precision: "fp32", "tf32", "fp16", "bf16" or "int8". Inputs and outputs keep their types.
         shapes: For each dynamic input, (min, opt, max) shapes or one shape; or a list of such
             profiles. They guide tuning, and other shapes still run.
         device: "cpu", "cuda", "cuda:1", or "auto": QUENCH_DEVICE, else a GPU, else the CPU.
-        tolerance: Not supported in this release.
-        samples: Not supported in this release.
+        tolerance: The largest relative L2 error of any output on the samples. The build raises as
+            few nodes as it can to a higher precision to meet it, or else fails.
+        samples: Typical feeds, or a folder of .npy or .npz files: for the tolerance, and for int8.
+        calibration: How int8 finds its scales: "least-error", "entropy" or "min-max".
+        node_precisions: A precision for single ONNX nodes, by name or by an output's name.
         effort: From 0, which takes the likeliest kernels untimed, to 5, which tries the most.
         workspace_limit: The most scratch memory, in bytes, that one step may use.
         dump: A folder for the graph after each pass, the schedule and each kernel's source.
     """
-    for name, value in ("tolerance", tolerance), ("samples", samples):
-        if value is not None:
-            raise Error(f"{name} is not supported in this release. Choose a precision instead")
     options = _options(device, dump)
     options.precision = expect(precision, str, "precision")
     options.profiles = to_profiles(shapes)
     options.effort = to_count(effort, "effort", limit=6)
     options.workspace_limit = to_count(workspace_limit, "workspace_limit")
-    return Engine(_native.build(to_source(model, "the model"), options))
+    options.tolerance = to_tolerance(tolerance)
+    options.set_calibration(expect(calibration, str, "calibration"))
+    for node, own in expect(node_precisions or {}, dict, "node_precisions").items():
+        name = expect(node, str, "a node's name").encode()
+        options.set_node_precision(name, expect(own, str, "a node's precision"), None)
+    source = to_source(model, "the model")
+    read = (
+        _native.Model.read(source)
+        if isinstance(source, Path)
+        else _native.Model.parse(source, None)
+    )
+    options.samples = to_samples(samples, read)
+    return Engine(_native.build_model(read, options))
 
 
 def load(plan: Source, device: str = "auto", *, dump: PathLike | None = None) -> Engine:

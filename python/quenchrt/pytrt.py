@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import Engine, Error, TensorInfo, _native, load
 from ._arguments import PathLike
+from ._samples import to_samples
 
 __all__ = ["Trt"]
 
-_PRECISIONS = {0: "tf32", 1: "fp16"}
+_PRECISIONS = {0: "tf32", 1: "fp16", 2: "int8"}
 
 
 class Trt:
@@ -41,7 +42,8 @@ class Trt:
     ) -> None:
         """Loads the engine file if it can, and otherwise builds the model and saves it there.
 
-        Mode 0 is FP32 and 1 is FP16. Mode 2, INT8, is what `calibration` is for, and is refused.
+        Mode 0 is FP32, 1 is FP16 and 2 is INT8. For INT8, each item of `calibration` is the
+        elements of the input, in order.
         """
         self._feeds, self._outputs = {}, {}
         self._engine = None
@@ -53,7 +55,9 @@ class Trt:
                 if not onnx_model:
                     raise
                 warnings.warn(f"building the engine again: {error}", stacklevel=2)
-        self._engine = self._build(Path(onnx_model), extra_outputs, max_batch_size, mode)
+        self._engine = self._build(
+            Path(onnx_model), extra_outputs, max_batch_size, mode, calibration
+        )
         if engine_file:
             self._engine.save(engine_file)
 
@@ -104,9 +108,16 @@ class Trt:
             raise Error("there is no engine yet. Call CreateEngine first")
         return self._engine
 
-    def _build(self, path: Path, extra_outputs: Sequence[str], max_batch: int, mode: int) -> Engine:
+    def _build(
+        self,
+        path: Path,
+        extra_outputs: Sequence[str],
+        max_batch: int,
+        mode: int,
+        calibration: Sequence[Sequence[float]],
+    ) -> Engine:
         if mode not in _PRECISIONS:
-            raise Error(f"mode {mode} is not supported in this release. Use 0 (FP32) or 1 (FP16)")
+            raise Error(f"there is no mode {mode}. Use 0 (FP32), 1 (FP16) or 2 (INT8)")
         model = _native.Model.read(path)
         inputs = [key for key, _, _ in model.inputs()]
         outputs = dict.fromkeys(
@@ -121,6 +132,12 @@ class Trt:
             if shape and shape[0] < 0 and -1 not in shape[1:]
         }
         options.profiles = [profile] if profile else []
+        if mode == 2 and len(calibration) > 0:
+            key, dtype, shape = model.inputs()[0]
+            sizes = tuple(size if size >= 0 else "?" for size in shape or ())
+            port = TensorInfo(key.decode(), np.dtype(dtype), sizes)
+            feeds = ({port.name: _pour(np.asarray(item), port)} for item in calibration)
+            options.samples = to_samples(feeds, model)
         return Engine(_native.build_model(model, options))
 
 

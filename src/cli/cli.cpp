@@ -13,6 +13,7 @@
 namespace quench::cli {
 namespace {
 
+constexpr int mismatch = 1;
 constexpr int refused = 2;
 
 void add_list(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
@@ -22,13 +23,28 @@ void add_list(CLI::App& command, const std::string& flag, std::vector<std::strin
 
 /// Adds a command with the options that all share.
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& name,
-                      const std::string& summary, void (*action)(const Arguments&)) {
+                      const std::string& summary,
+                      const std::function<void(const Arguments&)>& action) {
   CLI::App& command = *app.add_subcommand(name, summary);
   command.callback([&arguments, action] { action(arguments); });
   command
       .add_option("file", arguments.file, name == "build" ? "An ONNX model" : "A model or a plan")
       ->required();
-  command.add_option("--precision", arguments.precision, "fp32, tf32 (the default), fp16 or bf16");
+  command.add_option("--precision", arguments.precision,
+                     "fp32, tf32 (the default), fp16, bf16 or int8");
+  command.add_option("--tolerance", arguments.tolerance,
+                     name == "check" ? "The largest relative L2 error that passes"
+                                     : "Raise nodes until the relative L2 error is within this");
+  command.add_option("--samples", arguments.samples, "Typical inputs, as .npy or .npz files")
+      ->type_name("DIR");
+  command.add_option("--calibration", arguments.calibration,
+                     "For int8: least-error (the default), entropy or min-max");
+  command
+      .add_option("--calibration-cache", arguments.calibration_cache,
+                  "INT8 scales to read, or else to write")
+      ->type_name("FILE");
+  add_list(command, "--node-precision", arguments.node_precisions, "NODE=PRECISION",
+           "For one ONNX node");
   add_list(command, "--shape", arguments.shapes, "NAME=SIZES",
            "As x=1..8..32,3,224,224: each axis is a size or min..opt..max");
   command.add_option("--device", arguments.device, "auto (the default), cpu, cuda or cuda:N");
@@ -40,16 +56,10 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
       ->type_name("FILE");
   command.add_option("--dump", arguments.dump, "Write the graphs, schedule and kernels here")
       ->type_name("DIR");
-  for (const std::string flag : {"--tolerance", "--samples"}) {
-    const auto refuse = [flag](const std::string&) {
-      fail("{} is not supported in this release. Choose a --precision instead", flag);
-    };
-    command.add_option_function<std::string>(flag, refuse)->group("");
-  }
   return command;
 }
 
-void add_commands(CLI::App& app, Arguments& arguments) {
+void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   CLI::App& build =
       add_command(app, arguments, "build", "Compile a model to a plan", build_command);
   build.add_option("-o,--output", arguments.output, "The plan")->type_name("FILE")->required();
@@ -72,6 +82,12 @@ void add_commands(CLI::App& app, Arguments& arguments) {
       ->check(CLI::IsMember({"onnxruntime"}));
   bench.add_flag("--json", arguments.json, "Print JSON");
 
+  CLI::App& check = add_command(
+      app, arguments, "check", "Compare with the reference, and find any fault",
+      [&status](const Arguments& given) { status = check_command(given) ? 0 : mismatch; });
+  add_list(check, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
+  check.add_flag("--json", arguments.json, "Print JSON");
+
   CLI::App& inspect =
       add_command(app, arguments, "inspect", "Show inputs, outputs and kernels", inspect_command);
   inspect.add_flag("--json", arguments.json, "Print JSON");
@@ -92,14 +108,15 @@ int run(std::vector<std::string> arguments) {
   app.set_version_flag("--version", fmt::format("quench {}", version()));
   app.require_subcommand(0, 1);
   Arguments parsed;
-  add_commands(app, parsed);
+  int status = 0;
+  add_commands(app, parsed, status);
 
   std::ranges::reverse(arguments);  // CLI11 takes them from the back.
   try {
     app.parse(arguments);
     if (app.get_subcommands().empty()) fail("name a command\n{}", app.help());
     if (std::fflush(stdout) != 0) fail("cannot write the result to stdout");
-    return 0;
+    return status;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : refused;
   } catch (const std::exception& error) {

@@ -1,5 +1,6 @@
 #include "cli/commands.h"
 
+#include <quench/accuracy.h>
 #include <quench/quench.h>
 
 #include <chrono>
@@ -10,6 +11,7 @@
 #include "cli/feeds.h"
 #include "cli/flags.h"
 #include "cli/printing.h"
+#include "cli/samples.h"
 
 namespace quench::cli {
 namespace {
@@ -25,6 +27,14 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
     options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
+  options.tolerance = arguments.tolerance;
+  if (arguments.calibration) options.calibration = parse_calibration(*arguments.calibration);
+  for (const std::string_view flag : arguments.node_precisions) {
+    const size_t equals = flag.rfind('=');
+    if (equals == flag.npos) fail("write --node-precision {} as NODE=PRECISION", flag);
+    options.node_precisions[unquote(flag.substr(0, equals))] = {
+        parse_precision(trim(flag.substr(equals + 1)))};
+  }
   if (arguments.effort) options.effort = *arguments.effort;
   if (const std::optional<double> mib = arguments.workspace_mib) {
     if (!(*mib >= 0 && *mib < 1e12)) fail("--workspace {} is not a size in MiB", *mib);
@@ -36,6 +46,20 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
     for (const auto& [name, input] : inputs) profile[name] = {input.dims, input.dims, input.dims};
   }
   return options;
+}
+
+Engine build_model(const Arguments& arguments, BuildOptions options) {
+  const Model model = Model::read(arguments.file);
+  if (!arguments.samples.empty()) options.samples = read_samples(arguments.samples, model);
+  const std::string& cache = arguments.calibration_cache;
+  if ((!cache.empty() || arguments.calibration) && options.precision != Precision::int8) {
+    fail("calibration is for INT8. Add --precision int8");
+  }
+  const bool writes_cache = !cache.empty() && !fs::exists(cache);
+  if (!cache.empty() && !writes_cache) options.scales = read_calibration_cache(cache);
+  Engine engine = Engine::build(model, options);
+  if (writes_cache) write_file(cache, calibration_cache_text(engine.scales(), options.calibration));
+  return engine;
 }
 
 void refuse_shapes_for_plan(const Arguments& arguments) {
@@ -50,16 +74,20 @@ void refuse_shapes_for_plan(const Arguments& arguments) {
 Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
                    const std::vector<Profile>& profiles) {
   const bool is_plan = Engine::is_plan(arguments.file);
-  if (is_plan && (arguments.precision || arguments.effort || arguments.workspace_mib)) {
+  const bool says_how_to_build =
+      arguments.precision || arguments.tolerance || !arguments.samples.empty() ||
+      arguments.calibration || !arguments.calibration_cache.empty() ||
+      !arguments.node_precisions.empty() || arguments.effort || arguments.workspace_mib;
+  if (is_plan && says_how_to_build) {
     fail(
-        "\"{}\" is a plan, which has its own --precision, --effort and --workspace. To change "
+        "\"{}\" is a plan, which has its own --precision, --tolerance, --effort and --workspace. "
+        "To change "
         "them, give the ONNX model",
         arguments.file);
   }
   BuildOptions options = options_for(arguments, inputs);
   if (!profiles.empty()) options.profiles = profiles;
-  Engine engine = is_plan ? Engine::load(arguments.file, options)
-                          : Engine::build(Model::read(arguments.file), options);
+  Engine engine = is_plan ? Engine::load(arguments.file, options) : build_model(arguments, options);
   if (options.timing_cache) write_timing_cache(arguments.timing_cache, *options.timing_cache);
   return engine;
 }
@@ -86,6 +114,15 @@ TimingCache read_timing_cache(const fs::path& path, const Log& log) {
   } catch (const Error& error) {
     log(Severity::warning, "starting \"{}\" afresh: {}", path.string(), error.what());
     return {};
+  }
+}
+
+Scales read_calibration_cache(const fs::path& path) {
+  const Bytes file = read_file(path);
+  try {
+    return parse_calibration_cache(file.text());
+  } catch (const Error& error) {
+    fail("cannot use \"{}\": {}", path.string(), error.what());
   }
 }
 

@@ -19,6 +19,11 @@ struct Arguments {
   std::vector<std::string> inputs;
   std::vector<std::string> shapes;
   std::optional<std::string> precision;
+  std::optional<double> tolerance;
+  std::string samples;
+  std::optional<std::string> calibration;
+  std::string calibration_cache;
+  std::vector<std::string> node_precisions;
   std::optional<int> effort;
   std::optional<double> workspace_mib;
   std::string device = "auto";
@@ -43,6 +48,7 @@ void check_seconds(const Arguments& arguments);
 /// A missing file gives an empty cache; so does a foreign one, with a warning.
 TimingCache read_timing_cache(const std::filesystem::path& path, const Log& log);
 void write_timing_cache(const std::filesystem::path& path, const TimingCache& cache);
+Scales read_calibration_cache(const std::filesystem::path& path);
 /// Refuses what would otherwise show only after the whole build, or not at all.
 void check_plan_path(const std::filesystem::path& plan, const std::filesystem::path& source);
 
@@ -52,5 +58,7 @@ void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
 void inspect_command(const Arguments& arguments);
 void profile_command(const Arguments& arguments);
+/// Whether the engine matches the reference.
+bool check_command(Arguments arguments);
 
 }  // namespace quench::cli

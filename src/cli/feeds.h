@@ -7,16 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "base/tensor.h"
+#include "engine/accuracy/samples.h"
 
 /// Arrays between files and an engine.
 namespace quench::cli {
 
 using NamedTensors = std::map<std::string, Tensor>;
-
-// These share the elements.
-Array to_array(const Tensor& tensor);
-Tensor to_tensor(const Array& array);
 
 /// From flags such as "x=x.npy".
 NamedTensors read_inputs(const std::vector<std::string>& flags);

@@ -181,6 +181,13 @@ std::string inspection_text(const Engine& engine, const Report& report) {
   text += line("memory", fmt::format("weights {}, arena {}", size_text(report.weight_bytes),
                                      size_text(report.arena_bytes)));
   for (const Profile& profile : engine.profiles()) text += line("profile", profile_text(profile));
+  for (const auto& [tensor, own] : engine.node_precisions()) {
+    text += line(
+        "node",
+        fmt::format("{}: arithmetic {}, result {}", tensor,
+                    to_string(own.arithmetic.value_or(engine.precision())),
+                    to_string(own.result.value_or(own.arithmetic.value_or(engine.precision())))));
+  }
   return text + "\n" + step_table(report.steps);
 }
 

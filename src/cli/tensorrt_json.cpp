@@ -150,7 +150,7 @@ std::string times_json(const std::vector<TracedRun>& runs) {
 std::string outputs_json(const Engine& engine, const std::vector<Array>& outputs) {
   Json list = Json::array();
   for (const Array& output : outputs) {
-    const Tensor tensor = cli::to_tensor(output);
+    const Tensor tensor = to_tensor(output);
     Json values = Json::array();
     for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
       std::visit([&](auto value) { values.push_back(value); }, tensor.get(i));

@@ -32,9 +32,11 @@ double distance(const Signature& signature, std::span<const int64_t> symbols) {
 
 }  // namespace
 
-CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options)
+CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
+                             Variation variation)
     : model_(std::move(plan.model)),
       settings_(std::move(plan.settings)),
+      variation_(std::move(variation)),
       log_(options.log),
       dump_folder_(options.dump_folder),
       device_(std::move(device)),

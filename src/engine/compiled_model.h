@@ -16,7 +16,8 @@ namespace quench {
 class CompiledModel {
  public:
   /// Building and loading differ only in how much the plan has learned.
-  CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options);
+  CompiledModel(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
+                Variation variation = {});
 
   /// Ends the dependence on the model's files. Not thread-safe.
   void own_weights() { onnx::own_weights(model_); }
@@ -27,6 +28,7 @@ class CompiledModel {
   const Ports& ports() const { return ports_; }
   const Ports& ports_within_profiles() const { return ports_within_profiles_; }
   Device& device() const { return *device_; }
+  const std::shared_ptr<Device>& shared_device() const { return device_; }
 
   /// See Engine::complete_shapes.
   std::vector<Dims> complete_shapes(const Shapes& given) const;
@@ -39,7 +41,7 @@ class CompiledModel {
   const Variant& select_generic(const std::vector<Dims>& shapes, std::vector<int64_t>& symbols);
 
  private:
-  Pipeline pipeline() { return {model_, settings_, *device_, cache_}; }
+  Pipeline pipeline() { return {model_, settings_, *device_, cache_, variation_}; }
   void compile_profiles(const Monitor::Progress& progress);
   void describe();
   void bind_or_fail(const Signature& signature, const std::vector<Dims>& shapes,
@@ -47,6 +49,7 @@ class CompiledModel {
 
   onnx::Model model_;
   Settings settings_;
+  Variation variation_;
   Log log_;
   std::filesystem::path dump_folder_;
   std::shared_ptr<Device> device_;

@@ -1,18 +1,24 @@
+#include <quench/accuracy.h>
 #include <quench/quench.h>
 
 #include "base/error.h"
 #include "base/files.h"
-#include "engine/compiled_model.h"
+#include "engine/accuracy/calibration.h"
+#include "engine/accuracy/repair.h"
+#include "engine/accuracy/samples.h"
 #include "engine/devices.h"
+#include "engine/internals.h"
 #include "engine/runner_pool.h"
 #include "engine/trace.h"
 
 namespace quench {
 
 struct Engine::State {
-  State(Plan plan, const LoadOptions& options) try
-      : model(std::move(plan), open_named_device(options.device, Log(options.log)), options),
-        pool(model) {
+  State(Plan plan, const LoadOptions& options)
+      : State(std::move(plan), open_named_device(options.device, Log(options.log)), options, {}) {}
+  State(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
+        const Variation& variation) try
+      : model(std::move(plan), std::move(device), options, variation), pool(model) {
   } catch (const std::bad_alloc&) {
     fail("out of host memory while building the engine");
   }
@@ -21,13 +27,29 @@ struct Engine::State {
   RunnerPool pool;
 };
 
+Engine Internals::make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
+                              const Variation& variation) {
+  return Engine(
+      std::make_shared<Engine::State>(std::move(plan), std::move(device), options, variation));
+}
+
+CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_->model; }
+
 Engine Engine::build(const Model& model, const BuildOptions& options) {
-  const Settings settings = {options.precision, options.profiles, options.effort,
-                             options.workspace_limit};
-  auto state = std::make_shared<State>(Plan{*model.model_, settings}, options);
+  Plan plan = {*model.model_, settings_of(options, *model.model_)};
+  check_settings(plan.settings);
+  std::vector<Sample> samples = fit_samples(plan.model, options.samples);
+  if (options.precision == Precision::int8) {
+    plan.settings.scales = scales_for(model, samples, options);
+  } else if (!samples.empty() && !options.tolerance) {
+    Log(options.log)(Severity::warning,
+                     "the samples are not used, as there is no tolerance to meet");
+  }
+  Engine engine(std::make_shared<State>(std::move(plan), options));
+  if (options.tolerance) engine = bring_within_tolerance(engine, std::move(samples), options);
   // Only now, when the build has freed its temporary copies.
-  state->model.own_weights();
-  return Engine(std::move(state));
+  engine.state_->model.own_weights();
+  return engine;
 }
 
 Engine Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
@@ -67,6 +89,12 @@ Model Engine::model() const { return Model(state_->model.source()); }
 const std::vector<Profile>& Engine::profiles() const { return state_->model.settings().profiles; }
 
 Precision Engine::precision() const { return state_->model.settings().precision; }
+
+const NodePrecisions& Engine::node_precisions() const {
+  return state_->model.settings().node_precisions;
+}
+
+const Scales& Engine::scales() const { return state_->model.settings().scales; }
 
 std::string Engine::device() const { return state_->model.device().name(); }
 

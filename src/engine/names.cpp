@@ -54,7 +54,7 @@ std::string_view to_string(Precision precision) {
 Precision parse_precision(std::string_view name) {
   const auto* found = std::ranges::find(precision_names, lower_case(name));
   if (found == precision_names.end()) {
-    fail("\"{}\" is not a precision. Use fp32, tf32, fp16 or bf16", name);
+    fail("\"{}\" is not a precision. Use fp32, tf32, fp16, bf16 or int8", name);
   }
   return static_cast<Precision>(found - precision_names.begin());
 }

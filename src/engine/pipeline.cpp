@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/cpu_device.h"
-#include "import/import.h"
+#include "engine/quantization.h"
 #include "passes/pipeline.h"
 #include "runtime/nvtx.h"
 #include "schedule/scheduler.h"
@@ -12,17 +12,6 @@ namespace quench {
 namespace {
 
 ImportOptions generic_import() { return {.may_assume = false}; }
-
-ImportOptions import_within(const Profile& profile) {
-  ImportOptions options;
-  for (const auto& [name, range] : profile) {
-    std::vector<AxisRange>& axes = options.ranges[name];
-    for (size_t axis = 0; axis < range.opt.size(); ++axis) {
-      axes.push_back({range.min[axis], range.opt[axis], range.max[axis]});
-    }
-  }
-  return options;
-}
 
 /// Folds weights on the CPU back end, which is far faster than the reference.
 std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
@@ -85,13 +74,11 @@ Schedule lower(const Pipeline& pipeline, Graph& graph, Monitor& monitor) {
     monitor.graph_changed(stage, changed);
   };
   observe("import", graph);
-  optimize(graph, {.target = target,
-                   .precision = pipeline.settings.precision,
-                   .evaluate = evaluate_on_cpu,
-                   .observe = observe});
+  const Precisions precisions = precisions_of(pipeline.settings);
+  if (pipeline.variation.optimises) optimize(graph, {target, precisions, evaluate_on_cpu, observe});
 
   monitor.report("scheduling", 0, 0);
-  Schedule schedule = make_schedule(graph, target, pipeline.settings.precision);
+  Schedule schedule = make_schedule(graph, target, precisions);
   if (monitor.dumps()) monitor.dump("schedule.txt", to_string(schedule));
   return schedule;
 }
@@ -124,13 +111,17 @@ CompiledPart compile_segment(const Pipeline& pipeline, const script::Segment& se
       .workspace_limit = pipeline.settings.workspace_limit,
       .progress = std::bind_front(&Monitor::report, &monitor)};
   if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);
-  return {pipeline.device.compile(std::move(schedule), options), std::move(requirements)};
+  const auto& instead = pipeline.variation.compile;
+  return {instead ? instead(std::move(schedule), options)
+                  : pipeline.device.compile(std::move(schedule), options),
+          std::move(requirements)};
 }
 
-Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
-                        const Profile& profile, int effort, Monitor& monitor) {
+Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const Profile& profile,
+                        int effort, Monitor& monitor) {
   const NvtxRange range("build");
   monitor.report("importing", 0, 0);
+  quantize_on_import(pipeline.model, pipeline.settings, options);
   const std::shared_ptr<Flow> flow = import_model(pipeline.model, options);
   script::Pieces pieces = script::cut(flow);
   Variant variant = {Signature::of(flow->graph, pieces)};
@@ -148,6 +139,17 @@ Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
 }
 
 }  // namespace
+
+ImportOptions import_within(const Profile& profile) {
+  ImportOptions options;
+  for (const auto& [name, range] : profile) {
+    std::vector<AxisRange>& axes = options.ranges[name];
+    for (size_t axis = 0; axis < range.opt.size(); ++axis) {
+      axes.push_back({range.min[axis], range.opt[axis], range.max[axis]});
+    }
+  }
+  return options;
+}
 
 Variant Pipeline::compile(const Profile& profile, Monitor& monitor) const {
   return compile_variant(*this, import_within(profile), profile, settings.effort, monitor);

@@ -5,6 +5,7 @@
 #include "engine/monitor.h"
 #include "engine/settings.h"
 #include "engine/signature.h"
+#include "import/import.h"
 #include "runtime/device.h"
 
 namespace quench {
@@ -23,18 +24,28 @@ struct Variant {
   const OriginPtr& origin_of(size_t part) const { return signature.script.parts[part].origin; }
 };
 
+/// Departures from the usual way, for the engines that judge another.
+struct Variation {
+  bool optimises = true;  ///< Whether the passes run.
+  /// Takes the place of Device::compile.
+  std::function<std::unique_ptr<Program>(Schedule, const CompileOptions&)> compile;
+};
+
 /// The way from a model to its programs.
 struct Pipeline {
   const onnx::Model& model;
   const Settings& settings;
   Device& device;
   Cache& cache;
+  const Variation& variation;
 
   /// Tuned for the profile's shapes, and free to assume what holds at its `opt`.
   Variant compile(const Profile& profile, Monitor& monitor) const;
   /// Right for every shape that the model allows, and quick to build.
   Variant compile_generic(Monitor& monitor) const;
 };
+
+ImportOptions import_within(const Profile& profile);
 
 /// That of the generic variant, without compiling it.
 Signature generic_signature(const onnx::Model& model);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "engine/plan_precisions.h"
 #include "onnx/foreign_files.h"
 
 namespace quench {
@@ -19,6 +20,7 @@ enum SectionKind : uint32_t {
   settings_section = 1,
   graph_section = 2,
   weight_section = 3,
+  precision_section = 4,
   /// Plus a Cache::Kind. Sections from here on only save time, so unknown ones are harmless.
   learned_sections = 256,
 };
@@ -111,6 +113,9 @@ Container pack_plan(const Plan& plan) {
   std::vector<Section> sections = {{settings_section, {}, pack_settings(plan.settings, plan.model)},
                                    {graph_section, {}, split.graph}};
   for (const Bytes& weight : split.weights) sections.push_back({weight_section, {}, weight});
+  if (has_precision_choices(plan.settings)) {
+    sections.push_back({precision_section, {}, pack_precision_choices(plan.settings)});
+  }
   append_learned(sections, plan.learned);
   return {plan_format, sections};
 }
@@ -124,6 +129,9 @@ Plan unpack_plan(const Bytes& file) {
   }
   Plan plan = {.model = onnx::join_model(split), .learned = learned_in(sections)};
   plan.settings = unpack_settings(required(sections, settings_section), plan.model);
+  for (const Section& section : sections) {
+    if (section.kind == precision_section) unpack_precision_choices(section.content, plan.settings);
+  }
   return plan;
 }
 

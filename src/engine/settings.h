@@ -4,6 +4,9 @@
 
 #include <vector>
 
+#include "onnx/model.h"
+#include "passes/precisions.h"
+
 namespace quench {
 
 /// The part of BuildOptions that a plan keeps.
@@ -11,10 +14,19 @@ struct Settings {
   Precision precision = Precision::tf32;
   std::vector<Profile> profiles;
   int effort = 3;
-  size_t workspace_limit = 0;
+  size_t workspace_limit = size_t{1} << 30U;
+  Precision float_precision = Precision::fp16;
+  NodePrecisions node_precisions;
+  Scales scales;
+  std::optional<double> tolerance;
 };
+
+/// Throws Error if a node that the options name is not in the model.
+Settings settings_of(const BuildOptions& options, const onnx::Model& model);
+Precisions precisions_of(const Settings& settings);
 
 /// Throws Error if a setting is out of range. The importer checks the profiles against the model.
 void check_settings(const Settings& settings);
+void check_tolerance(std::optional<double> tolerance);
 
 }  // namespace quench

@@ -39,7 +39,7 @@ std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions
   // Each round but the last removes a symbol.
   while (true) {
     auto flow = std::make_unique<Flow>();
-    Import import{model, *flow, options.observe};
+    Import import{model, *flow, options};
     try {
       import_graph(import, sizes);
       if (!import.met_unsupported_operator && !sizes.learn_from(flow->graph)) return flow;

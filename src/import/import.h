@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,8 @@ namespace quench {
 
 namespace onnx {
 struct Model;
-}
+struct Node;
+}  // namespace onnx
 
 struct AxisRange {
   int64_t min = 0;
@@ -27,6 +29,9 @@ struct ImportOptions {
   bool may_assume = true;
   /// If set, is shown each tensor that a node of the main graph gives, perhaps more than once.
   std::function<void(const std::string& name, DType dtype, const Shape& shape)> observe;
+  /// If set, may replace what a node of the main graph reads. Inputs that are not ordinary float
+  /// tensors are null.
+  std::function<void(const onnx::Node& node, std::span<Value> inputs)> adapt_inputs;
 };
 
 /// Throws Error; every unsupported operator is listed in one message.

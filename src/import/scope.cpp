@@ -75,7 +75,13 @@ int64_t Scope::default_opset() const {
 }
 
 void Scope::import_node(const onnx::Node& node) {
-  graph().origin = std::make_shared<Origin>(Origin{node.name, node.op_type, first_output(node)});
+  Origin origin = {node.name, node.op_type, first_output(node)};
+  // Only the main graph's tensor names are unique, and precisions are chosen by them.
+  if (depth_ > 0 && graph().origin) {
+    if (origin.node.empty()) origin.node = origin.tensor;
+    origin.tensor = graph().origin->tensor;
+  }
+  graph().origin = std::make_shared<Origin>(std::move(origin));
   try {
     if (++import_.nodes_imported > most_nodes) {
       fail("the model has over {} nodes once its functions and loops are expanded", most_nodes);
@@ -85,8 +91,8 @@ void Scope::import_node(const onnx::Node& node) {
       if (node.outputs[i].empty()) continue;
       if (i >= outputs.size()) fail("the operator has no output {}", i);
       items_[node.outputs[i]] = outputs[i];
-      if (depth_ == 0 && import_.observe && outputs[i].tensor != nullptr) {
-        import_.observe(node.outputs[i], outputs[i].dtype, outputs[i].tensor->shape);
+      if (depth_ == 0 && import_.options.observe && outputs[i].tensor != nullptr) {
+        import_.options.observe(node.outputs[i], outputs[i].dtype, outputs[i].tensor->shape);
       }
     }
   } catch (const Error& error) {
@@ -94,9 +100,21 @@ void Scope::import_node(const onnx::Node& node) {
   }
 }
 
+void Scope::adapt_inputs(const onnx::Node& node, Items& inputs) const {
+  std::vector<Value> floats;
+  for (const Item& input : inputs) {
+    floats.push_back(input.dtype == DType::f32 || is_half(input.dtype) ? input.tensor : nullptr);
+  }
+  import_.options.adapt_inputs(node, floats);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (floats[i] != nullptr) inputs[i].tensor = floats[i];
+  }
+}
+
 Items Scope::outputs_of(const onnx::Node& node) {
   Items inputs;
   for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
+  if (depth_ == 0 && import_.options.adapt_inputs) adapt_inputs(node, inputs);
   if (const onnx::Function* function = find_function(import_.model, node)) {
     return call(*function, std::move(inputs), attributes_of(node));
   }

@@ -12,7 +12,7 @@ namespace quench::importer {
 struct Import {
   const onnx::Model& model;
   Flow& flow;
-  decltype(ImportOptions::observe) observe;
+  const ImportOptions& options;
   bool met_unsupported_operator = false;
   int64_t nodes_imported = 0;
   std::unordered_map<const onnx::Graph*, std::vector<const onnx::Node*>> orders;
@@ -40,6 +40,7 @@ class Scope {
   Attributes attributes_of(const onnx::Node& node) const;
   int64_t default_opset() const;
   void import_node(const onnx::Node& node);
+  void adapt_inputs(const onnx::Node& node, Items& inputs) const;
   Items outputs_of(const onnx::Node& node);
   Items call(const onnx::Function& function, Items arguments, Attributes attributes);
 

@@ -149,8 +149,7 @@ Value hoist_scale(Value operand, Value& scale) {
   return operand;
 }
 
-Value as_attention(const Site& site) {
-  const Value node = site.node;
+Value as_attention(Value node, const Precisions& precisions) {
   if (!node->is<op::MatMul>()) return nullptr;
   const Shape& shape = node->operands[0]->shape;
   auto scores = scores_behind(node->operands[0], shape);
@@ -169,13 +168,17 @@ Value as_attention(const Site& site) {
   const Value q = factor(scores->dot->operands[0]);
   const Value k = factor(scores->dot->operands[1]);
   const Value v = ir::move_axis(node->operands[1], node->rank() - 1, node->rank() - 2);
+  OriginPtr& origin = node->graph->origin;
+  for (const Value part : {scores->dot, peel(node->operands[0])}) {
+    origin = precisions.stricter(origin, part->origin);
+  }
   return ir::attention(q, k, v, scores->scale, scores->bias);
 }
 
 }  // namespace
 
-void recognise_attention(Graph& graph, const PassOptions& /*options*/) {
-  rewrite(graph, as_attention);
+void recognise_attention(Graph& graph, const PassOptions& options) {
+  rewrite(graph, [&](const Site& site) { return as_attention(site.node, options.precision); });
 }
 
 }  // namespace quench::passes

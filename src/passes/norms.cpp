@@ -160,7 +160,7 @@ bool may_defer(Value node, const PrecisionPolicy& precision, const Target& targe
   if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype)
     return false;
   const DType stored = precision.storage_type(norm.x());
-  return stored == operand_type(precision.math(node)) && (is_half(stored) || !norm.centres());
+  return stored == operand_type(precision.math(node), 0) && (is_half(stored) || !norm.centres());
 }
 
 }  // namespace

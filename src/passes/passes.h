@@ -8,6 +8,9 @@ namespace quench::passes {
 /// Finds softmax(f(q k)) v, where f scales, adds and masks in any spelling.
 void recognise_attention(Graph& graph, const PassOptions& options);
 
+/// Makes a product of quantized values that of their codes, times their scales. See codes.h.
+void multiply_codes(Graph& graph, const PassOptions& options);
+
 /// Gives each product its cheapest form: padding goes into convolutions, pointwise and patch
 /// convolutions become matrix products, and degenerate products become reductions.
 void normalise_products(Graph& graph, const PassOptions& options);

@@ -14,6 +14,7 @@ struct Pass {
 
 constexpr std::array pipeline = {
     Pass{"recognise-attention", passes::recognise_attention},
+    Pass{"multiply-codes", passes::multiply_codes},
     Pass{"normalise-products", passes::normalise_products},
     Pass{"choose-layouts", passes::choose_layouts},
     Pass{"simplify", passes::simplify},

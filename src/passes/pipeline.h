@@ -6,6 +6,7 @@
 
 #include "base/target.h"
 #include "ir/graph.h"
+#include "passes/precisions.h"
 
 namespace quench {
 
@@ -14,7 +15,7 @@ using Evaluator = std::function<std::vector<Tensor>(const Graph&)>;
 
 struct PassOptions {
   Target target;
-  Precision precision = Precision::fp32;
+  Precisions precision;
   Evaluator evaluate;  ///< The reference evaluator, if empty.
   /// Called with the name of each pass when it has run.
   std::function<void(std::string_view pass, const Graph&)> observe;

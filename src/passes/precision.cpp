@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/codes.h"
+
 namespace quench {
 namespace {
 
-constexpr double largest_half = 65504;
 constexpr double smallest_normal_half = 6.2e-5;
 /// Smaller constants (biases, scales) cost nothing to keep exact.
 constexpr double large_constant = 1 << 16;
@@ -41,20 +42,35 @@ bool magnifies_errors(Value node) {
 }
 
 DType narrow_type(Precision precision) {
-  if (precision == Precision::fp32 || precision == Precision::tf32) return DType::f32;
+  if (is_wide(precision)) return DType::f32;
   return precision == Precision::bf16 ? DType::bf16 : DType::f16;
 }
 
 }  // namespace
 
 PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& nodes,
-                                 Precision precision)
-    : precision_(precision), narrow_(narrow_type(precision)), facts_(graph) {
+                                 Precisions precisions)
+    : precisions_(std::move(precisions)), uses_f16_(uses_f16(precisions_)), facts_(graph) {
   for (const Value node : nodes) {
     facts_[node].statistic = is_statistic(node);
     facts_[node].beyond_half = is_float(node->dtype) && is_beyond_half(node);
+    facts_[node].kept_wide = is_kept_wide(node);
+    if (precisions_.may_use_integers(node->origin) && multiplies_codes(node)) {
+      const bool is_signed = code_type(node->operands[0]) == DType::i8;
+      facts_[node].integer_math = is_signed ? Math::i8 : Math::u8;
+    }
   }
   std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { mark_operands(node); });
+}
+
+bool PrecisionPolicy::is_kept_wide(Value node) const {
+  const std::optional<Precision> asked = precisions_.pinned(node->origin).result;
+  if (asked && is_wide(*asked)) return true;
+  // Passes make and merge views, so a view's origin says little.
+  const bool moves = node->is<op::Reindex>() || node->is<op::Concat>();
+  return moves && std::ranges::any_of(node->operands, [&](Value x) {
+           return x->reads_inputs && facts_[x].kept_wide;
+         });
 }
 
 bool PrecisionPolicy::is_statistic(Value node) const {
@@ -73,7 +89,7 @@ bool PrecisionPolicy::normalises(Value node) const {
 
 bool PrecisionPolicy::is_beyond_half(Value node) const {
   if (const auto* constant = node->as<op::Constant>()) {
-    return narrow_ == DType::f16 && half_cannot_hold(largest_magnitude(constant->tensor));
+    return uses_f16_ && half_cannot_hold(largest_magnitude(constant->tensor));
   }
   if (ir::is_product(node) || is_bounded(node) || normalises(node)) return false;
   if (grows_fast(node)) return true;
@@ -98,6 +114,10 @@ void PrecisionPolicy::mark_operands(Value node) {
         ir::typical_size(source) * many_repeats <= ir::typical_size(operand)) {
       facts_[source].repeated = true;
     }
+    facts_[source].kept_wide |= source->is<op::Constant>() && facts_[node].kept_wide;
+  }
+  if (const std::optional<Math> math = facts_[node].integer_math) {
+    for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = operand_type(*math, i);
   }
 }
 
@@ -105,9 +125,13 @@ DType PrecisionPolicy::storage_type(Value value) const {
   const DType dtype = value->dtype;
   if (value->is<op::Input>() || (dtype != DType::f32 && !is_half(dtype))) return dtype;
   const Facts& facts = facts_[value];
-  const bool wide = facts.beyond_half || facts.sensitive || facts.repeated;
+  if (facts.codes) return *facts.codes;
+  const bool wide = facts.beyond_half || facts.sensitive || facts.repeated || facts.kept_wide ||
+                    facts.integer_math;
+  const DType narrow =
+      narrow_type(precisions_.pinned(value->origin).result.value_or(precisions_.floats));
   if (value->is<op::Constant>()) {
-    return wide || is_half(dtype) || ir::typical_size(value) < large_constant ? dtype : narrow_;
+    return wide || is_half(dtype) || ir::typical_size(value) < large_constant ? dtype : narrow;
   }
   const auto* reduce = value->as<op::Reduce>();
   const auto* scatter = value->as<op::Scatter>();
@@ -115,26 +139,26 @@ DType PrecisionPolicy::storage_type(Value value) const {
       value->is<op::Scan>() || (scatter != nullptr && scatter->combine) ||
       (reduce != nullptr && reduce->combine != ReduceOp::min && reduce->combine != ReduceOp::max);
   if (wide || accumulates) return DType::f32;
-  return is_half(dtype) ? dtype : narrow_;
+  return is_half(dtype) ? dtype : narrow;
 }
 
 Math PrecisionPolicy::math(Value product) const {
   const DType dtype = product->operands[0]->dtype;
-  if (is_half(dtype)) return dtype == DType::f16 ? Math::f16 : Math::bf16;
+  if (const std::optional<Math> math = facts_[product].integer_math) return *math;
+  const std::optional<Precision> pinned = precisions_.pinned(product->origin).arithmetic;
+  if (is_half(dtype) && !(pinned && is_wide(*pinned))) {
+    return dtype == DType::f16 ? Math::f16 : Math::bf16;
+  }
+  const Precision asked = pinned.value_or(precisions_.floats);
   const auto factors = std::span(product->operands).first(product->is<op::Attention>() ? 3 : 2);
   const auto beyond_half = [&](Value x) { return facts_[x].beyond_half; };
   // Positions times frequencies, on their way to a sine.
   const bool exact = facts_[product].sensitive && std::ranges::any_of(factors, beyond_half);
-  if (precision_ == Precision::fp32 || exact) return Math::f32;
+  if (asked == Precision::fp32 || exact) return Math::f32;
   const bool odd_weights =
       std::ranges::any_of(factors, [&](Value x) { return x->is_fixed() && beyond_half(x); });
-  if (narrow_ == DType::f32 || odd_weights) return Math::tf32;
-  return narrow_ == DType::f16 ? Math::f16 : Math::bf16;
-}
-
-DType operand_type(Math math) {
-  if (math == Math::f16) return DType::f16;
-  return math == Math::bf16 ? DType::bf16 : DType::f32;
+  if (asked == Precision::tf32 || odd_weights) return Math::tf32;
+  return asked == Precision::fp16 ? Math::f16 : Math::bf16;
 }
 
 }  // namespace quench

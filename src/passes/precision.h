@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ir/query.h"
+#include "passes/precisions.h"
 #include "schedule/schedule.h"
 
 namespace quench {
@@ -11,7 +12,7 @@ namespace quench {
 /// all, and how each product multiplies.
 class PrecisionPolicy {
  public:
-  PrecisionPolicy(const Graph& graph, const std::vector<Value>& nodes, Precision precision);
+  PrecisionPolicy(const Graph& graph, const std::vector<Value>& nodes, Precisions precisions);
 
   DType storage_type(Value value) const;
   Math math(Value product) const;
@@ -22,18 +23,20 @@ class PrecisionPolicy {
     bool sensitive = false;    ///< Feeds an angle or an index, where small errors become large.
     bool statistic = false;    ///< A reduction, or made of such alone.
     bool repeated = false;     ///< Broadcast, and so small enough to be wide at no cost.
+    bool kept_wide = false;    ///< Was asked to be float32, or only moves what was.
+    std::optional<Math> integer_math;
+    std::optional<DType> codes;  ///< The type in which an integer product reads it.
   };
 
   bool normalises(Value node) const;
   bool is_statistic(Value node) const;
   bool is_beyond_half(Value node) const;
+  bool is_kept_wide(Value node) const;
   void mark_operands(Value node);
 
-  Precision precision_;
-  DType narrow_;
+  Precisions precisions_;
+  bool uses_f16_;
   ir::NodeMap<Facts> facts_;
 };
-
-DType operand_type(Math math);
 
 }  // namespace quench

@@ -85,7 +85,13 @@ bool is_mergeable(Value node, const Target& target) {
          node->shape.back().constant() % target.channel_multiple == 0;
 }
 
-std::vector<std::vector<Branch>> find_families(const Graph& graph, const Target& target) {
+/// A merged product has the origin of the first, and so could not keep what was asked of each.
+bool is_pinned(const Branch& branch, const Precisions& precisions) {
+  return precisions.pinned(branch.product->origin) != NodePrecision() ||
+         precisions.pinned(branch.end->origin) != NodePrecision();
+}
+
+std::vector<std::vector<Branch>> find_families(const Graph& graph, const PassOptions& options) {
   const std::vector<Value> nodes = graph.live_nodes();
   Consumers consumers(graph);
   for (const Port& output : graph.outputs) consumers[output.value].push_back(nullptr);
@@ -95,9 +101,9 @@ std::vector<std::vector<Branch>> find_families(const Graph& graph, const Target&
   std::vector<std::vector<Branch>> families;
   ir::NodeMap<std::vector<size_t>> families_of(graph);
   for (const Value node : nodes) {
-    if (!is_mergeable(node, target)) continue;
+    if (!is_mergeable(node, options.target)) continue;
     Branch branch = follow(node, consumers);
-    if (has_own_epilogue(branch, consumers)) continue;
+    if (has_own_epilogue(branch, consumers) || is_pinned(branch, options.precision)) continue;
     std::vector<size_t>& known = families_of[node->operands[0]];
     auto match =
         std::ranges::find_if(known, [&](size_t i) { return can_merge(families[i][0], branch); });
@@ -143,7 +149,7 @@ Value merge(const std::vector<Branch>& family, Value input) {
 }  // namespace
 
 void merge_siblings(Graph& graph, const PassOptions& options) {
-  const auto families = find_families(graph, options.target);
+  const auto families = find_families(graph, options);
   struct Share {
     size_t family = 0;
     Expr first_channel;

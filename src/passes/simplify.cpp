@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "passes/codes.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -33,7 +34,7 @@ bool is_per_channel(Value value) {
 
 bool has_fixed_weights(Value node) {
   return (node->is<op::Conv>() || (node->is<op::MatMul>() && node->rank() == 2)) &&
-         node->operands[1]->is_fixed();
+         node->operands[1]->is_fixed() && !multiplies_codes(node);
 }
 
 /// Regrouping changes rounding. That is harmless on activations with per-channel constants, but
@@ -53,23 +54,33 @@ Value shifted(Value x, Value c, const Users& users) {
   return ir::add(inner->x, ir::add(inner->c, c));
 }
 
-Value scale_weights(Value product, Value c) {
+Value scale_weights(Value product, Value c, const Precisions& precisions) {
+  OriginPtr& origin = product->graph->origin;
+  const OriginPtr scaling = std::exchange(origin, precisions.stricter(product->origin, origin));
   const Value w = product->operands[1];
   std::vector<bool> channels(c->rank());
   channels.back() = true;
   Shape column(w->rank(), 1);
   column[0] = w->shape[0];
-  return ir::rebuild(
+  const Value result = ir::rebuild(
       product, {product->operands[0], ir::mul(w, ir::reshape(ir::narrow(c, channels), column))});
+  origin = scaling;
+  return result;
 }
 
-Value scaled(Value x, Value c, const Users& users) {
+Value scaled(Value x, Value c, const Users& users, const Precisions& precisions) {
   if (!users.is_sole(x) || !is_per_channel(c) || !may_regroup(x, c)) return ir::mul(x, c);
-  if (has_fixed_weights(x)) return scale_weights(x, c);
+  if (has_fixed_weights(x)) return scale_weights(x, c, precisions);
   const auto biased = with_constant(x, ScalarOp::add);
   if (biased && is_per_channel(biased->c) && has_fixed_weights(biased->x) &&
       users.is_sole(biased->x)) {
-    return ir::add(scale_weights(biased->x, c), ir::mul(biased->c, c));
+    return ir::add(scale_weights(biased->x, c, precisions), ir::mul(biased->c, c));
+  }
+  // Integer weights cannot take a scale, but their own scale can.
+  const auto sums = biased ? with_constant(biased->x, ScalarOp::mul) : std::nullopt;
+  if (biased && sums && is_per_channel(biased->c) && users.is_sole(biased->x) &&
+      multiplies_codes(sums->x)) {
+    return ir::add(ir::mul(sums->x, ir::mul(sums->c, c)), ir::mul(biased->c, c));
   }
   const auto inner = with_constant(x, ScalarOp::mul);
   return inner && is_per_channel(inner->c) ? ir::mul(inner->x, ir::mul(inner->c, c))
@@ -82,27 +93,27 @@ bool is_norm(Value divisor) {
   return source->is<op::Reduce>() || is_op(source, ScalarOp::sqrt);
 }
 
-Value simplify_division(Value node, const Users& users) {
+Value simplify_division(Value node, const Users& users, const Precisions& precisions) {
   const Value x = node->operands[0];
   const Value divisor = node->operands[1];
   if (!ir::repeats(divisor) || !x->reads_inputs) return nullptr;
   if (is_norm(divisor)) return ir::mul(x, ir::div(1.0, divisor));
   const bool regroups = is_fixed_broadcast(divisor) && may_regroup(x, divisor);
-  return regroups ? scaled(x, ir::div(1.0, divisor), users) : nullptr;
+  return regroups ? scaled(x, ir::div(1.0, divisor), users, precisions) : nullptr;
 }
 
-Value simplify_node(const Site& site) {
+Value simplify_node(const Site& site, const Precisions& precisions) {
   const Value node = site.node;
   if (node->dtype != DType::f32 || node->size() == 0) return nullptr;
   if (const auto sum = with_constant(node, ScalarOp::add))
     return shifted(sum->x, sum->c, site.users);
   if (const auto product = with_constant(node, ScalarOp::mul)) {
-    return scaled(product->x, product->c, site.users);
+    return scaled(product->x, product->c, site.users, precisions);
   }
   if (is_op(node, ScalarOp::sub) && node->reads_inputs && is_fixed_broadcast(node->operands[1])) {
     return shifted(node->operands[0], ir::apply(ScalarOp::neg, node->operands[1]), site.users);
   }
-  if (is_op(node, ScalarOp::div)) return simplify_division(node, site.users);
+  if (is_op(node, ScalarOp::div)) return simplify_division(node, site.users, precisions);
   // GELU divides by the root of 2, where the last bit cannot matter.
   if (is_op(node, ScalarOp::erf) && is_op(node->operands[0], ScalarOp::div)) {
     const auto& quotient = node->operands[0]->operands;
@@ -114,6 +125,8 @@ Value simplify_node(const Site& site) {
 
 }  // namespace
 
-void simplify(Graph& graph, const PassOptions& /*options*/) { rewrite(graph, simplify_node); }
+void simplify(Graph& graph, const PassOptions& options) {
+  rewrite(graph, [&](const Site& site) { return simplify_node(site, options.precision); });
+}
 
 }  // namespace quench::passes

@@ -33,7 +33,7 @@ Value picked_pixels(Value node, const op::Conv& conv) {
   return conv.groups == 1 ? x : nullptr;
 }
 
-std::optional<Summand> as_summand(Value value, const Users& users) {
+std::optional<Summand> as_summand(Value value, const Users& users, const Precisions& precisions) {
   Summand summand;
   Value node = unshaped(value);
   if (ir::is_op(node, ScalarOp::add) && users.is_sole(node) &&
@@ -43,7 +43,8 @@ std::optional<Summand> as_summand(Value value, const Users& users) {
   }
   const auto* conv = node->as<op::Conv>();
   if ((conv == nullptr && !(node->is<op::MatMul>() && node->rank() == 2)) || !users.is_sole(node) ||
-      !node->reads_inputs || !node->operands[1]->is_fixed()) {
+      !node->reads_inputs || !node->operands[1]->is_fixed() ||
+      precisions.pinned(node->origin) != NodePrecision()) {
     return std::nullopt;
   }
   const Value x = conv != nullptr ? picked_pixels(node, *conv) : node->operands[0];
@@ -70,8 +71,8 @@ void merge_summands(Graph& graph, const PassOptions& options) {
   rewrite(graph, [&](const Site& site) -> Value {
     const Value node = site.node;
     if (!ir::is_op(node, ScalarOp::add) || node->rank() == 0) return nullptr;
-    const auto a = as_summand(node->operands[0], site.users);
-    const auto b = a ? as_summand(node->operands[1], site.users) : std::nullopt;
+    const auto a = as_summand(node->operands[0], site.users, options.precision);
+    const auto b = a ? as_summand(node->operands[1], site.users, options.precision) : std::nullopt;
     if (!a || !b || node->operands[0] == node->operands[1] ||
         !is_worth_joining(*a, options.target) || !is_worth_joining(*b, options.target)) {
       return nullptr;

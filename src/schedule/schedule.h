@@ -57,7 +57,7 @@ struct Instruction {
   bool operator==(const Instruction&) const = default;
 };
 
-/// Converts the value to the buffer's type and writes it.
+/// Converts the value to the buffer's type and writes it. A float that goes to a byte fits there.
 struct Store {
   Access access;
   int value = 0;
@@ -93,19 +93,26 @@ struct Strided {
   std::vector<Expr> strides;
 };
 
-/// How products multiply. They always accumulate in float32.
-enum class Math : std::uint8_t { f32, tf32, f16, bf16 };
+/// How products multiply. They accumulate in float32, or else exactly. With i8 and u8 that is the
+/// type of the first operand, and the second is i8.
+enum class Math : std::uint8_t { f32, tf32, f16, bf16, i8, u8 };
 
-/// See op::MatMul. Rows are batch x m and columns are n. Both buffers have the type of `math`.
-/// A constant `b` is dense.
+inline bool is_integer(Math math) { return math == Math::i8 || math == Math::u8; }
+/// Of the buffer of a MatMul's or Conv's first or second operand.
+inline DType operand_type(Math math, int position) {
+  if (is_integer(math)) return math == Math::u8 && position == 0 ? DType::u8 : DType::i8;
+  return math == Math::f16 ? DType::f16 : math == Math::bf16 ? DType::bf16 : DType::f32;
+}
+
+/// See op::MatMul. Rows are batch x m and columns are n. A constant `b` is dense.
 struct MatMulTask {
   Strided a;
   Strided b;
   Math math = Math::f32;
 };
 
-/// See op::Conv. Rows are n x spatial and columns are o. Both buffers have the type of `math`.
-/// `w` is dense, and the channels of `x` are adjacent.
+/// See op::Conv. Rows are n x spatial and columns are o. `w` is dense, and the channels of `x` are
+/// adjacent.
 struct ConvTask {
   Strided x;
   Strided w;

@@ -215,7 +215,7 @@ class Assembler {
 
 }  // namespace
 
-Schedule make_schedule(const Graph& graph, const Target& target, Precision precision) {
+Schedule make_schedule(const Graph& graph, const Target& target, const Precisions& precision) {
   const std::vector<Value> nodes = graph.live_nodes();
   const PrecisionPolicy policy(graph, nodes, precision);
   const Storage storage(graph, nodes, policy);

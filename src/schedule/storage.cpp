@@ -195,7 +195,7 @@ OperandPlace Storage::operand(Value product, int position) const {
   } else {
     layout = dense_layout(value->shape);
   }
-  const DType dtype = operand_type(precision_.math(product));
+  const DType dtype = operand_type(precision_.math(product), position);
   const bool at_home = is_stored(value) && home(value).dtype == dtype;
   return {at_home ? home(value) : Place{value, dtype}, layout.value()};
 }

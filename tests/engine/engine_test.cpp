@@ -82,7 +82,8 @@ TEST_F(EngineTest, WrongOptionsAreRefused) {
   EXPECT_ERROR(build(sum_model(), {rows_of("z", 1, 2, 8)}), "not an input");
   EXPECT_ERROR(build(sum_model(), {{{"a", {{1, 4}, {1, 4}, {1}}}}}), "differ in rank");
   options.precision = Precision::int8;
-  EXPECT_ERROR(build(sum_model()), "int8");
+  EXPECT_ERROR(build(reversal_model()), "int8 needs typical inputs");
+  options.precision = Precision::fp32;
   options.device = "cuda:x";
   EXPECT_ERROR(build(sum_model()), "not a device");
 }

@@ -140,9 +140,9 @@ def test_a_signal_stops_a_build(write_model, tmp_path):
     ("arguments", "message"),
     [
         ({"precision": "fp8"}, "not a precision"),
-        ({"precision": "int8"}, "int8 precision is not supported"),
-        ({"tolerance": 1e-2}, "tolerance is not supported"),
-        ({"samples": []}, "samples is not supported"),
+        ({"precision": "int8"}, "int8 needs typical inputs"),
+        ({"tolerance": "1%"}, "tolerance must be a number"),
+        ({"samples": []}, "samples is empty"),
         ({"device": "tpu"}, "not a device"),
         ({"device": "cuda:99"}, "99"),
         ({"effort": 9}, "from 0 to 5"),

@@ -48,8 +48,6 @@ def test_what_is_not_implemented_is_absent(write_model):
     assert not hasattr(trt, "IDebugListener")
     with pytest.raises(AttributeError, match="add the layer to the model"):
         script.network.add_activation(script.network.get_input(0), None)
-    with pytest.raises(AttributeError, match="per-layer precision"):
-        script.network[0].precision = trt.float32
     with pytest.raises(AttributeError):
         script.config.algorithm_selector = object()
 
@@ -180,7 +178,7 @@ def test_release_7_sets_its_options_on_the_builder(write_model):
         np.testing.assert_array_equal(run(context, x=X)["y"], -X)
         builder.int8_mode = True
         assert builder.build_cuda_engine(script.network) is None
-    assert "INT8 calibration is not supported" in script.logger.take()
+    assert "INT8 needs scales" in script.logger.take()
 
 
 def test_a_foreign_timing_cache_is_a_warning_and_an_empty_cache():

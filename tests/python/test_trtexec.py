@@ -96,7 +96,7 @@ def test_formats_change_the_types_of_the_bindings(dense, trtexec):
         ("--onnx=model.onnx --shapes=z:1x32", 'no input "z". Its inputs are "x"'),
         (f"{BUILD} --shapes=x:65x32", "65x32, but the profile allows 1x32 to 64x32"),
         (f"{BUILD} --loadInputs=x:nvidia.plan", 'has 64 bytes, but input "x" is float32 8x32'),
-        (f"{BUILD} --int8", "--int8 is not supported"),
+        (f"{BUILD} --int8 --calib=nvidia.plan", "not a calibration cache"),
         ("--loadEngine=nvidia.plan", "Delete it, and build again from the ONNX model"),
     ],
 )

@@ -4,7 +4,7 @@ import ctypes
 import math
 import operator
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,24 +50,6 @@ class Scoped:
 
     def __exit__(self, *exception: object) -> None:
         return None
-
-
-class Missing:
-    """An attribute that is absent, with an explanation."""
-
-    def __init__(self, explanation: str) -> None:
-        self._explanation = explanation
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._message = f"{owner.__name__}.{name} {self._explanation}"
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        if instance is None:
-            return self
-        raise AttributeError(self._message)
-
-    def __set__(self, instance: object, value: object) -> NoReturn:
-        raise AttributeError(self._message)
 
 
 class Dims:

@@ -14,13 +14,12 @@ from ._engine import NAME_KEY, SHAPE_VALUES_KEY, ICudaEngine
 from ._enums import (
     BuilderFlag,
     DeviceType,
-    LayerType,
-    NetworkDefinitionCreationFlag,
     ProfilingVerbosity,
     Severity,
 )
 from ._logging import ILogger, Log
 from ._network import INetworkDefinition
+from ._precision import choose_precisions
 
 _NO_REFITTING = "the engine will not be refittable"
 # Flags whose promise a script may go on to rely on.
@@ -47,7 +46,7 @@ class Builder(Scoped):
         "strict_type_constraints",
     )
     platform_has_fast_fp16 = True
-    platform_has_fast_int8 = False
+    platform_has_fast_int8 = True
     platform_has_tf32 = True
     num_DLA_cores = 0
     max_DLA_batch_size = 0
@@ -116,12 +115,12 @@ def _build(network: INetworkDefinition, config: IBuilderConfig, log: Log) -> _na
     model.set_metadata(SHAPE_VALUES_KEY, json.dumps([each._values for each in config._profiles]))
 
     options = log.engine_options()
-    options.precision = _precision(network, config, log)
     options.effort = to_count(config.builder_optimization_level, "builder_optimization_level", 6)
     options.workspace_limit = min(config.max_workspace_size, 1 << 62)
     profiles = config._profiles or [IOptimizationProfile(log)]
     options.profiles = [_ranges(network, each, i, log) for i, each in enumerate(profiles)]
     _warn_of_unkept_promises(config, log)
+    choose_precisions(network, config, model, options, log)
 
     cache = config.get_timing_cache()
     if config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE):
@@ -138,19 +137,6 @@ def _build(network: INetworkDefinition, config: IBuilderConfig, log: Log) -> _na
     if missed and config.get_flag(BuilderFlag.ERROR_ON_TIMING_CACHE_MISS):
         raise Error(f"the timing cache lacked {missed} entries. Clear ERROR_ON_TIMING_CACHE_MISS")
     return engine
-
-
-def _precision(network: INetworkDefinition, config: IBuilderConfig, log: Log) -> str:
-    if config.get_flag(BuilderFlag.INT8):
-        if all(layer.type is not LayerType.DEQUANTIZE for layer in network):
-            raise Error("INT8 calibration is not supported in this release. Use FP16 instead")
-        log.warning("this release has no INT8 kernels: the model's Q/DQ nodes run in floats")
-    halves = [flag for flag in (BuilderFlag.FP16, BuilderFlag.BF16) if config.get_flag(flag)]
-    if halves and not network.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED):
-        return halves[0].name.lower()
-    if halves:
-        log.warning(f"{halves[0]} is ignored, as a strongly typed network keeps its own types")
-    return "tf32" if config.get_flag(BuilderFlag.TF32) else "fp32"
 
 
 def _ranges(

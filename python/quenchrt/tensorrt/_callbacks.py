@@ -109,13 +109,22 @@ class Phases:
 
 
 class IInt8Calibrator:
-    """Scripts define calibrators even when they build in FP16. An INT8 build is refused."""
+    """Gives an INT8 build its batches, as device addresses, or a cache of their scales."""
 
     def get_algorithm(self) -> CalibrationAlgoType:
         raise NotImplementedError("an IInt8Calibrator must define get_algorithm")
 
     def get_batch(self, names: Sequence[str]) -> Sequence[int] | None:
         raise NotImplementedError("a calibrator must define get_batch")
+
+    def get_batch_size(self) -> int:
+        return 1
+
+    def read_calibration_cache(self) -> Any:
+        return None
+
+    def write_calibration_cache(self, cache: memoryview) -> None:
+        """Called once the last batch has run."""
 
 
 class IInt8LegacyCalibrator(IInt8Calibrator):

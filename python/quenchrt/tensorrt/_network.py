@@ -1,5 +1,6 @@
 """A parsed model and a script's edits to it, which are applied when it is built."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -9,7 +10,6 @@ from ._basics import (
     DATA_TYPES,
     NUMPY_NAMES,
     Dims,
-    Missing,
     Scoped,
     Shape,
     ShapeLike,
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from ._builder import Builder
 
 _Item = TypeVar("_Item")
-_NO_PRECISIONS = "is not supported in this release, which has no per-layer precision. Leave it out"
-_NO_INT8 = "is not supported in this release, which has no INT8 kernels. Use FP16"
 
 
 class _Type(NamedTuple):
@@ -38,9 +36,16 @@ class _Type(NamedTuple):
 
 
 class ITensor:
-    __slots__ = ("__weakref__", "_dtype", "_key", "_network", "_shape", "allowed_formats", "name")
-    dynamic_range = Missing(_NO_INT8)
-    set_dynamic_range = Missing(_NO_INT8)
+    __slots__ = (
+        "__weakref__",
+        "_dtype",
+        "_key",
+        "_network",
+        "_shape",
+        "allowed_formats",
+        "dynamic_range",
+        "name",
+    )
 
     def __init__(self, network: "INetworkDefinition", key: bytes) -> None:
         self._network = network
@@ -49,6 +54,20 @@ class ITensor:
         self._shape: Shape | None = None
         self.name = key.decode(errors="backslashreplace")
         self.allowed_formats = bit(TensorFormat.LINEAR)
+        self.dynamic_range: tuple[float, float] | None = None
+
+    def set_dynamic_range(self, min: float, max: float) -> bool:
+        if not -math.inf < min <= max < math.inf or min == max == 0:
+            return self._network._log.error(f'({min}, {max}) is no range for "{self.name}"')
+        self.dynamic_range = min, max
+        return True
+
+    def get_dynamic_range(self) -> float:
+        """The largest magnitude, since ranges are symmetric."""
+        return max(map(abs, self.dynamic_range or (0.0,)))
+
+    def reset_dynamic_range(self) -> None:
+        self.dynamic_range = None
 
     @property
     def dtype(self) -> DataType:
@@ -95,6 +114,9 @@ class ITensor:
     def __repr__(self) -> str:
         return f"<ITensor {self.name!r}>"
 
+    def _name_in_engine(self) -> bytes:
+        return self.name.encode() if self.is_network_input or self.is_network_output else self._key
+
     def _port(self) -> tuple[bytes, bytes, str | None, Shape | None]:
         own = self._network._type_of(self).dtype
         dtype = NUMPY_NAMES.get(self._dtype, "") if self._dtype else own
@@ -109,16 +131,71 @@ class ITensor:
 class ILayer:
     """One ONNX node."""
 
-    __slots__ = ("__weakref__", "_inputs", "_name", "_op_type", "_outputs", "name")
-    precision = Missing(_NO_PRECISIONS)
-    set_output_type = Missing(_NO_PRECISIONS)
+    __slots__ = (
+        "__weakref__",
+        "_inputs",
+        "_name",
+        "_network",
+        "_op_type",
+        "_output_types",
+        "_outputs",
+        "_precision",
+        "name",
+    )
 
     def __init__(
-        self, name: str, op_type: str, inputs: list[ITensor | None], outputs: list[ITensor | None]
+        self,
+        network: "INetworkDefinition",
+        name: str,
+        op_type: str,
+        inputs: list[ITensor | None],
+        outputs: list[ITensor | None],
     ) -> None:
+        self._network = network
         self._name = self.name = name  # The first stays as the model has it.
         self._op_type = op_type
         self._inputs, self._outputs = inputs, outputs
+        self._precision: DataType | None = None
+        self._output_types: dict[int, DataType] = {}
+
+    @property
+    def precision(self) -> DataType:
+        return DataType.FLOAT if self._precision is None else self._precision
+
+    @precision.setter
+    def precision(self, precision: DataType) -> None:
+        if self._may_be_constrained():
+            self._precision = DataType(precision)
+
+    @property
+    def precision_is_set(self) -> bool:
+        return self._precision is not None
+
+    def reset_precision(self) -> None:
+        self._precision = None
+
+    def set_output_type(self, index: int, dtype: DataType) -> None:
+        """How the layer stores its result. A binding's type is its tensor's `dtype`."""
+        if self.get_output(index) is None:
+            self._network._log.error(f'layer "{self.name}" has no output {index}')
+        elif self._may_be_constrained():
+            self._output_types[index] = DataType(dtype)
+
+    def get_output_type(self, index: int) -> DataType:
+        output = self.get_output(index)
+        return self._output_types.get(index, output.dtype if output else DataType.FLOAT)
+
+    def output_type_is_set(self, index: int) -> bool:
+        return index in self._output_types
+
+    def reset_output_type(self, index: int) -> None:
+        self._output_types.pop(index, None)
+
+    def _may_be_constrained(self) -> bool:
+        return not self._network._is_strongly_typed() or self._network._log.error(
+            f'layer "{self.name}" is in a strongly typed network, which takes its types from the '
+            "model. Use add_cast, or a weakly typed network"
+        )
 
     @property
     def type(self) -> LayerType:
@@ -232,6 +309,9 @@ class INetworkDefinition(Scoped):
         hint = ". Quench builds from ONNX, so add the layer to the model" * name.startswith("add_")
         raise AttributeError(f"INetworkDefinition has no attribute {name!r}{hint}")
 
+    def _is_strongly_typed(self) -> bool:
+        return self.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+
     def _pick(self, items: list[_Item], index: int, kind: str) -> _Item | None:
         if 0 <= index < len(items):
             return items[index]
@@ -264,7 +344,7 @@ class INetworkDefinition(Scoped):
             key += b"_"
         output = self._tensor(key)
         self._parsed().add_cast(name, input._key, key, dtype)
-        self._layers.append(ILayer(name, op_type, [input], [output]))
+        self._layers.append(ILayer(self, name, op_type, [input], [output]))
         source = self._type_of(input)
         self._types[key] = _Type(dtype or source.dtype, source.shape)
         return self._layers[-1], output
@@ -276,7 +356,7 @@ class INetworkDefinition(Scoped):
             inputs, outputs = ([self._tensor(k) if k else None for k in keys] for keys in sides)
             first = next(filter(None, outputs), None)
             name = name or f"node_of_{first.name if first else op_type}"
-            self._layers.append(ILayer(name, op_type, inputs, outputs))
+            self._layers.append(ILayer(self, name, op_type, inputs, outputs))
         for key, dtype, shape in model.inputs() + model.outputs():
             self._declared[key] = _Type(dtype, shape)
         self._inputs = [self._tensor(key) for key, _, _ in model.inputs()]

@@ -99,6 +99,15 @@ std::vector<DType> parse_formats(Text text) {
   return parsed;
 }
 
+/// Of several outputs' types, joined by `+`, the first stands for all.
+void parse_layer_types(Text text, std::map<std::string, std::optional<Precision>>& layers) {
+  for (const auto& [name, types] : parse_pairs(text, "conv_1:fp32,*:fp16")) {
+    const Text type = types.substr(0, types.find('+'));
+    const bool is_whole = type == "int32" || type == "int64" || type == "uint8" || type == "bool";
+    layers[name] = is_whole ? std::nullopt : std::optional(parse_precision(type));
+  }
+}
+
 void parse_pools(Text text, BuildOptions& build) {
   for (const auto& [pool, size] : parse_pairs(text, "workspace:2048")) {
     const size_t bytes = parse_memory(size);
@@ -159,8 +168,14 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       {"loadEngine", "FILE", "Open a plan instead of building", store(o.load_engine)},
       {"fp16", "", "Allow FP16", turn_on(o.fp16)},
       {"bf16", "", "Allow BF16", turn_on(o.bf16)},
-      {"int8", "", "Only for models with Q/DQ nodes", turn_on(o.int8)},
-      {"best", "", "The same as --fp16", turn_on(o.best)},
+      {"int8", "", "Allow INT8", turn_on(o.int8)},
+      {"best", "", "Allow FP16 and INT8", turn_on(o.best)},
+      {"calib", "FILE", "A calibration cache, with the scales for INT8",
+       store(o.calibration_cache)},
+      {"layerPrecisions", "LAYERS", "As conv_1:fp32,*:fp16",
+       [&](Text value) { parse_layer_types(value, o.layer_precisions); }},
+      {"layerOutputTypes", "LAYERS", "The same for what layers store",
+       [&](Text value) { parse_layer_types(value, o.layer_output_types); }},
       {"noTF32", "", "Multiply in full float32", turn_on(o.no_tf32)},
       {"stronglyTyped", "", "Keep the model's own types", turn_on(o.strongly_typed)},
       {"minShapes", "SHAPES", "As x:1x3x224x224,'y:0':1x8,z:scalar", shapes(&ProfileFlags::min)},
@@ -237,13 +252,8 @@ std::vector<Flag> report_flags(Options& o) {
 }
 
 std::vector<Flag> refused_flags() {
-  constexpr Text no_layers = "per-layer precision is not supported in this release. Leave it out";
   constexpr Text no_plugins = "plugins are not supported. Export the model with ONNX's operators";
   return {
-      {"calib", "FILE", "",
-       refuse("INT8 calibration is not supported in this release. Use --fp16")},
-      {"layerPrecisions", "LAYERS", "", refuse(no_layers)},
-      {"layerOutputTypes", "LAYERS", "", refuse(no_layers)},
       {"plugins", "FILE", "", refuse(no_plugins)},
       {"staticPlugins", "FILE", "", refuse(no_plugins)},
       {"dynamicPlugins", "FILE", "", refuse(no_plugins)},

@@ -32,6 +32,10 @@ struct Options {
   bool best = false;
   bool no_tf32 = false;
   bool strongly_typed = false;
+  std::string calibration_cache;
+  // By node name, which may hold one `*`. Absent for the types that are not floats.
+  std::map<std::string, std::optional<Precision>> layer_precisions;
+  std::map<std::string, std::optional<Precision>> layer_output_types;
   std::vector<ProfileFlags> profiles;
   std::vector<DType> input_types;
   std::vector<DType> output_types;

@@ -148,7 +148,7 @@ void report_outputs(const Engine& engine, const std::vector<Array>& outputs, con
   if (!options.dump_output) return;
   log(info, "Output Tensors:");
   for (size_t position = 0; position < outputs.size(); ++position) {
-    const Tensor tensor = cli::to_tensor(outputs[position]);
+    const Tensor tensor = to_tensor(outputs[position]);
     std::vector<std::string> values;
     for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
       values.push_back(is_float(tensor.dtype) ? fmt::format("{:g}", to_double(tensor.get(i)))

@@ -11,6 +11,7 @@
 #include "cli/feeds.h"
 #include "cli/tensorrt.h"
 #include "cli/trtexec/options.h"
+#include "cli/trtexec/precision.h"
 #include "cli/trtexec/reports.h"
 
 namespace quench::trtexec {
@@ -36,22 +37,6 @@ std::optional<std::string> describe_stray_name(const Entries& entries, const Inp
 }
 
 // Building
-
-Precision choose_precision(const Options& options, const Model& model, const Log& log) {
-  const auto is_quantized = [](const ModelNode& node) {
-    return node.op_type == "DequantizeLinear";
-  };
-  if (options.int8 && std::ranges::none_of(model.nodes(), is_quantized)) {
-    fail("--int8 is not supported in this release, but for models with Q/DQ nodes. Use --fp16");
-  }
-  if (options.int8 || options.best) log(Severity::warning, "this release has no INT8 kernels");
-  const bool fp16 = options.fp16 || options.best;
-  if ((fp16 || options.bf16) && !options.strongly_typed) {
-    return fp16 ? Precision::fp16 : Precision::bf16;
-  }
-  if (fp16 || options.bf16) log(Severity::warning, "--stronglyTyped keeps the model's own types");
-  return options.no_tf32 ? Precision::fp32 : Precision::tf32;
-}
 
 std::vector<ModelPort> with_types(std::vector<ModelPort> ports, const std::vector<DType>& types,
                                   std::string_view side) {
@@ -117,8 +102,8 @@ Engine build_engine(const Options& options, const Log& log) {
   if (options.detailed) model.set_metadata(tensorrt::verbosity_key, "DETAILED");
 
   BuildOptions build = options.build;
-  build.precision = choose_precision(options, model, log);
   build.profiles = make_profiles(options, model, log);
+  choose_precisions(options, model, build, log);
   if (!options.timing_cache.empty()) {
     build.timing_cache = cli::read_timing_cache(options.timing_cache, log);
   }
@@ -181,7 +166,7 @@ Feeds make_feeds(const Engine& engine, const Options& options) {
       fail("\"{}\" has {} bytes, but input \"{}\" is {} {}, which is {}. Write it with tofile()",
            *file, bytes.size(), input.name, to_string(input.dtype), shape_text(shapes[i]), needed);
     }
-    feeds[input.name] = cli::to_array({input.dtype, shapes[i], bytes});
+    feeds[input.name] = to_array({input.dtype, shapes[i], bytes});
   }
   cli::add_generated_feeds(engine, shapes, feeds);
   return feeds;

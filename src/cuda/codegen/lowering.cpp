@@ -57,6 +57,11 @@ std::vector<Piece> pieces_of(const std::multimap<int64_t, int>& wanted, const Ex
   return pieces;
 }
 
+/// Whether a value of the first type, in a buffer of the second, is a float that fits a byte.
+bool is_code(DType value, DType buffer) {
+  return value == DType::f32 && (buffer == DType::i8 || buffer == DType::u8);
+}
+
 /// Whether the operation can turn an error in the last place into a large one.
 bool is_discontinuous(const Instruction& instruction) {
   if (instruction.kind != Kind::apply) return false;
@@ -151,12 +156,19 @@ Lowering::Expansion Lowering::expand(const std::vector<Instruction>& code,
 
 std::vector<Id> Lowering::write(const Body& body, const Store& store, const Expansion& expansion) {
   const DType dtype = writer_.schedule().buffers[store.access.buffer].dtype;
-  // Storing rounds, so a cast that rounds in the same way is not needed.
+  // Storing rounds, so a step that rounds in the same way is not needed.
   const Instruction& last = body.code[store.value];
-  const bool rounds_twice = is_half(dtype) && !store.combine && last.kind == Kind::apply &&
-                            last.scalar == ScalarOp::cast && last.dtype == dtype;
+  const bool stores_code = is_code(last.dtype, dtype);
+  const bool rounds_alike =
+      stores_code ? last.scalar == ScalarOp::round
+                  : is_half(dtype) && last.scalar == ScalarOp::cast && last.dtype == dtype;
+  const bool rounds_twice = !store.combine && last.kind == Kind::apply && rounds_alike;
   const int source = rounds_twice ? last.operands[0] : store.value;
   const auto value_at = [&](int point) {
+    if (stores_code) {
+      return graph_.value(value_type(dtype), fmt::format("to_byte<{}>($)", storage_type(dtype)),
+                          {expansion.values[source][point]});
+    }
     return convert(expansion.values[source][point], body.code[source].dtype, computed_as(dtype));
   };
 
@@ -254,7 +266,10 @@ std::vector<Id> Lowering::read(const Instruction& instruction, const std::vector
            wanted != run.points.lower_bound(first + width); ++wanted) {
         Id element = graph_.phrase(fmt::format("$.at[{}]", wanted->first - first), {vector});
         if (is_half(buffer.dtype)) element = graph_.value("float", "widen($)", {element});
-        values[wanted->second] = convert(element, buffer.dtype, computed_as(instruction.dtype));
+        values[wanted->second] =
+            is_code(instruction.dtype, buffer.dtype)
+                ? graph_.value("float", "from_byte($)", {element})
+                : convert(element, buffer.dtype, computed_as(instruction.dtype));
       }
     }
   }

@@ -57,7 +57,7 @@ struct Product {
   ProductOperand a;
   ProductOperand b;
 
-  int element_bytes() const { return math == Math::f16 || math == Math::bf16 ? 2 : 4; }
+  int element_bytes() const { return static_cast<int>(byte_size(operand_type(math, 0))); }
   Shape batch_shape() const;
   Shape row_shape() const;
   Shape window_shape() const;

@@ -125,7 +125,7 @@ class ProductWriter {
   }
 
   std::string_view math_type() const {
-    constexpr std::array names = {"float", "tf32", "f16", "bf16"};
+    constexpr std::array names = {"float", "tf32", "f16", "bf16", "signed char", "unsigned char"};
     return names.at(static_cast<size_t>(product_.math));
   }
 
@@ -227,21 +227,31 @@ class ProductWriter {
                fmt::format("{} ? {} : -1", exists, writer_.text_of(result)));
   }
 
+  /// Of the sums, the left operand and the right one.
+  std::string wgmma_types() const {
+    if (!is_integer(product_.math)) return fmt::format("f32.{0}.{0}", math_type());
+    if (product_.math == Math::i8) return "s32.s8.s8";
+    return plan_.swapped ? "s32.s8.u8" : "s32.u8.s8";
+  }
+
   void add_wgmma() {
     const int width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns;
     std::vector<std::string> operands;
     std::vector<std::string> registers;
     for (int i = 0; i < width / 2; ++i) {
       operands.push_back(fmt::format("%{}", i));
-      registers.push_back(fmt::format("\"+f\"(d[{}])", i));
+      registers.push_back(fmt::format("\"+{}\"(d[{}])", is_integer(product_.math) ? 'r' : 'f', i));
     }
-    const bool is_tf32 = product_.math == Math::tf32;
+    // After the operands: add to the sums; and for floats their signs and, for halves, their order.
+    const std::string_view flags = is_integer(product_.math)     ? "1"
+                                   : product_.math == Math::tf32 ? "1, 1, 1"
+                                                                 : "1, 1, 1, 0, 0";
     writer_.add_member(fmt::format(
-        "static QUENCH_INLINE void multiply(float (&d)[{0}], Descriptor left, Descriptor right) {{ "
-        "QUENCH_WGMMA({1}, d, left, right, \"m64n{2}k{3}.f32.{1}.{1} {{{4}}}, %{0}, %{5}, "
-        "1, 1, 1{6}\", {7}); }}",
-        width / 2, math_type(), width, is_tf32 ? 8 : 16, fmt::join(operands, ", "), width / 2 + 1,
-        is_tf32 ? "" : ", 0, 0", fmt::join(registers, ", ")));
+        "static QUENCH_INLINE void multiply(SumOf<Type> (&d)[{0}], Descriptor left, Descriptor "
+        "right) {{ "
+        "QUENCH_WGMMA(Type, d, left, right, \"m64n{1}k{2}.{3} {{{4}}}, %{0}, %{5}, {6}\", {7}); }}",
+        width / 2, width, 32 / product_.element_bytes(), wgmma_types(), fmt::join(operands, ", "),
+        width / 2 + 1, flags, fmt::join(registers, ", ")));
 
     const Expr slab = Expr::variable(0, plan_.tile_rows / plan_.slab_rows());
     add_offset("slab_offset", offset_in_stage(product_, plan_, slab * plan_.slab_rows(), 0));
@@ -291,7 +301,9 @@ class ProductWriter {
         "struct {} {{ {} {} {} {} {} }};", name, constant("constant", operand.is_constant()),
         constant("piece_bytes", operand.piece_bytes), constant("axes", axes),
         constant("rows_adjacent", operand.rows_adjacent), constant("reused", overlaps)));
-    add_method(fmt::format("const Element* data({})", name), writer_.pointer_to(operand.buffer));
+    add_method(
+        fmt::format("const Element* data({})", name),
+        fmt::format("reinterpret_cast<const Element*>({})", writer_.pointer_to(operand.buffer)));
     const auto add_place = [&](std::string_view method, std::string_view more, const Place& place) {
       add_method(fmt::format("Place<index_t, {}> {}({}{})", axes, method, name, more),
                  fmt::format("{{index_t({}), {}}}", writer_.text_of(place.offset),

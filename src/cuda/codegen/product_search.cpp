@@ -12,11 +12,12 @@ using Core = ProductPlan::Core;
 
 constexpr int most_stages = 32;
 
-/// The multiples of 8 that are the narrowest to cover `size` in their number of tiles.
-std::vector<int> tight_widths(int64_t size) {
+/// The widths of wgmma that are the narrowest to cover `size` in their number of tiles.
+std::vector<int> tight_widths(int64_t size, Math math) {
   std::vector<int> widths;
-  for (int width = 8; width <= 256; width += 8) {
-    const bool tight = width == 8 || divide_up(size, width) < divide_up(size, width - 8);
+  for (int width = 8, step = 8; width <= 256; width += step) {
+    const bool tight = width == 8 || divide_up(size, width) < divide_up(size, width - step);
+    if (is_integer(math) && width >= 32) step = 16;
     // Where tiles are many, nearby widths differ little.
     if (tight && (divide_up(size, width) < 200 || width % 32 == 0)) widths.push_back(width);
   }
@@ -107,7 +108,7 @@ class Search {
     const bool boxed = fits_tensor_maps(product_);
     for (const bool swapped : {false, true}) {
       const int64_t left_size = swapped ? sizes_.columns : sizes_.rows;
-      for (const int width : tight_widths(swapped ? sizes_.rows : sizes_.columns)) {
+      for (const int width : tight_widths(swapped ? sizes_.rows : sizes_.columns, product_.math)) {
         for (const auto& [groups, slabs] : {std::pair(1, 1),
                                             {1, 2},
                                             {1, 4},

@@ -171,4 +171,5 @@ QUENCH_INLINE void wait_for_wgmma() {
 
 /// Keeps the compiler from moving a use of the sum across the instructions above.
 QUENCH_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+QUENCH_INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 QUENCH_INLINE void pin(unsigned& operand) { asm volatile("" : "+r"(operand)::"memory"); }

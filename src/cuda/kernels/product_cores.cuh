@@ -65,7 +65,7 @@ class WarpCore {
     }
   }
 
-  float sums_[height][2 * width][4] = {};
+  SumOf<typename P::Type> sums_[height][2 * width][4] = {};
 };
 
 /// In plain float32. The workers form 16 rows of 16, and each has every 16th row and column.
@@ -75,6 +75,7 @@ class ScalarCore {
   static constexpr int width = P::tile_columns / 16;
   static constexpr int chunk_elements = 16 / sizeof(typename P::Element);
   using Chunk = Vector<typename P::Element, chunk_elements>;
+  using Weights = Vector<WeightOf<typename P::Element>, chunk_elements>;
 
  public:
   static constexpr bool asynchronous = false;
@@ -91,13 +92,14 @@ class ScalarCore {
       }
 #pragma unroll
       for (int j = 0; j < width; ++j) {
-        const Chunk column =
-            *shared_pointer<Chunk>(b + chunk_offset(first_column(), chunk) + j * 16 * 128);
+        const Weights column =
+            *shared_pointer<Weights>(b + chunk_offset(first_column(), chunk) + j * 16 * 128);
 #pragma unroll
         for (int k = 0; k < chunk_elements; ++k) {
 #pragma unroll
           for (int i = 0; i < height; ++i) {
-            sums_[i][j] = fmaf(widen(rows[i].at[k]), widen(column.at[k]), sums_[i][j]);
+            sums_[i][j] =
+                fmaf(float(widen(rows[i].at[k])), float(widen(column.at[k])), sums_[i][j]);
           }
         }
       }

@@ -97,14 +97,14 @@ class WarpgroupCore {
 #pragma unroll
     for (auto& slab : sums_) {
 #pragma unroll
-      for (float& sum : slab) pin(sum);
+      for (auto& sum : slab) pin(sum);
     }
   }
 
   int first_slab_ = 0;
   unsigned left_[slabs];  ///< Where the operands are at offset 0, in units of 16 bytes.
   unsigned right_;
-  float sums_[slabs][width / 2] = {};
+  SumOf<typename P::Type> sums_[slabs][width / 2] = {};
 };
 
 /// A step of the main loop and its place in the stages, kept without dividing.

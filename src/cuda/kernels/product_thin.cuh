@@ -62,6 +62,7 @@ struct ThinSlice {
 template <typename P>
 QUENCH_INLINE void thin_product(const P& problem) {
   using index_t = typename P::index_t;
+  using Weight = WeightOf<typename P::Element>;
   using Rows = ThinSlice<P, P::tile_rows>;
   constexpr int count = P::tile_rows * P::tile_columns;
   static_assert(count <= P::workers);
@@ -100,8 +101,9 @@ QUENCH_INLINE void thin_product(const P& problem) {
       const int element = i % Rows::chunk_elements;
 #pragma unroll
       for (int j = 0; j < count; ++j) {
-        sums[j] = fmaf(widen(a.chunks[stage][j / P::tile_columns].at[element]),
-                       widen(b.chunks[stage][j % P::tile_columns].at[element]), sums[j]);
+        sums[j] =
+            fmaf(float(widen(a.chunks[stage][j / P::tile_columns].at[element])),
+                 float(widen(Weight(b.chunks[stage][j % P::tile_columns].at[element]))), sums[j]);
       }
 #pragma unroll
       for (int j = 0; j < P::tile_rows; ++j) {

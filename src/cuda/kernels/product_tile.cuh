@@ -54,15 +54,16 @@ struct StagedSums {
   }
 
   /// The sums of multiply_fragments(), for the 16 x 8 piece at this row and column.
-  static QUENCH_INLINE void put_fragment(int row, int column, const float* sums) {
+  static QUENCH_INLINE void put_fragment(int row, int column, const SumOf<typename P::Type>* sums) {
     row += threadIdx.x % 32 / 4;
     column += threadIdx.x % 4 * 2;
-    *reinterpret_cast<Vector<float, 2>*>(at(row, column)) = {{sums[0], sums[1]}};
-    *reinterpret_cast<Vector<float, 2>*>(at(row + 8, column)) = {{sums[2], sums[3]}};
+    *reinterpret_cast<Vector<float, 2>*>(at(row, column)) = {{float(sums[0]), float(sums[1])}};
+    *reinterpret_cast<Vector<float, 2>*>(at(row + 8, column)) = {{float(sums[2]), float(sums[3])}};
   }
 
   /// The same for an 8 x 16 piece that was computed as its transpose.
-  static QUENCH_INLINE void put_transposed_fragment(int row, int column, const float* sums) {
+  static QUENCH_INLINE void put_transposed_fragment(int row, int column,
+                                                    const SumOf<typename P::Type>* sums) {
     row += threadIdx.x % 4 * 2;
     column += threadIdx.x % 32 / 4;
 #pragma unroll

@@ -23,6 +23,8 @@ template <typename A>
 inline constexpr bool is_same<A, A> = true;
 template <typename T>
 inline constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <typename T>
+inline constexpr bool is_byte = is_same<T, signed char> || is_same<T, unsigned char>;
 
 template <bool condition, typename A, typename B>
 struct Choose {
@@ -41,6 +43,11 @@ using Unsigned = Either<(sizeof(T) > 4), unsigned long long, unsigned>;
 /// The type that T computes in.
 template <typename T>
 using Wide = Either<is_half<T>, float, T>;
+/// What tensor cores sum products of T in, and the type of the weights that they multiply T by.
+template <typename T>
+using SumOf = Either<is_byte<T>, int, float>;
+template <typename T>
+using WeightOf = Either<is_byte<T>, signed char, T>;
 
 template <typename To, typename From>
 QUENCH_INLINE To bit_cast(const From& from) {

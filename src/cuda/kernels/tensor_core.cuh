@@ -86,26 +86,31 @@ QUENCH_INLINE unsigned round_to_tf32(float x) {
   return rounded;
 }
 
-/// sums[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone.
+/// sums[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone. If the type
+/// is a byte, that of b is signed.
 ///
 ///   a:     word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g + 8
 ///   b0/b1: words q and q + 4 of row g
 ///   sums:  columns 2 q and 2 q + 1 of row g, then of row g + 8
 template <typename Type>
-QUENCH_INLINE void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+QUENCH_INLINE void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a)[4], unsigned b0,
                                       unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-#define QUENCH_MMA(shape, type)                                              \
-  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+#define QUENCH_MMA(shape, types, kind)                                   \
+  asm("mma.sync.aligned." shape ".row.col." types                        \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<Type, f16>) {
-    QUENCH_MMA("m16n8k16", "f16");
+    QUENCH_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
   } else if constexpr (is_same<Type, bf16>) {
-    QUENCH_MMA("m16n8k16", "bf16");
+    QUENCH_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
+  } else if constexpr (is_same<Type, signed char>) {
+    QUENCH_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
+  } else if constexpr (is_same<Type, unsigned char>) {
+    QUENCH_MMA("m16n8k32", "s32.u8.s8.s32", "+r");
   } else {
-    QUENCH_MMA("m16n8k8", "tf32");
+    QUENCH_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
   }
 #undef QUENCH_MMA
 #else

@@ -185,6 +185,9 @@ std::vector<Tactic> library_tactics(const Library& library, const LoneRegion& lo
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
   const auto* conv = std::get_if<ConvTask>(&lone.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};
+  const auto* matmul = std::get_if<MatMulTask>(&lone.region().task);
+  if (is_integer(conv != nullptr ? conv->math : matmul != nullptr ? matmul->math : Math::f32))
+    return {};
   const Schedule schedule = with_fixed_sizes(lone, point);
   const auto compose = [&](const Form& form) {
     return Composer(schedule, point, gpu).compose(library, form, selection);

@@ -7,10 +7,6 @@
 namespace quench::testing {
 namespace {
 
-DType storage_of(Math math) {
-  return math == Math::f16 ? DType::f16 : math == Math::bf16 ? DType::bf16 : DType::f32;
-}
-
 Body body_of(const Expr& rows, const Expr& columns, const Expr& depth, Tail tail) {
   using Kind = Instruction::Kind;
   Body body{rows, columns};
@@ -62,11 +58,11 @@ Expr extent_of(const Strided& operand) {
 ProductCase case_of(Task task, Math math, const Strided& a, const Strided& b, const Shape& result,
                     Tail tail) {
   using Kind = Buffer::Kind;
-  const DType dtype = storage_of(math);
+  const DType dtype = is_integer(math) ? DType::f32 : operand_type(math, 0);
   const Expr rows = product(std::span(result).first(result.size() - 1));
   ProductCase made{.tail = tail};
-  made.schedule.buffers = {{Kind::temporary, dtype, extent_of(a)},
-                           {Kind::constant, dtype, extent_of(b)},
+  made.schedule.buffers = {{Kind::temporary, operand_type(math, 0), extent_of(a)},
+                           {Kind::constant, operand_type(math, 1), extent_of(b)},
                            {Kind::constant, DType::f32, result.back()},
                            {Kind::temporary, dtype, product(result)},
                            {Kind::temporary, dtype, product(result)}};
@@ -154,7 +150,7 @@ double deviation(const Tensor& matrix, int64_t depth, int64_t row) {
 double ProductCase::tolerance() const {
   const auto* matmul = std::get_if<MatMulTask>(&region().task);
   const Math math = matmul != nullptr ? matmul->math : std::get<ConvTask>(region().task).math;
-  return math == Math::f32 ? 2e-6 : math == Math::bf16 ? 3e-3 : 4e-4;
+  return math == Math::f32 || is_integer(math) ? 2e-6 : math == Math::bf16 ? 3e-3 : 4e-4;
 }
 
 double ProductCase::expected(std::span<const Tensor> buffers, std::span<const int64_t> symbols,

@@ -38,7 +38,10 @@ struct Trial {
 Tensor random_tensor(const Buffer& buffer, int64_t size, std::mt19937& random) {
   Tensor tensor = Tensor::allocate(buffer.dtype, {buffer.size.evaluate({&size, 1})});
   std::uniform_real_distribution<double> uniform(-1, 1);
-  for (int64_t i = 0; i < tensor.size(); ++i) tensor.set(i, uniform(random));
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    tensor.set(i,
+               is_float(buffer.dtype) ? Scalar(uniform(random)) : static_cast<int64_t>(random()));
+  }
   return tensor;
 }
 
@@ -141,6 +144,19 @@ void expect_right(const std::vector<Trial>& trials) {
 ProductCase linear(Math math, const Expr& rows, const Expr& depth, const Expr& columns,
                    Tail tail = Tail::residual) {
   return matmul_case(math, laid_out({rows, depth}), laid_out({columns, depth}), tail);
+}
+
+TEST(Product, BytesMultiplyExactlyInEveryCore) {
+  expect_right({
+      {linear(Math::u8, 70, 656, 41), ampere, {"mma 32x64"}},
+      {linear(Math::i8, 19, 77, 9), ampere, {"mma"}},
+      {linear(Math::u8, 20, 72, 16), turing, {"fma"}},
+      {linear(Math::u8, 3, 528, 21), ampere, {"gemv"}},
+      {linear(Math::u8, 30, 800, 60), hopper, {"swapped.*splits=2"}},
+      {linear(Math::i8, 600, 144, 48, Tail::relu), hopper, {"64x48 .*kept=1"}},
+      {conv_case(Math::u8, {2, 9, 14, 24}, {16, 3, 3, 24}), hopper, {"wgmma"}},
+      {conv_case(Math::u8, {2, 19, 21, 64}, {32, 3, 3, 64}), hopper, {"64x32 halo.*kept=2"}},
+  });
 }
 
 TEST(Product, PortableKernelsTakeRaggedTiles) {

@@ -12,6 +12,7 @@ std::vector<Sample> pointwise_samples();
 std::vector<Sample> reduction_samples();
 std::vector<Sample> ordering_samples();
 std::vector<Sample> depthwise_samples();
+std::vector<Sample> quantized_samples();
 /// Every scalar operation on every type that it has.
 std::vector<Sample> scalar_samples();
 std::vector<Sample> attention_samples();

@@ -1,6 +1,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "shim.h"
 
@@ -18,6 +19,12 @@ float dot_of(const void* a, const void* b, Widen widen) {
   return sum;
 }
 
+template <typename Left>
+float dot_of_bytes(const void* a, const void* b) {
+  const auto* left = static_cast<const Left*>(a);
+  return static_cast<float>(std::inner_product(left, left + 32, static_cast<const int8_t*>(b), 0));
+}
+
 const auto halves = [] {
   std::array<float, 1 << 16> table{};
   for (size_t bits = 0; bits < table.size(); ++bits) {
@@ -27,6 +34,10 @@ const auto halves = [] {
 }();
 
 }  // namespace
+
+float dot_of_s8_s8(const void* a, const void* b) { return dot_of_bytes<int8_t>(a, b); }
+
+float dot_of_u8_s8(const void* a, const void* b) { return dot_of_bytes<uint8_t>(a, b); }
 
 float dot_of_f16(const void* a, const void* b) {
   return dot_of<uint16_t>(a, b, [](uint16_t bits) { return halves[bits]; });

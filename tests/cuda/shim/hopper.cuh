@@ -113,7 +113,8 @@ inline Vector<unsigned, 8> described_row(unsigned long long descriptor, unsigned
 
 /// One thread's part of a wgmma.
 struct Wgmma {
-  float* sums;
+  void* sums;
+  bool are_integers;
   unsigned count;
   unsigned long long left;
   unsigned long long right;
@@ -124,16 +125,30 @@ struct Wgmma {
     const Vector<unsigned, 8> rows[] = {described_row(left, row), described_row(left, row + 8)};
     for (unsigned i = 0; i < count; ++i) {
       const auto column = described_row(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
-      sums[i] += dot(&rows[i / 2 % 2], &column);
+      const float term = dot(&rows[i / 2 % 2], &column);
+      if (are_integers) {
+        static_cast<int*>(sums)[i] += static_cast<int>(term);
+      } else {
+        static_cast<float*>(sums)[i] += term;
+      }
     }
   }
 };
 
+/// Bytes have the signs that the instruction's text gives them.
+template <typename Type>
+auto dot_for(const char* text) {
+  if (!is_byte<Type>) return dot_product<Type>;
+  if (std::strstr(text, ".s8.u8 "))
+    return +[](const void* a, const void* b) { return dot_of_u8_s8(b, a); };
+  return std::strstr(text, ".u8.s8 ") ? dot_of_u8_s8 : dot_of_s8_s8;
+}
+
 }  // namespace shim
 
-#define QUENCH_WGMMA(Type, sums, left, right, ...) \
-  shim::queue_of_thread<shim::Wgmma>().push(       \
-      {sums, sizeof(sums) / 4, left, right, shim::dot_product<Type>})
+#define QUENCH_WGMMA(Type, sums, left, right, text, ...) \
+  shim::queue_of_thread<shim::Wgmma>().push(             \
+      {sums, is_byte<Type>, sizeof(sums) / 4, left, right, shim::dot_for<Type>(text)})
 
 // Unlike the above this reads at once, as the warp's registers have to be exchanged.
 template <typename Type, bool transposed, bool accumulates>
@@ -168,4 +183,5 @@ void wait_for_wgmma() {
   shim::queue_of_thread<shim::Wgmma>().run_all_but(pending);
 }
 inline void pin(float&) {}
+inline void pin(int&) {}
 inline void pin(unsigned&) {}

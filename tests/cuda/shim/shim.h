@@ -47,6 +47,8 @@ unsigned cluster_rank();
 unsigned thread_in_cluster();
 
 // Of two rows of 32 bytes, as tensor cores read them. They are compiled apart, for speed.
+float dot_of_s8_s8(const void* a, const void* b);
+float dot_of_u8_s8(const void* a, const void* b);
 float dot_of_f16(const void* a, const void* b);
 float dot_of_bf16(const void* a, const void* b);
 float dot_of_tf32(const void* a, const void* b);

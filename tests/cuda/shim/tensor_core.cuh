@@ -61,9 +61,11 @@ struct Copy {
 
 /// Of two rows of 32 bytes.
 template <typename Type>
-constexpr auto dot_product = is_same<Type, tf32>   ? dot_of_tf32
-                             : is_same<Type, bf16> ? dot_of_bf16
-                                                   : dot_of_f16;
+constexpr auto dot_product = is_same<Type, tf32>            ? dot_of_tf32
+                             : is_same<Type, bf16>          ? dot_of_bf16
+                             : is_same<Type, signed char>   ? dot_of_s8_s8
+                             : is_same<Type, unsigned char> ? dot_of_u8_s8
+                                                            : dot_of_f16;
 
 }  // namespace shim
 
@@ -102,7 +104,7 @@ inline unsigned round_to_tf32(float x) {
 }
 
 template <typename Type>
-void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
+void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
                         shim::Site site = shim::Site::current()) {
   struct Fragments {
     unsigned a[4];
@@ -118,6 +120,6 @@ void multiply_fragments(float (&sums)[4], const unsigned (&a)[4], unsigned b0, u
       left[word] = lanes[4 * g + word % 4].a[word / 4 * 2 + i / 2];
       right[word] = lanes[4 * (2 * q + i % 2) + word % 4].b[word / 4];
     }
-    sums[i] += shim::dot_product<Type>(left, right);
+    sums[i] += static_cast<SumOf<Type>>(shim::dot_product<Type>(left, right));
   }
 }

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <quench/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace quench {
+
+/// Where one ONNX node departs from the engine's precision.
+struct NodePrecision {
+  /// How its products multiply. Anything but int8 keeps it from being quantized.
+  std::optional<Precision> arithmetic;
+  /// How its values are stored. If absent, this follows `arithmetic`.
+  std::optional<Precision> result;
+
+  bool operator==(const NodePrecision&) const = default;
+};
+
+/// By the name of the node's first output. A node's subgraphs and function body follow it.
+using NodePrecisions = std::map<std::string, NodePrecision>;
+
+/// For INT8, by tensor name: the magnitude at which the tensor saturates, over 127.
+using Scales = std::map<std::string, float>;
+
+/// How a scale follows from a tensor's values.
+enum class Calibration : std::uint8_t {
+  least_error,  ///< Clips where clipping and rounding together lose the least.
+  entropy,      ///< Clips where the distribution changes the least.
+  min_max,      ///< Clips nothing.
+};
+
+}  // namespace quench

@@ -1,0 +1,95 @@
+#include "accuracy.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <quench/accuracy.h>
+
+#include "base/error.h"
+#include "cli/samples.h"
+#include "conversions.h"
+
+namespace quench::python {
+namespace {
+
+using namespace nb::literals;
+
+std::optional<Precision> to_precision(const std::optional<std::string>& name) {
+  return name ? std::optional(parse_precision(*name)) : std::nullopt;
+}
+
+void add_array(Sample& sample, const std::string& name, const std::string& dtype, const Dims& shape,
+               const Buffer& bytes) {
+  const auto copy =
+      std::make_shared<std::vector<uint8_t>>(bytes.data(), bytes.data() + bytes.size());
+  const Array& array = sample.feeds[name] = {dtype_named(dtype), shape, copy->data(), copy};
+  ensure(size_in_bytes(array.dtype, shape) == copy->size(), "an array has its shape's size");
+}
+
+void bind_options(nb::class_<BuildOptions>& options) {
+  options.def_rw("tolerance", &BuildOptions::tolerance)
+      .def_rw("samples", &BuildOptions::samples)
+      .def("set_calibration",
+           [](BuildOptions& self, std::string_view name) {
+             self.calibration = parse_calibration(name);
+           })
+      .def("set_float_precision",
+           [](BuildOptions& self, std::string_view name) {
+             self.float_precision = parse_precision(name);
+           })
+      .def("set_scale", [](BuildOptions& self, const nb::bytes& tensor,
+                           float scale) { self.scales[from_bytes(tensor)] = scale; })
+      .def("read_calibration_cache",
+           [](BuildOptions& self, const nb::bytes& text) {
+             self.scales.merge(parse_calibration_cache(from_bytes(text)));
+           })
+      .def(
+          "set_node_precision",
+          [](BuildOptions& self, const nb::bytes& node,
+             const std::optional<std::string>& arithmetic,
+             const std::optional<std::string>& result) {
+            self.node_precisions[from_bytes(node)] = {to_precision(arithmetic),
+                                                      to_precision(result)};
+          },
+          "node"_a, "arithmetic"_a.none(), "result"_a.none());
+}
+
+void bind_calibrator(nb::module_& module) {
+  nb::class_<Calibrator>(module, "Calibrator")
+      .def(nb::init<const Model&, const BuildOptions&>(), WithoutGil())
+      .def(
+          "add",
+          [](Calibrator& self, const std::vector<uintptr_t>& addresses, const Shapes& shapes) {
+            std::vector<const void*> inputs;
+            for (const uintptr_t address : addresses)
+              inputs.push_back(reinterpret_cast<const void*>(address));
+            self.add(inputs, self.engine().complete_shapes(shapes));
+          },
+          WithoutGil())
+      .def("cache", [](const Calibrator& self, std::string_view name) {
+        const Calibration method = parse_calibration(name);
+        return to_bytes(calibration_cache_text(self.scales(method), method));
+      });
+}
+
+}  // namespace
+
+void bind_accuracy(nb::module_& module, nb::class_<BuildOptions>& options) {
+  nb::class_<Sample>(module, "Sample").def(nb::init<>()).def("add", add_array);
+  bind_options(options);
+  bind_calibrator(module);
+  module.def("read_samples", cli::read_samples, WithoutGil());
+  module.def("is_quantized", is_quantized);
+  module.def("model_of", [](const Engine& engine) { return engine.model(); });
+  module.def(
+      "check",
+      [](const Engine& engine, const BuildOptions& options) {
+        return to_json(check(engine, {options, options.tolerance, options.samples}));
+      },
+      WithoutGil());
+}
+
+}  // namespace quench::python

@@ -1,0 +1,51 @@
+#include <quench/accuracy.h>
+
+#include "base/error.h"
+#include "cli/commands.h"
+#include "cli/samples.h"
+
+namespace quench::cli {
+namespace {
+
+std::string verdict_text(const CheckReport& report) {
+  std::string text;
+  for (const auto& [name, error] : report.outputs) {
+    text += fmt::format("{:<9}{}: relative L2 error {:.1e}\n",
+                        error <= report.tolerance ? "ok" : "MISMATCH", printable(name), error);
+  }
+  text += fmt::format("The tolerance is {:g}.\n", report.tolerance);
+  if (!report.fault) return text;
+  const Fault& fault = *report.fault;
+  const std::string_view verb = fault.kind == Fault::Kind::overflow ? "overflows"
+                                : fault.kind == Fault::Kind::drift  ? "drifts"
+                                                                    : "is wrong";
+  return text + fmt::format("\n{} \"{}\" {}. Its values run from {:.3g} to {:.3g}.\n{}\n{}\n",
+                            printable(fault.op_type), printable(fault.node), verb, fault.low,
+                            fault.high, printable(fault.explanation), fault.remedy);
+}
+
+}  // namespace
+
+bool check_command(Arguments arguments) {
+  CheckOptions options;
+  // Here these say how to judge the engine. They do not repair it.
+  options.tolerance = std::exchange(arguments.tolerance, std::nullopt);
+  const std::string samples = arguments.samples;
+  const bool calibrates =
+      arguments.precision && parse_precision(*arguments.precision) == Precision::int8;
+  if (!calibrates) arguments.samples.clear();
+
+  const NamedTensors inputs = read_inputs(arguments.inputs);
+  const Engine engine = open_engine(arguments, inputs);
+  if (!samples.empty()) options.samples = read_samples(samples, engine.model());
+  if (!inputs.empty() || samples.empty()) {
+    Feeds feeds = to_feeds(engine, inputs);
+    feeds.merge(generate_feeds(engine, shapes_to_use(arguments, inputs)));
+    options.samples.push_back({std::move(feeds), inputs.empty() ? "generated" : "--input"});
+  }
+  const CheckReport report = check(engine, options);
+  fmt::print("{}", arguments.json ? to_json(report) + "\n" : verdict_text(report));
+  return !report.fault;
+}
+
+}  // namespace quench::cli

@@ -1,0 +1,93 @@
+#include "cli/samples.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "cli/npy.h"
+#include "cli/npz.h"
+#include "engine/accuracy/samples.h"
+#include "engine/names.h"
+
+namespace quench::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool has_extension(const fs::path& path, std::string_view extension) {
+  return lower_case(path.extension().string()) == extension;
+}
+
+/// In order, without the hidden ones that editors and archivers leave.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code error;
+  std::vector<fs::path> paths(fs::directory_iterator(folder, error), {});
+  if (error) fail("cannot read the folder \"{}\": {}", folder.string(), error.message());
+  std::erase_if(paths,
+                [](const fs::path& path) { return path.filename().string().starts_with('.'); });
+  std::ranges::sort(paths);
+  return paths;
+}
+
+Sample read_archive(const fs::path& path) {
+  const Bytes file = read_file(path);
+  Sample sample = {.name = path.string()};
+  try {
+    for (const auto& [name, tensor] : parse_npz(file)) sample.feeds[name] = to_array(tensor);
+  } catch (const Error& error) {
+    fail("cannot read \"{}\": {}", path.string(), error.what());
+  }
+  return sample;
+}
+
+/// The input that the file is named after, as `quench run` would name it.
+std::string input_named_by(const fs::path& file, const std::vector<ModelPort>& inputs) {
+  const std::string stem = file.stem().string();
+  const auto input = std::ranges::find_if(
+      inputs, [&](const ModelPort& port) { return safe_file_name(port.name) == stem; });
+  return input != inputs.end() ? input->name : stem;
+}
+
+void add_arrays(const fs::path& folder, std::vector<fs::path> files,
+                const std::vector<ModelPort>& inputs, std::vector<Sample>& samples) {
+  std::erase_if(files, [](const fs::path& file) { return !has_extension(file, ".npy"); });
+  if (files.empty()) return;
+  if (inputs.size() == 1) {
+    // Beside a file with the input's own name, the others are labels or results.
+    const auto is_other = [&](const fs::path& file) {
+      return input_named_by(file, inputs) != inputs[0].name;
+    };
+    if (!std::ranges::all_of(files, is_other)) std::erase_if(files, is_other);
+    for (const fs::path& file : files)
+      samples.push_back({{{inputs[0].name, to_array(read_npy(file))}}, file.string()});
+    return;
+  }
+  Sample& sample = samples.emplace_back(Sample{.name = folder.string()});
+  for (const fs::path& file : files)
+    sample.feeds[input_named_by(file, inputs)] = to_array(read_npy(file));
+}
+
+}  // namespace
+
+std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
+  if (!fs::exists(path)) fail("there is no folder of samples \"{}\"", path.string());
+  const std::vector<ModelPort> inputs = model.inputs();
+  const std::vector<fs::path> entries =
+      fs::is_directory(path) ? entries_of(path) : std::vector{path};
+  std::vector<Sample> samples;
+  add_arrays(path, entries, inputs, samples);
+  for (const fs::path& entry : entries) {
+    if (fs::is_directory(entry)) {
+      add_arrays(entry, entries_of(entry), inputs, samples);
+    } else if (has_extension(entry, ".npz")) {
+      samples.push_back(read_archive(entry));
+    }
+  }
+  if (samples.empty()) {
+    fail("\"{}\" has no .npy or .npz file. Save samples with numpy.save or numpy.savez",
+         path.string());
+  }
+  return samples;
+}
+
+}  // namespace quench::cli

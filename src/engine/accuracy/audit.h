@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/internals.h"
+
+namespace quench {
+
+/// A step whose result is not what its own inputs call for.
+struct BadStep {
+  bool overflows = false;  ///< If not, it is simply wrong.
+  double error = 0;
+  StepInfo step;
+  OriginPtr result;  ///< Where the value that is off comes from.
+};
+
+/// Runs the engine's own kernels with a tap on everything that they store. Each step is then done
+/// again by itself, on the CPU and in float32, from the very inputs that it had. Gives the first
+/// that differs by more than rounding.
+std::optional<BadStep> audit_steps(const Engine& engine, const Feeds& feeds,
+                                   const LoadOptions& options);
+
+}  // namespace quench

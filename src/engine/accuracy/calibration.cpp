@@ -1,0 +1,154 @@
+#include "engine/accuracy/calibration.h"
+
+#include <quench/accuracy.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "engine/accuracy/histogram.h"
+#include "engine/accuracy/samples.h"
+#include "engine/devices.h"
+#include "engine/internals.h"
+#include "engine/names.h"
+#include "engine/quantization.h"
+
+namespace quench {
+namespace {
+
+std::set<std::string> tensors_to_scale(const onnx::Model& model, const BuildOptions& options) {
+  return quantizable_tensors(
+      model, import_within(options.profiles.empty() ? Profile() : options.profiles.front()));
+}
+
+/// Scales that were made for another model would otherwise go unnoticed.
+void check_coverage(const Scales& scales, const std::set<std::string>& wanted, const Log& log) {
+  std::vector<std::string> missing;
+  std::ranges::copy_if(wanted, std::back_inserter(missing),
+                       [&](const std::string& name) { return !scales.contains(name); });
+  if (missing.empty()) return;
+  if (missing.size() == wanted.size()) {
+    fail(
+        "none of the {} INT8 scales is for a tensor that this model quantizes, such as \"{}\". If "
+        "they come from a calibration cache, delete it and calibrate again",
+        scales.size(), missing[0]);
+  }
+  log(Severity::warning,
+      "{} of {} tensors have no INT8 scale, such as \"{}\". Their readers stay in floats",
+      missing.size(), wanted.size(), missing[0]);
+}
+
+/// Its outputs are the tensors that need scales, in float32.
+Engine make_observer(onnx::Model model, const BuildOptions& options) {
+  const std::set<std::string> names = tensors_to_scale(model, options);
+  if (!names.empty()) model.graph.outputs.clear();
+  for (const std::string& name : names) {
+    model.graph.outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
+  }
+  const Settings settings = {
+      .profiles = options.profiles, .effort = 0, .workspace_limit = options.workspace_limit};
+  return Internals::make_engine({std::move(model), settings},
+                                open_named_device(options.device, Log(options.log)),
+                                quiet(options));
+}
+
+}  // namespace
+
+struct Calibrator::State {
+  Engine engine;
+  std::vector<Histogram> histograms;  ///< For each output.
+};
+
+Calibrator::Calibrator(const Model& model, const BuildOptions& options)
+    : state_(std::make_shared<State>(State{make_observer(Internals::source(model), options)})) {
+  state_->histograms.resize(state_->engine.outputs().size());
+}
+
+const Engine& Calibrator::engine() const { return state_->engine; }
+
+void Calibrator::add(const Feeds& feeds) {
+  const std::vector<Array> tensors = state_->engine.run(feeds);
+  parallel_for(std::ssize(tensors), [&](int64_t i, int /*worker*/) {
+    if (tensors[i].dtype != DType::f32) return;
+    const auto count = static_cast<size_t>(element_count(tensors[i].shape));
+    state_->histograms[i].add({static_cast<const float*>(tensors[i].data), count});
+  });
+}
+
+void Calibrator::add(std::span<const void* const> inputs, const std::vector<Dims>& shapes) {
+  const std::vector<TensorInfo>& ports = engine().inputs();
+  if (inputs.size() != ports.size() || shapes.size() != ports.size()) {
+    fail("a calibration batch has {} inputs, but the model takes {}", inputs.size(), ports.size());
+  }
+  Device& device = Internals::compiled(engine()).device();
+  Feeds feeds;
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Tensor copy = Tensor::allocate(ports[i].dtype, shapes[i]);
+    if (!copy.bytes.empty()) {
+      if (inputs[i] == nullptr)
+        fail("a calibration batch has no address for \"{}\"", ports[i].name);
+      device.copy(copy.bytes.mutable_data(), inputs[i], copy.bytes.size(), nullptr);
+    }
+    feeds[ports[i].name] = to_array(copy);
+  }
+  device.synchronize(nullptr);
+  add(feeds);
+}
+
+Scales Calibrator::scales(Calibration method) const {
+  std::vector<float> found(state_->histograms.size());
+  parallel_for(std::ssize(found), [&](int64_t i, int /*worker*/) {
+    found[i] = static_cast<float>(state_->histograms[i].threshold(method) / 127);
+  });
+  Scales scales;
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (std::isnormal(found[i])) scales[engine().outputs()[i].name] = found[i];
+  }
+  return scales;
+}
+
+Scales scales_for(const Model& model, std::span<const Sample> samples,
+                  const BuildOptions& options) {
+  // A model whose weights alone are quantized can still be calibrated.
+  const auto quantizes = [](const onnx::Node& node) { return node.op_type == "QuantizeLinear"; };
+  const onnx::Model& source = Internals::source(model);
+  if (std::ranges::any_of(source.graph.nodes, quantizes)) return {};
+  const Log log(options.log);
+  if (!options.scales.empty()) {
+    check_coverage(options.scales, tensors_to_scale(source, options), log);
+    return options.scales;
+  }
+  if (samples.empty()) {
+    if (is_quantized(model) || tensors_to_scale(source, options).empty()) return {};
+    fail(
+        "int8 needs typical inputs to calibrate on. Give samples (--samples DIR), or a model with "
+        "QuantizeLinear nodes");
+  }
+  log(Severity::info, "calibrating on {} samples", samples.size());
+  Calibrator calibrator(model, options);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    if (options.progress)
+      options.progress("calibrating", static_cast<int>(i), static_cast<int>(samples.size()));
+    with_sample(samples[i], [&](const Feeds& feeds) { calibrator.add(feeds); });
+  }
+  return calibrator.scales(options.calibration);
+}
+
+bool is_quantized(const Model& model) {
+  return std::ranges::any_of(Internals::source(model).graph.nodes, [](const onnx::Node& node) {
+    return node.op_type.ends_with("QuantizeLinear") || node.op_type == "DequantizeLinear" ||
+           node.op_type.starts_with("QLinear") || node.op_type.ends_with("Integer");
+  });
+}
+
+Calibration parse_calibration(std::string_view name) {
+  std::string letters = lower_case(name);
+  std::erase_if(letters, [](char c) { return c == '-' || c == '_' || c == ' '; });
+  if (letters == "leasterror") return Calibration::least_error;
+  if (letters == "entropy") return Calibration::entropy;
+  if (letters == "minmax") return Calibration::min_max;
+  fail("\"{}\" is not a calibration method. Use least-error, entropy or min-max", name);
+}
+
+}  // namespace quench

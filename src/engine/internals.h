@@ -1,0 +1,18 @@
+#pragma once
+
+#include <quench/quench.h>
+
+#include "engine/compiled_model.h"
+
+namespace quench {
+
+/// What the public classes keep from everyone outside this folder.
+struct Internals {
+  /// The engine goes on using the plan's weights where they lie.
+  static Engine make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
+                            const Variation& variation = {});
+  static CompiledModel& compiled(const Engine& engine);
+  static const onnx::Model& source(const Model& model) { return *model.model_; }
+};
+
+}  // namespace quench

@@ -1,0 +1,175 @@
+// (s a) (t w)  ->  (s t) (a w), where a and w are codes (see codes.h).
+
+#include <cmath>
+#include <numeric>
+
+#include "passes/codes.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace quench::passes {
+namespace {
+
+using ir::is_op;
+
+/// codes * scale, both of one shape.
+struct Quantized {
+  Value codes = nullptr;
+  Value scale = nullptr;
+};
+
+/// Looks through a view, and through the cast that gives a half-precision model its own type.
+std::optional<Quantized> as_quantized(Value operand) {
+  const op::Reindex view = ir::view_of(operand);
+  if (!view.guard.empty() && to_double(view.fill) != 0) return std::nullopt;
+  Value source = ir::source_of(operand);
+  if (is_half(source->dtype) && is_op(source, ScalarOp::cast)) source = source->operands[0];
+  if (source->dtype != DType::f32) return std::nullopt;
+
+  Quantized parts = {source, ir::full(*source->graph, DType::f32, source->shape, 1.0)};
+  if (is_op(source, ScalarOp::mul)) parts = {source->operands[0], source->operands[1]};
+  if (!ir::source_of(parts.scale)->is_fixed() || !whole_range(parts.codes)) return std::nullopt;
+  // Only the codes need the guard, unless the scale changes along the axes that it protects.
+  const std::vector<bool> varies = ir::varying_axes(parts.scale);
+  Guard unproved;
+  for (size_t axis = 0; axis < varies.size(); ++axis) {
+    if (varies[axis]) add_bounds(unproved, view.index[axis], source->shape[axis]);
+  }
+  if (!view.guard.empty() && !unproved.empty()) return std::nullopt;
+  return Quantized{ir::reindex(parts.codes, operand->shape, view.index, view.guard),
+                   ir::reindex(parts.scale, operand->shape, view.index)};
+}
+
+std::vector<int> axes_after_first(Value value) {
+  std::vector<int> axes(value->rank() - 1);
+  std::iota(axes.begin(), axes.end(), 1);
+  return axes;
+}
+
+/// With a scale for each filter.
+Quantized quantize_weights(Value weights) {
+  constexpr double least_scale = 1e-30;  // For a filter of zeros.
+  const Value w = ir::cast(weights, DType::f32);
+  const Value largest =
+      ir::reduce(ReduceOp::max, ir::apply(ScalarOp::abs, w), axes_after_first(w), true);
+  const Value scale = ir::maximum(ir::div(largest, 127.0), least_scale);
+  const Value rounded = ir::apply(ScalarOp::round, ir::div(w, scale));
+  return {ir::minimum(ir::maximum(rounded, -127.0), 127.0), ir::broadcast_to(scale, w->shape)};
+}
+
+/// The step of which every element is a multiple that fits a signed byte.
+std::optional<double> common_step(std::span<const double> filter) {
+  constexpr double rounding = 1e-4;
+  const double largest =
+      std::abs(std::ranges::max(filter, {}, [](double w) { return std::abs(w); }));
+  for (int steps = 128; steps > 0; --steps) {
+    const double step = largest > 0 ? largest / steps : 1;
+    const auto is_code = [&](double w) {
+      return std::abs(w / step - std::round(w / step)) < rounding && w / step < 127.5;
+    };
+    if (std::ranges::all_of(filter, is_code)) return step;
+  }
+  return std::nullopt;
+}
+
+/// The builder multiplies small codes by their scales at once. This takes them apart again.
+std::optional<Quantized> recover_codes(Value weights) {
+  constexpr double small = 1 << 12;
+  const Value source = ir::source_of(weights);
+  if (!source->is<op::Constant>() || ir::typical_size(source) > small) return std::nullopt;
+  const std::optional<Tensor> tensor = ir::known_tensor(weights);
+  if (!tensor || tensor->size() == 0) return std::nullopt;
+  const Tensor codes = Tensor::allocate(DType::f32, tensor->dims);
+  Dims column(tensor->dims.size(), 1);
+  column[0] = tensor->dims[0];
+  const Tensor steps = Tensor::allocate(DType::f32, column);
+  std::vector<double> filter(tensor->size() / steps.size());
+  for (int64_t i = 0, at = 0; i < steps.size(); ++i) {
+    for (int64_t j = 0; j < std::ssize(filter); ++j) filter[j] = to_double(tensor->get(at + j));
+    const std::optional<double> step = common_step(filter);
+    if (!step) return std::nullopt;
+    steps.set(i, *step);
+    for (const double w : filter) codes.set(at++, std::round(w / *step));
+  }
+  Graph& graph = *weights->graph;
+  return Quantized{ir::constant(graph, codes),
+                   ir::broadcast_to(ir::constant(graph, steps), weights->shape)};
+}
+
+/// One scale for each filter, if that is all there are.
+Value filter_scales(Value scale) {
+  std::vector<bool> axes = ir::varying_axes(scale);
+  if (std::find(axes.begin() + 1, axes.end(), true) != axes.end()) return nullptr;
+  axes[0] = true;
+  return ir::reshape(ir::narrow(scale, axes), {scale->shape[0]});
+}
+
+/// The node's product of other operands. What a convolution pads with becomes `zero`.
+Value multiply(Value node, Value a, Value w, double zero) {
+  const auto* found = node->as<op::Conv>();
+  if (found == nullptr) return ir::matmul_transposed(a, w);
+  op::Conv conv = *found;
+  Shape before(a->rank());
+  Shape after(a->rank());
+  for (size_t i = 0; zero != 0 && i < conv.pads.size(); ++i) {
+    const Expr reach =
+        (node->shape[i + 1] - 1) * conv.strides[i] + (w->shape[i + 1] - 1) * conv.dilations[i] + 1;
+    before[i + 1] = std::exchange(conv.pads[i], 0);
+    after[i + 1] = max(reach - before[i + 1] - a->shape[i + 1], 0);
+  }
+  return ir::conv(ir::pad(a, before, after, zero), w, conv, node->shape);
+}
+
+Value as_product_of_codes(Value node, const Precisions& precisions) {
+  const auto* conv = node->as<op::Conv>();
+  const bool is_plain =
+      conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
+  if (!is_plain || !node->reads_inputs || !node->operands[1]->is_fixed() ||
+      !precisions.may_use_integers(node->origin)) {
+    return nullptr;
+  }
+  const auto a = as_quantized(node->operands[0]);
+  const auto scale = a ? ir::known_uniform(a->scale) : std::nullopt;
+  const auto range = scale ? whole_range(a->codes) : std::nullopt;
+  if (!a || !scale || !range || !(range->high - range->low <= 255)) return nullptr;
+
+  auto w = as_quantized(node->operands[1]);
+  if (!w || code_type(w->codes) != DType::i8 || filter_scales(w->scale) == nullptr) {
+    w = precisions.quantizes_weights ? quantize_weights(node->operands[1])
+                                     : recover_codes(node->operands[1]);
+  }
+  if (!w) return nullptr;
+  // A zero point moves the codes out of a byte's range. Moving them back costs a bias.
+  const double shift = code_type(a->codes) ? 0 : -range->low;
+  if (shift < 0 || shift > 255) return nullptr;
+  const Value factors = ir::mul(filter_scales(w->scale), to_double(*scale));
+  Value result = ir::mul(multiply(node, ir::add(a->codes, shift), w->codes, shift), factors);
+  if (shift != 0) {
+    const Value sums = ir::reduce(ReduceOp::sum, w->codes, axes_after_first(w->codes), false);
+    result = ir::add(result, ir::mul(ir::mul(sums, -shift), factors));
+  }
+  return ir::cast(result, node->dtype);
+}
+
+/// Codes that are cast to a byte and back are as they were.
+Value without_round_trip(Value node) {
+  if (!is_op(node, ScalarOp::cast) || !is_op(node->operands[0], ScalarOp::cast)) return nullptr;
+  const DType byte = node->operands[0]->dtype;
+  const Value codes = node->operands[0]->operands[0];
+  const auto range = codes->dtype == node->dtype ? whole_range(codes) : std::nullopt;
+  const double low = byte == DType::i8 ? -128 : 0;
+  const bool fits = range && range->low >= low && range->high <= low + 255;
+  return fits && (byte == DType::i8 || byte == DType::u8) ? codes : nullptr;
+}
+
+}  // namespace
+
+void multiply_codes(Graph& graph, const PassOptions& options) {
+  if (!options.precision.integers) return;
+  rewrite(graph, [&](const Site& site) {
+    const Value codes = without_round_trip(site.node);
+    return codes != nullptr ? codes : as_product_of_codes(site.node, options.precision);
+  });
+}
+
+}  // namespace quench::passes

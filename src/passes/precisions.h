@@ -1,0 +1,45 @@
+#pragma once
+
+#include <quench/precision.h>
+
+#include "ir/graph.h"
+
+namespace quench {
+
+/// Orders precisions by how much they keep: int8, bf16, fp16, tf32, fp32.
+int fidelity(Precision precision);
+inline bool is_wide(Precision precision) {
+  return precision == Precision::fp32 || precision == Precision::tf32;
+}
+
+inline constexpr double largest_half = 65504;
+
+/// The precision that was asked for, node by node.
+struct Precisions {
+  /// int8 leaves the rest in fp16.
+  Precisions(Precision precision = Precision::fp32)  // NOLINT(google-explicit-constructor)
+      : floats(precision == Precision::int8 ? Precision::fp16 : precision),
+        integers(precision == Precision::int8) {}
+
+  /// What was asked of this node alone, if anything. Never int8.
+  NodePrecision pinned(const OriginPtr& origin) const;
+  Precision arithmetic(const OriginPtr& origin) const {
+    return pinned(origin).arithmetic.value_or(floats);
+  }
+  bool may_use_integers(const OriginPtr& origin) const {
+    return integers && !pinned(origin).arithmetic;
+  }
+  /// The origin for one node that does the work of two: `a`, unless more was asked of `b`.
+  const OriginPtr& stricter(const OriginPtr& a, const OriginPtr& b) const;
+
+  Precision floats;
+  bool integers;  ///< Whether products of quantized values multiply their codes.
+  /// Whether float weights are quantized too. If not, the model says all that is.
+  bool quantizes_weights = false;
+  NodePrecisions nodes;
+};
+
+/// Whether fp16 was asked of any node.
+bool uses_f16(const Precisions& precisions);
+
+}  // namespace quench

@@ -1,0 +1,48 @@
+#include <gtest/gtest.h>
+
+#include "cuda/codegen/samples.h"
+#include "passes/codes.h"
+
+namespace quench::testing {
+namespace {
+
+/// A scale that is a power of two leaves no doubt about how a value rounds.
+Value quantized_weight(Graph& graph, const Dims& dims) {
+  return quantize_and_restore(weight(graph, dims), 1.0F / 64);
+}
+
+Value quantized_conv(Value x, int64_t window) {
+  const Shape pads(2, window / 2);
+  const Value w = quantized_weight(*x->graph, {16, window, window, x->shape.back().constant()});
+  return ir::conv(x, w, {{1, 1}, {1, 1}, pads, pads}, 1);
+}
+
+}  // namespace
+
+std::vector<Sample> quantized_samples() {
+  return {
+      {"a residual block in bytes",
+       [](Graph& graph) {
+         const Value x = quantize_and_restore(input(graph, DType::f32, {2, 5, 7, 16}), 1.0F / 32);
+         const Value y =
+             quantize_and_restore(ir::maximum(quantized_conv(x, 1), 0.0), 255.0F / 127 / 32);
+         output(ir::add(quantized_conv(y, 3), y));
+       },
+       Precision::int8, true}};
+}
+
+TEST(Quantized, ActivationsStayBytesBetweenProducts) {
+  const Schedule schedule = schedule_of(quantized_samples()[0]);
+  ASSERT_EQ(schedule.regions.size(), 3);
+  std::vector<DType> stored;
+  for (const Buffer& buffer : schedule.buffers) {
+    if (buffer.kind == Buffer::Kind::temporary) stored.push_back(buffer.dtype);
+  }
+  EXPECT_EQ(stored, (std::vector{DType::i8, DType::u8}));
+  EXPECT_EQ(std::get<MatMulTask>(schedule.regions[1].task).math, Math::i8);
+  EXPECT_EQ(std::get<ConvTask>(schedule.regions[2].task).math, Math::u8);
+}
+
+TEST(Quantized, MatchesTheReference) { expect_right_on_shim(quantized_samples()); }
+
+}  // namespace quench::testing
