@@ -50,7 +50,10 @@ target_link_libraries(quench PRIVATE quench_cli)
 add_executable(trtexec src/cli/trtexec/main.cpp)
 target_link_libraries(trtexec PRIVATE quench_cli)
 
+include(cmake/sdk.cmake)
+
 if(QUENCH_PYTHON)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
   add_subdirectory(python)
 endif()
 

@@ -17,6 +17,8 @@ namespace onnx {
 struct Model;
 }
 
+#pragma GCC visibility push(default)
+
 /// A node of a model's main graph. An empty tensor name leaves an optional one out.
 struct ModelNode {
   std::string name;
@@ -88,5 +90,7 @@ class Model {
 
   std::shared_ptr<onnx::Model> model_;
 };
+
+#pragma GCC visibility pop
 
 }  // namespace quench

@@ -26,6 +26,8 @@ namespace quench {
 class Cache;
 class Runner;
 
+#pragma GCC visibility push(default)
+
 std::string_view version();
 
 std::string_view to_string(DType dtype);           ///< As NumPy names it: "float32", "bool", ...
@@ -329,5 +331,7 @@ class Engine {
 
 /// The engine's description and the report, as `quench inspect --json` prints them.
 std::string to_json(const Engine& engine, const Report& report);
+
+#pragma GCC visibility pop
 
 }  // namespace quench

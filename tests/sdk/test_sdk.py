@@ -1,0 +1,63 @@
+"""The C++ SDK as users get it: installed, moved, and used by a project outside the tree."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+MODEL = ROOT / "examples/classifier.onnx"
+
+
+def run(*command, status=0):
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    if "QUENCH_BUILD" not in os.environ:
+        pytest.skip("needs a finished build's folder in QUENCH_BUILD, as ./run-tests sets it")
+    folder = tmp_path_factory.mktemp("sdk")
+    build = os.environ["QUENCH_BUILD"]
+    run("cmake", "--install", build, "--component", "sdk", "--prefix", folder / "installed")
+    return (folder / "installed").rename(folder / "moved")
+
+
+def test_the_example_builds_outside_the_tree_and_is_right(prefix, tmp_path):
+    source = shutil.copytree(ROOT / "examples/cpp", tmp_path / "source")
+    run("cmake", "-S", source, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path)
+    plan = tmp_path / "classifier.plan"
+    printed = run(tmp_path / "classify", MODEL, plan).stdout
+
+    images = np.ones((2, 3, 32, 32), np.float32)
+    images[0] = -1
+    (expected,) = onnxruntime.InferenceSession(MODEL).run(None, {"images": images})
+    found = np.array(re.findall(r"class (\d+) with probability (\S+)", printed), float)
+    np.testing.assert_allclose(found, np.c_[expected.argmax(1), expected.max(1)], rtol=2e-3)
+
+    assert "fp16" in run(prefix / "bin/quench", "inspect", plan).stdout
+    # An Error crosses from the library to the program's own handler.
+    refusal = run(tmp_path / "classify", tmp_path / "absent.onnx", plan, status=2).stderr
+    assert re.search("classify: .*absent.onnx", refusal)
+
+
+def test_the_library_exports_what_its_headers_declare_and_no_more(prefix):
+    (library,) = prefix.glob("lib*/**/libquench.so")
+    symbols = run("nm", "-DC", "--defined-only", "--format=just-symbols", library).stdout
+    headers = "".join(path.read_text() for path in prefix.glob("include/quench/*.h"))
+    code = re.sub(r"//.*", "", headers)
+
+    scopes = set(re.findall(r"^(?:\w[\w ]* for )?quench::(\w+)", symbols, re.MULTILINE))
+    assert all("quench::" in symbol for symbol in symbols.splitlines())
+    assert scopes <= set(re.findall(r"\w+", code))
+    functions = set(re.findall(r"^\w[^(\n=]* (\w+)\([^{]*?\);", code, re.MULTILINE))
+    assert {"version", "to_json", "Engine", "Context", "Model"} <= scopes
+    assert functions <= scopes
