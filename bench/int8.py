@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=("agreement", "speed"), help="speed needs no download")
     parser.add_argument("--crops", type=int, default=240)
-    parser.add_argument("--methods", nargs="+", default=["least-error", "entropy", "min-max"])
+    parser.add_argument("--methods", nargs="+", default=["least-error"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,8 @@
 /// Judging an engine's results, and calibrating it for INT8.
 namespace quench {
 
+#pragma GCC visibility push(default)
+
 /// Seeded inputs at Engine::complete_shapes(shapes): floats from -1 to 1, and otherwise ones.
 Feeds generate_feeds(const Engine& engine, const Shapes& shapes = {});
 
@@ -66,6 +68,7 @@ class Calibrator {
   void add(const Feeds& feeds);
   /// From the device's memory, with a shape for each input. It is read before this returns.
   void add(std::span<const void* const> inputs, const std::vector<Dims>& shapes);
+  /// Unless the effort is 0, leaves out the few tensors whose rounding harms the outputs most.
   Scales scales(Calibration method) const;
 
  private:
@@ -81,5 +84,7 @@ Calibration parse_calibration(std::string_view name);  ///< "least-error", "entr
 // TensorRT's calibration cache.
 Scales parse_calibration_cache(std::string_view text);
 std::string calibration_cache_text(const Scales& scales, Calibration method);
+
+#pragma GCC visibility pop
 
 }  // namespace quench

@@ -71,7 +71,11 @@ void bind_calibrator(nb::module_& module) {
           WithoutGil())
       .def("cache", [](const Calibrator& self, std::string_view name) {
         const Calibration method = parse_calibration(name);
-        return to_bytes(calibration_cache_text(self.scales(method), method));
+        const Scales scales = [&] {
+          const nb::gil_scoped_release released;
+          return self.scales(method);
+        }();
+        return to_bytes(calibration_cache_text(scales, method));
       });
 }
 

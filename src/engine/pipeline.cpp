@@ -121,7 +121,7 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
                         int effort, Monitor& monitor) {
   const NvtxRange range("build");
   monitor.report("importing", 0, 0);
-  quantize_on_import(pipeline.model, pipeline.settings, options);
+  quantize_on_import(pipeline.model, pipeline.settings, pipeline.variation.gates_rounding, options);
   const std::shared_ptr<Flow> flow = import_model(pipeline.model, options);
   script::Pieces pieces = script::cut(flow);
   Variant variant = {Signature::of(flow->graph, pieces)};

@@ -26,7 +26,8 @@ struct Variant {
 
 /// Departures from the usual way, for the engines that judge another.
 struct Variation {
-  bool optimises = true;  ///< Whether the passes run.
+  bool optimises = true;        ///< Whether the passes run.
+  bool gates_rounding = false;  ///< See quantize_on_import.
   /// Takes the place of Device::compile.
   std::function<std::unique_ptr<Program>(Schedule, const CompileOptions&)> compile;
 };

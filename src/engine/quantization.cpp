@@ -1,9 +1,11 @@
 #include "engine/quantization.h"
 
 #include <algorithm>
+#include <set>
 
 #include "import/operators.h"
 #include "ir/builder.h"
+#include "ir/query.h"
 #include "passes/codes.h"
 
 namespace quench {
@@ -19,7 +21,8 @@ bool is_ungrouped_conv(const onnx::Node& node) {
 bool gains_from_bytes(const onnx::Node& node, std::span<const Value> inputs) {
   constexpr int64_t few_channels = 4;
   if (inputs.size() < 2 || inputs[0] == nullptr || inputs[1] == nullptr ||
-      !inputs[0]->reads_inputs || !inputs[1]->is_fixed() || !node.domain.empty()) {
+      !inputs[0]->reads_inputs || inputs[0]->rank() < 2 || !inputs[1]->is_fixed() ||
+      !node.domain.empty()) {
     return false;
   }
   const Shape& weights = inputs[1]->shape;
@@ -32,7 +35,7 @@ bool gains_from_bytes(const onnx::Node& node, std::span<const Value> inputs) {
 
 }  // namespace
 
-void quantize_on_import(const onnx::Model& model, const Settings& settings,
+void quantize_on_import(const onnx::Model& model, const Settings& settings, bool gated,
                         ImportOptions& options) {
   if (settings.precision != Precision::int8 || settings.scales.empty()) return;
   const auto may_quantize = [&settings](const onnx::Node& node) {
@@ -46,25 +49,39 @@ void quantize_on_import(const onnx::Model& model, const Settings& settings,
   for (const onnx::Node& node : model.graph.nodes) {
     if (is_ungrouped_conv(node) && may_quantize(node)) read_by_convolutions.insert(node.inputs[0]);
   }
-  options.adapt_inputs = [=, &settings](const onnx::Node& node, std::span<Value> inputs) {
+  options.adapt_inputs = [=, &model, &settings](const onnx::Node& node, std::span<Value> inputs) {
     for (size_t i = 0; i < inputs.size() && may_quantize(node); ++i) {
       const auto scale = settings.scales.find(node.inputs[i]);
       if (inputs[i] == nullptr || scale == settings.scales.end()) continue;
       const bool is_residual = node.op_type == "Add" && read_by_convolutions.contains(scale->first);
       if (!is_residual && (i != 0 || !gains_from_bytes(node, inputs))) continue;
-      const Value rounded = quantize_and_restore(ir::cast(inputs[i], DType::f32), scale->second);
+      const Value x = ir::cast(inputs[i], DType::f32);
+      Value rounded = quantize_and_restore(x, scale->second);
+      if (gated) {
+        const Value gates = x->graph->inputs.at(model.graph.inputs.size() - 1).value;
+        const auto position = std::distance(settings.scales.begin(), scale);
+        rounded = ir::select(ir::reindex(gates, {}, {position}), rounded, x);
+      }
       inputs[i] = ir::cast(rounded, inputs[i]->dtype);
     }
   };
 }
 
-std::set<std::string> quantizable_tensors(const onnx::Model& model, ImportOptions options) {
-  std::set<std::string> names;
+std::map<std::string, double> quantizable_tensors(const onnx::Model& model, ImportOptions options) {
+  // The importer may go over a node several times.
+  std::map<const onnx::Node*, double> work;
   options.adapt_inputs = [&](const onnx::Node& node, std::span<Value> inputs) {
-    if (gains_from_bytes(node, inputs)) names.insert(node.inputs[0]);
+    if (!gains_from_bytes(node, inputs)) return;
+    const Shape& shape = inputs[0]->shape;
+    const Expr& depth = shape.at(is_ungrouped_conv(node) ? 1 : shape.size() - 1);
+    const double rows =
+        ir::typical_size(inputs[0]) / std::max(static_cast<double>(depth.hint()), 1.0);
+    work[&node] = rows * ir::typical_size(inputs[1]);
   };
   import_model(model, options);
-  return names;
+  std::map<std::string, double> tensors;
+  for (const auto& [node, own] : work) tensors[node->inputs[0]] += own;
+  return tensors;
 }
 
 }  // namespace quench

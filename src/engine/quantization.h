@@ -1,6 +1,6 @@
 #pragma once
 
-#include <set>
+#include <map>
 #include <string>
 
 #include "engine/settings.h"
@@ -9,10 +9,12 @@
 /// Which of a model's tensors are quantized for INT8, given their scales.
 namespace quench {
 
-/// Has the importer round each such tensor where it is read. The passes do the rest.
-void quantize_on_import(const onnx::Model& model, const Settings& settings, ImportOptions& options);
+/// Has the importer round each such tensor where it is read. The passes do the rest. If `gated`,
+/// the model's last input has a bool for each scale, in order, that says whether to round.
+void quantize_on_import(const onnx::Model& model, const Settings& settings, bool gated,
+                        ImportOptions& options);
 
-/// Those that would be, if all had scales.
-std::set<std::string> quantizable_tensors(const onnx::Model& model, ImportOptions options);
+/// Those that would be, if all had scales, each with about how much its readers multiply.
+std::map<std::string, double> quantizable_tensors(const onnx::Model& model, ImportOptions options);
 
 }  // namespace quench

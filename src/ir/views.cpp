@@ -199,7 +199,7 @@ Value pad(Value x, const Shape& before, const Shape& after, Scalar fill) {
     index[axis] = index[axis] - before[axis];
     add_bounds(guard, index[axis], x->shape[axis]);
   }
-  return reindex(x, shape, std::move(index), std::move(guard), fill);
+  return reindex(x, shape, std::move(index), guard, fill);
 }
 
 Value narrow(Value x, const std::vector<bool>& kept_axes) {

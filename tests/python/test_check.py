@@ -10,6 +10,11 @@ import quenchrt
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def normal(*shape, std=1.0):
     return (std * RANDOM.standard_normal(shape)).astype(np.float32)
 

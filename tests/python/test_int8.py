@@ -16,6 +16,11 @@ RANDOM = np.random.default_rng(0)
 SHAPE = (16, 10, 10)
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RANDOM.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def normal(*shape, std=1.0):
     return (std * RANDOM.standard_normal(shape)).astype(np.float32)
 
@@ -28,7 +33,7 @@ UNSEEN = normal(3, *SHAPE)
 def block(write_model):
     """A residual block and a classifier."""
     return write_model(
-        """(float[n,16,10,10] x) => (float[n,24] y) {
+        """(float[n,16,10,10] x) => (float[n,64] y) {
             [stem] a = Conv<pads = [1,1,1,1]>(x, w1, bias)
             b = Relu(a)
             [inner] c = Conv<pads = [1,1,1,1]>(b, w2)
@@ -42,7 +47,7 @@ def block(write_model):
         w1=normal(32, 16, 3, 3, std=0.1),
         w2=normal(32, 32, 3, 3, std=0.1),
         w3=normal(32, 32, 1, 1, std=0.2),
-        w4=normal(24, 800, std=0.05),
+        w4=normal(64, 800, std=0.05),
         bias=normal(32, std=0.1),
         gain=RANDOM.uniform(0.5, 1.5, 32).astype(np.float32),
     )
@@ -78,6 +83,28 @@ def test_a_tolerance_takes_products_out_of_int8(block):
     engine = quenchrt.build(block, "int8", tolerance=1.4e-2, samples=BATCHES)
     assert max(quenchrt.check(engine, BATCHES).errors.values()) <= 1.4e-2
     assert set(product_precisions(engine.serialize())) == {"int8", "fp16"}
+
+
+def test_calibration_leaves_harmful_and_trifling_layers_in_floats(write_model):
+    """The offset takes nearly all of one tensor's 256 steps."""
+    layers = "".join(f"t{i + 1} = Conv<pads = [1,1,1,1]>(t{i}, w)\n" for i in range(12))
+    path = write_model(
+        f"""(float[n,16,10,10] x) => (float[n,16,1,1] y) {{
+            lifted = Add(x, offset)
+            t0 = Conv<pads = [0,0,0,0]>(lifted, blind_to_offsets)
+            {layers}
+            pooled = GlobalAveragePool(t12)
+            y = Conv(pooled, last)
+        }}""",
+        offset=np.array(100, np.float32),
+        blind_to_offsets=(np.eye(16) - 1 / 16).astype(np.float32)[..., None, None],
+        w=normal(16, 16, 3, 3, std=1 / 12),
+        last=normal(16, 16, 1, 1),
+    )
+    plan = quenchrt.build(path, "int8", samples=BATCHES).serialize()
+    assert product_precisions(plan) == ["fp16", *["int8"] * 12, "fp16"]
+    plan = quenchrt.build(path, "int8", samples=BATCHES, effort=0).serialize()
+    assert product_precisions(plan) == [*["int8"] * 13, "fp16"]
 
 
 def test_int8_without_samples_is_refused(block):

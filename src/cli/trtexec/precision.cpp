@@ -56,7 +56,9 @@ Scales find_scales(const Options& options, const Model& model, const BuildOption
   log(Severity::warning,
       "with no --calib, INT8 is calibrated on generated inputs. That serves for timing, but not "
       "for results");
-  Calibrator calibrator(model, build);
+  BuildOptions quick = build;
+  quick.effort = 0;
+  Calibrator calibrator(model, quick);
   calibrator.add(generate_feeds(calibrator.engine()));
   return calibrator.scales(Calibration::min_max);
 }

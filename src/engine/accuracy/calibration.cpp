@@ -9,6 +9,7 @@
 #include "base/parallel.h"
 #include "engine/accuracy/histogram.h"
 #include "engine/accuracy/samples.h"
+#include "engine/accuracy/screening.h"
 #include "engine/devices.h"
 #include "engine/internals.h"
 #include "engine/names.h"
@@ -17,16 +18,20 @@
 namespace quench {
 namespace {
 
-std::set<std::string> tensors_to_scale(const onnx::Model& model, const BuildOptions& options) {
-  return quantizable_tensors(
-      model, import_within(options.profiles.empty() ? Profile() : options.profiles.front()));
+/// Each costs a run for every tensor.
+constexpr size_t screening_samples = 2;
+
+Workloads tensors_to_scale(const onnx::Model& model, const BuildOptions& options) {
+  const Profile profile = options.profiles.empty() ? Profile() : options.profiles.front();
+  return quantizable_tensors(model, import_within(profile));
 }
 
 /// Scales that were made for another model would otherwise go unnoticed.
-void check_coverage(const Scales& scales, const std::set<std::string>& wanted, const Log& log) {
+void check_coverage(const Scales& scales, const Workloads& wanted, const Log& log) {
   std::vector<std::string> missing;
-  std::ranges::copy_if(wanted, std::back_inserter(missing),
-                       [&](const std::string& name) { return !scales.contains(name); });
+  for (const auto& [name, work] : wanted) {
+    if (!scales.contains(name)) missing.push_back(name);
+  }
   if (missing.empty()) return;
   if (missing.size() == wanted.size()) {
     fail(
@@ -34,43 +39,60 @@ void check_coverage(const Scales& scales, const std::set<std::string>& wanted, c
         "they come from a calibration cache, delete it and calibrate again",
         scales.size(), missing[0]);
   }
-  log(Severity::warning,
+  // Calibration leaves a few out on purpose.
+  log(2 * missing.size() > wanted.size() ? Severity::warning : Severity::info,
       "{} of {} tensors have no INT8 scale, such as \"{}\". Their readers stay in floats",
       missing.size(), wanted.size(), missing[0]);
 }
 
-/// Its outputs are the tensors that need scales, in float32.
-Engine make_observer(onnx::Model model, const BuildOptions& options) {
-  const std::set<std::string> names = tensors_to_scale(model, options);
-  if (!names.empty()) model.graph.outputs.clear();
-  for (const std::string& name : names) {
-    model.graph.outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
-  }
-  const Settings settings = {
-      .profiles = options.profiles, .effort = 0, .workspace_limit = options.workspace_limit};
-  return Internals::make_engine({std::move(model), settings},
-                                open_named_device(options.device, Log(options.log)),
-                                quiet(options));
+Plan untuned(const Model& model, const BuildOptions& options) {
+  return {Internals::source(model),
+          {.profiles = options.profiles, .effort = 0, .workspace_limit = options.workspace_limit}};
+}
+
+/// Its outputs are these tensors, in float32.
+Engine make_observer(Plan plan, const Workloads& tensors, const LoadOptions& options) {
+  std::vector<onnx::ValueInfo>& outputs = plan.model.graph.outputs;
+  if (!tensors.empty()) outputs.clear();
+  for (const auto& [name, work] : tensors)
+    outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
+  return Internals::make_engine(
+      std::move(plan), open_named_device(options.device, Log(options.log)), quiet(options));
 }
 
 }  // namespace
 
 struct Calibrator::State {
+  State(const Model& model, const BuildOptions& options)
+      : plan(untuned(model, options)),
+        options(options),
+        screens(options.effort > 0),
+        tensors(without_trifles(tensors_to_scale(plan.model, options))),
+        engine(make_observer(plan, tensors, options)),
+        histograms(tensors.size()) {}
+
+  Plan plan;
+  LoadOptions options;
+  bool screens;
+  Workloads tensors;
   Engine engine;
-  std::vector<Histogram> histograms;  ///< For each output.
+  std::vector<Histogram> histograms;  ///< For each tensor.
+  std::vector<Feeds> kept;            ///< For screening.
 };
 
 Calibrator::Calibrator(const Model& model, const BuildOptions& options)
-    : state_(std::make_shared<State>(State{make_observer(Internals::source(model), options)})) {
-  state_->histograms.resize(state_->engine.outputs().size());
-}
+    : state_(std::make_shared<State>(model, options)) {}
 
 const Engine& Calibrator::engine() const { return state_->engine; }
 
 void Calibrator::add(const Feeds& feeds) {
   const std::vector<Array> tensors = state_->engine.run(feeds);
-  parallel_for(std::ssize(tensors), [&](int64_t i, int /*worker*/) {
-    if (tensors[i].dtype != DType::f32) return;
+  if (state_->screens && state_->kept.size() < screening_samples) {
+    for (auto& [name, array] : state_->kept.emplace_back(feeds)) {
+      array = to_array({array.dtype, array.shape, Bytes::copy_of(to_tensor(array).bytes.text())});
+    }
+  }
+  parallel_for(std::ssize(state_->histograms), [&](int64_t i, int /*worker*/) {
     const auto count = static_cast<size_t>(element_count(tensors[i].shape));
     state_->histograms[i].add({static_cast<const float*>(tensors[i].data), count});
   });
@@ -104,6 +126,10 @@ Scales Calibrator::scales(Calibration method) const {
   Scales scales;
   for (size_t i = 0; i < found.size(); ++i) {
     if (std::isnormal(found[i])) scales[engine().outputs()[i].name] = found[i];
+  }
+  if (!state_->kept.empty()) {
+    drop_harmful_scales(state_->plan, state_->tensors, state_->kept,
+                        Internals::compiled(engine()).shared_device(), state_->options, scales);
   }
   return scales;
 }

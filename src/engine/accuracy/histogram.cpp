@@ -34,6 +34,8 @@ double divergence(Counts counts, size_t kept, size_t levels) {
     const Counts part = counts.subspan(first, (level + 1) * kept / levels - first);
     const auto used = static_cast<double>(part.size() - std::ranges::count(part, 0.0));
     const double q = std::accumulate(part.begin(), part.end(), 0.0) / std::max(used, 1.0) / inside;
+    // Chance alone makes the counts this uneven. With few samples that would favour clipping.
+    sum -= std::max(used - 1, 0.0) / (2 * inside);
     for (size_t i = 0; i < part.size(); ++i) {
       const double p = (part[i] + (first + i + 1 == kept ? clipped : 0)) / (inside + clipped);
       if (p > 0) sum += q > 0 ? p * std::log(p / q) : INFINITY;
