@@ -149,6 +149,9 @@ Value quantize_and_restore(Value x, float scale) {
   const bool is_unsigned = is_nonnegative(x, deepest);
   const double step = is_unsigned ? scale * 127.0 / 255 : scale;
   const double low = is_unsigned ? 0 : -128;
+  // The clamp does a ReLU's work too.
+  const auto floor = is_op(x, ScalarOp::max) ? ir::known_uniform(x->operands[1]) : std::nullopt;
+  if (floor && to_double(*floor) == 0) x = x->operands[0];
   // Rounding comes last, where storing a byte does it for free.
   const Value clamped = ir::minimum(ir::maximum(ir::mul(x, 1 / step), low), low + 255);
   return ir::mul(ir::apply(ScalarOp::round, clamped), step);

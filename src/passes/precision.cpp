@@ -41,6 +41,13 @@ bool magnifies_errors(Value node) {
          (ir::is_op(node, cast) && is_integer(node->dtype));
 }
 
+/// What may stand between the rounding of codes and their product.
+bool keeps_codes(Value node) {
+  using enum ScalarOp;
+  return node->is<op::Reindex>() || node->is<op::Concat>() ||
+         (is_any_of(node, {min, max, add, sub, cast}) && whole_range(node));
+}
+
 DType narrow_type(Precision precision) {
   if (is_wide(precision)) return DType::f32;
   return precision == Precision::bf16 ? DType::bf16 : DType::f16;
@@ -106,8 +113,12 @@ bool PrecisionPolicy::is_beyond_half(Value node) const {
 
 void PrecisionPolicy::mark_operands(Value node) {
   const bool ends_chain = ir::is_product(node) || is_bounded(node) || normalises(node);
-  const bool sensitive = magnifies_errors(node) || (facts_[node].sensitive && !ends_chain);
+  // Quantizing loses far more than half precision before it does.
+  const bool becomes_codes = facts_[node].becomes_codes;
+  const bool sensitive =
+      (magnifies_errors(node) && !becomes_codes) || (facts_[node].sensitive && !ends_chain);
   for (const Value operand : node->operands) {
+    facts_[operand].becomes_codes |= becomes_codes && keeps_codes(node);
     facts_[operand].sensitive |= sensitive && is_float(operand->dtype);
     const Value source = ir::source_of(operand);
     if (ir::is_broadcast(operand) && !ir::is_product(node) &&
@@ -117,6 +128,7 @@ void PrecisionPolicy::mark_operands(Value node) {
     facts_[source].kept_wide |= source->is<op::Constant>() && facts_[node].kept_wide;
   }
   if (const std::optional<Math> math = facts_[node].integer_math) {
+    facts_[node->operands[0]].becomes_codes = true;
     for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = operand_type(*math, i);
   }
 }

@@ -19,11 +19,12 @@ class PrecisionPolicy {
 
  private:
   struct Facts {
-    bool beyond_half = false;  ///< May leave half's range, or needs more digits than it has.
-    bool sensitive = false;    ///< Feeds an angle or an index, where small errors become large.
-    bool statistic = false;    ///< A reduction, or made of such alone.
-    bool repeated = false;     ///< Broadcast, and so small enough to be wide at no cost.
-    bool kept_wide = false;    ///< Was asked to be float32, or only moves what was.
+    bool beyond_half = false;    ///< May leave half's range, or needs more digits than it has.
+    bool sensitive = false;      ///< Feeds an angle or an index, where small errors become large.
+    bool statistic = false;      ///< A reduction, or made of such alone.
+    bool repeated = false;       ///< Broadcast, and so small enough to be wide at no cost.
+    bool kept_wide = false;      ///< Was asked to be float32, or only moves what was.
+    bool becomes_codes = false;  ///< An integer product reads it, but for clamps and shifts.
     std::optional<Math> integer_math;
     std::optional<DType> codes;  ///< The type in which an integer product reads it.
   };
