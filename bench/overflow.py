@@ -19,7 +19,8 @@ from bench.models import WORKLOADS
 
 FIVE = ("segmentation", "decoder-step", "stereo-features", "reid", "estimator")
 TOLERANCE = 1e-2
-_GAIN = 2.0**20
+_LARGEST_WEIGHT = 6e4
+"""Nearly the most that half precision holds."""
 
 
 class Outcome(NamedTuple):
@@ -39,16 +40,17 @@ class Outcome(NamedTuple):
 def plant(model: onnx.ModelProto, seed: int) -> str:
     """Magnifies one layer's result, has it stored, and scales it back. Gives the layer's name."""
     graph = model.graph
-    weights = {w.name for w in graph.initializer if w.data_type == onnx.TensorProto.FLOAT}
+    weights = {w.name: w for w in graph.initializer if w.data_type == onnx.TensorProto.FLOAT}
     layers = [
         (position, node)
         for position, node in enumerate(graph.node)
         if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in weights
     ]
     position, layer = random.Random(seed).choice(layers)
+    gain = _LARGEST_WEIGHT / np.abs(numpy_helper.to_array(weights[layer.input[1]])).max()
     graph.initializer.extend(
         numpy_helper.from_array(array, name)
-        for name, array in {"gain": np.array(_GAIN, np.float32), "front": np.array([0])}.items()
+        for name, array in {"gain": np.array(gain, np.float32), "front": np.array([0])}.items()
     )
     # Not the bias: the compiler would see so large a constant, and keep the result in float32.
     before = helper.make_node("Mul", [layer.input[1], "gain"], ["magnified"])

@@ -79,14 +79,15 @@ std::vector<Tensor> redo(const Schedule& whole, Region region, const std::vector
 }
 
 /// Half-precision attention rounds its operands itself.
-bool rounds_large_operands(const Region& region, const std::vector<Tensor>& contents) {
+double largest_rounded_operand(const Region& region, const std::vector<Tensor>& contents) {
   const auto* attention = std::get_if<AttentionTask>(&region.task);
-  if (attention == nullptr || attention->math != Math::f16) return false;
+  if (attention == nullptr || attention->math != Math::f16) return 0;
+  double largest = 0;
   for (const Function* operand : {&attention->q, &attention->k, &attention->v}) {
     const std::optional<Access> load = as_load(*operand);
-    if (load && largest_magnitude(contents[load->buffer]) > largest_half) return true;
+    if (load) largest = std::max(largest, largest_magnitude(contents[load->buffer]));
   }
-  return false;
+  return largest;
 }
 
 /// What a scatter has updated no longer shows what any one step wrote.
@@ -106,13 +107,13 @@ std::optional<BadStep> first_bad_step(const Schedule& schedule, const std::vecto
     for (size_t i = 0; i < expected.size(); ++i) {
       const int id = region.writes[i];
       const Tensor& actual = contents[id];
-      const bool overflows =
-          actual.dtype == DType::f16 && largest_magnitude(expected[i]) > largest_half;
+      const double stored = actual.dtype == DType::f16 ? largest_magnitude(expected[i]) : 0;
+      const bool overflows = stored > largest_half;
       const double error =
           relative_error(actual, overflows ? expected[i] : convert(expected[i], actual.dtype));
       if (scattered.contains(id) || error <= surely_wrong) continue;
       const auto step = std::ranges::find(steps, region.origins, &StepInfo::origins);
-      return BadStep{overflows || rounds_large_operands(region, contents), error,
+      return BadStep{std::max(stored, largest_rounded_operand(region, contents)), error,
                      step != steps.end() ? *step : StepInfo{region.kind, "", 1, region.origins},
                      schedule.buffers[id].origin};
     }

@@ -5,15 +5,19 @@
 #include <vector>
 
 #include "engine/internals.h"
+#include "passes/precisions.h"
 
 namespace quench {
 
 /// A step whose result is not what its own inputs call for.
 struct BadStep {
-  bool overflows = false;  ///< If not, it is simply wrong.
+  double magnitude = 0;  ///< The largest of the values that it rounds to half precision.
   double error = 0;
   StepInfo step;
   OriginPtr result;  ///< Where the value that is off comes from.
+
+  /// If not, it is simply wrong.
+  bool overflows() const { return magnitude > largest_half; }
 };
 
 /// Runs the engine's own kernels with a tap on everything that they store. Each step is then done

@@ -71,7 +71,7 @@ class Investigation {
   Fault run() const {
     const std::optional<BadStep> bad =
         audit_steps(comparison_.engine(), comparison_.samples()[0].feeds, comparison_.options());
-    if (bad) return bad->overflows ? overflow(*bad) : wrong_step(*bad);
+    if (bad) return bad->overflows() ? overflow(*bad) : wrong_step(*bad);
     const size_t count = first_failing(nodes_.size(), [&](size_t lowered) {
       NodePrecisions rest;
       for (const onnx::Node* node : nodes_ | std::views::drop(lowered)) {
@@ -103,8 +103,11 @@ class Investigation {
 
   /// The node at which the values that this step cannot hold first grew so large.
   const onnx::Node* source_of_overflow(const BadStep& bad) const {
+    // A mask may be far larger than what overflowed, and yet harmless.
+    const double unrelated = 1000 * bad.magnitude;
     const auto is_large = [&](const std::string& tensor) {
-      return producer(tensor) != nullptr && range_of(tensor).magnitude() > largest_half;
+      const double magnitude = range_of(tensor).magnitude();
+      return producer(tensor) != nullptr && magnitude > largest_half && magnitude < unrelated;
     };
     std::vector<std::string> suspects;
     if (bad.result) suspects.push_back(bad.result->tensor);
