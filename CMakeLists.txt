@@ -3,6 +3,7 @@ project(quench VERSION 0.1.0 LANGUAGES CXX)
 
 option(QUENCH_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 option(QUENCH_PYTHON "Build the Python module" OFF)
+option(QUENCH_FUZZ "Build the fuzzers, with Clang" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -23,6 +24,7 @@ add_link_options(LINKER:--gc-sections)
 
 include(cmake/dependencies.cmake)
 include(cmake/folders.cmake)
+include(cmake/sanitizers.cmake)
 
 # One library for each folder of src/. A folder uses only those that it names here.
 quench_library(base USES quench_fmt Threads::Threads ${CMAKE_DL_LIBS})
@@ -61,4 +63,8 @@ if(QUENCH_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(bench/kernels)
+endif()
+
+if(QUENCH_TESTS OR QUENCH_FUZZ)
+  add_subdirectory(fuzz)
 endif()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
 
 
 def output_of(*command: str | Path) -> str:
@@ -42,7 +43,7 @@ def main() -> int:
     build = arguments.build.resolve()
     arguments.passed.mkdir(parents=True, exist_ok=True)
 
-    configuration = output_of("clang-tidy", "--version") + (ROOT / ".clang-tidy").read_text()
+    configuration = output_of(CLANG_TIDY, "--version") + (ROOT / ".clang-tidy").read_text()
     commands = json.loads((build / "compile_commands.json").read_text())
     current = {Path(command["file"]) for command in commands}
     marks = {
@@ -53,7 +54,7 @@ def main() -> int:
     stale = [source for source, mark in marks.items() if not mark.exists()]
 
     def check(source: Path) -> bool:
-        result = subprocess.run(["clang-tidy", "--quiet", "-p", build, source], capture_output=True)
+        result = subprocess.run([CLANG_TIDY, "--quiet", "-p", build, source], capture_output=True)
         if result.returncode == 0:
             marks[source].touch()
         else:
