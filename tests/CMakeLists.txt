@@ -1,5 +1,7 @@
 # Tests take longer to compile than to run.
-add_compile_options($<$<CONFIG:Release>:-O1>)
+if(NOT QUENCH_SANITIZE)
+  add_compile_options($<$<CONFIG:Release>:-O1>)
+endif()
 
 quench_require(gtest/gtest.h libgtest-dev)
 quench_require(gmock/gmock.h libgmock-dev)

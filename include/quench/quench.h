@@ -113,6 +113,9 @@ struct LoadOptions {
 
   /// If set, receives the graph after each pass, the schedule and each kernel's source.
   std::filesystem::path dump_folder;
+
+  /// For a plan from a stranger: its machine code is left unread, and compiled anew.
+  bool ignore_code = false;
 };
 
 /// Also what an engine computes, and how hard to tune it. These are saved in its plan.

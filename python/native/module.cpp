@@ -66,6 +66,7 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
            [](BuildOptions* self) { (new (self) BuildOptions)->progress = check_signals; })
       .def_rw("device", &BuildOptions::device)
       .def_rw("dump_folder", &BuildOptions::dump_folder)
+      .def_rw("ignore_code", &BuildOptions::ignore_code)
       .def_rw("profiles", &BuildOptions::profiles)
       .def_rw("effort", &BuildOptions::effort)
       .def_rw("workspace_limit", &BuildOptions::workspace_limit)

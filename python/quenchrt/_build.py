@@ -60,12 +60,17 @@ def build(
     return Engine(_native.build_model(read, options))
 
 
-def load(plan: Source, device: str = "auto", *, dump: PathLike | None = None) -> Engine:
+def load(
+    plan: Source, device: str = "auto", *, ignore_code: bool = False, dump: PathLike | None = None
+) -> Engine:
     """Opens a plan, given its path or its content. The other arguments are as for `build`.
 
-    A plan from another device or release opens too, and is tuned again.
+    A plan from another device or release opens too, and is tuned again. With `ignore_code`, the
+    plan's machine code is left unread and compiled anew, as a plan from a stranger calls for.
     """
-    return Engine(_native.load(to_source(plan, "the plan"), _options(device, dump)))
+    options = _options(device, dump)
+    options.ignore_code = bool(ignore_code)
+    return Engine(_native.load(to_source(plan, "the plan"), options))
 
 
 def _options(device: str, dump: PathLike | None) -> _native.Options:

@@ -73,7 +73,8 @@ class Engine:
         return dict(zip(self._output_names, outputs, strict=True))
 
     def profile(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms"."""
+        """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms", its
+        "precision" and its number of "operations"."""
         call, framework, dtypes = self._begin(feeds)
         report = call.profile(partial(_allocate, framework, dtypes, []))
         steps: list[dict[str, Any]] = json.loads(report)["steps"]

@@ -19,6 +19,7 @@ class Sample:
 class Options:
     device: str
     dump_folder: Path
+    ignore_code: bool
     precision: str
     profiles: list[dict[str, ShapeRange]]
     effort: int

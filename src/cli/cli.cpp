@@ -56,6 +56,8 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
       ->type_name("FILE");
   command.add_option("--dump", arguments.dump, "Write the graphs, schedule and kernels here")
       ->type_name("DIR");
+  command.add_flag("--ignore-code", arguments.ignore_code,
+                   "Compile anew, rather than run the machine code in a stranger's plan");
   return command;
 }
 

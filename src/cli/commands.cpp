@@ -23,6 +23,7 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
   BuildOptions options;
   options.device = arguments.device;
   options.dump_folder = arguments.dump;
+  options.ignore_code = arguments.ignore_code;
   if (!arguments.timing_cache.empty()) {
     options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }
@@ -81,8 +82,7 @@ Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
   if (is_plan && says_how_to_build) {
     fail(
         "\"{}\" is a plan, which has its own --precision, --tolerance, --effort and --workspace. "
-        "To change "
-        "them, give the ONNX model",
+        "To change them, give the ONNX model",
         arguments.file);
   }
   BuildOptions options = options_for(arguments, inputs);

@@ -29,6 +29,7 @@ struct Arguments {
   std::string device = "auto";
   std::string timing_cache;
   std::string dump;
+  bool ignore_code = false;
   double seconds = 1;
   bool json = false;
   bool sweep = false;

@@ -8,14 +8,13 @@
 #include "engine/accuracy/samples.h"
 #include "engine/devices.h"
 #include "engine/internals.h"
+#include "engine/interruption.h"
 #include "engine/runner_pool.h"
 #include "engine/trace.h"
 
 namespace quench {
 
 struct Engine::State {
-  State(Plan plan, const LoadOptions& options)
-      : State(std::move(plan), open_named_device(options.device, Log(options.log)), options, {}) {}
   State(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
         const Variation& variation) try
       : model(std::move(plan), std::move(device), options, variation), pool(model) {
@@ -35,8 +34,16 @@ Engine Internals::make_engine(Plan plan, std::shared_ptr<Device> device, const L
 
 CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_->model; }
 
-Engine Engine::build(const Model& model, const BuildOptions& options) {
-  Plan plan = {*model.model_, settings_of(options, *model.model_)};
+namespace {
+
+Engine engine_of(Plan plan, const LoadOptions& options) {
+  return Internals::make_engine(std::move(plan),
+                                open_named_device(options.device, Log(options.log)), options);
+}
+
+Engine build_engine(const Model& model, const BuildOptions& options) {
+  const onnx::Model& source = Internals::source(model);
+  Plan plan = {source, settings_of(options, source)};
   check_settings(plan.settings);
   std::vector<Sample> samples = fit_samples(plan.model, options.samples);
   if (options.precision == Precision::int8) {
@@ -45,27 +52,42 @@ Engine Engine::build(const Model& model, const BuildOptions& options) {
     Log(options.log)(Severity::warning,
                      "the samples are not used, as there is no tolerance to meet");
   }
-  Engine engine(std::make_shared<State>(std::move(plan), options));
+  Engine engine = engine_of(std::move(plan), options);
   if (options.tolerance) engine = bring_within_tolerance(engine, std::move(samples), options);
   // Only now, when the build has freed its temporary copies.
-  engine.state_->model.own_weights();
+  Internals::compiled(engine).own_weights();
   return engine;
 }
 
-Engine Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
+Plan read_plan(const std::filesystem::path& path) {
   const Bytes file = read_file(path);
-  Plan plan;
   try {
-    plan = unpack_plan(file);
+    return unpack_plan(file);
   } catch (const Error& error) {
     fail("cannot load \"{}\": {}", path.string(), error.what());
   }
-  return Engine(std::make_shared<State>(std::move(plan), options));
+}
+
+Engine load_engine(Plan plan, const LoadOptions& options) {
+  if (options.ignore_code) plan.learned = tactics_among(std::move(plan.learned));
+  return engine_of(std::move(plan), options);
+}
+
+}  // namespace
+
+Engine Engine::build(const Model& model, const BuildOptions& options) {
+  return interruptibly(options, [&](const auto& heard) { return build_engine(model, heard); });
+}
+
+Engine Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
+  return interruptibly(options,
+                       [&](const auto& heard) { return load_engine(read_plan(path), heard); });
 }
 
 Engine Engine::deserialize(std::span<const std::byte> plan, const LoadOptions& options) {
-  const Bytes copy = Bytes::copy_of(plan.data(), plan.size());
-  return Engine(std::make_shared<State>(unpack_plan(copy), options));
+  return interruptibly(options, [&](const auto& heard) {
+    return load_engine(unpack_plan(Bytes::copy_of(plan.data(), plan.size())), heard);
+  });
 }
 
 bool Engine::is_plan(const std::filesystem::path& path) { return starts_as_plan(path); }

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "cpu/cpu_device.h"
 #include "engine/quantization.h"
 #include "passes/pipeline.h"
@@ -75,10 +78,21 @@ Schedule lower(const Pipeline& pipeline, Graph& graph, Monitor& monitor) {
   };
   observe("import", graph);
   const Precisions precisions = precisions_of(pipeline.settings);
-  if (pipeline.variation.optimises) optimize(graph, {target, precisions, evaluate_on_cpu, observe});
-
-  monitor.report("scheduling", 0, 0);
-  Schedule schedule = make_schedule(graph, target, precisions);
+  const int64_t nodes = std::ssize(graph.live_nodes());
+  const int64_t steps = limits::steps + limits::optimising_steps_per_node * nodes;
+  Schedule schedule;
+  const bool finished = finishes_within(steps, [&] {
+    if (pipeline.variation.optimises)
+      optimize(graph, {target, precisions, evaluate_on_cpu, observe});
+    monitor.report("scheduling", 0, 0);
+    schedule = make_schedule(graph, target, precisions);
+  });
+  if (!finished) {
+    fail(
+        "optimising the model's {} operations takes over {} steps of work, which is the limit. "
+        "Give its inputs fixed shapes, and please report this, with the model",
+        nodes, steps);
+  }
   if (monitor.dumps()) monitor.dump("schedule.txt", to_string(schedule));
   return schedule;
 }

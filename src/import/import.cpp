@@ -1,6 +1,8 @@
 #include "import/import.h"
 
 #include "base/error.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "import/input_sizes.h"
 #include "import/narrow_types.h"
 #include "import/operators.h"
@@ -31,10 +33,17 @@ void import_graph(Import& import, const importer::InputSizes& sizes) {
   }
 }
 
-}  // namespace
+int64_t count_nodes(const onnx::Graph& graph) {
+  int64_t count = std::ssize(graph.nodes);
+  for (const onnx::Node& node : graph.nodes) {
+    for (const onnx::Attribute& attribute : node.attributes) {
+      for (const onnx::Graph& subgraph : attribute.graphs) count += count_nodes(subgraph);
+    }
+  }
+  return count;
+}
 
-std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options) {
-  if (model.graph.outputs.empty()) fail("the model has no outputs");
+std::unique_ptr<Flow> import_until_settled(const onnx::Model& model, const ImportOptions& options) {
   importer::InputSizes sizes(model.graph, options);
   // Each round but the last removes a symbol.
   while (true) {
@@ -51,6 +60,23 @@ std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions
       throw Error(importer::describe_unsupported_operators(model));
     }
   }
+}
+
+}  // namespace
+
+std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options) {
+  if (model.graph.outputs.empty()) fail("the model has no outputs");
+  int64_t nodes = count_nodes(model.graph);
+  for (const onnx::Function& function : model.functions) nodes += count_nodes(function.body);
+  const int64_t steps = limits::steps + limits::import_steps_per_node * nodes;
+  std::unique_ptr<Flow> flow;
+  if (!finishes_within(steps, [&] { flow = import_until_settled(model, options); })) {
+    fail(
+        "the model expands beyond the limit for its {} nodes, which is {} steps of work. Look for "
+        "deeply nested functions or short loops, and inline the functions with onnx.inliner",
+        nodes, steps);
+  }
+  return flow;
 }
 
 }  // namespace quench

@@ -1,23 +1,20 @@
 #include "import/scope.h"
 
 #include "base/error.h"
+#include "base/limits.h"
+#include "base/work.h"
 #include "import/narrow_types.h"
 #include "import/node_order.h"
 #include "import/operators.h"
 
 namespace quench::importer {
-namespace {
-
-// Functions are inlined and loops unrolled, so a small file could otherwise expand without end.
-constexpr int deepest_scope = 64;
-constexpr int64_t most_nodes = 2'000'000;
-
-}  // namespace
 
 Scope::Scope(Import& import, const onnx::Opsets& opsets, Attributes given, const Scope* outer,
              int depth)
     : import_(import), opsets_(opsets), given_(std::move(given)), outer_(outer), depth_(depth) {
-  if (depth > deepest_scope) fail("functions and subgraphs nest more than {} deep", deepest_scope);
+  if (depth > limits::scope_depth) {
+    fail("functions and subgraphs nest more than {} deep", limits::scope_depth);
+  }
 }
 
 Items Scope::run(const onnx::Graph& body, const Items& arguments) {
@@ -75,6 +72,7 @@ int64_t Scope::default_opset() const {
 }
 
 void Scope::import_node(const onnx::Node& node) {
+  count_work(8 + std::ssize(node.inputs) + std::ssize(node.outputs) + std::ssize(node.attributes));
   Origin origin = {node.name, node.op_type, first_output(node)};
   // Only the main graph's tensor names are unique, and precisions are chosen by them.
   if (depth_ > 0 && graph().origin) {
@@ -83,8 +81,9 @@ void Scope::import_node(const onnx::Node& node) {
   }
   graph().origin = std::make_shared<Origin>(std::move(origin));
   try {
-    if (++import_.nodes_imported > most_nodes) {
-      fail("the model has over {} nodes once its functions and loops are expanded", most_nodes);
+    if (++import_.nodes_imported > limits::expanded_nodes) {
+      fail("the model has over {} nodes once its functions and loops are expanded",
+           limits::expanded_nodes);
     }
     const Items outputs = outputs_of(node);
     for (size_t i = 0; i < node.outputs.size(); ++i) {

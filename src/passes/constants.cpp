@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "ir/reference.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -82,6 +83,45 @@ class Selection {
   std::vector<std::pair<Value, Value>> chosen_;
 };
 
+/// In elements of pointwise work. A product does many multiplications in the time of one.
+double cost_of(Value node) {
+  constexpr double product_speed = 32;
+  if (node->is<op::Reindex>()) return 0;
+  double cost = ir::typical_size(node);
+  if (ir::is_product(node) && cost > 0) {
+    const Value second = node->operands[1];
+    const double depth = node->is<op::MatMul>() ? second->shape.back().hint()
+                         : node->is<op::Conv>() ? ir::typical_size(second) / second->shape[0].hint()
+                                                : 2.0 * second->shape[second->rank() - 2].hint();
+    cost *= std::max(depth / product_speed, 1.0);
+  }
+  for (const Value operand : node->operands) cost = std::max(cost, ir::typical_size(operand));
+  return cost;
+}
+
+/// A few nodes can describe a constant of any size.
+void check_affordable(const std::vector<Value>& values) {
+  double stored = 0;
+  double operations = 0;
+  for (const Value node : nodes_behind(values)) {
+    (node->is<op::Constant>() ? stored : operations) += cost_of(node);
+  }
+  double elements = 0;
+  for (const Value value : values) elements += ir::typical_size(value);
+  const auto check = [&](double needed, double limit, std::string_view unit) {
+    if (needed <= limit) return;
+    const OriginPtr& origin = std::ranges::max(values, {}, ir::typical_size)->origin;
+    fail(
+        "the constants that the model computes, such as \"{}\", take {:.0f} {}, but the limit is "
+        "{:.0f}. Store them in the model",
+        origin ? origin->tensor : "", needed, unit, limit);
+  };
+  check(elements, limits::folded_elements + limits::folded_elements_per_stored * stored,
+        "elements");
+  check(operations, limits::folding_operations + limits::folding_operations_per_stored * stored,
+        "operations");
+}
+
 std::vector<Tensor> compute(const std::vector<Value>& values, const Evaluator& evaluate) {
   Graph graph;
   std::unordered_map<Value, Value> copies;
@@ -108,6 +148,7 @@ void fold_constants(Graph& graph, const PassOptions& options) {
     position_of[node] = known->second;
   }
   if (cores.empty()) return;
+  check_affordable(cores);
   const std::vector<Tensor> tensors = compute(cores, options.evaluate);
   ensure(tensors.size() == cores.size(), "the evaluator gives every output");
 

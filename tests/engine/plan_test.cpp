@@ -5,6 +5,7 @@
 #include "base/expect_error.h"
 #include "base/files.h"
 #include "base/scratch_folder.h"
+#include "engine/internals.h"
 #include "engine/models.h"
 
 namespace quench {
@@ -32,6 +33,17 @@ TEST(Plan, VersionOneOpens) {
               ElementsAre(128, 256, 384, 512));
 }
 
+TEST(Plan, VersionOneKeepsItsPrecisionChoices) {
+  // The same product in INT8, and then a Relu in float32.
+  const Engine engine = Engine::load(golden / "version-1-int8.plan", on_cpu());
+  EXPECT_EQ(engine.precision(), Precision::int8);
+  EXPECT_EQ(engine.scales(), (Scales{{"x", 0.5F}}));
+  EXPECT_EQ(engine.node_precisions().at("y").arithmetic, Precision::fp32);
+  const std::vector<float> x(128, 1.1F);  // Which rounds to 1.
+  EXPECT_THAT(floats_of(engine.run({{"x", {DType::f32, {1, 128}, x.data()}}})[0]),
+              testing::Pointwise(testing::FloatNear(1e-3F), {128, 256, 384, 512}));
+}
+
 TEST(Plan, KeepsTheSettingsAndWhatWasLearned) {
   const Profile profile = {{"b", {{1, 4}, {2, 4}, {3, 4}}}};
   const Cache::Key key = {Cache::Kind::kernel, {5, 6}};
@@ -43,6 +55,21 @@ TEST(Plan, KeepsTheSettingsAndWhatWasLearned) {
   EXPECT_TRUE(plan.settings.profiles.at(0).empty());
   EXPECT_THAT(plan.settings.profiles.at(1).at("b").max, ElementsAre(3, 4));
   EXPECT_EQ(plan.learned.at(key).text(), "code");
+}
+
+TEST(Plan, ItsCodeCanBeLeftUnread) {
+  const Cache::Key tactic = {Cache::Kind::tactic, {1}};
+  const Cache::Key kernel = {Cache::Kind::kernel, {2}};
+  const Bytes plan = joined(pack_plan(
+      {sum_model(), {}, {{tactic, Bytes::copy_of("tactic")}, {kernel, Bytes::copy_of("code")}}}));
+  LoadOptions options = on_cpu();
+  for (const bool ignores : {false, true}) {
+    options.ignore_code = ignores;
+    const Engine engine = Engine::deserialize(span_of(plan.text()), options);
+    const Cache::Entries known = Internals::compiled(engine).plan().learned;
+    EXPECT_TRUE(known.contains(tactic));
+    EXPECT_EQ(known.contains(kernel), !ignores);
+  }
 }
 
 TEST(Plan, AnEngineDependsOnNoFile) {

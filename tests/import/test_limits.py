@@ -51,3 +51,45 @@ def test_the_number_of_inputs_is_limited():
 def test_a_vast_constant_is_not_evaluated():
     with pytest.raises(quenchrt.Error, match=r"NonZero.*the limit is 16777216"):
         build("() => (y) { r = Range(a, b, c)  y = NonZero(r) }", a=0, b=2**30, c=1)
+
+
+@pytest.mark.parametrize(
+    ("work", "length", "unit"),
+    [
+        ("w = Sin(outer)", 2**15, "elements"),
+        ("s = Sin(outer)  w = ReduceSum(s, axes)", 2**20, "operations"),
+    ],
+)
+def test_folding_is_limited(work, length, unit):
+    with pytest.raises(quenchrt.Error, match=rf"take \d+ {unit}, but the limit is"):
+        build(
+            f"""(float[1,{length}] x) => (y) {{
+                row = Range(first, last, step)  column = Unsqueeze(row, axes)
+                outer = Mul(row, column)  {work}  y = MatMul(x, w)
+            }}""",
+            first=np.float32(0),
+            last=np.float32(length),
+            step=np.float32(1),
+            axes=[1],
+        )
+
+
+def function(name, body):
+    return f'<domain: "own", {OPSETS}> {name} (x) => (y) {{ {body} }}'
+
+
+@pytest.mark.parametrize("work", ["Sin", "Identity"])
+def test_functions_that_double_are_not_inlined_without_end(work):
+    levels = [function(f"f{i + 1}", f"t = own.f{i}(x)  y = own.f{i}(t)") for i in range(40)]
+    first = function("f0", f"y = {work}(x)")
+    with pytest.raises(quenchrt.Error, match="expand"):
+        build(f"(float[4] x) => (y) {{ y = own.f40(x) }} {first} {' '.join(levels)}")
+
+
+def test_nested_loops_are_not_unrolled_without_end():
+    body = "y0 = Sin(x0)"
+    for i in range(12):
+        body = f"""y{i + 1} = Loop(trips, , x{i + 1}) <body = inner{i} (int64 n{i}, bool go{i},
+            float[4] x{i}) => (bool go{i}, float[4] y{i}) {{ {body} }}>"""
+    with pytest.raises(quenchrt.Error, match="expands beyond the limit"):
+        build(f"(float[4] x12) => (y12) {{ {body} }}", trips=16)

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import signal
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -107,6 +108,27 @@ def test_an_engine_lets_go_of_its_files(write_model, device, tmp_path, external)
     for file in tmp_path.iterdir():
         file.write_bytes(b"")
     np.testing.assert_array_equal(engine.run({"i": np.arange(3)})["y"], table[None, 1:3])
+
+
+def test_ctrl_c_stops_a_build(write_model):
+    links = " ".join(f"x{i + 1} = Softplus(x{i})" for i in range(30_000))
+    path = write_model(f"(float[n] x0) => (x30000) {{ {links} }}")
+    dump = path.parent / "dump"
+    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            quenchrt.build(path, device="cpu", dump=dump)
+    finally:
+        signal.signal(signal.SIGVTALRM, usual)
+    assert not list(dump.rglob("schedule.txt"))
+
+
+def test_a_plan_runs_without_its_code(dense, device, quench, tmp_path):
+    plan, x = tmp_path / "model.plan", dense.input(3)
+    quenchrt.build(dense.path, "fp32", device=device).save(plan)
+    dense.check(x, quenchrt.load(plan, device, ignore_code=True).run({"x": x}))
+    assert "sums" in quench("inspect", plan, "--ignore-code", "--device", device).stdout
 
 
 def test_names_stay_text(write_model, quench, device, tmp_path):

@@ -10,6 +10,7 @@
 #include "engine/accuracy/audit.h"
 #include "engine/accuracy/ranges.h"
 #include "engine/accuracy/samples.h"
+#include "engine/interruption.h"
 #include "import/operators.h"
 #include "passes/precisions.h"
 
@@ -188,9 +189,7 @@ class Investigation {
   std::map<std::string, const onnx::Node*> producers_;
 };
 
-}  // namespace
-
-CheckReport check(const Engine& engine, const CheckOptions& options) {
+CheckReport check_outputs(const Engine& engine, const CheckOptions& options) {
   check_tolerance(options.tolerance);
   std::vector<Sample> samples = fit_samples(Internals::compiled(engine).source(), options.samples);
   if (samples.empty()) samples = {{generate_feeds(engine), "the generated input"}};
@@ -212,6 +211,12 @@ CheckReport check(const Engine& engine, const CheckOptions& options) {
                    samples[worst_sample].name);
   report.fault = Investigation({engine, {samples[worst_sample]}, options}, report.tolerance).run();
   return report;
+}
+
+}  // namespace
+
+CheckReport check(const Engine& engine, const CheckOptions& options) {
+  return interruptibly(options, [&](const auto& heard) { return check_outputs(engine, heard); });
 }
 
 std::string_view to_string(Fault::Kind kind) {
