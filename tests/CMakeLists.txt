@@ -43,3 +43,9 @@ quench_tests(cuda/codegen USES quench_support)
 quench_tests(cuda EXCEPT "/tests/cuda/(codegen|shim)/" USES quench_support quench_cuda_headers)
 quench_tests(engine)
 quench_tests(cli)
+
+quench_sources(null_driver_sources ${CMAKE_CURRENT_SOURCE_DIR}/null_driver "")
+add_library(null_driver SHARED ${null_driver_sources})
+target_link_libraries(null_driver PRIVATE quench_cuda_headers)
+set_target_properties(null_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/null_driver)
