@@ -26,9 +26,9 @@ def feeds(batch):
 
 
 def use(model, precision):
-    calibration = [feeds(2)] if precision == "int8" else None
+    samples = [feeds(2)] if precision == "int8" else None
     shapes = {"x": tuple((batch, 32, 16, 16) for batch in (1, 2, 4))}
-    built = quenchrt.build(model, precision, shapes, "cuda", effort=1, calibration=calibration)
+    built = quenchrt.build(model, precision, shapes, "cuda", effort=1, samples=samples)
     engine = quenchrt.load(built.serialize(), device="cuda")
     return {
         "shapes": [engine.run(feeds(batch))["y"].shape for batch in (1, 4, 3, 4)],
