@@ -8,6 +8,8 @@ build=$root/build/release
 
 export PATH=$venv/bin:$PATH
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# Left alone, pip and CMake call one compiler by two names, and ccache takes it for two.
+export CXX=${CXX:-c++}
 if command -v ccache >/dev/null; then
   # Relative paths let every checkout share the cache.
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache CCACHE_BASEDIR=$root
@@ -49,7 +51,7 @@ install_quench() {
     [ -z "$(cd "$root" && find "${sources[@]}" -newer "$stamp" -print -quit)" ]; then
     return
   fi
-  command -v "${CXX:-c++}" >/dev/null ||
+  command -v "$CXX" >/dev/null ||
     stop "Quench needs a C++20 compiler. On Debian and Ubuntu, install g++."
 
   echo "Building Quench into $venv. The first time, this takes some minutes." >&2
