@@ -7,9 +7,9 @@ cd "$root"
 seconds=${1:-600}
 targets=("${@:2}")
 [ ${#targets[@]} -gt 0 ] || targets=(onnx plan cache npy flags)
-compiler=${FUZZ_CXX:-$(command -v clang++-16 || echo clang++)}
+compiler=${FUZZ_CXX:-$(command -v clang++-22 || echo clang++)}
 command -v "$compiler" >/dev/null ||
-  stop "Fuzzing needs Clang. On Debian, install clang-16 and libclang-rt-16-dev."
+  stop "Fuzzing needs Clang. On Debian, install clang-22 and libclang-rt-22-dev."
 install_quench '[test,lint]'
 
 folder=build/fuzz

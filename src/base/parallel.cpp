@@ -134,7 +134,7 @@ class Pool {
         std::thread([this, worker] { help(worker); }).detach();
       }
     } catch (const std::system_error&) {
-      // The system allows no more threads. Those that exist do the work.
+      return;  // The system allows no more threads. Those that exist do the work.
     }
   }
 

@@ -58,9 +58,13 @@ void poll_if_due(Poller& current) {
 }  // namespace
 
 void count_work(int64_t steps) {
-  if (steps_left != nullptr && (*steps_left -= steps) < 0) throw OutOfSteps();
-  if (poller != nullptr && (poller->steps += steps) >= steps_between_clock_reads) {
-    poll_if_due(*poller);
+  if (steps_left != nullptr) {
+    *steps_left -= steps;
+    if (*steps_left < 0) throw OutOfSteps();
+  }
+  if (poller != nullptr) {
+    poller->steps += steps;
+    if (poller->steps >= steps_between_clock_reads) poll_if_due(*poller);
   }
 }
 

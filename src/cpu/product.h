@@ -57,8 +57,10 @@ class Odometer {
   }
   int64_t operator[](size_t axis) const { return index_[axis]; }
   void advance() {
-    for (size_t axis = sizes_.size(); axis-- > 0 && ++index_[axis] == sizes_[axis];)
+    for (size_t axis = sizes_.size(); axis-- > 0;) {
+      if (++index_[axis] != sizes_[axis]) return;
       index_[axis] = 0;
+    }
   }
 
  private:

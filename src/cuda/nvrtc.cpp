@@ -24,7 +24,7 @@ struct Nvrtc {
   QUENCH_FUNCTION(nvrtcGetProgramLog);
   QUENCH_FUNCTION(nvrtcGetCUBINSize);
   QUENCH_FUNCTION(nvrtcGetCUBIN);
-  std::pair<int, int> version = {};
+  std::pair<int, int> version;
 };
 
 std::optional<Nvrtc> open_nvrtc() {

@@ -129,7 +129,8 @@ void Cache::store_in_folder(const Key& key, const Bytes& value) {
   }
   // Listing the folder is slow, so it is done now and then, leaving room for the writes between.
   const size_t slack = folder_limit_ / 8;
-  if ((written_since_trim_ += size_on_disk(value.size())) > slack) {
+  written_since_trim_ += size_on_disk(value.size());
+  if (written_since_trim_ > slack) {
     written_since_trim_ = 0;
     trim(folder_, folder_limit_ - slack);
   }

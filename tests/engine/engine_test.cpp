@@ -1,6 +1,8 @@
 #include <quench/quench.h>
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 #include <thread>
 
 #include "base/expect_error.h"
@@ -113,7 +115,9 @@ TEST_F(EngineTest, BuffersMayOverlapAndBeMisaligned) {
       void* input = std::memcpy(memory.mutable_data() + from, x.data, size);
       void* output = memory.mutable_data() + to;
       context.enqueue({&input, 1}, {&output, 1}, nullptr);
-      EXPECT_EQ(std::memcmp(output, expected.data(), size), 0) << from << " to " << to;
+      EXPECT_TRUE(
+          std::ranges::equal(expected, std::span(static_cast<float*>(output), expected.size())))
+          << from << " to " << to;
     }
   }
 }

@@ -27,7 +27,7 @@ class PretendGpu : public Device {
     return std::make_unique<NotingProgram>(*this, cpu_->compile(std::move(schedule), options));
   }
   std::shared_ptr<void> allocate(size_t bytes) override {
-    const std::shared_ptr<void> memory = cpu_->allocate(bytes);
+    std::shared_ptr<void> memory = cpu_->allocate(bytes);
     return {memory, reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(memory.get()) | disguise)};
   }
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {

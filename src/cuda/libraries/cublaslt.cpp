@@ -116,7 +116,8 @@ class CublasLt final : public Library {
 
   template <typename T>
   void set(cublasLtMatmulDesc_t to, cublasLtMatmulDescAttributes_t key, T value) const {
-    check(api_.cublasLtMatmulDescSetAttribute(to, key, &value, sizeof value));
+    const auto* bytes = static_cast<const void*>(&value);
+    check(api_.cublasLtMatmulDescSetAttribute(to, key, bytes, sizeof value));
   }
   template <typename T>
   void set(cublasLtMatrixLayout_t to, cublasLtMatrixLayoutAttribute_t key, T value) const {

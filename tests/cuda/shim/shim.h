@@ -76,7 +76,7 @@ void call(void (*kernel)(Parameters...), void** arguments) {
   const auto next = [&] { return *arguments++; };
   // Braces evaluate in order.
   struct Call {
-    Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+    explicit Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
   };
   Call{kernel, *static_cast<Parameters*>(next())...};
 }
