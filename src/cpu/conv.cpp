@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cpu/depthwise.h"
 #include "cpu/product.h"
 #include "cpu/tasks.h"
 #include "cpu/winograd.h"
@@ -75,8 +76,8 @@ class Patches {
           starts[segment] = inside ? x_ + origin + offsets_[segment]
                                    : at_border(corner, origin, segment, zeros, scratch);
         }
-        position.advance();
       }
+      position.advance(rows);
       count -= rows;
     }
   }
@@ -124,18 +125,14 @@ class Conv : public Step {
       : x_(as_float_rows(steps, task.x)),
         pads_(task.conv.pads),
         result_(task.result),
-        depthwise_(task.conv.groups > 1 && task.w.shape.front() == task.conv.groups &&
-                   task.w.shape.back() == 1),
-        problems_(depthwise_ ? 1 : task.conv.groups),
+        problems_(task.conv.groups),
         columns_(task.w.shape.front().constant() / problems_),
-        body_(body, columns_, steps.buffers()) {
+        body_(body, steps.buffers()) {
     const Dims w = static_dims(task.w.shape).value();
-    const int64_t groups = task.conv.groups;
-    window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations,
-               depthwise_ ? groups : w.back()};
+    window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations, w.back()};
     // Joining pays where taps are short. Long ones are not worth a copy at each border.
     constexpr int64_t long_tap = 64;
-    if (groups == 1 && w.back() < long_tap && window_.dilations.back() == 1 &&
+    if (problems_ == 1 && w.back() < long_tap && window_.dilations.back() == 1 &&
         x_.strides[window_.rank()] == w.back()) {
       window_.joined = window_.sizes.back();
     }
@@ -143,7 +140,7 @@ class Conv : public Step {
     const int64_t depth = element_count(window_.sizes) * w.back();
     const Strided matrices{
         task.w.buffer, task.w.offset, {problems_, columns_, depth}, {columns_ * depth, depth, 1}};
-    panels_ = pack_panels(steps, matrices, depthwise_ ? columns_ : simd().panel_width);
+    panels_ = pack_panels(steps, matrices, simd().panel_width);
   }
 
   void run(const Frame& frame) const override {
@@ -152,22 +149,20 @@ class Conv : public Step {
                  .rows = patches.count(),
                  .columns = columns_,
                  .segments = window_.segments(),
-                 .length = depthwise_ ? 1 : window_.joined * window_.channels,
+                 .length = window_.joined * window_.channels,
                  .side_by_side = true,
-                 .depthwise = depthwise_,
                  .b = reinterpret_cast<const float*>(frame.buffers[panels_]),
                  .locate = std::bind_front(&Patches::locate, &patches)},
                 body_, frame);
   }
 
   std::vector<int> buffers() const override { return body_.buffers({x_.buffer, panels_}); }
-  std::string_view tactic() const override { return depthwise_ ? "depthwise" : "indirect gemm"; }
+  std::string_view tactic() const override { return "indirect gemm"; }
 
  private:
   Strided x_;
   Shape pads_;
   Shape result_;
-  bool depthwise_;
   int64_t problems_;
   int64_t columns_;
   Epilogue body_;
@@ -178,7 +173,8 @@ class Conv : public Step {
 }  // namespace
 
 void add_task(StepList& steps, const ConvTask& task, const Body& body) {
-  if (!add_winograd(steps, task, body)) steps.add(std::make_unique<Conv>(steps, task, body));
+  if (add_depthwise(steps, task, body) || add_winograd(steps, task, body)) return;
+  steps.add(std::make_unique<Conv>(steps, task, body));
 }
 
 }  // namespace quench::cpu

@@ -9,12 +9,11 @@
 namespace quench::cpu {
 
 /// The body that follows a product, in two parts. The kernel does the first to sums that are still
-/// in registers: biases, residuals, bounds, and often the store, whose cache misses then hide
-/// behind the next multiplications. A tile program does the rest, if there is any.
+/// in registers: biases, residuals, bounds, a gate, and often the store, whose cache misses
+/// then hide behind the next multiplications. A tile program does the rest, if there is any.
 class Epilogue {
  public:
-  /// `columns` are those of one problem.
-  Epilogue(const Body& body, const Expr& columns, std::span<const Buffer> buffers);
+  Epilogue(const Body& body, std::span<const Buffer> buffers);
 
   /// At row and column 0. It has an `out` only if there is no rest.
   Finish finish(const Frame& frame) const;
@@ -40,6 +39,7 @@ class Epilogue {
   std::vector<Matrix> addends_;
   std::optional<float> least_;
   std::optional<float> greatest_;
+  std::optional<Gate> gate_;
   std::optional<Matrix> out_;
   /// What the kernel has taken over is dead code in it, which still names its buffers.
   TileProgram rest_;

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cpu/product.h"
 #include "cpu/tasks.h"
 
@@ -25,7 +27,7 @@ class MatMul : public Step {
         panels_(pack_panels(steps, without_shared_axes(task.b), simd().panel_width)),
         problem_rank_(problem_rank(task.b)),
         columns_(body.columns),
-        body_(body, body.columns, steps.buffers()) {}
+        body_(body, steps.buffers()) {}
 
   void run(const Frame& frame) const override {
     const Dims sizes = evaluate(a_.shape, frame.symbols);
@@ -44,11 +46,14 @@ class MatMul : public Step {
     product.locate = [&](int64_t problem, int64_t first, int64_t count, const float** starts,
                          Scratch& /*scratch*/) {
       Odometer index(row_sizes, problem * product.rows + first);
-      for (int64_t row = 0; row < count; ++row, index.advance()) {
-        starts[row] = a;
-        for (size_t axis = 0; axis < row_sizes.size(); ++axis) {
-          starts[row] += index[axis] * strides[axis];
-        }
+      const size_t last = row_sizes.size() - 1;
+      while (count > 0) {
+        const float* start = a;
+        for (size_t axis = 0; axis <= last; ++axis) start += index[axis] * strides[axis];
+        const int64_t rows = std::min(count, row_sizes[last] - index[last]);
+        for (int64_t row = 0; row < rows; ++row) *starts++ = start + row * strides[last];
+        index.advance(rows);
+        count -= rows;
       }
     };
     run_product(product, body_, frame);

@@ -17,28 +17,27 @@ struct Blocking {
   int64_t columns = 0;
 };
 
-Blocking choose_blocking(const Product& product) {
+Blocking choose_blocking(const Results& results) {
   const int64_t panel = simd().panel_width;
-  // A depthwise product shares nothing between columns but the search for its rows.
-  const int64_t most_columns = product.depthwise ? 4 * most_block_columns : most_block_columns;
-  const int64_t columns = even_extent(product.columns, most_columns, panel);
+  const int64_t most_columns = results.by_whole_rows ? 4 * most_block_columns : most_block_columns;
+  const int64_t columns = even_extent(results.columns, most_columns, panel);
   const int64_t most_rows = most_block_rows / divide_up(columns, most_block_columns);
-  Blocking block{even_extent(product.rows, most_rows, kernel_rows), columns};
+  Blocking block{even_extent(results.rows, most_rows, kernel_rows), columns};
   const auto items = [&] {
-    return product.problems * divide_up(product.rows, block.rows) *
-           divide_up(product.columns, block.columns);
+    return results.problems * divide_up(results.rows, block.rows) *
+           divide_up(results.columns, block.columns);
   };
   // A multiplication costs a fraction of an operation on a tile, but few rows wait for memory.
-  const double depth = static_cast<double>(product.segments * product.length);
-  const double rows = static_cast<double>(std::max<int64_t>(product.rows, 2 * kernel_rows));
-  const int64_t wanted = item_count_for(static_cast<double>(product.problems * product.columns) *
-                                        rows * (depth / 4 + 2));
+  const double rows = static_cast<double>(std::max<int64_t>(results.rows, 2 * kernel_rows));
+  const int64_t wanted = item_count_for(static_cast<double>(results.problems * results.columns) *
+                                        rows * (static_cast<double>(results.depth) / 4 + 2));
   while (items() < wanted) {
     const bool can_cut_rows = block.rows >= 2 * least_block_rows;
-    if (block.columns > panel && (block.columns > block.rows || !can_cut_rows)) {
-      block.columns = even_extent(product.columns, std::max(block.columns / 2, panel), panel);
+    const bool is_wide = block.columns > block.rows && !results.by_whole_rows;
+    if (block.columns > panel && (is_wide || !can_cut_rows)) {
+      block.columns = even_extent(results.columns, std::max(block.columns / 2, panel), panel);
     } else if (can_cut_rows) {
-      block.rows = even_extent(product.rows, block.rows / 2, kernel_rows);
+      block.rows = even_extent(results.rows, block.rows / 2, kernel_rows);
     } else {
       break;
     }
@@ -133,47 +132,49 @@ int pack_panels(StepList& steps, const Strided& b, int64_t panel_width) {
   return steps.gather(shape, source);
 }
 
-void run_product(const Product& product, const Epilogue& body, const Frame& frame) {
-  if (product.problems == 0 || product.rows == 0 || product.columns == 0) return;
+void run_blocks(const Results& results, const Epilogue& body, const Frame& frame,
+                const std::function<void(const ResultBlock&, Scratch&)>& compute) {
+  if (results.problems == 0 || results.rows == 0 || results.columns == 0) return;
   const BoundProgram rest(body.rest(), frame.symbols, frame.buffers);
   const Finish finish = body.finish(frame);
-  const Blocking block = choose_blocking(product);
-  const int64_t row_blocks = divide_up(product.rows, block.rows);
-  const int64_t column_blocks = divide_up(product.columns, block.columns);
-  const int64_t depth = product.segments * product.length;
-  const int64_t padded_columns = round_up(product.columns, simd().panel_width);
+  const Blocking block = choose_blocking(results);
+  const int64_t row_blocks = divide_up(results.rows, block.rows);
+  const int64_t column_blocks = divide_up(results.columns, block.columns);
 
-  frame.for_each(product.problems * row_blocks * column_blocks, [&](int64_t item,
+  frame.for_each(results.problems * row_blocks * column_blocks, [&](int64_t item,
                                                                     Scratch& scratch) {
     const int64_t problem = item / column_blocks / row_blocks;
     const int64_t row = item / column_blocks % row_blocks * block.rows;
     const int64_t column = item % column_blocks * block.columns;
-    const int64_t rows = std::min(block.rows, product.rows - row);
-    const int64_t columns = std::min(block.columns, product.columns - column);
+    const int64_t rows = std::min(block.rows, results.rows - row);
+    const int64_t columns = std::min(block.columns, results.columns - column);
 
-    auto* starts = scratch.take<const float*>(rows * product.segments);
-    product.locate(problem, row, rows, starts, scratch);
-    const int64_t first_row = row + (product.side_by_side ? 0 : problem * product.rows);
-    const int64_t first_column = column + (product.side_by_side ? problem * product.columns : 0);
+    const int64_t first_row = row + (results.side_by_side ? 0 : problem * results.rows);
+    const int64_t first_column = column + (results.side_by_side ? problem * results.columns : 0);
     const Finish own = finish.from(first_row, first_column);
-    PanelProduct call{.a = {starts, product.segments, rows, product.segments}, .finish = &own};
-    call.c_pitch = round_up(columns, simd().lanes);
-    call.c = scratch.take<float>(rows * call.c_pitch);
-    if (product.depthwise) {
-      call.a.skip = column;
-      call.a.length = columns;
-      call.b = product.b + column;
-      call.b_pitch = product.columns;
-      simd().multiply_depthwise(call);
-    } else {
-      call.b = product.b + (problem * padded_columns + column) * depth;
-      call.a.length = product.length;
-      call.columns = columns;
-      multiply_block(call);
-    }
+    PanelProduct sums{.a = {.count = rows}, .columns = columns, .finish = &own};
+    sums.c_pitch = round_up(columns, simd().lanes);
+    sums.c = scratch.take<float>(rows * sums.c_pitch);
+    compute({problem, row, column, sums}, scratch);
     if (body.is_all_in_kernel()) return;
     TileRunner(rest, scratch)
-        .sweep({{first_row, rows, call.c_pitch}, {first_column, columns, 1}}, call.c);
+        .sweep({{first_row, rows, sums.c_pitch}, {first_column, columns, 1}}, sums.c);
+  });
+}
+
+void run_product(const Product& product, const Epilogue& body, const Frame& frame) {
+  const int64_t depth = product.segments * product.length;
+  const int64_t padded_columns = round_up(product.columns, simd().panel_width);
+  const Results results{product.problems, product.rows, product.columns, depth,
+                        product.side_by_side};
+  run_blocks(results, body, frame, [&](const ResultBlock& block, Scratch& scratch) {
+    const int64_t rows = block.sums.a.count;
+    auto* starts = scratch.take<const float*>(rows * product.segments);
+    product.locate(block.problem, block.row, rows, starts, scratch);
+    PanelProduct call = block.sums;
+    call.a = {starts, product.segments, rows, product.segments, 0, product.length};
+    call.b = product.b + (block.problem * padded_columns + block.column) * depth;
+    multiply_block(call);
   });
 }
 

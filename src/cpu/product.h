@@ -26,6 +26,29 @@ constexpr int64_t pitch_for(int64_t columns) {
 /// cut in the same places, so the result does not depend on the other rows and columns.
 void multiply_block(const PanelProduct& block);
 
+/// The sums of independent problems, each a [rows, columns] matrix.
+struct Results {
+  int64_t problems = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;  ///< The terms of each sum.
+  /// Whether the problems lie side by side, rather than one below the other.
+  bool side_by_side = false;
+  /// For sums that share no operand between columns, and so gain nothing from square blocks.
+  bool by_whole_rows = false;
+};
+
+struct ResultBlock {
+  int64_t problem = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  PanelProduct sums;  ///< The block's size, where its sums go and how they are finished.
+};
+
+/// Has the threads `compute` blocks of sums, and applies the body to each while it is in cache.
+void run_blocks(const Results& results, const Epilogue& body, const Frame& frame,
+                const std::function<void(const ResultBlock&, Scratch&)>& compute);
+
 /// Independent problems, each a [rows, segments x length] matrix times packed panels.
 struct Product {
   int64_t problems = 1;
@@ -33,10 +56,7 @@ struct Product {
   int64_t columns = 0;
   int64_t segments = 1;
   int64_t length = 0;
-  /// Whether the problems' results lie side by side, rather than one below the other.
   bool side_by_side = false;
-  /// Whether `b` is [segments, columns], and each column of the result needs that column alone.
-  bool depthwise = false;
   const float* b = nullptr;
   /// Fills `starts` with where each segment of `count` rows lies.
   std::function<void(int64_t problem, int64_t first_row, int64_t count, const float** starts,
@@ -44,7 +64,6 @@ struct Product {
       locate;
 };
 
-/// Multiplies, and applies the body to each block of the result while that is in cache.
 void run_product(const Product& product, const Epilogue& body, const Frame& frame);
 
 /// Counts through the indices of a shape in row-major order.
@@ -56,6 +75,11 @@ class Odometer {
     }
   }
   int64_t operator[](size_t axis) const { return index_[axis]; }
+  /// Goes no further than the end of the last axis, and then carries.
+  void advance(int64_t steps) {
+    index_[sizes_.size() - 1] += steps - 1;
+    advance();
+  }
   void advance() {
     for (size_t axis = sizes_.size(); axis-- > 0;) {
       if (++index_[axis] != sizes_[axis]) return;

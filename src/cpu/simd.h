@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -55,7 +56,15 @@ struct IndirectRows {
   int64_t length = 0;  ///< and how many elements to take.
 };
 
-/// What happens to finished sums: additions, then bounds, then a store. Each part is optional.
+/// Multiplies x by clamp(x * scale + shift, least, greatest), as a hard swish does.
+struct Gate {
+  float scale = 1;
+  float shift = 0;
+  float least = 0;
+  float greatest = 1;
+};
+
+/// What happens to finished sums: additions, bounds, a gate, then a store. Each part is optional.
 struct Finish {
   struct Rows {
     float* data = nullptr;
@@ -70,16 +79,18 @@ struct Finish {
   std::array<Rows, most_addends> addends;
   std::optional<float> least;
   std::optional<float> greatest;
+  std::optional<Gate> gate;
   Rows out;  ///< Takes the place of the sums' own memory.
 
   Finish from(int64_t row, int64_t column) const {
     return {{addends[0].from(row, column), addends[1].from(row, column)},
             least,
             greatest,
+            gate,
             out.from(row, column)};
   }
   bool does_nothing() const {
-    return addends[0].data == nullptr && !least && !greatest && out.data == nullptr;
+    return addends[0].data == nullptr && !least && !greatest && !gate && out.data == nullptr;
   }
 };
 
@@ -95,6 +106,22 @@ struct PanelProduct {
   /// The `b` of the next call, to be fetched meanwhile. It need not be valid memory.
   const float* upcoming = nullptr;
   const Finish* finish = nullptr;
+};
+
+/// One place in a window: the offsets of its input and of its weights.
+struct Tap {
+  int64_t input = 0;
+  int64_t weight = 0;
+};
+
+/// Rows of a depthwise convolution that have the same taps, each `step` further along the input.
+struct Sweep {
+  const float* x = nullptr;
+  int64_t step = 0;
+  const float* weights = nullptr;  ///< Read in whole vectors.
+  std::span<const Tap> taps;
+  int64_t first_row = 0;
+  int64_t rows = 0;
 };
 
 /// The running state of one row of a softmax that is computed block by block.
@@ -133,8 +160,8 @@ struct Simd {
   void (*transpose)(const std::byte* from, int64_t from_pitch, std::byte* to, int64_t to_pitch,
                     int64_t rows, int64_t columns) = nullptr;
   void (*multiply)(const PanelProduct& product) = nullptr;
-  /// c[r, j] = the sum over segments s of a[r, s, j] * b[s, j], for j below a.length.
-  void (*multiply_depthwise)(const PanelProduct& product) = nullptr;
+  /// Computes and finishes those rows of `sums`, for any number of columns.
+  void (*multiply_depthwise)(const PanelProduct& sums, const Sweep& sweep) = nullptr;
   /// Only finishes: c holds the sums, for a.count rows and any number of columns.
   void (*finish)(const PanelProduct& product) = nullptr;
   /// Turns scores into weights relative to the greatest so far, and rescales the row's `totals`

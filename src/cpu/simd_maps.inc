@@ -234,7 +234,7 @@ HWY_INLINE float fold_lanes(V x) {
 
 /// Combines `count` vectors that lie `pitch` apart, in two chains to hide the latency.
 template <ScalarOp op>
-HWY_INLINE V fold_vectors(V identity, const float* in, int64_t pitch, int64_t count) {
+HWY_INLINE V fold_chains(V identity, const float* in, int64_t pitch, int64_t count) {
   V even = count % 2 == 0 ? identity : hn::LoadU(d, in);
   V odd = identity;
   for (int64_t i = count % 2; i < count; i += 2) {
@@ -242,6 +242,16 @@ HWY_INLINE V fold_vectors(V identity, const float* in, int64_t pitch, int64_t co
     odd = compute<op>(odd, hn::LoadU(d, in + (i + 1) * pitch));
   }
   return compute<op>(even, odd);
+}
+
+/// A long run is halved, so that sums are as accurate with narrow vectors as with wide ones.
+template <ScalarOp op>
+V fold_halves(V identity, const float* in, int64_t pitch, int64_t count) {
+  constexpr int64_t longest = 128;
+  if (count <= longest) return fold_chains<op>(identity, in, pitch, count);
+  const int64_t half = count / 2;
+  return compute<op>(fold_halves<op>(identity, in, pitch, half),
+                     fold_halves<op>(identity, in + half * pitch, pitch, count - half));
 }
 
 template <ScalarOp op>
@@ -256,13 +266,13 @@ void fold(const FoldCall& call) {
   for (int64_t row = 0; row < outer; ++row, in += length * inner, out += inner) {
     if (inner > 1) {
       for (int64_t i = 0; i < inner; i += lanes) {
-        hn::StoreU(fold_vectors<op>(identity, in + i, inner, length), d, out + i);
+        hn::StoreU(fold_halves<op>(identity, in + i, inner, length), d, out + i);
       }
       continue;
     }
     const int64_t rest = length % lanes;
     const V tail = hn::IfThenElse(hn::FirstN(d, rest), hn::LoadU(d, in + length - rest), identity);
-    *out = fold_lanes<op>(compute<op>(fold_vectors<op>(identity, in, lanes, length / lanes), tail));
+    *out = fold_lanes<op>(compute<op>(fold_halves<op>(identity, in, lanes, length / lanes), tail));
   }
 }
 
@@ -342,11 +352,30 @@ MapKernel find_narrowing(DType half) {
   return half == DType::f16 ? narrow<DType::f16> : narrow<DType::bf16>;
 }
 
+/// Three planes to pixels, as an image needs. Returns how many columns it has done.
+int64_t interleave_three(const std::byte* from, int64_t from_pitch, std::byte* to,
+                         int64_t columns) {
+  const auto* planes = reinterpret_cast<const float*>(from);
+  int64_t c = 0;
+  for (; c + lanes <= columns; c += lanes) {
+    hn::StoreInterleaved3(hn::LoadU(d, planes + c), hn::LoadU(d, planes + from_pitch + c),
+                          hn::LoadU(d, planes + 2 * from_pitch + c), d,
+                          reinterpret_cast<float*>(to) + 3 * c);
+  }
+  return c;
+}
+
 void transpose(const std::byte* from, int64_t from_pitch, std::byte* to, int64_t to_pitch,
                int64_t rows, int64_t columns) {
   constexpr int64_t width = sizeof(float);
   int64_t done_rows = 0;
   int64_t done_columns = 0;
+  if (rows == 3 && to_pitch == 3) {
+    const int64_t done = interleave_three(from, from_pitch, to, columns);
+    from += done * width;
+    to += 3 * done * width;
+    columns -= done;
+  }
 #if HWY_TARGET != HWY_SCALAR
   const hn::Full128<uint8_t> d_bytes;
   const hn::Full128<uint32_t> d_single;

@@ -4,18 +4,55 @@
 constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 constexpr int64_t line = 64 / sizeof(float);
 
+/// These two touch no memory beyond `count` lanes.
+HWY_INLINE V load_first(const float* from, int64_t count) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  return hn::MaskedLoad(hn::FirstN(d, count), d, from);
+#else
+  if (count == lanes) return hn::LoadU(d, from);
+  float part[lanes] = {};
+  std::copy_n(from, count, part);
+  return hn::LoadU(d, part);
+#endif
+}
+
+HWY_INLINE void store_first(V x, float* to, int64_t count) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  hn::BlendedStore(x, hn::FirstN(d, count), d, to);
+#else
+  float part[lanes];
+  hn::StoreU(x, d, part);
+  std::copy_n(part, count, to);
+#endif
+}
+
+/// The limit is no NaN, so one comparison lets a NaN in `x` through.
+template <ScalarOp op>
+HWY_INLINE V bounded(V x, float limit) {
+  const V edge = hn::Set(d, limit);
+  return hn::IfThenElse(op == ScalarOp::max ? hn::Le(x, edge) : hn::Ge(x, edge), edge, x);
+}
+
 /// Sums in registers. Its loops are unrolled, or they would not stay there.
 template <int rows, int vectors>
 class Tile {
  public:
   HWY_INLINE Tile(const PanelProduct& product, int64_t row, int64_t column)
-      : product_(product), row_(row), column_(column) {
+      : product_(product),
+        row_(row),
+        column_(column),
+        last_lanes_(std::min(lanes, product.columns - column - (vectors - 1) * lanes)) {
 #pragma GCC unroll 24
     for (V& sum : sums_) sum = hn::Zero(d);
   }
 
   HWY_INLINE void add_product(int row, int vector, V a, V b) {
     sums_[row * vectors + vector] = hn::MulAdd(a, b, sums_[row * vectors + vector]);
+  }
+
+  /// One of a row's vectors. The last may be cut short by the end of the columns.
+  HWY_INLINE V load(const float* from, int vector) const {
+    return vector + 1 < vectors ? hn::LoadU(d, from) : load_first(from, last_lanes_);
   }
 
   /// Starts to fetch what `store` will touch.
@@ -27,6 +64,7 @@ class Tile {
 
   HWY_INLINE void store() {
     Finish::Rows target = {product_.c, product_.c_pitch};
+    bool is_cut_short = false;
     if (product_.accumulate) add(target);
     if (const Finish* finish = product_.finish) {
       for (const Finish::Rows& addend : finish->addends) {
@@ -34,10 +72,20 @@ class Tile {
       }
       if (finish->least) bound<ScalarOp::max>(*finish->least);
       if (finish->greatest) bound<ScalarOp::min>(*finish->greatest);
-      if (finish->out.data != nullptr) target = finish->out;
+      if (finish->gate) apply(*finish->gate);
+      if (finish->out.data != nullptr) {
+        target = finish->out;
+        is_cut_short = last_lanes_ < lanes;
+      }
     }
 #pragma GCC unroll 24
-    for (int i = 0; i < rows * vectors; ++i) hn::StoreU(sums_[i], d, address(target, i));
+    for (int i = 0; i < rows * vectors; ++i) {
+      if (i % vectors + 1 == vectors && is_cut_short) {
+        store_first(sums_[i], address(target, i), last_lanes_);
+      } else {
+        hn::StoreU(sums_[i], d, address(target, i));
+      }
+    }
   }
 
  private:
@@ -56,19 +104,29 @@ class Tile {
   HWY_INLINE void add(const Finish::Rows& matrix) {
 #pragma GCC unroll 24
     for (int i = 0; i < rows * vectors; ++i) {
-      sums_[i] = hn::Add(sums_[i], hn::LoadU(d, address(matrix, i)));
+      sums_[i] = hn::Add(sums_[i], load(address(matrix, i), i % vectors));
     }
   }
 
   template <ScalarOp op>
   HWY_INLINE void bound(float limit) {
 #pragma GCC unroll 24
-    for (V& sum : sums_) sum = compute<op>(sum, hn::Set(d, limit));
+    for (V& sum : sums_) sum = bounded<op>(sum, limit);
+  }
+
+  HWY_INLINE void apply(const Gate gate) {
+#pragma GCC unroll 24
+    for (V& sum : sums_) {
+      const V ramp = hn::MulAdd(sum, hn::Set(d, gate.scale), hn::Set(d, gate.shift));
+      const V above = bounded<ScalarOp::max>(ramp, gate.least);
+      sum = hn::Mul(sum, bounded<ScalarOp::min>(above, gate.greatest));
+    }
   }
 
   const PanelProduct& product_;
   int64_t row_;
   int64_t column_;
+  int64_t last_lanes_;
   V sums_[rows * vectors];
 };
 
@@ -76,10 +134,13 @@ class Tile {
 /// kernel.
 struct Lookahead {
   uintptr_t address;
-  uintptr_t step;  ///< For each line that the kernel reads.
+  uintptr_t step;  ///< From one fetch to the next.
 };
 
-template <int rows, int vectors>
+constexpr int panel_lines = (panel_vectors * lanes + line - 1) / line;
+
+/// Makes `fetches` for each row of the panel that it reads.
+template <int rows, int vectors, int fetches>
 void multiply_tile(const PanelProduct& product, int64_t first_row, Lookahead ahead) {
   Tile<rows, vectors> tile(product, first_row, 0);
   tile.prepare();
@@ -95,7 +156,7 @@ void multiply_tile(const PanelProduct& product, int64_t first_row, Lookahead ahe
 #pragma GCC unroll 2
     for (int64_t k = a.skip; k < end; ++k, b += b_pitch) {
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < panel_vectors * lanes; i += line, ahead.address += ahead.step) {
+      for (int i = 0; i < fetches; ++i, ahead.address += ahead.step) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
       }
       V weights[vectors];
@@ -112,23 +173,29 @@ void multiply_tile(const PanelProduct& product, int64_t first_row, Lookahead ahe
   tile.store();
 }
 
-template <int... shapes>
+template <int fetches, int... shapes>
 constexpr auto tile_kernels(std::integer_sequence<int, shapes...> /*unused*/) {
-  return std::array{multiply_tile<shapes % kernel_rows + 1, shapes / kernel_rows + 1>...};
+  return std::array{multiply_tile<shapes % kernel_rows + 1, shapes / kernel_rows + 1, fetches>...};
 }
 
 void multiply(const PanelProduct& product) {
-  static constexpr auto kernels =
-      tile_kernels(std::make_integer_sequence<int, kernel_rows * panel_vectors>());
+  constexpr auto shapes = std::make_integer_sequence<int, kernel_rows * panel_vectors>();
+  static constexpr auto eager_kernels = tile_kernels<panel_lines>(shapes);
+  static constexpr auto sparing_kernels = tile_kernels<1>(shapes);
   const int64_t vectors = (product.columns + lanes - 1) / lanes;
   const int64_t count = product.a.count;
   const int64_t tiles = (count + kernel_rows - 1) / kernel_rows;
   if (tiles == 0) return;
-  const bool fetches = product.upcoming != nullptr;
-  const int64_t lines = product.a.segments * product.a.length * panel_vectors * lanes / line;
-  Lookahead ahead = {reinterpret_cast<uintptr_t>(fetches ? product.upcoming : product.b),
-                     fetches ? (line * sizeof(float) + tiles - 1) / tiles : 0};
-  for (int64_t left = tiles, row = 0; left > 0; --left, ahead.address += lines * ahead.step) {
+  const bool has_next = product.upcoming != nullptr;
+  // Enough tiles cover the next panel with one fetch a row.
+  const bool is_eager = has_next && tiles < panel_lines;
+  const auto& kernels = is_eager ? eager_kernels : sparing_kernels;
+  const int64_t fetches_a_row = is_eager ? panel_lines : 1;
+  const int64_t fetches = product.a.segments * product.a.length * fetches_a_row;
+  const uintptr_t share = panel_vectors * lanes * sizeof(float) / fetches_a_row;
+  Lookahead ahead = {reinterpret_cast<uintptr_t>(has_next ? product.upcoming : product.b),
+                     has_next ? (share + tiles - 1) / tiles : 0};
+  for (int64_t left = tiles, row = 0; left > 0; --left, ahead.address += fetches * ahead.step) {
     // The tiles share the rows evenly, as very few rows cannot hide the latency.
     const int64_t rows =
         count - row > left * (kernel_rows - 1) ? kernel_rows : (count - row) / left;
@@ -137,53 +204,44 @@ void multiply(const PanelProduct& product) {
   }
 }
 
+/// Takes tiles from `row` on, while they fit before `end`.
 template <int rows, int vectors>
-HWY_INLINE void multiply_channels(const PanelProduct& product, int64_t row, int64_t channel) {
-  Tile<rows, vectors> tile(product, row, channel);
-  tile.prepare();
-  const IndirectRows& a = product.a;
-  const float* const* starts = a.starts + row * a.pitch;
-  const float* b = product.b + channel;
-  for (int64_t segment = 0; segment < a.segments; ++segment, b += product.b_pitch) {
-#pragma GCC unroll 6
-    for (int r = 0; r < rows; ++r) {
-      const float* x = starts[r * a.pitch + segment] + a.skip + channel;
-#pragma GCC unroll 2
+void multiply_channels(const PanelProduct& sums, const Sweep& sweep, int64_t row, int64_t end,
+                       int64_t channel) {
+  const int64_t step = sweep.step;
+  for (; row + rows <= end; row += rows) {
+    Tile<rows, vectors> tile(sums, sweep.first_row + row, channel);
+    for (const Tap& tap : sweep.taps) {
+      const float* x = sweep.x + (tap.input + row * step + channel);
+#pragma GCC unroll 4
       for (int v = 0; v < vectors; ++v) {
-        tile.add_product(r, v, hn::LoadU(d, x + v * lanes), hn::LoadU(d, b + v * lanes));
+        const V weights = hn::LoadU(d, sweep.weights + tap.weight + channel + v * lanes);
+#pragma GCC unroll 6
+        for (int r = 0; r < rows; ++r) {
+          tile.add_product(r, v, tile.load(x + r * step + v * lanes, v), weights);
+        }
       }
     }
-  }
-  tile.store();
-}
-
-template <int rows>
-HWY_INLINE void multiply_pixels(const PanelProduct& product, int64_t row) {
-  const int64_t channels = product.a.length;
-  int64_t j = 0;
-  for (; j + 2 * lanes <= channels; j += 2 * lanes) multiply_channels<rows, 2>(product, row, j);
-  // The last vector overlaps the one before, so as not to read past the channels.
-  for (; j < channels; j += lanes) {
-    multiply_channels<rows, 1>(product, row, std::min(j, channels - lanes));
+    tile.store();
   }
 }
 
-void multiply_depthwise(const PanelProduct& product) {
-  const IndirectRows& a = product.a;
-  int64_t row = 0;
-  if (a.length >= lanes) {
-    for (; row + kernel_rows <= a.count; row += kernel_rows)
-      multiply_pixels<kernel_rows>(product, row);
-    for (; row < a.count; ++row) multiply_pixels<1>(product, row);
-  }
-  for (; row < a.count; ++row) {
-    for (int64_t j = 0; j < a.length; ++j) {
-      float sum = 0;
-      for (int64_t s = 0; s < a.segments; ++s) {
-        sum += a.starts[row * a.pitch + s][a.skip + j] * product.b[s * product.b_pitch + j];
-      }
-      product.c[row * product.c_pitch + j] = sum;
-    }
+template <int... shapes>
+constexpr auto channel_kernels(std::integer_sequence<int, shapes...> /*unused*/) {
+  return std::array{multiply_channels<shapes % kernel_rows + 1, shapes / kernel_rows + 1>...};
+}
+
+void multiply_depthwise(const PanelProduct& sums, const Sweep& sweep) {
+  static constexpr auto kernels =
+      channel_kernels(std::make_integer_sequence<int, kernel_rows * panel_vectors>());
+  const int64_t rest = sweep.rows % kernel_rows;
+  const int64_t whole = sweep.rows - rest;
+  for (int64_t channel = 0; channel < sums.columns; channel += panel_vectors * lanes) {
+    const int64_t vectors =
+        std::min<int64_t>(panel_vectors, (sums.columns - channel + lanes - 1) / lanes);
+    const auto* by_rows = &kernels[(vectors - 1) * kernel_rows];
+    if (whole > 0) by_rows[kernel_rows - 1](sums, sweep, 0, whole, channel);
+    if (rest > 0) by_rows[rest - 1](sums, sweep, whole, sweep.rows, channel);
   }
 }
 

@@ -236,7 +236,7 @@ class Winograd : public Step {
         x_(as_float_rows(steps, task.x)),
         conv_(task.conv),
         result_(task.result),
-        body_(body, geometry.columns, steps.buffers()),
+        body_(body, steps.buffers()),
         tactic_(fmt::format("winograd {}x{}", geometry.form.height, geometry.form.width)) {
     const int64_t depth = product(task.w.shape).constant() / geometry.columns;
     const Strided matrix = {task.w.buffer, task.w.offset, {geometry.columns, depth}, {depth, 1}};

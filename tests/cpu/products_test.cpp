@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -52,6 +53,19 @@ TEST(Products, ResidualsAndBoundsAreAppliedOnceToFinishedSums) {
   }
 }
 
+TEST(Products, AGateLeavesItsOtherUsersTheirValues) {
+  for (int shown = 0; shown < 4; ++shown) {
+    Graph graph;
+    const Value sums =
+        ir::matmul(graph.add_input("x", DType::f32, {13, 300}), weight(graph, {300, 75}));
+    const Value ramp = ir::add(ir::mul(sums, 0.25), 0.5);
+    const Value gate = ir::minimum(ir::maximum(ramp, 0.125), 0.75);
+    graph.outputs = {{"y", ir::mul(sums, gate)}};
+    if (shown < 3) graph.outputs.push_back({"z", std::array{sums, ramp, gate}[shown]});
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(), {}));
+  }
+}
+
 TEST(Products, ARectifierPassesNaNOn) {
   Graph graph;
   const Value x = graph.add_input("x", DType::f32, {2, 2});
@@ -63,13 +77,15 @@ TEST(Products, ARectifierPassesNaNOn) {
 }
 
 TEST(Products, ConvolutionsStoreStraightToTheirResult) {
-  for (const int64_t groups : {1, 3, 96}) {
+  const std::pair<int64_t, int64_t> cases[] = {{96, 1}, {96, 3}, {96, 96},
+                                               {75, 1}, {75, 3}, {75, 75}};
+  for (const auto& [channels, groups] : cases) {
     Graph graph;
-    const Shape shape = {2, 13, 15, 96};
+    const Shape shape = {2, 13, 15, channels};
     const Value x = graph.add_input("x", DType::f32, shape);
     const ir::Window window{{1, 1}, {1, 1}, {1, 1}, {1, 1}};
-    const Value y = ir::conv(x, weight(graph, {96, 3, 3, 96 / groups}), window, groups);
-    graph.outputs = {{"y", ir::maximum(ir::add(ir::add(y, weight(graph, {96})), x), 0.0)}};
+    const Value y = ir::conv(x, weight(graph, {channels, 3, 3, channels / groups}), window, groups);
+    graph.outputs = {{"y", ir::maximum(ir::add(ir::add(y, weight(graph, {channels})), x), 0.0)}};
     EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false}));
   }
 }
@@ -95,6 +111,8 @@ TEST(Products, Convolutions) {
       {.x = {1, 20, 20, 19}, .w = {19, 5, 5, 1}, .groups = 19, .stride = 2, .dilation = 2},
       {.x = {1, 7, 7, 1100}, .w = {1100, 3, 3, 1}, .groups = 1100},
       {.x = {1, 9, 3}, .w = {3, 3, 1}, .groups = 3},
+      {.x = {2, 3, 2, 70}, .w = {70, 3, 5, 1}, .groups = 70, .dilation = 3, .pad = 8},
+      {.x = {1, 5, 4, 17, 21}, .w = {21, 3, 2, 3, 1}, .groups = 21, .stride = 2},
   };
   for (const auto& [x, w, groups, stride, dilation, pad] : cases) {
     Graph graph;
