@@ -26,9 +26,10 @@ def feeds(batch):
 
 
 def use(model, precision):
-    samples = [feeds(2)] if precision == "int8" else None
+    # Calibration needs a device that computes.
+    samples, device = ([feeds(2)], "cpu") if precision == "int8" else (None, "cuda")
     shapes = {"x": tuple((batch, 32, 16, 16) for batch in (1, 2, 4))}
-    built = quenchrt.build(model, precision, shapes, "cuda", effort=1, samples=samples)
+    built = quenchrt.build(model, precision, shapes, device, effort=1, samples=samples)
     engine = quenchrt.load(built.serialize(), device="cuda")
     return {
         "shapes": [engine.run(feeds(batch))["y"].shape for batch in (1, 4, 3, 4)],
