@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <set>
 
 #include "base/error.h"
 #include "engine/dissection.h"
@@ -50,10 +51,16 @@ std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* t
 
 Step describe_step(const StepInfo& info) {
   Step step = {info.kind, info.tactic, info.kernels};
+  std::set<std::pair<std::string_view, std::string_view>> named;
+  const auto name = [&](const Origin& origin) {
+    if (!named.emplace(origin.node, origin.tensor).second) return;
+    step.nodes.push_back(origin.node.empty() ? origin.tensor : origin.node);
+    step.operators.push_back(origin.op_type);
+  };
   for (const OriginPtr& origin : info.origins) {
     if (!origin) continue;
-    step.nodes.push_back(origin->node.empty() ? origin->tensor : origin->node);
-    step.operators.push_back(origin->op_type);
+    for (const OriginPtr& merged : origin->merged) name(*merged);
+    name(*origin);
   }
   return step;
 }

@@ -135,6 +135,8 @@ struct Origin {
   std::string node;
   std::string op_type;
   std::string tensor;  ///< Its first output.
+  /// The nodes whose work a pass has merged with this one's. Only reports read it.
+  std::vector<std::shared_ptr<const Origin>> merged;
 };
 using OriginPtr = std::shared_ptr<const Origin>;
 /// To begin a message: `at Reshape "name", `. Empty if there is no origin.

@@ -172,6 +172,7 @@ Value as_attention(Value node, const Precisions& precisions) {
   for (const Value part : {scores->dot, peel(node->operands[0])}) {
     origin = precisions.stricter(origin, part->origin);
   }
+  credit(*node->graph, {scores->dot, peel(node->operands[0]), node});
   return ir::attention(q, k, v, scores->scale, scores->bias);
 }
 

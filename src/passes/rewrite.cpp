@@ -20,6 +20,15 @@ ir::NodeMap<int> count_users(const Graph& graph, const std::vector<Value>& nodes
 
 }  // namespace
 
+void credit(Graph& graph, const std::vector<Value>& merged) {
+  if (!graph.origin) return;
+  Origin origin = *graph.origin;
+  for (const Value value : merged) {
+    if (value->origin) origin.merged.push_back(value->origin);
+  }
+  graph.origin = std::make_shared<const Origin>(std::move(origin));
+}
+
 void rewrite(Graph& graph, const Rule& rule) {
   const std::vector<Value> nodes = graph.live_nodes();
   const ir::NodeMap<int> counts = count_users(graph, nodes);

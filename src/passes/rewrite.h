@@ -36,4 +36,7 @@ using Rule = std::function<Value(const Site&)>;
 /// and new nodes take the origin of the one that they replace.
 void rewrite(Graph& graph, const Rule& rule);
 
+/// For a rule whose new nodes do the work of these too, so that a profile still names them.
+void credit(Graph& graph, const std::vector<Value>& merged);
+
 }  // namespace quench

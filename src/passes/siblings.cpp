@@ -119,14 +119,18 @@ std::vector<std::vector<Branch>> find_families(const Graph& graph, const PassOpt
 
 Value merge(const std::vector<Branch>& family, Value input) {
   const Value first = family[0].product;
+  std::vector<Value> products;
   std::vector<Value> weights;
   std::vector<Value> biases;
   for (const Branch& branch : family) {
+    products.push_back(branch.product);
     weights.push_back(branch.product->operands[1]);
     biases.push_back(branch.bias != nullptr ? branch.bias
                                             : ir::full(*first->graph, first->dtype,
                                                        {branch.product->shape.back()}, 0.0));
   }
+  const OriginPtr own = first->graph->origin;
+  credit(*first->graph, products);
   const Value w = ir::concat(weights, 0);
   Shape shape = first->shape;
   shape.back() = w->shape[0];
@@ -143,6 +147,7 @@ Value merge(const std::vector<Branch>& family, Value input) {
     }
     merged = ir::rebuild(step, operands);
   }
+  first->graph->origin = own;
   return merged;
 }
 

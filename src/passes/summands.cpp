@@ -8,6 +8,7 @@ namespace {
 
 /// input x weights + bias, with the input as a matrix.
 struct Summand {
+  Value product = nullptr;
   Value input = nullptr;
   Value weights = nullptr;
   Value bias = nullptr;  ///< Of the sum's shape; may be null.
@@ -50,6 +51,7 @@ std::optional<Summand> as_summand(Value value, const Users& users, const Precisi
   const Value x = conv != nullptr ? picked_pixels(node, *conv) : node->operands[0];
   if (x == nullptr) return std::nullopt;
   const Expr& depth = x->shape.back();
+  summand.product = node;
   summand.input = ir::reshape(x, {product(std::span(x->shape).first(x->rank() - 1)), depth});
   summand.weights = ir::reshape(node->operands[1], {node->shape.back(), depth});
   return summand;
@@ -77,6 +79,7 @@ void merge_summands(Graph& graph, const PassOptions& options) {
         !is_worth_joining(*a, options.target) || !is_worth_joining(*b, options.target)) {
       return nullptr;
     }
+    credit(graph, {a->product, b->product});
     const Value product = ir::matmul_transposed(ir::concat({a->input, b->input}, 1),
                                                 ir::concat({a->weights, b->weights}, 1));
     const Value bias = a->bias == nullptr   ? b->bias

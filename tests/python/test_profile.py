@@ -195,3 +195,29 @@ def test_a_tool_hears_of_builds_runs_and_steps(dense, quench, tmp_path, monkeypa
     assert not stack
     assert ranges[0] == ("build",)
     assert ("run", "matmul: product, clip") in ranges
+
+
+def test_steps_name_the_nodes_that_were_merged_into_them(write_model, profile):
+    random = np.random.default_rng(0)
+    model = write_model(
+        """(float[64,32] x) => (float[64,32] y) {
+            q = MatMul(x, wq)
+            k = MatMul(x, wk)
+            v = MatMul(x, wv)
+            turned = Transpose(k)
+            scores = MatMul(q, turned)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, v)
+            a = Relu(mixed)
+            b = Tanh(mixed)
+            left = MatMul(a, wl)
+            right = MatMul(b, wr)
+            y = Add(left, right)
+        }""",
+        **{f"w{name}": random.standard_normal((32, 32), np.float32) for name in "qkvlr"},
+    )
+
+    steps = [set(step["nodes"]) for step in profile(model, "--device=cpu")["steps"]]
+
+    for nodes in {"q", "k", "v"}, {"scores", "weights", "mixed"}, {"left", "right", "y"}:
+        assert any(nodes <= step for step in steps), steps
