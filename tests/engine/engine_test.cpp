@@ -1,6 +1,5 @@
 #include <quench/quench.h>
 
-#include <algorithm>
 #include <cstring>
 #include <span>
 #include <thread>
@@ -115,8 +114,7 @@ TEST_F(EngineTest, BuffersMayOverlapAndBeMisaligned) {
       void* input = std::memcpy(memory.mutable_data() + from, x.data, size);
       void* output = memory.mutable_data() + to;
       context.enqueue({&input, 1}, {&output, 1}, nullptr);
-      EXPECT_TRUE(
-          std::ranges::equal(expected, std::span(static_cast<float*>(output), expected.size())))
+      EXPECT_EQ(std::memcmp(output, std::as_bytes(std::span(expected)).data(), size), 0)
           << from << " to " << to;
     }
   }
