@@ -18,8 +18,9 @@ run_tests() {
     --tests-regex "^($(IFS='|' && echo "${tests[*]}"))\$"
 }
 
-# Tests ask for more memory than there is, and expect an error.
-export ASAN_OPTIONS=allocator_may_return_null=1 TSAN_OPTIONS=allocator_may_return_null=1
+# Tests ask for more memory than there is, and expect an error. One starts threads after a fork.
+export ASAN_OPTIONS=allocator_may_return_null=1
+export TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0
 export UBSAN_OPTIONS=print_stacktrace=1
 
 core=(base shape onnx ir import runtime engine cli)
