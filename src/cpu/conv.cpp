@@ -26,20 +26,14 @@ class Patches {
  public:
   Patches(const Window& window, const Strided& x, const Shape& pads, const Shape& result,
           const Frame& frame)
-      : window_(window),
-        x_(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
-           x.offset.evaluate(frame.symbols)),
-        sizes_(evaluate(x.shape, frame.symbols)),
-        strides_(evaluate(x.strides, frame.symbols)),
-        pads_(evaluate(pads, frame.symbols)),
-        positions_(evaluate(result, frame.symbols)) {
+      : window_(window), input_(x, pads, frame), positions_(evaluate(result, frame.symbols)) {
     positions_.pop_back();
     Odometer tap(window.sizes, 0);
     for (int64_t segment = 0; segment < window.segments(); ++segment) {
       int64_t offset = 0;
       for (size_t axis = 0; axis < window.rank(); ++axis) {
         shifts_.push_back(tap[axis] * window.dilations[axis]);
-        offset += shifts_.back() * strides_[axis + 1];
+        offset += shifts_.back() * input_.strides[axis + 1];
       }
       offsets_.push_back(offset);
       for (int64_t i = 0; i < window.joined; ++i) tap.advance();
@@ -55,25 +49,25 @@ class Patches {
     const size_t last = window_.rank() - 1;
     const size_t segments = offsets_.size();
     while (count > 0) {
-      int64_t origin = position[0] * strides_[0] + group * window_.channels;
+      int64_t origin = position[0] * input_.strides[0] + group * window_.channels;
       bool inside = true;
       int64_t margin = 0;
       PerAxis corner;
       for (size_t axis = 0; axis <= last; ++axis) {
-        corner[axis] = position[axis + 1] * window_.strides[axis] - pads_[axis];
-        origin += corner[axis] * strides_[axis + 1];
+        corner[axis] = position[axis + 1] * window_.strides[axis] - input_.pads[axis];
+        origin += corner[axis] * input_.strides[axis + 1];
         const int64_t reach = (window_.sizes[axis] - 1) * window_.dilations[axis];
-        margin = sizes_[axis + 1] - 1 - corner[axis] - reach;
+        margin = input_.sizes[axis + 1] - 1 - corner[axis] - reach;
         inside = inside && corner[axis] >= 0 && margin >= 0;
       }
       // Along the last axis the window then slides as far as the border without a check.
       const int64_t rows = !inside ? 1
                                    : std::min({count, positions_.back() - position[last + 1],
                                                margin / window_.strides[last] + 1});
-      const int64_t step = window_.strides[last] * strides_[last + 1];
+      const int64_t step = window_.strides[last] * input_.strides[last + 1];
       for (int64_t row = 0; row < rows; ++row, origin += step, starts += segments) {
         for (size_t segment = 0; segment < segments; ++segment) {
-          starts[segment] = inside ? x_ + origin + offsets_[segment]
+          starts[segment] = inside ? input_.data + origin + offsets_[segment]
                                    : at_border(corner, origin, segment, zeros, scratch);
         }
       }
@@ -96,13 +90,13 @@ class Patches {
     const int64_t* shifts = &shifts_[segment * window_.rank()];
     for (size_t axis = 0; axis < last; ++axis) {
       const int64_t coordinate = corner[axis] + shifts[axis];
-      if (coordinate < 0 || coordinate >= sizes_[axis + 1]) return zeros;
+      if (coordinate < 0 || coordinate >= input_.sizes[axis + 1]) return zeros;
     }
     const int64_t coordinate = corner[last] + shifts[last];
     const int64_t begin = std::max<int64_t>(-coordinate, 0);
-    const int64_t end = std::min(sizes_[last + 1] - coordinate, window_.joined);
+    const int64_t end = std::min(input_.sizes[last + 1] - coordinate, window_.joined);
     if (begin >= end) return zeros;
-    const float* inside = x_ + (origin + offsets_[segment] + begin * window_.channels);
+    const float* inside = input_.data + (origin + offsets_[segment] + begin * window_.channels);
     if (end - begin == window_.joined) return inside;
     float* copy = padding(scratch);
     std::copy_n(inside, (end - begin) * window_.channels, copy + begin * window_.channels);
@@ -110,10 +104,7 @@ class Patches {
   }
 
   const Window& window_;
-  const float* x_;
-  Dims sizes_;
-  Dims strides_;
-  Dims pads_;
+  PaddedInput input_;
   Dims positions_;
   Dims offsets_;  ///< Of each segment from the window's corner,
   Dims shifts_;   ///< and the same along each axis.

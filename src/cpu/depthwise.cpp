@@ -14,11 +14,7 @@ class Slider {
          const Frame& frame)
       : conv_(conv),
         window_(window),
-        x_(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
-           x.offset.evaluate(frame.symbols)),
-        sizes_(evaluate(x.shape, frame.symbols)),
-        strides_(evaluate(x.strides, frame.symbols)),
-        pads_(evaluate(conv.pads, frame.symbols)),
+        input_(x, conv.pads, frame),
         positions_(evaluate(result, frame.symbols)) {
     positions_.pop_back();
   }
@@ -29,8 +25,8 @@ class Slider {
                 Scratch& scratch) const {
     const size_t last = window_.size() - 1;
     Tap* const taps = scratch.take<Tap>(element_count(window_));
-    Sweep sweep{.x = x_ + block.column,
-                .step = conv_.strides[last] * strides_[last + 1],
+    Sweep sweep{.x = input_.data + block.column,
+                .step = conv_.strides[last] * input_.strides[last + 1],
                 .weights = weights + block.column};
     Odometer position(positions_, block.row);
     for (; sweep.first_row < block.sums.a.count; sweep.first_row += sweep.rows) {
@@ -43,23 +39,23 @@ class Slider {
 
  private:
   int64_t corner(const Odometer& position, size_t axis) const {
-    return position[axis + 1] * conv_.strides[axis] - pads_[axis];
+    return position[axis + 1] * conv_.strides[axis] - input_.pads[axis];
   }
 
   /// Those that lie inside the input. Each axis in turn repeats the taps of the axes after it.
   std::span<const Tap> find_taps(const Odometer& position, int64_t pitch, Tap* taps) const {
     size_t count = 1;
-    taps[0] = {position[0] * strides_[0], 0};
+    taps[0] = {position[0] * input_.strides[0], 0};
     for (size_t axis = window_.size(); axis-- > 0; pitch *= window_[axis]) {
       const int64_t start = corner(position, axis);
       const int64_t dilation = conv_.dilations[axis];
       int64_t first = 0;
       int64_t end = window_[axis];
       while (first < end && start + first * dilation < 0) ++first;
-      while (first < end && start + (end - 1) * dilation >= sizes_[axis + 1]) --end;
+      while (first < end && start + (end - 1) * dilation >= input_.sizes[axis + 1]) --end;
       // Backwards, so that the taps being repeated are the last to be overwritten.
       for (int64_t k = end; k-- > first;) {
-        const Tap shift = {(start + k * dilation) * strides_[axis + 1], k * pitch};
+        const Tap shift = {(start + k * dilation) * input_.strides[axis + 1], k * pitch};
         std::transform(taps, taps + count, taps + (k - first) * count, [&](const Tap& tap) {
           return Tap{tap.input + shift.input, tap.weight + shift.weight};
         });
@@ -73,17 +69,14 @@ class Slider {
     const size_t last = window_.size() - 1;
     const int64_t start = corner(position, last);
     const int64_t margin =
-        sizes_[last + 1] - 1 - start - (window_[last] - 1) * conv_.dilations[last];
+        input_.sizes[last + 1] - 1 - start - (window_[last] - 1) * conv_.dilations[last];
     if (start < 0 || margin < 0) return 1;
     return std::min(positions_.back() - position[last + 1], margin / conv_.strides[last] + 1);
   }
 
   const op::Conv& conv_;
   const Dims& window_;
-  const float* x_;
-  Dims sizes_;
-  Dims strides_;
-  Dims pads_;
+  PaddedInput input_;
   Dims positions_;
 };
 

@@ -12,6 +12,21 @@ namespace quench::cpu {
 /// The operand as f32 with its last axis adjacent: itself, or a dense copy.
 Strided as_float_rows(StepList& steps, const Strided& operand);
 
+/// A convolution's float32 input, at the sizes of one run.
+struct PaddedInput {
+  PaddedInput(const Strided& x, const Shape& padding, const Frame& frame)
+      : data(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
+             x.offset.evaluate(frame.symbols)),
+        sizes(evaluate(x.shape, frame.symbols)),
+        strides(evaluate(x.strides, frame.symbols)),
+        pads(evaluate(padding, frame.symbols)) {}
+
+  const float* data;
+  Dims sizes;
+  Dims strides;
+  Dims pads;
+};
+
 /// Lays b[problems.., n, k] out as [problems.., panels, k, panel_width], padded with zeros.
 int pack_panels(StepList& steps, const Strided& b, int64_t panel_width);
 /// That shape, and the element of `b` at each of its indices.

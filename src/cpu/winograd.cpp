@@ -115,11 +115,7 @@ class Tiles {
         const Frame& frame)
       : geometry_(geometry),
         conv_(conv),
-        x_(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
-           x.offset.evaluate(frame.symbols)),
-        sizes_(evaluate(x.shape, frame.symbols)),
-        strides_(evaluate(x.strides, frame.symbols)),
-        pads_(evaluate(conv.pads, frame.symbols)),
+        input_(x, conv.pads, frame),
         result_(evaluate(result, frame.symbols)),
         grid_(geometry.grid(result_)),
         last_(grid_.size() - 1) {}
@@ -179,12 +175,12 @@ class Tiles {
  private:
   /// The offset along the axes that are not transformed, unless that is in the padding.
   std::optional<int64_t> plane_under(const Odometer& tile, const Odometer& tap) const {
-    int64_t offset = tile[0] * strides_[0];
+    int64_t offset = tile[0] * input_.strides[0];
     for (size_t axis = 0; axis < geometry_.outer_window.size(); ++axis) {
-      const int64_t at =
-          tile[axis + 1] * conv_.strides[axis] + tap[axis] * conv_.dilations[axis] - pads_[axis];
-      if (at < 0 || at >= sizes_[axis + 1]) return std::nullopt;
-      offset += at * strides_[axis + 1];
+      const int64_t at = tile[axis + 1] * conv_.strides[axis] + tap[axis] * conv_.dilations[axis] -
+                         input_.pads[axis];
+      if (at < 0 || at >= input_.sizes[axis + 1]) return std::nullopt;
+      offset += at * input_.strides[axis + 1];
     }
     return offset;
   }
@@ -200,10 +196,10 @@ class Tiles {
   Reach reach_along(size_t axis, const Odometer& tile, int64_t size) const {
     if (size == 1) return {};
     const int64_t first = tile[axis] * size;
-    const int64_t corner = first - pads_[axis - 1];
+    const int64_t corner = first - input_.pads[axis - 1];
     const int64_t needed = std::min(size, result_[axis] - first) + taps - 1;
-    return {corner * strides_[axis], strides_[axis], std::max<int64_t>(-corner, 0),
-            std::min(needed, sizes_[axis] - corner)};
+    return {corner * input_.strides[axis], input_.strides[axis], std::max<int64_t>(-corner, 0),
+            std::min(needed, input_.sizes[axis] - corner)};
   }
 
   void find_pixels(const Odometer& tile, int64_t origin, const float** pixels) const {
@@ -213,17 +209,14 @@ class Tiles {
     for (int64_t i = down.begin; i < down.end; ++i) {
       for (int64_t j = across.begin; j < across.end; ++j) {
         pixels[i * points_along(geometry_.form.width) + j] =
-            x_ + (origin + i * down.stride + j * across.stride);
+            input_.data + (origin + i * down.stride + j * across.stride);
       }
     }
   }
 
   const Geometry& geometry_;
   const op::Conv& conv_;
-  const float* x_;
-  Dims sizes_;
-  Dims strides_;
-  Dims pads_;
+  PaddedInput input_;
   Dims result_;
   Dims grid_;
   size_t last_;
