@@ -5,39 +5,11 @@
 #include <limits>
 #include <numeric>
 
+#include "cpu/pieces.h"
 #include "cpu/tile_runner.h"
 
 namespace quench::cpu {
 namespace {
-
-int rank_of(const Nest& nest) { return static_cast<int>(nest.shape.size()); }
-
-void for_each_expr(Nest& nest, const std::function<void(Expr&)>& change) {
-  for (Instruction& instruction : nest.code) quench::for_each_expr(instruction, change);
-  for (Store& store : nest.stores) {
-    change(store.access.offset);
-    for (Expr& condition : store.access.guard) change(condition);
-  }
-}
-
-/// The same work over other loops. `index` gives the old variables in terms of the new.
-Nest reindex(Nest nest, Shape shape, const Index& index, Axes columns) {
-  const int old_rank = rank_of(nest);
-  const int shift = static_cast<int>(shape.size()) - old_rank;
-  for_each_expr(nest, [&](Expr& expr) {
-    if (!expr.has_variables()) return;
-    expr = replace(expr, [&](const Atom& atom) -> std::optional<Expr> {
-      if (atom.kind != Atom::Kind::variable) return std::nullopt;
-      return atom.id < old_rank ? index[atom.id] : Expr::variable(atom.id + shift, atom.a);
-    });
-  });
-  for (Instruction& instruction : nest.code) {
-    if (instruction.kind == Instruction::Kind::bind) instruction.variable += shift;
-  }
-  nest.shape = std::move(shape);
-  nest.columns = columns;
-  return nest;
-}
 
 /// The expression with every variable that comes from data at 0.
 Expr without_data(const Expr& expr, int rank) {
@@ -293,6 +265,32 @@ class Loops : public Step {
   int64_t lane_ops_;
 };
 
+/// Loops that each do a piece of one nest.
+class Pieces : public Step {
+ public:
+  explicit Pieces(std::vector<StepPtr> pieces) : pieces_(std::move(pieces)) {}
+
+  void run(const Frame& frame) const override {
+    for (const StepPtr& piece : pieces_) piece->run(frame);
+  }
+
+  std::vector<int> buffers() const override {
+    std::vector<int> all;
+    for (const StepPtr& piece : pieces_)
+      std::ranges::copy(piece->buffers(), std::back_inserter(all));
+    return all;
+  }
+  std::string_view tactic() const override { return "tiles"; }
+
+ private:
+  std::vector<StepPtr> pieces_;
+};
+
+StepPtr in_best_order(Nest nest, std::span<const Buffer> buffers) {
+  const LoopOrder order = choose_order(nest);
+  return std::make_unique<Loops>(reorder(std::move(nest), order.axes), order.transposes, buffers);
+}
+
 }  // namespace
 
 Nest nest_of(const Body& body, DType window_dtype) {
@@ -308,8 +306,15 @@ Nest nest_of(const Body& body, DType window_dtype) {
 
 StepPtr make_loops(const Nest& nest, std::span<const Buffer> buffers) {
   Nest split = split_loops(nest);
-  const LoopOrder order = choose_order(split);
-  return std::make_unique<Loops>(reorder(std::move(split), order.axes), order.transposes, buffers);
+  std::vector<StepPtr> pieces;
+  // Stores that may collide keep their order.
+  if (!has_data_dependent_store(split)) {
+    for (Nest& piece : cut_into_pieces(split)) {
+      pieces.push_back(in_best_order(split_loops(std::move(piece)), buffers));
+    }
+  }
+  if (pieces.empty()) return in_best_order(std::move(split), buffers);
+  return std::make_unique<Pieces>(std::move(pieces));
 }
 
 }  // namespace quench::cpu

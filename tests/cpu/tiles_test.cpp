@@ -34,6 +34,23 @@ TEST(Tiles, PadAndJoinAlongTheInnermostAxis) {
   }));
 }
 
+TEST(Tiles, WorkOnEachPartOfAConcatByItself) {
+  for (const int axis : {0, 1, 2}) {
+    const auto joined = [&](Value x) {
+      const Value nested = ir::concat({ir::slice(x, axis, 3, 1), ir::mul(x, x)}, axis);
+      const Value all = ir::concat({x, ir::maximum(nested, 0.0), ir::slice(x, axis, 9, 5)}, axis);
+      return ir::mul(
+          all,
+          ir::cast(ir::iota(*x->graph, all->shape, variables_over(all->shape)[axis]), DType::f32));
+    };
+    EXPECT_TRUE(computes(DType::f32, {31, 40, 27}, joined));
+    for (const int reduced : {0, 2}) {
+      EXPECT_TRUE(computes(DType::f32, {31, 40, 27},
+                           [&](Value x) { return ir::mean(joined(x), {reduced}, false); }));
+    }
+  }
+}
+
 TEST(Tiles, ReduceRowsLongerThanATile) {
   for (const Shape& shape : {Shape{3, 9001}, {9001, 3}, {300, 260}}) {
     for (const int axis : {0, 1}) {
