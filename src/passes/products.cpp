@@ -123,6 +123,21 @@ Value as_reduction(Value node) {
   return ir::cast(ir::reduce(ReduceOp::sum, terms, {terms->rank() - 1}, false), node->dtype);
 }
 
+/// With a few filters for each channel, a product for each would leave its vectors nearly empty.
+Value repeat_channels(Value node) {
+  constexpr int64_t most_filters = 8;
+  op::Conv conv = *node->as<op::Conv>();
+  const Value x = node->operands[0];
+  const int64_t filters = node->shape.back().constant() / conv.groups;
+  if (filters <= 1 || filters > most_filters) return nullptr;
+  conv.groups *= filters;
+  Shape shape = x->shape;
+  shape.back() = conv.groups;
+  Index index = variables_over(shape);
+  index.back() = floor_div(index.back(), filters);
+  return ir::conv(ir::reindex(x, shape, index), node->operands[1], conv, node->shape);
+}
+
 }  // namespace
 
 void normalise_products(Graph& graph, const PassOptions& options) {
@@ -139,12 +154,12 @@ void normalise_products(Graph& graph, const PassOptions& options) {
 }
 
 void expand_depthwise(Graph& graph, const PassOptions& options) {
-  if (!options.target.depthwise_as_reduction) return;
   rewrite(graph, [&](const Site& site) -> Value {
     const auto* conv = site.node->as<op::Conv>();
     if (conv == nullptr || conv->groups == 1) return nullptr;
     Value w = site.node->operands[1];
     if (w->shape.back() != 1 || is_plain_depthwise(*conv, w->shape)) return nullptr;
+    if (!options.target.depthwise_as_reduction) return repeat_channels(site.node);
     // Neighbouring channels are read together, so their weights must lie together.
     const int last = w->rank() - 1;
     if (auto weights = ir::known_tensor(ir::move_axis(w, 0, last))) {

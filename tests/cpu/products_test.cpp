@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "ir/builder.h"
+#include "ir/query.h"
 #include "support/compare.h"
 #include "support/dice.h"
 
@@ -123,6 +124,17 @@ TEST(Products, Convolutions) {
         ir::conv(graph.add_input("x", DType::f32, to_shape(x)), weight(graph, w), window, groups);
     graph.outputs = {{"y", ir::move_axis(ir::add(y, weight(graph, {w[0]})), y->rank() - 1, 1)}};
     EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false}));
+  }
+}
+
+TEST(Products, AFewFiltersForEachChannelMakeAPlainDepthwiseConvolution) {
+  for (const int64_t filters : {2, 3, 8}) {
+    Graph graph;
+    const Value x = graph.add_input("x", DType::f32, {2, 12, graph.add_symbol({1, 20}, 11), 10});
+    const ir::Window window{{2, 2}, {1, 1}, {2, 2}, {2, 2}};
+    graph.outputs = {{"y", ir::conv(x, weight(graph, {10 * filters, 5, 5, 1}), window, 10)}};
+    EXPECT_TRUE(matches_reference(graph, cpu_runner()));
+    EXPECT_EQ(ir::source_of(graph.outputs[0].value)->as<op::Conv>()->groups, 10 * filters);
   }
 }
 
