@@ -194,7 +194,11 @@ class ChannelPadder {
     std::vector<Value> inputs;
     std::vector<Value> weights;
     Expr first;
-    const std::vector<Value> parts = parts_to_pad(node->operands[0]);
+    const Value given = node->operands[0];
+    const std::vector<Value> parts = parts_to_pad(given);
+    // A concat that is nested, or lies in another order, is better joined anew.
+    bool as_they_were =
+        ir::keeps_order(given) && parts.size() == ir::source_of(given)->operands.size();
     for (const Value part : parts) {
       const Expr& channels = part->shape.back();
       const Expr order = channel_order(part);
@@ -204,14 +208,16 @@ class ChannelPadder {
       inputs.push_back(padded_cleanly(ordered, width));
       weights.push_back(pad_axis(with_channel_order(w, order), last, width));
       first = first + channels;
+      as_they_were &= inputs.back() == part;
     }
     // The rows of a matrix product often go on to a norm, which fuses best if they are not padded.
     Shape shape = node->shape;
     if (node->is<op::Conv>() || mod(shape.back(), 2 * multiple_) != 0) {
       shape.back() = rounded(shape.back());
     }
-    const Value x = ir::concat(inputs, last);
-    if (x == node->operands[0] && shape == node->shape) return nullptr;
+    // A second concat of the same parts would not serve the first one's other users.
+    const Value x = as_they_were ? given : ir::concat(inputs, last);
+    if (x == given && shape == node->shape) return nullptr;
     const Value w = pad_axis(ir::concat(weights, last), 0, shape.back());
     const auto* conv = node->as<op::Conv>();
     return trimmed(conv != nullptr ? ir::conv(x, w, *conv, shape) : ir::matmul_transposed(x, w),
