@@ -43,7 +43,10 @@ void split_reductions(Graph& graph, const PassOptions& options);
 void fold_constants(Graph& graph, const PassOptions& options);
 
 /// Turns unusual depthwise convolutions (see depthwise.h) into reductions, if the target wants
-/// that.
+/// that. Otherwise one with a few filters for each channel repeats its input, and has one.
 void expand_depthwise(Graph& graph, const PassOptions& options);
+
+/// Computes a dear function of the distance between two positions once for each distance.
+void tabulate_distances(Graph& graph, const PassOptions& options);
 
 }  // namespace quench::passes

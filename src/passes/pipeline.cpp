@@ -26,6 +26,7 @@ constexpr std::array pipeline = {
     Pass{"merge-padded-siblings", passes::merge_siblings},
     Pass{"fold-constants", passes::fold_constants},
     Pass{"expand-depthwise", passes::expand_depthwise},
+    Pass{"tabulate-distances", passes::tabulate_distances},
 };
 
 }  // namespace

@@ -23,6 +23,19 @@ constexpr int64_t few_queries = 8;
 /// Views and concats only move elements: their users are really their operands' users.
 bool is_transparent(Value node) { return node->is<op::Reindex>() || node->is<op::Concat>(); }
 
+/// Whether the node is a view that repeats a vector by moving through it with two axes at once.
+bool reads_diagonals(Value node) {
+  const auto* view = node->as<op::Reindex>();
+  if (view == nullptr || view->index.size() != 1 || !ir::repeats(node)) return false;
+  const auto steps_by = [&](int64_t step) {
+    for (int axis = 0; axis < node->rank(); ++axis) {
+      if (stride_of(view->index[0], axis) == Expr(step)) return true;
+    }
+    return false;
+  };
+  return steps_by(1) && steps_by(-1);
+}
+
 std::optional<Strided> strided_layout(Value value, const Expr& address) {
   Strided layout{0, address, value->shape, {}};
   for (int axis = 0; axis < value->rank(); ++axis) {
@@ -107,6 +120,8 @@ void Storage::count_uses(Value node) {
     }
   }
 
+  if (reads_diagonals(node)) facts_[node->operands[0]].slides = true;
+
   const Facts& own = facts_[node];
   const bool passes_on = is_transparent(node) && !own.demanded;
   for (size_t i = 0; i < node->operands.size(); ++i) {
@@ -175,6 +190,7 @@ bool Storage::should_store(Value node) const {
   if (own.continues) return true;
   // Slices that share out a value evaluate each element once, but in separate regions.
   if (own.evaluations < padded_once && own.users == 1) return false;
+  if (own.slides && own.cost > cheap_with_stream) return true;
   if (is_integer(node->dtype)) return own.cost > cheap_index;
   if (own.stream == nullptr) return own.cost > cheap_without_stream;
   // If what it reads is stored for its sake alone, it may as well be stored in that one's place.

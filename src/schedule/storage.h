@@ -48,6 +48,7 @@ class Storage {
     bool demanded = false;   ///< Some user needs it in memory.
     bool forbidden = false;  ///< As large as attention's scores, and only there to modify them.
     bool continues = false;  ///< A task or reduction, or the sole use of such: free to fuse there.
+    bool slides = false;     ///< A view reads it along diagonals, so lanes share no element.
     bool stored = false;
     int cost = 0;          ///< Of computing an element from stored values.
     Value sink = nullptr;  ///< The pointwise node in which all its uses, all pointwise, meet again.

@@ -54,6 +54,21 @@ TEST_F(Passes, OddChannelsArePaddedOnce) {
   EXPECT_EQ(schedule.regions[1].writes.size(), 1);
 }
 
+TEST_F(Passes, AConcatThatNeedsNoPaddingIsMadeOnce) {
+  const Value joined = ir::concat({relu(input({2, 6, 8, 16})), relu(input({2, 6, 8, 32}))}, 3);
+  compile({ir::matmul(joined, weight({48, 32})), ir::mean(joined, {3}, false)});
+  const auto is_concat = [](Value node) { return node->is<op::Concat>(); };
+  EXPECT_EQ(std::ranges::count_if(graph.live_nodes(), is_concat), 1) << to_string(schedule);
+}
+
+TEST_F(Passes, NestedConcatsBeforeAProductBecomeOne) {
+  const Value x = relu(conv(input({1, 8, 6, 8}), 16, 3));
+  const Value inner = ir::concat({relu(conv(x, 16, 3)), relu(conv(x, 32, 5))}, 1);
+  compile({conv(ir::concat({x, inner}, 1), 8, 3)});
+  const auto is_concat = [](Value node) { return node->is<op::Concat>(); };
+  EXPECT_EQ(std::ranges::count_if(graph.live_nodes(), is_concat), 1) << to_string(schedule);
+}
+
 TEST_F(Passes, PaddingMovesIntoAConvolution) {
   const Value x = relu(conv(input({1, 8, 5, graph.add_symbol({1, 9}, 5)}), 8, 3));
   const Value causal = ir::pad(x, {0, 0, 0, 2}, {0, 0, 1, 0});
@@ -83,6 +98,21 @@ TEST_F(Passes, AttentionIsFoundThroughReshapesAndSelects) {
   const Value masked = ir::select(future, -std::numeric_limits<double>::infinity(), split);
   const Value weights = ir::softmax(ir::reshape(masked, {6, length, length}), 2);
   EXPECT_EQ(compile({ir::matmul(weights, input(q->shape))}), Kinds{"attention"});
+}
+
+TEST_F(Passes, ARelativePositionBiasIsComputedOnceForEachDistance) {
+  const Expr length = graph.add_symbol({1, 40}, 17);
+  const Value positions = ir::iota(graph, {length}, Expr::variable(0, length));
+  const Value distance = ir::sub(positions, ir::unsqueeze(positions, 1));
+  const Value span = ir::add(ir::cast(ir::apply(ScalarOp::abs, distance), DType::f32), 1.0);
+  const Value far = ir::cast(ir::mul(ir::apply(ScalarOp::log, span), 2.3), DType::i64);
+  const Value bucket = ir::select(ir::less(distance, 0), 8, ir::minimum(far, 7));
+  const Value bias = ir::gather(weight({9}), bucket->shape, {Expr::variable(2, 9)}, {bucket}, {9});
+  const Value q = input({6, length, 8});
+  const Value weights = ir::softmax(ir::add(scores(q, input(q->shape)), bias), 2);
+  ASSERT_EQ(compile({ir::matmul(weights, input(q->shape))}), (Kinds{"pointwise", "attention"}));
+  const Body& table = schedule.regions[0].body;
+  EXPECT_EQ(table.rows * table.columns, 2 * length - 1);
 }
 
 TEST_F(Passes, DecodingReadsTheCacheWhereItLies) {

@@ -62,6 +62,7 @@ class GraphGrower {
   Value conv_transpose(Value x);
   Value two_products(Value x);
   Value pool(Value x);
+  Value relative_bias(const Shape& square);
   Value mask_scores(Value scores);
   Value attention(Value x);
 

@@ -176,13 +176,29 @@ Value GraphGrower::pool(Value x) {
   return ir::maximum(ir::reduce(ReduceOp::max, windows, taps, false), -4.0);
 }
 
+/// A weight for each bucket of distances between a query and a key, as in T5.
+Value GraphGrower::relative_bias(const Shape& square) {
+  const auto positions = [&](int axis) {
+    return ir::iota(graph_, {square[axis]}, Expr::variable(0, square[axis]));
+  };
+  const Value queries = ir::unsqueeze(ir::add(positions(0), dice_.below(3)), 1);
+  const Value distance =
+      dice_.one_in(2) ? ir::sub(positions(1), queries) : ir::sub(queries, positions(1));
+  const Value span = ir::add(ir::cast(ir::apply(ScalarOp::abs, distance), DType::f32), 1.0);
+  const Value far = ir::cast(ir::mul(ir::apply(ScalarOp::log, span), 2.3), DType::i64);
+  const Value side = ir::mul(ir::cast(ir::less(distance, 0), DType::i64), 8);
+  const Value bucket = ir::add(ir::minimum(far, 7), side);
+  return ir::gather(weight({16}, 1), square, {Expr::variable(2, 16)}, {bucket}, {16});
+}
+
 /// Masks in the ways that exporters do. Every query keeps the first key.
 Value GraphGrower::mask_scores(Value scores) {
   const Shape square(scores->shape.end() - 2, scores->shape.end());
   const Index at = variables_over(square);
   const double hidden = dice_.pick({-std::numeric_limits<double>::infinity(), -10000.0});
-  const int style = dice_.below(5);
+  const int style = dice_.below(6);
   if (style == 0) return scores;
+  if (style == 5) return ir::add(scores, relative_bias(square));
   if (style == 1) return ir::add(scores, leaf(dtype_, thinned(scores->shape)));
   Value visible = ir::less_equal(ir::iota(graph_, square, at[1] - at[0]), 0);
   if (style > 2) {
