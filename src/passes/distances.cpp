@@ -4,6 +4,7 @@
 #include <bit>
 #include <unordered_map>
 
+#include "ir/folding.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -28,16 +29,25 @@ Value spread(const ByDistance& value, const Shape& shape) {
                      {at[value.ahead] - at[value.behind] + shape[value.behind] - 1});
 }
 
-std::optional<ByDistance> tabulate(Value value, const Expr& formula) {
-  const uint64_t axes = formula.variable_mask();
-  if (std::popcount(axes) != 2) return std::nullopt;
+/// Where the distance itself is made, from positions and sizes.
+std::optional<ByDistance> as_distance(Value value) {
+  if (value->dtype != DType::i64 || value->rank() < 2) return std::nullopt;
+  const auto formula = ir::symbolic_element(value, variables_over(value->shape), false);
+  if (!formula || std::popcount(formula->variable_mask()) != 2) return std::nullopt;
+  const uint64_t axes = formula->variable_mask();
   const int ahead = std::countr_zero(axes);
   const int behind = static_cast<int>(std::bit_width(axes)) - 1;
-  const auto step = stride_of(formula, ahead);
-  if (!step || step->has_variables() || stride_of(formula, behind) != -*step) return std::nullopt;
+  const auto step = stride_of(*formula, ahead);
+  if (!step || (*step != 1 && *step != -1) || stride_of(*formula, behind) != -*step) {
+    return std::nullopt;
+  }
+  const Expr at_zero = substitute(*formula, Index(value->rank()));
+  constexpr int64_t far_from_overflow = int64_t{1} << 40;
+  if (at_zero.range().min < -far_from_overflow || at_zero.range().max > far_from_overflow) {
+    return std::nullopt;
+  }
   const Expr count = max(value->shape[ahead] + value->shape[behind] - 1, 0);
   const Expr distance = Expr::variable(0, count) - value->shape[behind] + 1;
-  const Expr at_zero = substitute(formula, Index(value->rank()));
   return ByDistance{ahead, behind, ir::iota(*value->graph, {count}, at_zero + *step * distance)};
 }
 
@@ -46,11 +56,8 @@ class DistanceFinder {
   Value operator()(const Site& site) {
     const Value node = site.original;
     if (node->reads_inputs) return nullptr;
-    const auto formula = formula_of(node);
-    if (formula) formulas_.emplace(node, *formula);
-    const auto found = formula                     ? tabulate(node, *formula)
-                       : node->is<op::Pointwise>() ? through_pointwise(node)
-                                                   : through_view(node);
+    auto found = node->is<op::Pointwise>() ? through_pointwise(node) : through_view(node);
+    if (!found) found = as_distance(node);
     if (!found) return nullptr;
     found_.emplace(node, *found);
     const bool pays = found->cost > cheaper_than_a_table &&
@@ -59,30 +66,6 @@ class DistanceFinder {
   }
 
  private:
-  /// The element as an index expression, if it is a sum of positions and sizes.
-  std::optional<Expr> formula_of(Value node) const {
-    if (node->dtype != DType::i64 || ir::is_guarded(node)) return std::nullopt;
-    if (const auto* iota = node->as<op::Iota>()) return iota->element;
-    if (const auto* sizes = node->as<op::Sizes>()) {
-      return sizes->elements.size() == 1 ? std::optional(sizes->elements[0]) : std::nullopt;
-    }
-    if (const auto uniform = ir::known_uniform(node)) {
-      constexpr double far_from_overflow = 1e12;
-      if (std::abs(to_double(*uniform)) > far_from_overflow) return std::nullopt;
-      return to_integer(*uniform);
-    }
-    std::vector<Expr> operands;
-    for (const Value operand : node->operands) {
-      if (!formulas_.contains(operand)) return std::nullopt;
-      operands.push_back(formulas_.at(operand));
-    }
-    if (const auto* view = node->as<op::Reindex>()) return substitute(operands[0], view->index);
-    if (ir::is_op(node, ScalarOp::add)) return operands[0] + operands[1];
-    if (ir::is_op(node, ScalarOp::sub)) return operands[0] - operands[1];
-    if (ir::is_op(node, ScalarOp::neg)) return -operands[0];
-    return std::nullopt;
-  }
-
   std::optional<ByDistance> through_pointwise(Value node) const {
     const auto is_found = [&](Value operand) { return found_.contains(operand); };
     const auto first = std::ranges::find_if(node->operands, is_found);
@@ -120,7 +103,6 @@ class DistanceFinder {
     return result;
   }
 
-  std::unordered_map<Value, Expr> formulas_;
   std::unordered_map<Value, ByDistance> found_;
 };
 
