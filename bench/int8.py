@@ -1,11 +1,14 @@
 """INT8 ResNet-50: how often it gives float32's top class, and its speed beside FP16.
 
-The weights are timm's resnet50.a1_in1k, and the photographs those that scikit-image ships.
+For agreement the weights are timm's resnet50.a1_in1k, and the photographs those that scikit-image
+ships. For speed the model is the benchmark's own.
 """
 
 import argparse
+import json
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 import quenchrt
-from bench.measure import median_ms
+from bench.export import export
+from bench.measure import median_ms, relative_error
+from bench.models import WORKLOADS
+from bench.pytorch import references
 
 _SIDE = 224
 _TIMED_BATCH = 32
@@ -42,8 +48,8 @@ def _crops(names: tuple[str, ...], count: int) -> list[NDArray[np.float32]]:
     return crops
 
 
-def _export(path: Path, pretrained: bool) -> None:
-    module = timm.create_model("resnet50.a1_in1k", pretrained=pretrained).eval()
+def _export_pretrained(path: Path) -> None:
+    module = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
@@ -62,6 +68,7 @@ def _scores(engine: quenchrt.Engine, crops: list[NDArray[np.float32]]) -> NDArra
 
 
 def _agreement(path: Path, count: int, methods: list[str], device: str) -> None:
+    _export_pretrained(path)
     samples = [{"image": crop} for crop in _crops(_TO_CALIBRATE, 64)]
     crops = _crops(_TO_JUDGE, count)
     exact = _scores(quenchrt.build(path, "fp32", device=device), crops)
@@ -73,14 +80,26 @@ def _agreement(path: Path, count: int, methods: list[str], device: str) -> None:
         print(f"{method}: the same top class on {same:.1%} of {count} crops, error {error:.1e}")
 
 
-def _speed(path: Path, device: str) -> None:
-    images = torch.randn(_TIMED_BATCH, 3, _SIDE, _SIDE, device=device)
-    shapes = {"image": tuple(images.shape)}
-    half = quenchrt.build(path, "fp16", shapes, device)
-    codes = quenchrt.build(path, "int8", shapes, device, samples=[{"image": images}])
-    fp16 = median_ms(lambda: half.run({"image": images}), device)
-    int8 = median_ms(lambda: codes.run({"image": images}), device)
-    print(f"batch {_TIMED_BATCH}: fp16 {fp16:.3f} ms, int8 {int8:.3f} ms, ratio {fp16 / int8:.2f}")
+def _speed(path: Path, device: str, profiles: Path | None) -> None:
+    workload, sizes = WORKLOADS["resnet50"](False), {"batch": _TIMED_BATCH}
+    export(workload, path)
+    feeds = {name: feed.to(device) for name, feed in workload.feeds(sizes).items()}
+    shapes = {name: tuple(feed.shape) for name, feed in feeds.items()}
+    (exact,) = references(workload, [sizes], device)
+    samples = [{name: feed[:4] for name, feed in feeds.items()}]
+    engines = {
+        "fp16": quenchrt.build(path, "fp16", shapes, device),
+        "int8": quenchrt.build(path, "int8", shapes, device, samples=samples),
+    }
+    times = {}
+    for name, engine in engines.items():
+        error = relative_error(engine.run(feeds).values(), exact.outputs)
+        times[name] = median_ms(partial(engine.run, feeds), device)
+        print(f"{name}: {times[name]:.3f} ms at batch {_TIMED_BATCH}, error {error:.1e}")
+        if profiles:
+            profiles.mkdir(parents=True, exist_ok=True)
+            (profiles / f"{name}.json").write_text(json.dumps(engine.profile(feeds), indent=1))
+    print(f"ratio {times['fp16'] / times['int8']:.2f}")
 
 
 def main() -> None:
@@ -89,12 +108,12 @@ def main() -> None:
     parser.add_argument("--crops", type=int, default=240)
     parser.add_argument("--methods", nargs="+", default=["least-error"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--profiles", type=Path, metavar="DIR", help="for speed's times per step")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "resnet50.onnx"
-        _export(path, pretrained=arguments.what == "agreement")
         if arguments.what == "speed":
-            _speed(path, arguments.device)
+            _speed(path, arguments.device, arguments.profiles)
         else:
             _agreement(path, arguments.crops, arguments.methods, arguments.device)
 

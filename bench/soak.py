@@ -10,7 +10,10 @@ import gc
 import math
 import mmap
 import os
+import re
+import shutil
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -157,9 +160,22 @@ def host_mib() -> float:
 
 
 def device_mib(device: str) -> float:
-    """What all processes hold on that GPU."""
+    """What this process holds on GPUs. In a container the driver may not tell, and then it is what
+    all processes hold on that one."""
     if device == "cpu":
         return 0
+    return own_device_mib() or used_device_mib(device)
+
+
+def own_device_mib() -> float:
+    if shutil.which("nvidia-smi") is None:
+        return 0
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True).stdout
+    return sum(map(float, re.findall(rf"^{os.getpid()}, (\d+)$", listing, re.MULTILINE)))
+
+
+def used_device_mib(device: str) -> float:
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     statuses = [

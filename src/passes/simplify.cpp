@@ -68,19 +68,44 @@ Value scale_weights(Value product, Value c, const Precisions& precisions) {
   return result;
 }
 
+/// x * c, where x is what follows a product of codes: its scale, a bias, perhaps a residual in
+/// codes and a ReLU. The weights cannot take c, but the scales can. Null for any other x.
+Value rescaled_sums(Value x, Value c, const Users& users) {
+  if (!users.is_sole(x)) return nullptr;
+  if (const auto sums = with_constant(x, ScalarOp::mul)) {
+    return multiplies_codes(ir::source_of(sums->x)) ? ir::mul(sums->x, ir::mul(sums->c, c))
+                                                    : nullptr;
+  }
+  const auto factor = ir::known_uniform(c);
+  const auto floor = is_op(x, ScalarOp::max) ? ir::known_uniform(x->operands[1]) : std::nullopt;
+  if (floor && to_double(*floor) == 0 && factor && to_double(*factor) > 0) {
+    const Value inner = rescaled_sums(x->operands[0], c, users);
+    return inner != nullptr ? ir::maximum(inner, 0.0) : nullptr;
+  }
+  for (size_t side = 0; is_op(x, ScalarOp::add) && side < 2; ++side) {
+    const Value other = x->operands[1 - side];
+    const auto residual = with_constant(other, ScalarOp::mul);
+    const bool is_bias = is_fixed_broadcast(other) && is_per_channel(other);
+    if (!is_bias && !(residual && is_per_channel(residual->c) && whole_range(residual->x)))
+      continue;
+    if (const Value inner = rescaled_sums(x->operands[side], c, users)) {
+      return ir::add(inner,
+                     is_bias ? ir::mul(other, c) : ir::mul(residual->x, ir::mul(residual->c, c)));
+    }
+  }
+  return nullptr;
+}
+
 Value scaled(Value x, Value c, const Users& users, const Precisions& precisions) {
+  if (precisions.integers && is_per_channel(c)) {
+    if (const Value sums = rescaled_sums(x, c, users)) return sums;
+  }
   if (!users.is_sole(x) || !is_per_channel(c) || !may_regroup(x, c)) return ir::mul(x, c);
   if (has_fixed_weights(x)) return scale_weights(x, c, precisions);
   const auto biased = with_constant(x, ScalarOp::add);
   if (biased && is_per_channel(biased->c) && has_fixed_weights(biased->x) &&
       users.is_sole(biased->x)) {
     return ir::add(scale_weights(biased->x, c, precisions), ir::mul(biased->c, c));
-  }
-  // Integer weights cannot take a scale, but their own scale can.
-  const auto sums = biased ? with_constant(biased->x, ScalarOp::mul) : std::nullopt;
-  if (biased && sums && is_per_channel(biased->c) && users.is_sole(biased->x) &&
-      multiplies_codes(sums->x)) {
-    return ir::add(ir::mul(sums->x, ir::mul(sums->c, c)), ir::mul(biased->c, c));
   }
   const auto inner = with_constant(x, ScalarOp::mul);
   return inner && is_per_channel(inner->c) ? ir::mul(inner->x, ir::mul(inner->c, c))
@@ -98,8 +123,10 @@ Value simplify_division(Value node, const Users& users, const Precisions& precis
   const Value divisor = node->operands[1];
   if (!ir::repeats(divisor) || !x->reads_inputs) return nullptr;
   if (is_norm(divisor)) return ir::mul(x, ir::div(1.0, divisor));
-  const bool regroups = is_fixed_broadcast(divisor) && may_regroup(x, divisor);
-  return regroups ? scaled(x, ir::div(1.0, divisor), users, precisions) : nullptr;
+  if (!is_fixed_broadcast(divisor)) return nullptr;
+  if (may_regroup(x, divisor)) return scaled(x, ir::div(1.0, divisor), users, precisions);
+  const bool requantizes = precisions.integers && is_per_channel(divisor);
+  return requantizes ? rescaled_sums(x, ir::div(1.0, divisor), users) : nullptr;
 }
 
 Value simplify_node(const Site& site, const Precisions& precisions) {

@@ -190,6 +190,10 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   }
   add_loads(fetch, ScalarGraph::results, "Fetched", "fetched",
             fmt::format("fetch({}{})", place, last));
+  if (hoists_constants) {
+    add_constant("fetch_uses_constants",
+                 fetch.text().find("hoisted.") != std::string::npos ? 1 : 0);
+  }
   finish.write(stores);
 
   const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);

@@ -44,6 +44,7 @@ class KernelWriter {
   ///
   /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
   /// move to `Constants constants(index_t column)`, and both halves take its result last.
+  /// `fetch_uses_constants` is then 0 if the first half ignores it.
   /// With `row_shape` a row is given by its coordinates in that shape.
   void add_epilogue(const Body& body, int lanes, bool hoists_constants = false,
                     Shape row_shape = {});

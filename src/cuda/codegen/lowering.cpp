@@ -62,6 +62,30 @@ bool is_code(DType value, DType buffer) {
   return value == DType::f32 && (buffer == DType::i8 || buffer == DType::u8);
 }
 
+/// Storing a code rounds and clamps, so the last steps that do the same are not needed.
+int before_quantizing(const std::vector<Instruction>& code, int value, DType buffer) {
+  const double low = buffer == DType::i8 ? -128 : 0;
+  for (;; value = code[value].operands[0]) {
+    const Instruction& step = code[value];
+    if (step.kind != Kind::apply) return value;
+    const Instruction& last = code[step.operands.back()];
+    const auto clamps = [&](ScalarOp op, double limit) {
+      return step.scalar == op && last.kind == Kind::constant && to_double(last.number) == limit;
+    };
+    const bool is_implied = step.scalar == ScalarOp::round || clamps(ScalarOp::max, low) ||
+                            clamps(ScalarOp::min, low + 255);
+    if (!is_implied) return value;
+  }
+}
+
+/// Storing a half rounds, so a last step that rounds in the same way is not needed.
+int before_rounding(const std::vector<Instruction>& code, int value, DType buffer) {
+  const Instruction& last = code[value];
+  const bool rounds_alike = last.kind == Kind::apply && last.scalar == ScalarOp::cast &&
+                            last.dtype == buffer && is_half(buffer);
+  return rounds_alike ? last.operands[0] : value;
+}
+
 /// Whether the operation can turn an error in the last place into a large one.
 bool is_discontinuous(const Instruction& instruction) {
   if (instruction.kind != Kind::apply) return false;
@@ -156,20 +180,14 @@ Lowering::Expansion Lowering::expand(const std::vector<Instruction>& code,
 
 std::vector<Id> Lowering::write(const Body& body, const Store& store, const Expansion& expansion) {
   const DType dtype = writer_.schedule().buffers[store.access.buffer].dtype;
-  // Storing rounds, so a step that rounds in the same way is not needed.
-  const Instruction& last = body.code[store.value];
-  const bool stores_code = is_code(last.dtype, dtype);
-  const bool rounds_alike =
-      stores_code ? last.scalar == ScalarOp::round
-                  : is_half(dtype) && last.scalar == ScalarOp::cast && last.dtype == dtype;
-  const bool rounds_twice = !store.combine && last.kind == Kind::apply && rounds_alike;
-  const int source = rounds_twice ? last.operands[0] : store.value;
+  const bool stores_code = !store.combine && is_code(body.code[store.value].dtype, dtype);
+  if (stores_code) writer_.include("codes.cuh");
+  const int source = store.combine ? store.value
+                     : stores_code ? before_quantizing(body.code, store.value, dtype)
+                                   : before_rounding(body.code, store.value, dtype);
   const auto value_at = [&](int point) {
-    if (stores_code) {
-      return graph_.value(value_type(dtype), fmt::format("to_byte<{}>($)", storage_type(dtype)),
-                          {expansion.values[source][point]});
-    }
-    return convert(expansion.values[source][point], body.code[source].dtype, computed_as(dtype));
+    const Id value = expansion.values[source][point];
+    return stores_code ? value : convert(value, body.code[source].dtype, computed_as(dtype));
   };
 
   std::vector<Id> statements;
@@ -191,7 +209,8 @@ std::vector<Id> Lowering::write(const Body& body, const Store& store, const Expa
       }
       operands.push_back(run.inside);
       statements.push_back(graph_.effect(
-          fmt::format("store($, pack<{}, {}>({{{}}}), $)", storage_type(dtype), width, elements),
+          fmt::format("store($, {}<{}, {}>({{{}}}), $)", stores_code ? "pack_codes" : "pack",
+                      storage_type(dtype), width, elements),
           operands));
     }
   }
@@ -264,16 +283,22 @@ std::vector<Id> Lowering::read(const Instruction& instruction, const std::vector
       const Id vector = load(run, first, width);
       for (auto wanted = run.points.lower_bound(first);
            wanted != run.points.lower_bound(first + width); ++wanted) {
-        Id element = graph_.phrase(fmt::format("$.at[{}]", wanted->first - first), {vector});
-        if (is_half(buffer.dtype)) element = graph_.value("float", "widen($)", {element});
         values[wanted->second] =
-            is_code(instruction.dtype, buffer.dtype)
-                ? graph_.value("float", "from_byte($)", {element})
-                : convert(element, buffer.dtype, computed_as(instruction.dtype));
+            element_of(vector, wanted->first - first, buffer.dtype, instruction.dtype);
       }
     }
   }
   return values;
+}
+
+Id Lowering::element_of(Id vector, int64_t position, DType stored, DType wanted) {
+  if (is_code(wanted, stored)) {
+    writer_.include("codes.cuh");
+    return graph_.value("float", fmt::format("unpack_code<{}>($)", position), {vector});
+  }
+  Id element = graph_.phrase(fmt::format("$.at[{}]", position), {vector});
+  if (is_half(stored)) element = graph_.value("float", "widen($)", {element});
+  return convert(element, stored, computed_as(wanted));
 }
 
 // The constant is added to the pointer, where it becomes part of the instruction.

@@ -73,6 +73,7 @@ class Lowering {
                    const Provider& provider, const std::vector<bool>& coarse);
   std::vector<Run> runs_of(const Access& access, const std::vector<Point>& points, bool is_store);
   std::vector<Id> read(const Instruction& instruction, const std::vector<Point>& points);
+  Id element_of(Id vector, int64_t position, DType stored, DType wanted);
   Id address(const Run& run, int64_t first);
   Id load(const Run& run, int64_t first, int width);
   Id apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands, bool coarse);

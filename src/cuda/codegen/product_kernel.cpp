@@ -164,14 +164,24 @@ class ProductWriter {
     add_constant("copier_registers", copier_registers);
     constexpr int longest_unrolled = 32;
     add_constant("unroll", layout_.reuse <= longest_unrolled ? layout_.reuse : 1);
+    add_fetch_depths();
+  }
 
-    // The loads for this many runs of columns are in flight, beside those of the run at hand.
-    const int lanes = lanes_of(sizes_, plan_);
-    const int rows = plan_.tile_rows * 4 / plan_.workers;
-    const int each = sizes_.constant_registers + rows * (sizes_.fetched_registers - 1);
+  /// The loads for this many runs of columns are in flight, beside those of the run at hand.
+  /// Constants come from the L1 cache, so beyond one run they get only what the others leave.
+  void add_fetch_depths() {
     constexpr int for_arithmetic = 20;
-    const int depth = (layout_.spare_registers - for_arithmetic) / std::max(each, 1) - 1;
-    add_constant("fetch_depth", std::clamp(depth, 0, plan_.tile_columns / (4 * lanes)));
+    const int runs = plan_.tile_columns / (4 * lanes_of(sizes_, plan_));
+    const int rows = plan_.tile_rows * 4 / plan_.workers;
+    const int fetched = rows * (sizes_.fetched_registers - 1);
+    const int constants = sizes_.constant_registers;
+    const auto runs_in = [&](int registers, int each) {
+      return std::clamp(registers / std::max(each, 1), 0, runs);
+    };
+    const int room = layout_.spare_registers - for_arithmetic - fetched - constants;
+    const int depth = runs_in(room - (room >= fetched + constants ? constants : 0), fetched);
+    add_constant("fetch_depth", depth);
+    add_constant("constants_depth", runs_in(room - depth * fetched, constants));
   }
 
   void add_staging() {

@@ -196,6 +196,40 @@ QUENCH_INLINE unsigned pack_pair(float low, float high) {
   return pair;
 }
 
+/// Whether `pack_bytes` takes two instructions. On older GPUs it is slower than plain arithmetic.
+inline constexpr bool packs_bytes_quickly = __CUDA_ARCH__ >= 860;
+
+/// Four floats, clamped, as the bytes of one word.
+template <typename Byte>
+QUENCH_INLINE unsigned pack_bytes(const float* values) {
+  unsigned word;
+#define QUENCH_PACK(type)                                                     \
+  asm("{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;" \
+      " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type     \
+      ".s32.b32 c, d, c, 0;"                                                  \
+      " cvt.pack.sat." type ".s32.b32 %0, b, a, c; }"                         \
+      : "=r"(word)                                                            \
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]))
+  if constexpr (is_same<Byte, signed char>) {
+    QUENCH_PACK("s8");
+  } else {
+    QUENCH_PACK("u8");
+  }
+#undef QUENCH_PACK
+  return word;
+}
+
+/// The sum and byte `i` of the word, in one instruction.
+template <typename Byte, int i>
+QUENCH_INLINE int add_byte(int sum, unsigned word) {
+  if constexpr (is_same<Byte, signed char>) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << 8 * i));
+  } else {
+    asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1 << 8 * i));
+  }
+  return sum;
+}
+
 // The special function unit: within two units in the last place.
 
 /// Results below the least normal number are 0.

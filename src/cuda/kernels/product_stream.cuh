@@ -64,6 +64,8 @@ class RegisterEpilogue {
   static constexpr int rows = 2 * Core::slabs;
   static constexpr int run_columns = 4 * P::lanes;
   static constexpr int runs = P::tile_columns / run_columns;
+  static constexpr int constants_depth =
+      P::fetch_uses_constants ? P::fetch_depth : P::constants_depth;
 
  public:
   QUENCH_INLINE RegisterEpilogue(const P& problem, const Tile<P>& tile, const Core& core)
@@ -77,7 +79,10 @@ class RegisterEpilogue {
   /// Before the main loop, which hides these loads.
   QUENCH_INLINE void start() {
 #pragma unroll
-    for (int run = 0; run < P::fetch_depth; ++run) fetch(run);
+    for (int run = 0; run < runs; ++run) {
+      if (run < constants_depth) load_constants(run);
+      if (run < P::fetch_depth) fetch(run);
+    }
   }
 
   /// `a` is the offset of a tile in shared memory.
@@ -97,6 +102,7 @@ class RegisterEpilogue {
     }
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
+      load_constants(run + constants_depth);
       fetch(run + P::fetch_depth);
 #pragma unroll
       for (int row = 0; row < rows; ++row) finish(run, row);
@@ -108,14 +114,22 @@ class RegisterEpilogue {
     return P::columns() % P::tile_columns == 0 || column_ + run * run_columns < P::columns();
   }
 
-  /// What is missing fetches as the first row and column do, which keeps branches out.
+  // What is missing loads as the first row and column do, which keeps branches out.
+
+  QUENCH_INLINE index_t column_to_load(int run) const {
+    return has_run(run) ? column_ + run * run_columns : 0;
+  }
+
+  QUENCH_INLINE void load_constants(int run) {
+    if (run < runs) constants_[run] = problem_.constants(column_to_load(run));
+  }
+
   QUENCH_INLINE void fetch(int run) {
     if (run >= runs) return;
-    const index_t column = has_run(run) ? column_ + run * run_columns : 0;
-    constants_[run] = problem_.constants(column);
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      fetched_[run][row] = problem_.fetch(greater<index_t>(rows_[row], 0), column, constants_[run]);
+      fetched_[run][row] =
+          problem_.fetch(greater<index_t>(rows_[row], 0), column_to_load(run), constants_[run]);
     }
   }
 

@@ -16,19 +16,6 @@ QUENCH_INLINE T widen(T x) {
 }
 QUENCH_INLINE float widen(bf16 x) { return bit_cast<float>(unsigned{x.bits} << 16); }
 
-// Between floats and the bytes that hold them. A float of this size has its units in its last
-// bits, and an addition takes a quarter of the time of a conversion.
-constexpr float units_last = 0x1.8p23F;
-
-/// Rounds to even. The result must fit.
-template <typename Byte>
-QUENCH_INLINE Byte to_byte(float x) {
-  return static_cast<Byte>(bit_cast<int>(x + units_last));
-}
-QUENCH_INLINE float from_byte(int x) {
-  return bit_cast<float>(bit_cast<int>(float{units_last}) + x) - units_last;
-}
-
 template <typename T>
 QUENCH_INLINE T narrow(Wide<T> x) {
   if constexpr (is_half<T>) {

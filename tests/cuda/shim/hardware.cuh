@@ -99,6 +99,22 @@ unsigned pack_pair(float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
+inline constexpr bool packs_bytes_quickly = true;
+
+template <typename Byte>
+unsigned pack_bytes(const float* values) {
+  const float low = is_same<Byte, signed char> ? -128 : 0;
+  Vector<Byte, 4> bytes;
+  for (int i = 0; i < 4; ++i) {
+    bytes.at[i] = static_cast<Byte>(fminf(fmaxf(rintf(values[i]), low), low + 255));
+  }
+  return bit_cast<unsigned>(bytes);
+}
+template <typename Byte, int i>
+int add_byte(int sum, unsigned word) {
+  return sum + static_cast<Byte>(word >> 8 * i);
+}
+
 inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float flushed_reciprocal(float x) { return 1 / x; }
