@@ -196,10 +196,13 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   }
   finish.write(stores);
 
+  // A body may leave the result unused, and then does not tell its type.
   const auto result = std::ranges::find(body.code, Instruction::Kind::result, &Instruction::kind);
-  const DType dtype = result == body.code.end() ? DType::f32 : result->dtype;
-  add_method(fmt::format("void finish({}, const Fetched& fetched, const {} (&result)[{}]{})", place,
-                         value_type(dtype), lanes + (has_moments(body) ? 2 : 0), last),
+  const std::string parameter =
+      result == body.code.end() ? "const auto& result"
+                                : fmt::format("const {} (&result)[{}]", value_type(result->dtype),
+                                              lanes + (has_moments(body) ? 2 : 0));
+  add_method(fmt::format("void finish({}, const Fetched& fetched, {}{})", place, parameter, last),
              finish.text());
 }
 

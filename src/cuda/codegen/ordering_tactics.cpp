@@ -18,7 +18,7 @@ KernelWriter writer_for(const TacticRequest& request, const Function& operand, i
 
 KernelTactic scan_tactic(const TacticRequest& request, const ScanTask& task, int row_threads) {
   constexpr int lanes = 4;
-  const int threads = std::max(row_threads, 128);
+  const int threads = row_threads > warp_size ? row_threads : 128;
   const DType dtype = task.operand.code.back().dtype;
   KernelWriter writer = writer_for(request, task.operand, lanes);
   writer.add_epilogue(request.region.body, lanes);

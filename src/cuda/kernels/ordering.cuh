@@ -13,6 +13,7 @@ QUENCH_INLINE void scan_rows(const Problem& problem, typename Problem::Element i
   using T = typename Problem::Element;
   constexpr int in_warp = row_threads < 32 ? row_threads : 32;
   constexpr int warps = row_threads / in_warp;
+  static_assert(warps == 1 || row_threads == block_threads);
   const int lane = threadIdx.x % in_warp;
   const I row = I(blockIdx.x) * (block_threads / row_threads) + threadIdx.x / row_threads;
   wait_for_inputs();

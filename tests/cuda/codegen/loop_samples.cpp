@@ -186,6 +186,9 @@ std::vector<Sample> reduction_samples() {
 std::vector<Sample> ordering_samples() {
   return {
       scan_sample(DType::f32, ReduceOp::sum, {3, 2500}, 1),
+      scan_sample(DType::f32, ReduceOp::sum, {3, 100}, 1),
+      scan_sample(DType::f32, ReduceOp::sum, {3, 200}, 1),
+      scan_sample(DType::f32, ReduceOp::sum, {3, 400}, 1),
       scan_sample(DType::i64, ReduceOp::sum, {41, 300}, 0),
       scan_sample(DType::f16, ReduceOp::max, {5, 9}, 1),
       {"short sorts",

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "cuda/codegen/samples.h"
 #include "passes/codes.h"
 
@@ -41,6 +43,21 @@ TEST(Quantized, ActivationsStayBytesBetweenProducts) {
   EXPECT_EQ(stored, (std::vector{DType::i8, DType::u8}));
   EXPECT_EQ(std::get<MatMulTask>(schedule.regions[1].task).math, Math::i8);
   EXPECT_EQ(std::get<ConvTask>(schedule.regions[2].task).math, Math::u8);
+}
+
+TEST(Quantized, TheScaleOfAResultJoinsThoseOfItsSumsAndItsResidual) {
+  const auto build = [](Graph& graph) {
+    const Value x = quantize_and_restore(input(graph, DType::f32, {2, 5, 7, 16}), 1.0F / 32);
+    const Value sum = ir::add(ir::add(quantized_conv(x, 3), weight(graph, {16})), x);
+    output(quantized_conv(quantize_and_restore(ir::maximum(sum, 0.0), 255.0F / 127 / 4), 1));
+  };
+  const Sample sample = {"a residual in bytes", build, Precision::int8, true};
+  const std::vector<Instruction> code = schedule_of(sample).regions.at(1).body.code;
+  const auto multiplies = [](const Instruction& step) {
+    return step.kind == Instruction::Kind::apply && step.scalar == ScalarOp::mul;
+  };
+  EXPECT_EQ(std::ranges::count_if(code, multiplies), 2);
+  expect_right_on_shim({sample});
 }
 
 TEST(Quantized, MatchesTheReference) { expect_right_on_shim(quantized_samples()); }

@@ -13,6 +13,10 @@ std::vector<Sample> random_graphs(int64_t first_seed) {
 
 TEST(RandomKernels, MatchTheReference) { expect_right_on_shim(random_graphs(0)); }
 
+TEST(RandomKernels, OneWithAnIntegerScanThatNothingReads) {
+  expect_right_on_shim(random_samples(15277, 1));
+}
+
 TEST(RandomKernels, MatchTheReferenceOnAFullChip) {
   expect_right_on_shim(random_graphs(1000), tiny_gpu);
 }
