@@ -27,6 +27,19 @@ class FaultyGpu : public PretendGpu {
   }
 };
 
+/// Its kernels are off in the last place of each number that they hold.
+class ImpreciseGpu : public PretendGpu {
+ public:
+  std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
+    for (Region& region : schedule.regions) {
+      for (Instruction& instruction : region.body.code) {
+        instruction.number = to_double(instruction.number) * (1 + 0x1p-23);
+      }
+    }
+    return PretendGpu::compile(std::move(schedule), options);
+  }
+};
+
 onnx::Model three_layers() {
   onnx::Model model = reversal_model();
   model.graph.nodes = {
@@ -50,6 +63,20 @@ TEST(Check, TellsAWrongKernelFromLostPrecision) {
   EXPECT_EQ(fault.node, "second");
   EXPECT_THAT(fault.explanation, HasSubstr("second, clip"));
   EXPECT_EQ(fault.high, 19);
+}
+
+TEST(Check, DoesNotBlameAKernelWhoseStepMagnifiesTheLastDigits) {
+  onnx::Model model = reversal_model();
+  model.graph.initializers = {{"large", Tensor::of_floats({}, {0x1p23F})}};
+  model.graph.nodes = {{.op_type = "Sub", .inputs = {"x", "large"}, .outputs = {"y"}}};
+  std::vector<float> x(20);
+  std::iota(x.begin(), x.end(), 0x1p23F);
+  const Engine engine = Internals::make_engine({model, {.precision = Precision::fp32}},
+                                               std::make_shared<ImpreciseGpu>(), on_cpu());
+  const CheckReport report =
+      check(engine, {on_cpu(), {}, {{{{"x", Array{DType::f32, {5, 4}, x.data()}}}}}});
+  EXPECT_GT(report.outputs[0].error, 0.05);
+  EXPECT_THAT(report.fault.value_or(Fault()).explanation, HasSubstr("magnifies the last bits"));
 }
 
 TEST(Histogram, OnlyMinMaxFollowsAnOutlier) {

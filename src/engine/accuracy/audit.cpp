@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <random>
 #include <set>
 
 #include "cpu/cpu_device.h"
@@ -78,6 +79,46 @@ std::vector<Tensor> redo(const Schedule& whole, Region region, const std::vector
   return results;
 }
 
+/// The type whose digits the region keeps of a float32 operand. TF32 has those of half.
+DType digits_used(const Region& region) {
+  const Math math = std::visit(
+      [](const auto& task) {
+        if constexpr (requires { task.math; }) return task.math;
+        return Math::f32;
+      },
+      region.task);
+  return math == Math::tf32 ? DType::f16 : operand_type(math, 0);
+}
+
+/// With each element a little greater or smaller: by about the last place of `digits`.
+Tensor shaken(const Tensor& tensor, DType digits) {
+  const double last_place = digits == DType::bf16  ? 0x1p-8
+                            : digits == DType::f16 ? 0x1p-11
+                                                   : 0x1p-24;
+  const Tensor result = Tensor::allocate(tensor.dtype, tensor.dims);
+  std::bernoulli_distribution grows;
+  std::minstd_rand random;
+  for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
+    result.set(
+        i, to_double(tensor.get(i)) * (grows(random) ? 1 + 2 * last_place : 1 - 2 * last_place));
+  }
+  return result;
+}
+
+/// How far the last digits of its inputs move one of the region's results. Where a step magnifies
+/// them, two right kernels differ by as much.
+double sensitivity(const Schedule& schedule, const Region& region, std::vector<Tensor> contents,
+                   Symbols symbols, size_t position, const Tensor& expected) {
+  for (const int id : region.reads) {
+    const DType dtype = contents[id].dtype;
+    if (schedule.buffers[id].kind == Kind::constant || !is_float(dtype)) continue;
+    contents[id] = shaken(contents[id], is_half(dtype) ? dtype : digits_used(region));
+  }
+  const double moved =
+      relative_error(redo(schedule, region, contents, symbols)[position], expected);
+  return std::isfinite(moved) ? moved : 0;
+}
+
 /// Half-precision attention rounds its operands itself.
 double largest_rounded_operand(const Region& region, const std::vector<Tensor>& contents) {
   const auto* attention = std::get_if<AttentionTask>(&region.task);
@@ -112,6 +153,9 @@ std::optional<BadStep> first_bad_step(const Schedule& schedule, const std::vecto
       const double error =
           relative_error(actual, overflows ? expected[i] : convert(expected[i], actual.dtype));
       if (scattered.contains(id) || error <= surely_wrong) continue;
+      if (!overflows &&
+          error <= 2 * sensitivity(schedule, region, contents, symbols, i, expected[i]))
+        continue;
       const auto step = std::ranges::find(steps, region.origins, &StepInfo::origins);
       return BadStep{std::max(stored, largest_rounded_operand(region, contents)), error,
                      step != steps.end() ? *step : StepInfo{region.kind, "", 1, region.origins},
