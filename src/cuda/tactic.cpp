@@ -126,8 +126,10 @@ bool Tactic::can_run_backwards() const {
 
 int64_t Tactic::blocks(const Bucket& bucket) const {
   const KernelCall* only = only_kernel(*this);
-  const auto grid = only != nullptr ? grid_for(only->kernel, bucket) : std::nullopt;
-  return grid ? (*grid)[0] : 0;
+  // Unchecked: where the grid is too large, a lack of memory is the likelier cause to report.
+  return only != nullptr
+             ? round_up(greatest_value(only->kernel.grid[0], bucket), only->kernel.cluster[0])
+             : 0;
 }
 
 bool Tactic::may_crowd(const Gpu& gpu, const Bucket& bucket) const {

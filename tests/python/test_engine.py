@@ -102,7 +102,8 @@ def test_inspects_and_profiles(dense, device):
     steps = engine.profile({"x": dense.input(64)})
     assert all(step.pop("ms") >= 0 for step in steps)
     assert sum(step.pop("operations") for step in steps) == 2 * 64 * 32 * 16
-    assert {step.pop("precision") for step in steps} <= {"fp32", "tf32"}
+    for step in steps:
+        assert step.pop("precision") in ([""] if step["kind"] == "arguments" else ["fp32", "tf32"])
     assert steps == engine.inspect({"x": (64, 32)})["steps"]
 
 
