@@ -15,6 +15,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,7 @@ Array = NDArray[Any]
 
 ROUNDS = 20
 CALLS_PER_ENGINE = 100
+FILLING_CALLS = 1000
 ERROR_LIMITS = {"fp32": 1e-4, "fp16": 2e-2}
 GROWTH_LIMIT_MIB = 8
 
@@ -117,8 +119,9 @@ def relative_error(got: Array, expected: Array) -> float:
 
 
 class Server:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, threads: int) -> None:
         random = np.random.default_rng(0)
+        self.all_threads = threading.Barrier(threads)
         self.device = device
         self.models = [make(random) for make in (attention, convolution, selection)]
         self.lasting = [self.make_engine(model, random) for model in self.models]
@@ -148,6 +151,16 @@ class Server:
                 print(f"wrong: {engine} at {x.shape} has the error {error:.2g}", file=sys.stderr)
                 wrong += 1
         return wrong, made
+
+    def fill_pools(self, seed: int) -> None:
+        """An engine keeps a context for each call that has overlapped others. When all threads do
+        this together that number is reached at once, rather than whenever the machine stalls."""
+        random = np.random.default_rng(seed)
+        for model, engine in zip(self.models, self.lasting, strict=True):
+            inputs = [model.draw(random) for _ in range(FILLING_CALLS)]
+            self.all_threads.wait()
+            for x in inputs:
+                engine.run({"x": x})
 
     def drop_passing_engines(self) -> None:
         self.passing = list(self.lasting)
@@ -202,7 +215,7 @@ def main() -> int:
     arguments = options.parse_args()
     os.environ.setdefault("QUENCH_LOG", "warning")
 
-    server = Server(arguments.device)
+    server = Server(arguments.device, arguments.threads)
     device, threads = server.lasting[0].device, arguments.threads
     share = math.ceil(arguments.calls / ROUNDS / threads)
     host: list[float] = []
@@ -211,6 +224,7 @@ def main() -> int:
     start = time.perf_counter()
     print(f"{'calls':>8} {'engines':>8} {'wrong':>6} {'host MiB':>9} {'GPU MiB':>8} {'s':>6}")
     with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(server.fill_pools, range(threads)))
         for done in range(1, ROUNDS + 1):
             seeds = range(done * threads, (done + 1) * threads)
             for more_wrong, more_made in pool.map(server.serve, seeds, [share] * threads):
