@@ -37,7 +37,7 @@ quench_library(schedule USES quench_passes)
 quench_library(runtime USES quench_schedule)
 quench_library(cpu USES quench_runtime)
 quench_library(cuda/codegen USES quench_schedule)
-quench_library(cuda EXCEPT "/src/cuda/codegen/" USES quench_runtime quench_codegen)
+quench_library(cuda EXCEPT "/src/cuda/(codegen|helper)/" USES quench_runtime quench_codegen)
 quench_library(engine USES quench_import quench_passes quench_cpu quench_cuda)
 quench_library(cli EXCEPT "/main\\.cpp$" USES quench_engine)
 
@@ -51,6 +51,12 @@ add_executable(quench src/cli/main.cpp)
 target_link_libraries(quench PRIVATE quench_cli)
 add_executable(trtexec src/cli/trtexec/main.cpp)
 target_link_libraries(trtexec PRIVATE quench_cli)
+add_executable(quench-nvrtc src/cuda/helper/main.cpp)
+target_link_libraries(quench-nvrtc PRIVATE quench_cuda)
+# The wheel carries it to systems with an older C++ library.
+if(QUENCH_PYTHON)
+  target_link_options(quench-nvrtc PRIVATE -static-libstdc++ -static-libgcc)
+endif()
 
 include(cmake/sdk.cmake)
 

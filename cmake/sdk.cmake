@@ -24,7 +24,9 @@ write_basic_package_version_file(quench-config-version.cmake COMPATIBILITY SameM
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME sdk)
 install(TARGETS quench_shared EXPORT quench INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS quench trtexec)
+install(TARGETS quench trtexec quench-nvrtc)
+# The library, too, looks for its helper beside itself.
+install(TARGETS quench-nvrtc DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY include/quench TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
 install(EXPORT quench NAMESPACE quench:: FILE quench-config.cmake DESTINATION ${config_folder})

@@ -12,7 +12,8 @@ target_link_libraries(quench_python PRIVATE quench_cli)
 # system's. So it brings its own, and shows none of it.
 target_link_options(quench_python PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/native/exports.map)
-install(TARGETS quench_python LIBRARY DESTINATION quenchrt)
+add_dependencies(quench_python quench-nvrtc)
+install(TARGETS quench_python quench-nvrtc DESTINATION quenchrt)
 # Puts `tensorrt` and `pytrt` on sys.path, behind any other packages of those names.
 install(FILES quenchrt.pth DESTINATION .)
 

@@ -46,6 +46,8 @@ foreach(isa avx2 baseline)
 endforeach()
 quench_tests(cuda/codegen USES quench_support)
 quench_tests(cuda EXCEPT "/tests/cuda/(codegen|shim)/" USES quench_support quench_cuda_headers)
+add_dependencies(cuda_tests quench-nvrtc)
+target_compile_definitions(cuda_tests PRIVATE QUENCH_HELPER="$<TARGET_FILE:quench-nvrtc>")
 quench_tests(engine)
 quench_tests(cli)
 

@@ -60,7 +60,7 @@ size_t KernelStore::load(const std::vector<const std::string*>& sources) {
   return added.size();
 }
 
-void KernelStore::load(const std::string& source, Entry& entry) const {
+void KernelStore::load(const std::string& source, Entry& entry) {
   Cache* cache = options_.cache;
   const Digest key = kernel_key(source, context_.gpu);
   try {
@@ -68,7 +68,7 @@ void KernelStore::load(const std::string& source, Entry& entry) const {
             cache != nullptr ? cache->find(Cache::Kind::kernel, key) : std::nullopt) {
       entry.cubin = *found;
     } else {
-      entry.cubin = compile_kernel(source, context_.gpu);
+      entry.cubin = compilers_.compile(source, context_.gpu);
       if (cache != nullptr) cache->store(Cache::Kind::kernel, key, entry.cubin, /*keep=*/false);
     }
     entry.kernel.module = Module(context_, entry.cubin);

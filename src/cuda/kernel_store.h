@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/compilers.h"
 #include "cuda/context.h"
 #include "runtime/device.h"
 
@@ -55,10 +56,11 @@ class KernelStore {
     bool kept = false;
   };
 
-  void load(const std::string& source, Entry& entry) const;
+  void load(const std::string& source, Entry& entry);
 
   const Context& context_;
   const CompileOptions& options_;
+  Compilers compilers_;
   std::map<std::string, Entry> entries_;
 };
 

@@ -3,8 +3,11 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
+#include <array>
+#include <csignal>
 #include <filesystem>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "base/error.h"
@@ -117,9 +120,25 @@ std::string messages_of(nvrtcProgram program) {
   return text;
 }
 
+nvrtcResult compile(nvrtcProgram program, const std::vector<std::string>& options) {
+  return nvrtc().nvrtcCompileProgram(program, static_cast<int>(options.size()),
+                                     c_strings(options).data());
+}
+
+/// NVRTC's first compilation replaces some signal handlers, and puts them back without their flags.
+void compile_nothing_and_restore_signals(const Gpu& gpu) {
+  constexpr std::array signals = {SIGINT, SIGTERM, SIGXFSZ};
+  std::array<struct sigaction, signals.size()> actions = {};
+  for (size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], nullptr, &actions[i]);
+  compile(create_program("").get(), options_for("", gpu));
+  for (size_t i = 0; i < signals.size(); ++i) sigaction(signals[i], &actions[i], nullptr);
+}
+
 }  // namespace
 
 bool nvrtc_available() { return find_nvrtc().has_value(); }
+
+std::string nvrtc_path() { return nvrtc().library.path(); }
 
 std::string kernel_name(std::string_view source) {
   return "quench_" + digest_of(source).hex().substr(0, 12);
@@ -135,9 +154,9 @@ Digest kernel_key(std::string_view source, const Gpu& gpu) {
 Bytes compile_kernel(const std::string& source, const Gpu& gpu) {
   const Nvrtc& api = nvrtc();
   const ProgramHandle program = create_program(source);
-  const std::vector<std::string> options = options_for(source, gpu);
-  const nvrtcResult result = api.nvrtcCompileProgram(
-      program.get(), static_cast<int>(options.size()), c_strings(options).data());
+  static std::once_flag first;
+  std::call_once(first, compile_nothing_and_restore_signals, gpu);
+  const nvrtcResult result = compile(program.get(), options_for(source, gpu));
   if (result != NVRTC_SUCCESS) {
     fail("NVRTC {}.{} cannot compile {} for sm_{} ({}):\n{}", api.version.first, api.version.second,
          kernel_name(source), gpu.architecture, api.nvrtcGetErrorString(result),

@@ -11,6 +11,8 @@
 namespace quench::cuda {
 
 bool nvrtc_available();
+/// Throws Error if it is not available.
+std::string nvrtc_path();
 
 /// What QUENCH_KERNEL stands for in this source: "quench_" and part of its hash.
 std::string kernel_name(std::string_view source);

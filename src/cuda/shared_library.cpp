@@ -24,14 +24,14 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return entries;
 }
 
+fs::path program_file() {
+  std::error_code ignored;
+  return fs::read_symlink("/proc/self/exe", ignored);
+}
+
 /// The file that holds this code, then the program, then every other loaded object.
 std::vector<fs::path> loaded_files() {
-  std::vector<fs::path> files;
-  if (Dl_info info; dladdr(reinterpret_cast<void*>(&loaded_files), &info) != 0) {
-    files.emplace_back(info.dli_fname);
-  }
-  std::error_code ignored;
-  files.push_back(fs::read_symlink("/proc/self/exe", ignored));
+  std::vector<fs::path> files = {own_file(), program_file()};
   dl_iterate_phdr(
       [](dl_phdr_info* info, size_t /*size*/, void* list) {
         static_cast<std::vector<fs::path>*>(list)->emplace_back(info->dlpi_name);
@@ -75,6 +75,15 @@ std::vector<fs::path> system_folders() {
 }
 
 }  // namespace
+
+fs::path own_file() {
+  Dl_info info;
+  void* map = nullptr;
+  const bool found = dladdr1(reinterpret_cast<void*>(&own_file), &info, &map, RTLD_DL_LINKMAP) != 0;
+  // The loader has no name for the program.
+  const char* name = found ? static_cast<link_map*>(map)->l_name : "";
+  return *name != '\0' ? name : program_file();
+}
 
 SharedLibrary::SharedLibrary(void* handle) : handle_(handle) {
   link_map* map = nullptr;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,6 +29,9 @@ class SharedLibrary {
   void* handle_;
   std::string path_;
 };
+
+/// The library or program that holds this code.
+std::filesystem::path own_file();
 
 /// NVIDIA's driver library, or null.
 const SharedLibrary* driver_library();

@@ -2,7 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <csignal>
+
 #include "cuda/compiled.h"
+#include "cuda/compilers.h"
 
 namespace quench::cuda {
 namespace {
@@ -26,6 +29,39 @@ TEST_F(Nvrtc, CompilesTheHostSidesOwnKernels) {
 TEST_F(Nvrtc, AnErrorHasTheCompilersMessage) {
   EXPECT_THAT([] { compile_kernel("int x = missing;", {}); },
               ::testing::ThrowsMessage<Error>(HasSubstr("\"missing\" is undefined")));
+}
+
+TEST_F(Nvrtc, LeavesTheHostsSignalHandlersAsTheyWere) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // It takes a process's first compilation.
+  const auto keeps_flags = [] {
+    struct sigaction action = {};
+    action.sa_sigaction = [](int, siginfo_t*, void*) {};
+    action.sa_flags = SA_SIGINFO;
+    sigaction(SIGTERM, &action, nullptr);
+    compile_kernel("", {});
+    sigaction(SIGTERM, nullptr, &action);
+    return (action.sa_flags & (SA_SIGINFO | SA_RESTART)) == SA_SIGINFO;
+  };
+  EXPECT_EXIT(std::_Exit(keeps_flags() ? 0 : 1), ::testing::ExitedWithCode(0), "");
+}
+
+TEST_F(Nvrtc, AHelperGivesTheSameCodeAndTheSameErrors) {
+  const std::string source(Instruments::source);
+  Compilers compilers(QUENCH_HELPER, 0);
+  for (const Gpu gpu : {Gpu{.architecture = 80}, Gpu{.architecture = 90}}) {
+    EXPECT_EQ(compilers.compile(source, gpu).text(), compile_kernel(source, gpu).text());
+  }
+  EXPECT_EQ(compilers.helped(), 2);
+  EXPECT_THAT([&] { compilers.compile("int x = missing;", {}); },
+              ::testing::ThrowsMessage<Error>(HasSubstr("\"missing\" is undefined")));
+}
+
+TEST_F(Nvrtc, CompilesHereIfTheHelperIsMissingOrEnds) {
+  for (const char* helper : {"", "/no/such/helper", "/bin/true"}) {
+    Compilers compilers(helper, 0);
+    EXPECT_THAT(compilers.compile(std::string(Instruments::source), {}).text(), HasSubstr("stamp"));
+    EXPECT_EQ(compilers.helped(), 0);
+  }
 }
 
 TEST_F(Nvrtc, TheKeyCoversTheSourceAndTheGpu) {
