@@ -62,6 +62,17 @@ TEST(RandomGraphs, ForTheCpuInHalf) {
   check_random_graphs(cpu_runner(), {.precision = Precision::fp16, .seed = 2000}, graphs);
 }
 
+TEST(RandomGraphs, LargeOnesForTheCpu) {
+  check_random_graphs(cpu_runner(), {.seed = 5000, .scale = Scale::large}, 6);
+}
+
+TEST(RandomGraphs, LargeOnesForAGpuInHalf) {
+  check_random_graphs(
+      cpu_runner(),
+      {.target = Target::gpu(), .precision = Precision::fp16, .seed = 6000, .scale = Scale::large},
+      6);
+}
+
 TEST(RandomGraphs, ForAGpuInFloat) {
   check_random_graphs(cpu_runner(), {.target = Target::gpu(), .seed = 3000}, graphs);
 }

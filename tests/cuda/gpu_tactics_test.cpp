@@ -80,6 +80,13 @@ TEST_P(GpuTactics, RandomGraphsWhenTuned) {
   testing::check_random_graphs(testing::runner_on(device, options()), trial(*device), 20);
 }
 
+TEST_P(GpuTactics, LargeRandomGraphsWhenTuned) {
+  const std::shared_ptr<Device> device = open();
+  testing::Trial large = trial(*device);
+  large.scale = testing::Scale::large;
+  testing::check_random_graphs(testing::runner_on(device, options()), large, 10);
+}
+
 TEST_P(GpuTactics, RandomGraphsWithEachTacticInTurnAndBranches) {
   Switches switches = Switches::from_environment();
   switches.lanes = 3;

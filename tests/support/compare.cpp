@@ -94,6 +94,9 @@ std::vector<std::vector<int64_t>> default_sizes(const Graph& graph, Dice& dice) 
 
 std::vector<Case> make_cases(const Graph& graph, const Trial& trial) {
   Dice dice(trial.seed);
+  std::optional<Schedule> plain;
+  if (trial.scale == Scale::large) plain = make_schedule(graph, Target::cpu(), Precision::fp32);
+  const Run run_plainly = plain ? cpu_runner()(*plain) : nullptr;
   std::vector<Case> cases;
   for (const auto& symbols : trial.sizes.empty() ? default_sizes(graph, dice) : trial.sizes) {
     Case& added = cases.emplace_back(Case{symbols});
@@ -102,7 +105,8 @@ std::vector<Case> make_cases(const Graph& graph, const Trial& trial) {
       const Value input = graph.inputs[i].value;
       added.inputs.push_back(dice.tensor(input->dtype, evaluate(input->shape, symbols)));
     }
-    added.expected = evaluate_graph(graph, added.inputs);
+    added.expected = plain ? run_schedule(*plain, run_plainly, symbols, added.inputs)
+                           : evaluate_graph(graph, added.inputs);
   }
   ensure(!cases.empty(), "some sizes meet the graph's requirements");
   return cases;
@@ -248,7 +252,7 @@ void check_random_graphs(const Runner& runner, Trial trial, int count) {
     Graph graph;
     AssertionResult result = AssertionSuccess();
     try {
-      build_random_graph(graph, trial.seed);
+      build_random_graph(graph, trial.seed, trial.scale);
       result = matches_reference(graph, runner, trial);
     } catch (const Error& error) {
       result = AssertionFailure() << "while building the graph: " << error.what();

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/device.h"
+#include "support/random_graph.h"
 
 /// Judging the passes, the scheduler and a back end by the reference evaluator.
 namespace quench::testing {
@@ -33,6 +34,8 @@ struct Trial {
   uint64_t seed = 0;
   /// As for `is_close`. By default it follows from the precision and the graph's types.
   std::optional<double> tolerance;
+  /// Of random graphs. For a large one the CPU back end, without the passes, is the reference.
+  Scale scale = Scale::small;
 };
 
 /// Evaluates the graph with the reference, then optimises it in place, schedules and runs it, and

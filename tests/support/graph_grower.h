@@ -4,6 +4,7 @@
 
 #include "ir/builder.h"
 #include "support/dice.h"
+#include "support/random_graph.h"
 
 namespace quench::testing {
 
@@ -12,12 +13,15 @@ namespace quench::testing {
 /// C++ leaves the order of arguments open, so no call here has two that throw the dice.
 class GraphGrower {
  public:
-  GraphGrower(Graph& graph, uint64_t seed);
+  GraphGrower(Graph& graph, uint64_t seed, Scale scale);
   void grow();
 
  private:
   // random_graph.cpp: the materials, and arithmetic.
   Expr random_size();
+  Shape large_shape();
+  int64_t scaled(int64_t size, int64_t most_times);
+  int64_t most_channels() const;
   Value input(DType dtype, const Shape& shape);
   Value weight(const Dims& dims, int64_t fan_in = 1);
   Value leaf(DType dtype, const Shape& shape);
@@ -69,6 +73,7 @@ class GraphGrower {
   Graph& graph_;
   Dice dice_;
   DType dtype_;
+  bool is_large_;
   std::vector<Value> values_;
 };
 

@@ -12,6 +12,7 @@ using enum ScalarOp;
 
 /// At the hints. The reference evaluator is slow.
 constexpr int64_t most_elements = 6000;
+constexpr int64_t most_large_elements = 3 << 20;
 constexpr int64_t long_axis = 17000;
 constexpr int highest_rank = 6;
 
@@ -19,13 +20,16 @@ Value at_least(Value x, double least) { return ir::add(ir::apply(abs, x), least)
 
 }  // namespace
 
-void build_random_graph(Graph& graph, uint64_t seed) { GraphGrower(graph, seed).grow(); }
+void build_random_graph(Graph& graph, uint64_t seed, Scale scale) {
+  GraphGrower(graph, seed, scale).grow();
+}
 
-GraphGrower::GraphGrower(Graph& graph, uint64_t seed)
+GraphGrower::GraphGrower(Graph& graph, uint64_t seed, Scale scale)
     : graph_(graph),
       dice_(seed),
       dtype_(dice_.one_in(6) ? dice_.pick({DType::f16, DType::f16, DType::bf16, DType::f64})
-                             : DType::f32) {}
+                             : DType::f32),
+      is_large_(scale == Scale::large) {}
 
 void GraphGrower::grow() {
   Shape shape(dice_.between(1, 4));
@@ -33,8 +37,9 @@ void GraphGrower::grow() {
     graph_.symbols.clear();
     for (Expr& size : shape) size = random_size();
   } while (product(shape).hint() > most_elements / 2);
-  const bool is_large = dice_.one_in(30);
-  if (is_large) {
+  const bool is_long = !is_large_ && dice_.one_in(30);
+  if (is_large_) shape = large_shape();
+  if (is_long) {
     graph_.symbols.clear();
     shape = {dice_.pick({1, 2}), dice_.pick({1, 1, 4, 16, 24})};
     const int64_t length = long_axis / shape[1].constant() * dice_.pick({1, 2});
@@ -43,7 +48,8 @@ void GraphGrower::grow() {
   }
   graph_.may_assume = dice_.one_in(3);
   values_.push_back(input(dtype_, shape));
-  const int64_t limit = std::max(most_elements, product(shape).hint());
+  const int64_t limit =
+      std::max(is_large_ ? most_large_elements : most_elements, product(shape).hint());
 
   using G = GraphGrower;
   const std::vector moves = {
@@ -58,9 +64,12 @@ void GraphGrower::grow() {
   std::vector favourites = moves;
   if (dice_.one_in(3))
     favourites = {dice_.pick(moves), dice_.pick(moves), dice_.pick(moves), &G::binary};
-  if (is_large)
+  if (is_long)
     favourites = {&G::norm, &G::norm, &G::softmax, &G::reduction, &G::reshape, &G::transpose};
-  for (int remaining = dice_.between(2, is_large ? 3 : 12); remaining > 0; --remaining) {
+  for (int remaining = dice_.between(2, is_long     ? 3
+                                        : is_large_ ? 6
+                                                    : 12);
+       remaining > 0; --remaining) {
     const Value x = recent();
     Value y = (this->*dice_.pick(favourites))(x);
     if (y->rank() == 0) y = ir::unsqueeze(y, 0);
@@ -93,6 +102,33 @@ Expr GraphGrower::random_size() {
   const int64_t least = dice_.pick({0, 1, 1, 1, 1, 2});
   return graph_.add_symbol({least, dice_.one_in(4) ? 1000 : 2 * hint}, hint);
 }
+
+/// A batch, one to three long axes, and channels, which come second or last.
+Shape GraphGrower::large_shape() {
+  graph_.symbols.clear();
+  const int64_t batch = dice_.pick({1, 1, 2, 3, 8});
+  const int64_t channels = dice_.pick({3, 16, 24, 32, 48, 64, 64, 80, 96, 100, 128, 192, 256, 320});
+  const int axes = dice_.pick({1, 1, 2, 2, 2, 3});
+  const int64_t elements = most_large_elements >> dice_.between(1, 6);
+  const double side = std::pow(static_cast<double>(elements / batch / channels), 1.0 / axes);
+  const auto fixed_or_not = [&](int64_t size) -> Expr {
+    return dice_.one_in(3) ? graph_.add_symbol({1, size + size / 2}, size) : size;
+  };
+  Shape shape = {fixed_or_not(batch)};
+  for (int axis = 0; axis < axes; ++axis) {
+    const int64_t size = dice_.between(std::lround(side / 2) + 1, std::lround(side) + 1);
+    shape.push_back(fixed_or_not(dice_.one_in(2) ? (size + 7) / 8 * 8 : size));
+  }
+  shape.insert(dice_.one_in(4) ? shape.begin() + 1 : shape.end(), channels);
+  return shape;
+}
+
+int64_t GraphGrower::scaled(int64_t size, int64_t most_times) {
+  return is_large_ ? size * dice_.between(1, most_times) : size;
+}
+
+/// Bounds the weights, and the time that the right answer takes.
+int64_t GraphGrower::most_channels() const { return is_large_ ? 640 : 160; }
 
 Value GraphGrower::input(DType dtype, const Shape& shape) {
   return graph_.add_input(fmt::format("x{}", graph_.inputs.size()), dtype, shape);

@@ -10,9 +10,6 @@
 namespace quench::testing {
 namespace {
 
-/// Keeps the weights, and the reference's time, small.
-constexpr int64_t most_channels = 160;
-
 double inverse_root(int64_t count) {
   return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(count, 1)));
 }
@@ -27,7 +24,11 @@ ir::Window GraphGrower::window_over(Value x, Dims& sizes) {
   const bool is_pointwise = dice_.one_in(5);
   const bool takes_patches = dice_.one_in(8);
   for (int axis = 1; axis < x->rank() - 1; ++axis) {
-    sizes.push_back(is_pointwise ? 1 : dice_.pick({1, 2, 3, 3, x->rank() == 3 ? 7 : 3}));
+    sizes.push_back(is_pointwise ? 1
+                                 : dice_.pick({1, 2, 3, 3,
+                                               x->rank() == 3                ? 7
+                                               : is_large_ && x->rank() == 4 ? 5
+                                                                             : 3}));
     window.strides.push_back(takes_patches ? sizes.back() : dice_.pick({1, 1, 1, 2, 2, 3}));
     window.dilations.push_back(dice_.pick({1, 1, 1, 2}));
     const int64_t span = (sizes.back() - 1) * window.dilations.back() + 1;
@@ -56,8 +57,8 @@ Value GraphGrower::finish_layer(Value y, int channel_axis) {
 Value GraphGrower::linear(Value x) {
   x = with_fixed_axis(x, x->rank() - 1);
   const int64_t k = x->shape.back().constant();
-  if (k > 4 * most_channels) return x;
-  const int64_t n = dice_.pick({1, 3, 8, 10, 16, 24, 33, 64});
+  if (k > 4 * most_channels()) return x;
+  const int64_t n = scaled(dice_.pick({1, 3, 8, 10, 16, 24, 33, 64}), 16);
   const auto layer = [&] {
     const Value w = dice_.one_in(2) ? weight({k, n}, k) : swap_last(weight({n, k}, k));
     return finish_layer(ir::matmul(x, w), x->rank() - 1);
@@ -69,8 +70,8 @@ Value GraphGrower::linear(Value x) {
 /// Added, as a shortcut is, or else side by side, as the gates of a recurrent cell.
 Value GraphGrower::two_products(Value x) {
   x = with_fixed_axis(x, x->rank() - 1);
-  if (x->shape.back().constant() > most_channels) return x;
-  const int64_t n = dice_.pick({12, 16, 32});
+  if (x->shape.back().constant() > most_channels()) return x;
+  const int64_t n = scaled(dice_.pick({12, 16, 32}), 8);
   const auto layer = [&](Value input, int64_t columns) {
     const int64_t k = input->shape.back().constant();
     const Value y = ir::matmul(input, weight({k, columns}, k));
@@ -94,7 +95,7 @@ Value GraphGrower::batched_product(Value x) {
     return ir::div(ir::matmul_transposed(x, bounded), static_cast<double>(std::max<int64_t>(k, 1)));
   }
   Shape shape = thinned({x->shape.begin(), x->shape.end() - 2});
-  shape.insert(shape.end(), {dice_.pick({1, 5, 8, 16}), x->shape.back()});
+  shape.insert(shape.end(), {scaled(dice_.pick({1, 5, 8, 16}), 12), x->shape.back()});
   const bool transposed = dice_.one_in(2);
   if (transposed) std::swap(shape.back(), shape.end()[-2]);
   const Value other = transposed ? swap_last(leaf(dtype_, shape)) : leaf(dtype_, shape);
@@ -109,9 +110,10 @@ Value GraphGrower::conv(Value x) {
   const bool channels_first = dice_.one_in(2);
   x = channels_first ? ir::move_axis(with_fixed_axis(x, 1), 1, last) : with_fixed_axis(x, last);
   const int64_t channels = x->shape.back().constant();
-  if (channels > most_channels) return x;
+  if (channels > most_channels()) return x;
   const int64_t groups = dice_.pick<int64_t>({1, 1, 1, channels % 2 == 0 ? 2 : 1, channels});
-  const int64_t filters = groups > 2 ? dice_.pick({1, 1, 1, 2}) : dice_.pick({1, 3, 8, 12, 16, 20});
+  const int64_t filters =
+      groups > 2 ? dice_.pick({1, 1, 1, 2}) : scaled(dice_.pick({1, 3, 8, 12, 16, 20}), 16);
   Dims dims = {groups * filters};
   ir::Window window = window_over(x, dims);
   dims.push_back(channels / groups);
@@ -134,7 +136,7 @@ Value GraphGrower::conv_transpose(Value x) {
   x = with_fixed_axis(x, last);
   const int64_t channels = x->shape.back().constant();
   const auto may_be_empty = [](const Expr& size) { return size.range().min < 1; };
-  if (channels > most_channels || std::ranges::any_of(x->shape, may_be_empty)) return x;
+  if (channels > most_channels() || std::ranges::any_of(x->shape, may_be_empty)) return x;
   Dims dims = {channels};
   ir::Window window = window_over(x, dims);
   for (int axis = 0; axis < last - 1; ++axis) {
@@ -142,7 +144,7 @@ Value GraphGrower::conv_transpose(Value x) {
     window.pads_after[axis] = dice_.between(-1, (dims[axis + 1] - 1) / 2);
   }
   const int64_t fan_in = element_count(dims);
-  dims.push_back(dice_.pick({1, 3, 4, 8}));
+  dims.push_back(scaled(dice_.pick({1, 3, 4, 8}), 12));
   const int64_t groups = channels % 2 == 0 && dice_.one_in(4) ? 2 : 1;
   return finish_layer(ir::conv_transpose(x, weight(dims, fan_in), window, groups), last);
 }
@@ -212,9 +214,13 @@ Value GraphGrower::mask_scores(Value scores) {
 Value GraphGrower::attention(Value x) {
   x = with_fixed_axis(with_rank(x, 3), 2);
   const int64_t channels = x->shape[2].constant();
-  if (channels > most_channels || x->shape[1].hint() > 80 || x->shape[0].hint() > 24) return x;
+  const int64_t length = x->shape[1].hint();
+  const bool fits = is_large_
+                        ? x->shape[0].hint() * length * std::max<int64_t>(length, 128) <= 4 << 20
+                        : length <= 80 && x->shape[0].hint() <= 24;
+  if (channels > most_channels() || !fits) return x;
   const int64_t heads = dice_.between(1, 3);
-  const int64_t size = dice_.pick({4, 7, 8, 16, 32});
+  const int64_t size = scaled(dice_.pick({4, 7, 8, 16, 32}), 8);
   const auto project = [&](int64_t width) {
     const Value flat = ir::matmul(x, weight({channels, heads * width}, channels));
     const Value split =
@@ -225,7 +231,8 @@ Value GraphGrower::attention(Value x) {
   Value k = project(size);
   Value v = project(dice_.one_in(4) ? 8 : size);
   if (dice_.one_in(3)) {  // A cache, and perhaps only one new token.
-    const Expr past = dice_.one_in(2) ? graph_.add_symbol({0, 40}, 5) : 6;
+    const int64_t times = scaled(1, 150);
+    const Expr past = dice_.one_in(2) ? graph_.add_symbol({0, 40 * times}, 5 * times) : 6 * times;
     for (Value* rows : {&k, &v}) {
       const Value cache = input(dtype_, {x->shape[0], heads, past, (*rows)->shape[3]});
       *rows = ir::concat({cache, *rows}, 2);
