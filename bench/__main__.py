@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--static", action="store_true", help="build for each case's exact shapes")
     option("--warm", action="store_true", help="keep Quench's caches from the last run")
     option("--builds", type=_positive, default=1, help="builds at once; over 1 disturbs tuning")
+    option("--replays", type=_positive, default=0, help="calls that must give the same bits")
     option("--profiles", type=Path, metavar="DIR", help="write each case's time per step there")
 
     summary = "compare with exact float32 at several precisions and shapes"
@@ -107,6 +108,7 @@ def main() -> int:
                 static=args.static,
                 warm=args.warm,
                 builds=args.builds,
+                replays=args.replays,
                 effort=args.effort,
                 profiles=args.profiles,
             )

@@ -77,6 +77,14 @@ class Engine:
         feeds = self._feeds(sizes)
         return {"quench_ms": median_ms(lambda: self._engine.run(feeds), self._store.device)}
 
+    def differing_replays(self, sizes: Sizes, count: int) -> int:
+        """How many of that many calls do not give the bits of the first."""
+        feeds = self._feeds(sizes)
+        first = self._engine.run(feeds).values()
+        return sum(
+            not all(map(torch.equal, first, self._engine.run(feeds).values())) for _ in range(count)
+        )
+
     def footprint(self, sizes: Sizes) -> Row:
         shapes = {entry.name: entry.shape(sizes) for entry in self._workload.inputs}
         facts = self._engine.inspect(shapes)

@@ -43,6 +43,8 @@ class Peer:
     def load(self) -> None:
         # Compiling must not take the cores from a Quench build, whose duration is reported.
         os.nice(10)
+        # The fused form of nn.MultiheadAttention is opaque to the compiler, and slower.
+        torch.backends.mha.set_fastpath_enabled(False)
         workload = WORKLOADS[self._name](self._small)
         _allow_tf32(workload.precision == "tf32")
         self._module = workload.module().to(self._device)
@@ -67,6 +69,8 @@ class Peer:
         from torch._inductor import config  # It reads the environment when first imported.
 
         config.freezing = True
+        if self._name == "raft":
+            config.pre_grad_custom_pass = partial(_make_constants_on, self._device)
         mode = "max-autotune-no-cudagraphs" if max_autotune else "default"
         self._compiled = torch.compile(self._module, dynamic=False, mode=mode)
         call = partial(_run, self._compiled, self._feeds)
@@ -79,6 +83,15 @@ class Peer:
 
     def compiled_ms(self) -> float:
         return median_ms(self._call_compiled, self._device)
+
+
+def _make_constants_on(device: str, graph: torch.fx.Graph) -> None:
+    """RAFT makes its grids on the CPU on every call, and a CUDA graph cannot copy those."""
+    for node in graph.nodes:
+        if node.target is torch.tensor:
+            node.target, node.args = torch.full, ((), *node.args)
+        if node.target in (torch.arange, torch.linspace, torch.full):
+            node.update_kwarg("device", device)
 
 
 def _as_graph(call: Callable[[], object]) -> Callable[[], object]:

@@ -51,6 +51,7 @@ class Options:
     static: bool
     warm: bool
     builds: int
+    replays: int
     effort: int | None
     profiles: Path | None
 
@@ -88,6 +89,8 @@ def run(session: Session, cases: Sequence[Case], options: Options, report: Repor
     report.start_table(_COLUMNS + _TENSORRT_COLUMNS if options.tensorrt else _COLUMNS)
     for each in runs.values():
         _time(each)
+        if options.replays:
+            _replay(each, options.replays)
         report.add(each.row)
     if ratios := [each.row["ratio"] for each in runs.values() if "ratio" in each.row]:
         title = f"Geometric mean of compiled / Quench over {len(ratios)} of {len(runs)} cases"
@@ -186,6 +189,16 @@ def _time(run: _Run) -> None:
             row["eager_ms"] = run.peer.call(Peer.eager_ms)
     if "quench_ms" in row and "compiled_ms" in row:
         row["ratio"] = row["compiled_ms"] / row["quench_ms"]
+
+
+def _replay(run: _Run, count: int) -> None:
+    if not run.engine:
+        return
+    with noting_failure(run.row):
+        differing = run.engine.call(Engine.differing_replays, run.sizes, count)
+        run.row.update(replays=count, differing_replays=differing)
+        if differing:
+            run.row["problems"].append(f"{differing} of {count} replays gave other bits")
 
 
 def _write_profile(session: Session, run: _Run, folder: Path) -> None:

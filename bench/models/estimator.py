@@ -55,7 +55,10 @@ class Stage(Layer):
         # Deployed files spell the key mask out for every query and head, as this does.
         visible = mask.bool().repeat(1, length, 1)
         bias = (1 - visible.to(x.dtype)) * -1e10
-        bias = bias[:, None].repeat(1, self.heads, 1, 1).reshape(batch, self.heads, -1, length)
+        bias = bias[:, None]
+        # PyTorch is spared the copy for each head, which slows its attention.
+        if torch.onnx.is_in_onnx_export():
+            bias = bias.repeat(1, self.heads, 1, 1).reshape(batch, self.heads, -1, length)
         for block in self.blocks:
             x = block(x, bias)
         return x.transpose(1, 2)
