@@ -239,7 +239,7 @@ QUENCH_COMBINER(Max, max)
 
 }  // namespace scalar
 
-/// For values that will be rounded to half: the same functions, to 7e-7 rather than the last place.
+/// For values that will be rounded to half: the same functions, to 5e-7 rather than the last place.
 namespace coarse {
 
 QUENCH_INLINE float div(float a, float b) { return a * approximate_reciprocal(b); }
@@ -248,13 +248,16 @@ QUENCH_INLINE float tanh(float x) {
   return 1.0F - 2.0F * flushed_reciprocal(1.0F + approximate_exp2(2.0F * log2_e * x));
 }
 
-// The polynomial is a minimax fit of log2(erfc(t)) / t on [0, 4], beyond which erf is 1.
+// The polynomial is a minimax fit of log2(erfc(t)) / t on [0, 4], beyond which erf is 1. In the
+// tail it is weighted for the relative error of erfc, which is what a GELU of a negative number
+// has.
 QUENCH_INLINE float erf(float x) {
   const float t = min_or_nan(fabsf(x), 4.0F);
-  float slope = fmaf(-0.00294415777F, t, 0.0295900422F);
-  slope = fmaf(slope, t, -0.148665629F);
-  slope = fmaf(slope, t, -0.918509365F);
-  slope = fmaf(slope, t, -1.62788901F);
+  float slope = fmaf(0.000210263999F, t, -0.00396976154F);
+  slope = fmaf(slope, t, 0.0313759521F);
+  slope = fmaf(slope, t, -0.150020465F);
+  slope = fmaf(slope, t, -0.918078005F);
+  slope = fmaf(slope, t, -1.62793219F);
   return copysignf(1.0F - approximate_exp2(slope * t), x);
 }
 

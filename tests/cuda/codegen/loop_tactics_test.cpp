@@ -1,6 +1,9 @@
 #include <gmock/gmock.h>
 
+#include <cmath>
+
 #include "cuda/codegen/samples.h"
+#include "cuda/codegen/shim_runner.h"
 
 namespace quench::testing {
 namespace {
@@ -30,6 +33,24 @@ TEST(LoopTactics, ReductionsMatchTheReference) {
 
 TEST(LoopTactics, ScalarOperationsMatchTheReferenceAtTheirExtremes) {
   expect_right_on_shim(scalar_samples());
+}
+
+TEST(LoopTactics, AGeluInHalfKeepsItsDigitsInTheTail) {
+  constexpr int64_t count = 1024;
+  const auto build = [](Graph& graph) {
+    const Value x = float_input(graph, DType::f16, {count});
+    const Value erf = ir::apply(ScalarOp::erf, ir::mul(x, std::sqrt(0.5)));
+    output(ir::cast(ir::mul(ir::mul(x, 0.5), ir::add(erf, 1.0)), DType::f16));
+  };
+  const Sample sample = {"gelu", build};
+  const Tensor x = Tensor::allocate(DType::f16, {count});
+  for (int64_t i = 0; i < count; ++i) x.set(i, static_cast<double>(-i) / 128);
+  const Tensor y = run_on_shim({{schedule_of(sample), {tactics_of(sample).at(0)}, {x}}})[0][0];
+  for (int64_t i = 0; i < count; ++i) {
+    const double at = to_double(x.get(i));
+    const double exact = at * std::erfc(-at * std::sqrt(0.5)) / 2;
+    EXPECT_NEAR(to_double(y.get(i)), exact, 1e-3 * std::abs(exact) + 1.2e-7) << "at " << at;
+  }
 }
 
 TEST(LoopTactics, VastIndicesAreClampedBeforeTheyAreNarrowed) {
