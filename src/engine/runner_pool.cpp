@@ -13,7 +13,7 @@ RunnerPool::Loan RunnerPool::take(std::optional<Stream> stream) {
   const bool capturing = stream && model_.device().is_capturing(*stream);
   const std::lock_guard lock(mutex_);
   const auto found = best_idle(stream, capturing);
-  if (found == idle_.end()) return lent_.emplace(lent_.end(), model_);
+  if (found == idle_.end()) return lent_.emplace(lent_.end(), model_, idle_.size() + lent_.size());
   lent_.splice(lent_.end(), idle_, found);
   return found;
 }
@@ -30,15 +30,21 @@ RunnerPool::Loan RunnerPool::best_idle(std::optional<Stream> stream, bool captur
   // A capture needs the runner that has just warmed up, on whatever stream.
   if (capturing) return idle_.begin();
 
+  auto oldest_free = idle_.end();
   auto longest_idle = idle_.end();
   size_t usable = 0;
   for (auto runner = idle_.begin(); runner != idle_.end(); ++runner) {
     // The caller may replay its graph at any time, so that runner's memory is spoken for.
     if (runner->was_captured()) continue;
-    if (!runner->busy_stream() || runner->busy_stream() == stream) return runner;
+    // A runner gathers graphs and memory with use, so those made for a rare peak are used last.
+    const bool is_free = !runner->busy_stream() || runner->busy_stream() == stream;
+    if (is_free && (oldest_free == idle_.end() || runner->number < oldest_free->number)) {
+      oldest_free = runner;
+    }
     longest_idle = runner;
     ++usable;
   }
+  if (oldest_free != idle_.end()) return oldest_free;
   return usable < most_idle_runners ? idle_.end() : longest_idle;
 }
 

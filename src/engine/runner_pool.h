@@ -11,7 +11,11 @@ namespace quench {
 /// Lends runners, so that many threads can run one engine. Thread-safe.
 class RunnerPool {
  public:
-  using Loan = std::list<Runner>::iterator;
+  struct Member : Runner {
+    Member(CompiledModel& model, size_t number) : Runner(model), number(number) {}
+    size_t number;  ///< In the order of their making.
+  };
+  using Loan = std::list<Member>::iterator;
 
   explicit RunnerPool(CompiledModel& model) : model_(model) {}
 
@@ -24,8 +28,8 @@ class RunnerPool {
 
   CompiledModel& model_;
   std::mutex mutex_;
-  std::list<Runner> idle_;  ///< The last to return comes first.
-  std::list<Runner> lent_;
+  std::list<Member> idle_;  ///< The last to return comes first.
+  std::list<Member> lent_;
 };
 
 }  // namespace quench

@@ -73,6 +73,14 @@ TEST_F(Streams, StreamsKeepTheirOwnRunnersUpToABound) {
   EXPECT_EQ(used.size(), 4);
 }
 
+TEST_F(Streams, ARunnerMadeForAPeakRestsAfterIt) {
+  const auto usual = pool.take(std::nullopt);
+  const auto extra = pool.take(std::nullopt);
+  pool.give_back(usual);
+  pool.give_back(extra);
+  EXPECT_EQ(run_pooled(std::nullopt), &*usual);
+}
+
 TEST_F(Streams, ACaptureTakesTheWarmRunnerOutOfOrdinaryUse) {
   const Runner* warm = run_pooled(stream(1));
   EXPECT_EQ(run_pooled(capturing), warm);
