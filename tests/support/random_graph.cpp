@@ -110,7 +110,8 @@ Shape GraphGrower::large_shape() {
   const int64_t channels = dice_.pick({3, 16, 24, 32, 48, 64, 64, 80, 96, 100, 128, 192, 256, 320});
   const int axes = dice_.pick({1, 1, 2, 2, 2, 3});
   const int64_t elements = most_large_elements >> dice_.between(1, 6);
-  const double side = std::pow(static_cast<double>(elements / batch / channels), 1.0 / axes);
+  const int64_t positions = elements / batch / channels;
+  const double side = std::pow(static_cast<double>(positions), 1.0 / axes);
   const auto fixed_or_not = [&](int64_t size) -> Expr {
     return dice_.one_in(3) ? graph_.add_symbol({1, size + size / 2}, size) : size;
   };
