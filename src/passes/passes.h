@@ -11,8 +11,9 @@ void recognise_attention(Graph& graph, const PassOptions& options);
 /// Makes a product of quantized values that of their codes, times their scales. See codes.h.
 void multiply_codes(Graph& graph, const PassOptions& options);
 
-/// Gives each product its cheapest form: padding goes into convolutions, pointwise and patch
-/// convolutions become matrix products, and degenerate products become reductions.
+/// Gives each product its cheapest form: padding goes into convolutions, taps that see only padding
+/// go, pointwise and patch convolutions become matrix products, and degenerate products become
+/// reductions.
 void normalise_products(Graph& graph, const PassOptions& options);
 
 /// Makes each operation run in the order in which its main operand lies in memory. The transposes

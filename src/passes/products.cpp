@@ -33,6 +33,30 @@ Value absorb_padding(Value node) {
   return ir::conv(x, node->operands[1], conv, node->shape);
 }
 
+/// Drops the taps at either end of the window that see only padding, as those of a widely dilated
+/// window on a small image do.
+Value trim_window(Value node) {
+  op::Conv conv = *node->as<op::Conv>();
+  const Value x = node->operands[0];
+  Value w = node->operands[1];
+  for (int axis = 1; axis < x->rank() - 1; ++axis) {
+    Expr& pad = conv.pads[axis - 1];
+    const int64_t dilation = conv.dilations[axis - 1];
+    const Expr travel = (node->shape[axis] - 1) * conv.strides[axis - 1];
+    int64_t first = 0;
+    int64_t last = w->shape[axis].constant() - 1;
+    while (first < last && provably_less(first * dilation + travel, pad) &&
+           provably_nonnegative(pad - (first + 1) * dilation)) {
+      ++first;
+    }
+    while (first < last && provably_nonnegative(last * dilation - pad - x->shape[axis])) --last;
+    pad = pad - first * dilation;
+    w = ir::slice(w, axis, first, last - first + 1);
+    if (first == last) conv.dilations[axis - 1] = 1;
+  }
+  return w->shape == node->operands[1]->shape ? node : ir::conv(x, w, conv, node->shape);
+}
+
 /// Where windows do not overlap, the input is a matrix with a row for each.
 Value as_matrix_product(Value node, const Target& target) {
   const auto& conv = *node->as<op::Conv>();
@@ -143,7 +167,8 @@ Value repeat_channels(Value node) {
 void normalise_products(Graph& graph, const PassOptions& options) {
   rewrite(graph, [&](const Site& site) -> Value {
     if (!site.node->is<op::Conv>()) return nullptr;
-    const Value conv = absorb_padding(site.node);
+    Value conv = absorb_padding(site.node);
+    if (conv->is<op::Conv>()) conv = trim_window(conv);
     if (!conv->is<op::Conv>()) return conv;
     const Value product = as_matrix_product(conv, options.target);
     return product != nullptr ? product : fold_window_into_channels(conv, options.target);

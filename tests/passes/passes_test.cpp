@@ -75,6 +75,20 @@ TEST_F(Passes, PaddingMovesIntoAConvolution) {
   EXPECT_EQ(compile({conv(causal, 8, 3)}), (Kinds{"pointwise", "conv", "conv"}));
 }
 
+TEST_F(Passes, TapsThatSeeOnlyPaddingAreDropped) {
+  const Value x = input({2, 5, graph.add_symbol({1, 9}, 7), 16});
+  const auto dilated = [&](int64_t by) {
+    return ir::conv(x, weight({8, 3, 3, 16}), {{1, 1}, {by, by}, {by, by}, {by, by}}, 1);
+  };
+  compile({dilated(4), dilated(5), dilated(9)});
+  std::vector<Shape> weights;
+  for (const Region& region : schedule.regions) {
+    if (const auto* task = std::get_if<ConvTask>(&region.task)) weights.push_back(task->w.shape);
+  }
+  EXPECT_EQ(weights, (std::vector<Shape>{{8, 3, 3, 16}, {8, 1, 3, 16}}));
+  EXPECT_EQ(count("matmul"), 1);
+}
+
 TEST_F(Passes, ATransformerLayerHasOneProjectionAndNoStoredMask) {
   const Expr length = graph.add_symbol({1, 40}, 17);
   const Value x = input({2, length, 32});
