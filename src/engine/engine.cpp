@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/accuracy/calibration.h"
+#include "engine/accuracy/means.h"
 #include "engine/accuracy/repair.h"
 #include "engine/accuracy/samples.h"
 #include "engine/devices.h"
@@ -48,6 +49,7 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   std::vector<Sample> samples = fit_samples(plan.model, options.samples);
   if (options.precision == Precision::int8) {
     plan.settings.scales = scales_for(model, samples, options);
+    plan.settings.input_means = measure_input_means(plan, samples, options);
   } else if (!samples.empty() && !options.tolerance) {
     Log(options.log)(Severity::warning,
                      "the samples are not used, as there is no tolerance to meet");

@@ -13,7 +13,8 @@ enum TensorField : protozero::pbf_tag_type {
   name_field = 1,
   scale_field,
   arithmetic_field,
-  result_field
+  result_field,
+  means_field
 };
 
 constexpr auto text_type = protozero::pbf_wire_type::length_delimited;
@@ -39,6 +40,11 @@ void read_tensor(protozero::pbf_reader reader, Settings& settings) {
       case protozero::tag_and_type(result_field, text_type):
         settings.node_precisions[name].result = parse_precision(reader.get_string());
         break;
+      case protozero::tag_and_type(means_field, text_type): {
+        const auto means = reader.get_packed_float();
+        settings.input_means[name].assign(means.begin(), means.end());
+        break;
+      }
       default:
         reader.skip();
     }
@@ -67,6 +73,11 @@ Bytes pack_precision_choices(const Settings& settings) {
     tensor.add_string(name_field, name);
     add_precision(tensor, arithmetic_field, node.arithmetic);
     add_precision(tensor, result_field, node.result);
+  }
+  for (const auto& [name, means] : settings.input_means) {
+    protozero::pbf_writer tensor(writer, tensor_field);
+    tensor.add_string(name_field, name);
+    tensor.add_packed_float(means_field, means.begin(), means.end());
   }
   return Bytes::copy_of(section);
 }

@@ -53,6 +53,7 @@ Precisions precisions_of(const Settings& settings) {
   Precisions precisions(settings.precision);
   if (precisions.integers) precisions.floats = settings.float_precision;
   precisions.quantizes_weights = !settings.scales.empty();
+  precisions.input_means = settings.input_means;
   precisions.nodes = settings.node_precisions;
   return precisions;
 }

@@ -19,6 +19,7 @@ struct Settings {
   NodePrecisions node_precisions;
   Scales scales;
   std::optional<double> tolerance;
+  InputMeans input_means;
 };
 
 /// Throws Error if a node that the options name is not in the model.

@@ -120,6 +120,18 @@ Value multiply(Value node, Value a, Value w, double zero) {
   return ir::conv(ir::pad(a, before, after, zero), w, conv, node->shape);
 }
 
+/// What each filter loses on a typical input by being rounded, or null if that is not known. Inputs
+/// seldom have a mean of zero, so this is most of the error of quantized weights.
+Value mean_loss(Value node, const Quantized& rounded, const InputMeans& known) {
+  const auto found = node->origin ? known.find(node->origin->tensor) : known.end();
+  const Value w = ir::cast(node->operands[1], DType::f32);
+  if (found == known.end() || w->shape.back() != std::ssize(found->second)) return nullptr;
+  const Value means =
+      ir::constant(*node->graph, Tensor::of_floats({std::ssize(found->second)}, found->second));
+  const Value losses = ir::mul(ir::sub(w, ir::mul(rounded.codes, rounded.scale)), means);
+  return ir::reduce(ReduceOp::sum, losses, axes_after_first(w), false);
+}
+
 Value as_product_of_codes(Value node, const Precisions& precisions) {
   const auto* conv = node->as<op::Conv>();
   const bool is_plain =
@@ -148,6 +160,8 @@ Value as_product_of_codes(Value node, const Precisions& precisions) {
     const Value sums = ir::reduce(ReduceOp::sum, w->codes, axes_after_first(w->codes), false);
     result = ir::add(result, ir::mul(ir::mul(sums, -shift), factors));
   }
+  if (const Value loss = mean_loss(node, *w, precisions.input_means))
+    result = ir::add(result, loss);
   return ir::cast(result, node->dtype);
 }
 

@@ -14,6 +14,9 @@ inline bool is_wide(Precision precision) {
 
 inline constexpr double largest_half = 65504;
 
+/// For products, by their first output: the mean of each channel of the input, on typical data.
+using InputMeans = std::map<std::string, std::vector<float>>;
+
 /// The precision that was asked for, node by node.
 struct Precisions {
   /// int8 leaves the rest in fp16.
@@ -36,6 +39,7 @@ struct Precisions {
   bool integers;  ///< Whether products of quantized values multiply their codes.
   /// Whether float weights are quantized too. If not, the model says all that is.
   bool quantizes_weights = false;
+  InputMeans input_means;  ///< With these, the biases make up for the rounding of weights.
   NodePrecisions nodes;
 };
 

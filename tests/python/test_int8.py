@@ -107,6 +107,30 @@ def test_calibration_leaves_harmful_and_trifling_layers_in_floats(write_model):
     assert product_precisions(plan) == [*["int8"] * 13, "fp16"]
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "filters"),
+    [
+        ("y = Conv(x, w)", (24, 16, 3, 3), 0),
+        ("y = ConvTranspose<strides = [2,2]>(x, w)", (16, 24, 2, 2), 1),
+        ("t = Transpose<perm = [0,2,3,1]>(x)  y = MatMul(t, w)", (16, 24), 1),
+        ("t = Flatten(x)  y = Gemm<transB = 1>(t, w)", (24, 1600), 0),
+        ("f = Flatten(x)  t = Transpose(f)  y = Gemm<transA = 1>(t, w)", (1600, 24), 1),
+    ],
+)
+def test_biases_make_up_for_rounded_weights(write_model, device, layer, shape, filters):
+    """One large weight, on a channel of zeros, leaves each filter's others only a few steps."""
+    w = normal(*shape)
+    np.moveaxis(w, filters, 0)[:, 0] = 100
+    path = write_model(f"(float[n,16,10,10] x) => (y) {{ {layer} }}", w=w)
+    means = np.linspace(0, 3, 16, dtype="f")[:, None, None]
+    *samples, unseen = (means * (1 + normal(2, *SHAPE, std=0.03)) for _ in range(5))
+    engine = quenchrt.build(path, "int8", device=device, samples=samples, calibration="min-max")
+    y, expected = engine.run({"x": unseen})["y"], as_written(path, unseen)
+    assert np.linalg.norm(y - expected) < 2e-2 * np.linalg.norm(expected)  # 0.2 without.
+    loaded = quenchrt.load(engine.serialize(), device)
+    np.testing.assert_array_equal(loaded.run({"x": unseen})["y"], y)
+
+
 def test_int8_without_samples_is_refused(block):
     with pytest.raises(quenchrt.Error, match="int8 needs typical inputs"):
         quenchrt.build(block, "int8")

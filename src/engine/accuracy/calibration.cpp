@@ -50,17 +50,28 @@ Plan untuned(const Model& model, const BuildOptions& options) {
           {.profiles = options.profiles, .effort = 0, .workspace_limit = options.workspace_limit}};
 }
 
-/// Its outputs are these tensors, in float32.
-Engine make_observer(Plan plan, const Workloads& tensors, const LoadOptions& options) {
-  std::vector<onnx::ValueInfo>& outputs = plan.model.graph.outputs;
-  if (!tensors.empty()) outputs.clear();
-  for (const auto& [name, work] : tensors)
-    outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
-  return Internals::make_engine(
-      std::move(plan), open_named_device(options.device, Log(options.log)), quiet(options));
+std::vector<std::string> names_of(const Workloads& tensors) {
+  std::vector<std::string> names;
+  for (const auto& [name, work] : tensors) names.push_back(name);
+  return names;
 }
 
 }  // namespace
+
+Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
+                     const LoadOptions& options) {
+  Plan observer = {plan.model,
+                   {.profiles = plan.settings.profiles,
+                    .effort = 0,
+                    .workspace_limit = plan.settings.workspace_limit}};
+  std::vector<onnx::ValueInfo>& outputs = observer.model.graph.outputs;
+  if (!tensors.empty()) outputs.clear();
+  for (const std::string& name : tensors) {
+    outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
+  }
+  return Internals::make_engine(
+      std::move(observer), open_named_device(options.device, Log(options.log)), quiet(options));
+}
 
 struct Calibrator::State {
   State(const Model& model, const BuildOptions& options)
@@ -68,7 +79,7 @@ struct Calibrator::State {
         options(options),
         screens(options.effort > 0),
         tensors(without_trifles(tensors_to_scale(plan.model, options))),
-        engine(make_observer(plan, tensors, options)),
+        engine(make_observer(plan, names_of(tensors), options)),
         histograms(tensors.size()) {}
 
   Plan plan;

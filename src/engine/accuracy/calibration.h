@@ -2,10 +2,16 @@
 
 #include <quench/quench.h>
 
+#include "engine/plan.h"
+
 namespace quench {
 
 /// For an INT8 build: none if the model is quantized already, else those given, else those of the
 /// fitted samples. Throws Error if it has none of these.
 Scales scales_for(const Model& model, std::span<const Sample> samples, const BuildOptions& options);
+
+/// The plan's model, untuned and not quantized, whose outputs are these tensors in float32.
+Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
+                     const LoadOptions& options);
 
 }  // namespace quench
