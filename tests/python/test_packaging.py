@@ -100,6 +100,11 @@ def test_tensorrt_is_quenchs_unless_another_is_installed(from_wheel, tmp_path):
     assert from_wheel.run("python", "-c", show) == "quenchrt.pytrt tensorrt\n"
 
 
+def test_the_compiling_helper_lies_beside_the_module_and_starts(from_wheel):
+    helper = from_wheel.site_packages() / "quenchrt/quench-nvrtc"
+    assert "Quench starts this" in subprocess.run([helper], capture_output=True, text=True).stderr
+
+
 def test_the_module_keeps_to_itself(from_wheel):
     (module,) = from_wheel.site_packages().glob("quenchrt/_native*.so")
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", module], text=True)

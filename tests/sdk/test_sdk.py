@@ -49,6 +49,12 @@ def test_the_example_builds_outside_the_tree_and_is_right(prefix, tmp_path):
     assert re.search("classify: .*absent.onnx", refusal)
 
 
+def test_the_compiling_helper_lies_beside_the_library_and_the_programs(prefix):
+    (library,) = prefix.glob("lib*/**/libquench.so")
+    for folder in library.parent, prefix / "bin":
+        assert "Quench starts this" in run(folder / "quench-nvrtc", status=1).stderr
+
+
 def test_the_library_exports_what_its_headers_declare_and_no_more(prefix):
     (library,) = prefix.glob("lib*/**/libquench.so")
     symbols = run("nm", "-DC", "--defined-only", "--format=just-symbols", library).stdout
