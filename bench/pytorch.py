@@ -43,7 +43,7 @@ class Peer:
     def load(self) -> None:
         # Compiling must not take the cores from a Quench build, whose duration is reported.
         os.nice(10)
-        # The fused form of nn.MultiheadAttention is opaque to the compiler, and slower.
+        # The fused form of nn.MultiheadAttention is opaque to the compiler.
         torch.backends.mha.set_fastpath_enabled(False)
         workload = WORKLOADS[self._name](self._small)
         _allow_tf32(workload.precision == "tf32")
@@ -69,7 +69,7 @@ class Peer:
         from torch._inductor import config  # It reads the environment when first imported.
 
         config.freezing = True
-        if self._name == "raft":
+        if WORKLOADS[self._name](self._small).makes_constants_on_cpu:
             config.pre_grad_custom_pass = partial(_make_constants_on, self._device)
         mode = "max-autotune-no-cudagraphs" if max_autotune else "default"
         self._compiled = torch.compile(self._module, dynamic=False, mode=mode)
@@ -86,7 +86,7 @@ class Peer:
 
 
 def _make_constants_on(device: str, graph: torch.fx.Graph) -> None:
-    """RAFT makes its grids on the CPU on every call, and a CUDA graph cannot copy those."""
+    """A CUDA graph cannot copy constants that are made on the CPU on every call."""
     for node in graph.nodes:
         if node.target is torch.tensor:
             node.target, node.args = torch.full, ((), *node.args)

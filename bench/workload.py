@@ -77,6 +77,8 @@ class Workload:
     unit size and stop rounding errors from growing, as training would."""
     half_parts: tuple[str, ...] = ()
     """Submodules that the exported file itself holds in FP16."""
+    makes_constants_on_cpu: bool = False
+    """Whether its forward pass does, wherever its inputs are."""
 
     def module(self) -> nn.Module:
         """The model as it is exported, with the same weights in every process."""

@@ -136,4 +136,5 @@ def raft(small: bool) -> Workload:
             "*context_encoder.conv.weight": 0.3,
             "*.flow_head.conv2.weight": 0.2,
         },
+        makes_constants_on_cpu=True,
     )

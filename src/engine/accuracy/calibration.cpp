@@ -45,9 +45,9 @@ void check_coverage(const Scales& scales, const Workloads& wanted, const Log& lo
       missing.size(), wanted.size(), missing[0]);
 }
 
-Plan untuned(const Model& model, const BuildOptions& options) {
-  return {Internals::source(model),
-          {.profiles = options.profiles, .effort = 0, .workspace_limit = options.workspace_limit}};
+Plan untuned(const onnx::Model& model, const std::vector<Profile>& profiles,
+             size_t workspace_limit) {
+  return {model, {.profiles = profiles, .effort = 0, .workspace_limit = workspace_limit}};
 }
 
 std::vector<std::string> names_of(const Workloads& tensors) {
@@ -60,10 +60,7 @@ std::vector<std::string> names_of(const Workloads& tensors) {
 
 Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
                      const LoadOptions& options) {
-  Plan observer = {plan.model,
-                   {.profiles = plan.settings.profiles,
-                    .effort = 0,
-                    .workspace_limit = plan.settings.workspace_limit}};
+  Plan observer = untuned(plan.model, plan.settings.profiles, plan.settings.workspace_limit);
   std::vector<onnx::ValueInfo>& outputs = observer.model.graph.outputs;
   if (!tensors.empty()) outputs.clear();
   for (const std::string& name : tensors) {
@@ -75,7 +72,7 @@ Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
 
 struct Calibrator::State {
   State(const Model& model, const BuildOptions& options)
-      : plan(untuned(model, options)),
+      : plan(untuned(Internals::source(model), options.profiles, options.workspace_limit)),
         options(options),
         screens(options.effort > 0),
         tensors(without_trifles(tensors_to_scale(plan.model, options))),

@@ -31,8 +31,11 @@ class ChannelSums {
     const int64_t run = element_count(Dims(place + 1, tensor.shape.end()));
     sums_.resize(*place);
     const auto* values = static_cast<const float*>(tensor.data);
-    for (int64_t start = 0; start < count; start += run) {
-      sums_[start / run % *place] += std::accumulate(values + start, values + start + run, 0.0);
+    for (const float* end = values + count; values != end;) {
+      for (double& sum : sums_) {
+        sum += std::accumulate(values, values + run, 0.0);
+        values += run;
+      }
     }
     terms_ += count / *place;
   }
