@@ -83,4 +83,28 @@ Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& stat
   return {{results.begin(), first_stack}, {first_stack, results.end()}};
 }
 
+Flow::Trip iterate_in_bursts(Flow& flow, const Expr& trips, const std::vector<Value>& state,
+                             const Flow::Body& body) {
+  constexpr int64_t burst = 8;
+  if (trips.range().max <= most_unrolled_trips) return iterate(flow, trips, state, body);
+  const auto starting_at = [&](const Expr& first) {
+    return [&body, first](const Expr& trip, const std::vector<Value>& before) {
+      return body(first + trip, before);
+    };
+  };
+  const auto one_burst = [&](const Expr& number, const std::vector<Value>& before) {
+    return iterate(flow, burst, before, starting_at(number * burst));
+  };
+  const Expr bursts = floor_div(trips, burst);
+  Flow::Trip whole = flow.repeat(bursts, state, one_burst);
+  for (Value& stack : whole.layers) stack = merge_axes(stack, 0, 2);
+  if (trips == bursts * burst) return whole;
+
+  Flow::Trip rest = iterate(flow, mod(trips, burst), whole.state, starting_at(bursts * burst));
+  for (size_t i = 0; i < rest.layers.size(); ++i) {
+    rest.layers[i] = slice(concat({whole.layers[i], rest.layers[i]}, 0), 0, 0, trips);
+  }
+  return rest;
+}
+
 }  // namespace quench::importer

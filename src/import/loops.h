@@ -11,6 +11,11 @@ constexpr int64_t most_unrolled_trips = 16;
 Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& state,
                    const Flow::Body& body);
 
+/// The same for a body so small that launching it costs more than running it, and that has no
+/// actions. Each launch takes several trips.
+Flow::Trip iterate_in_bursts(Flow& flow, const Expr& trips, const std::vector<Value>& state,
+                             const Flow::Body& body);
+
 /// Flow::Trip, with sequences and optionals among the state.
 struct ItemTrip {
   Items state;

@@ -12,7 +12,7 @@ namespace quench::importer {
 namespace {
 
 using Activation = std::function<Value(Value)>;
-/// The hidden state, then an LSTM's cell state. Each is [batch, hidden].
+/// The hidden state, then an LSTM's cell state. Each is [directions, batch, hidden].
 using State = std::vector<Value>;
 
 /// The attributes list only the parameters of the activations that have any.
@@ -54,23 +54,32 @@ class ActivationReader {
   std::vector<float> betas_;
 };
 
-/// One direction of a recurrent layer.
+/// A recurrent layer. Its directions take their steps together, as one batch of products.
 struct Cell {
   const OnnxNode& node;
-  int direction;
-  bool is_backwards;
-  Value inputs;   ///< Their part of every gate: [time, batch, gates * hidden].
-  Value weights;  ///< For the hidden state: [gates * hidden, hidden].
-  Value bias;     ///< Likewise.
-  std::vector<Activation> activations;
+  bool is_reversed;  ///< Whether its only direction is backwards. A second always is.
+  Value inputs;      ///< Their part of every gate: [directions, time, batch, gates].
+  Value weights;     ///< For the hidden state: [directions, gates, hidden].
+  Value bias;        ///< Likewise: [directions, 1, gates].
+  std::vector<std::vector<Activation>> activations;  ///< For each direction, unless they agree.
 
-  Expr hidden() const { return weights->shape[1]; }
+  Expr hidden() const { return weights->shape[2]; }
   Value recurrence(Value h) const { return add(matmul_transposed(h, weights), bias); }
-  Value gate(Value all, int i, int axis = 1) const {
+  Value gate(Value all, int i, int axis = 2) const {
     return slice(all, axis, hidden() * i, hidden());
   }
+  Value activate_unclipped(int i, Value x) const {
+    if (activations.size() == 1) return activations[0][i](x);
+    return stack({activations[0][i](pick(x, 0, 0)), activations[1][i](pick(x, 0, 1))}, 0);
+  }
   Value activate(int i, Value x) const {
-    return activations[i](node.has("clip") ? clamp(x, -node.real("clip"), node.real("clip")) : x);
+    const bool clips = node.has("clip");
+    return activate_unclipped(i, clips ? clamp(x, -node.real("clip"), node.real("clip")) : x);
+  }
+  /// The position in the sequence that a direction has reached. It may be a variable.
+  Expr time_of(const Expr& direction, const Expr& trip) const {
+    const Expr backwards = is_reversed ? Expr(1) : direction;
+    return trip + backwards * (inputs->shape[1] - 1 - 2 * trip);
   }
 };
 
@@ -87,8 +96,8 @@ State gru_step(const Cell& cell, Value x, const State& state) {
   const Value reset = cell.activate(0, cell.gate(add(x, from_state), 1));
   const Value memory = cell.node.flag("linear_before_reset")
                            ? mul(reset, cell.gate(from_state, 2))
-                           : add(matmul_transposed(mul(reset, h), cell.gate(cell.weights, 2, 0)),
-                                 cell.gate(cell.bias, 2, 0));
+                           : add(matmul_transposed(mul(reset, h), cell.gate(cell.weights, 2, 1)),
+                                 cell.gate(cell.bias, 2));
   const Value candidate = cell.activate(1, add(cell.gate(x, 2), memory));
   return {add(mul(sub(1, update), candidate), mul(update, h))};
 }
@@ -98,14 +107,13 @@ State lstm_step(const Cell& cell, Value x, const State& state) {
   const auto opened = [&](int i, Value c) {
     if (!cell.node.has_input(7)) return cell.activate(0, cell.gate(gates, i));
     const Value peepholes =
-        reshape(cell.node.input(7), {cell.node.input(1)->shape[0], 3, cell.hidden()});
-    return cell.activate(
-        0, add(cell.gate(gates, i), mul(c, pick(pick(peepholes, 0, cell.direction), 0, i))));
+        reshape(cell.node.input(7), {cell.weights->shape[0], 1, 3 * cell.hidden()});
+    return cell.activate(0, add(cell.gate(gates, i), mul(c, cell.gate(peepholes, i))));
   };
   const Value input = opened(0, state[1]);
   const Value forget = cell.node.flag("input_forget") ? sub(1, input) : opened(2, state[1]);
   const Value c = add(mul(forget, state[1]), mul(input, cell.activate(1, cell.gate(gates, 3))));
-  return {mul(opened(1, c), cell.activations[2](c)), c};
+  return {mul(opened(1, c), cell.activate_unclipped(2, c)), c};
 }
 
 struct Kind {
@@ -115,35 +123,38 @@ struct Kind {
   std::vector<std::string> activations;
 };
 
-/// The state of a direction after one more step, then its output for that step.
-State advance(const Kind& kind, const Cell& cell, const Expr& trip, State state) {
+/// The state after one more step, and the output for that step.
+Flow::Trip advance(const Kind& kind, const Cell& cell, const Expr& trip, State state) {
   Graph& graph = cell.node.graph();
-  const Expr time = cell.is_backwards ? cell.inputs->shape[0] - 1 - trip : trip;
-  const State next = kind.step(cell, pick(cell.inputs, 0, time), state);
+  const Shape shape = {state[0]->shape[0], state[0]->shape[1], cell.inputs->shape[3]};
+  const Index at = variables_over(shape);
+  const Expr time = cell.time_of(at[0], trip);
+  const State next =
+      kind.step(cell, reindex(cell.inputs, shape, {at[0], time, at[1], at[2]}), state);
+  if (!cell.node.has_input(4)) return {next, {next[0]}};
+
   // After the end of its own sequence, an item of the batch keeps its state and gives zeros.
-  Value is_active = scalar(graph, DType::boolean, int64_t{1});
-  if (cell.node.has_input(4)) {
-    const Value lengths = with_shape(cell.node.input(4), {state[0]->shape[0]}, "the lengths");
-    is_active = less(size_value(graph, time, lengths->dtype), along(lengths, 0, 2));
-  }
+  const Value lengths = with_shape(cell.node.input(4), {shape[1]}, "the lengths");
+  const Value is_active =
+      less(iota(graph, {shape[0], 1, 1}, time), along(cast(lengths, DType::i64), 1, 3));
   for (size_t i = 0; i < state.size(); ++i) state[i] = select(is_active, next[i], state[i]);
-  state.push_back(select(is_active, next[0], 0));
-  return state;
+  return {state, {select(is_active, next[0], 0)}};
 }
 
-/// The directions share one loop. `state` has that of each in turn.
-Flow::Trip run_cells(const Kind& kind, const std::vector<Cell>& cells, const State& state) {
-  const auto body = [&](const Expr& trip, const State& before) {
-    Flow::Trip after;
-    for (const Cell& cell : cells) {
-      const auto own = before.begin() + cell.direction * kind.states;
-      const State next = advance(kind, cell, trip, {own, own + kind.states});
-      after.state.insert(after.state.end(), next.begin(), next.end() - 1);
-      after.layers.push_back(next.back());
-    }
-    return after;
-  };
-  return iterate(cells[0].node.flow(), cells[0].inputs->shape[0], state, body);
+std::vector<std::vector<Activation>> activations_of(const OnnxNode& node, const Kind& kind,
+                                                    int directions) {
+  std::vector<std::string> names = node.texts("activations");
+  const size_t each = kind.activations.size();
+  while (names.size() < directions * each) names.push_back(kind.activations[names.size() % each]);
+  const bool agree =
+      !node.has("activation_alpha") && !node.has("activation_beta") &&
+      std::equal(names.begin() + std::ssize(kind.activations), names.end(), names.begin());
+  ActivationReader reader(node);
+  std::vector<std::vector<Activation>> activations(agree ? 1 : directions);
+  for (size_t i = 0; i < activations.size() * each; ++i) {
+    activations[i / each].push_back(reader.next(names[i]));
+  }
+  return activations;
 }
 
 Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
@@ -163,39 +174,28 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
   Shape state_shape = {directions, hidden};
   state_shape.insert(state_shape.begin() + batch_axis, x->shape[1]);
 
-  const std::vector<std::string> names = node.texts("activations");
-  ActivationReader reader(node);
-  std::vector<Cell> cells;
+  const std::vector<Value> bias = split(biases, 1, {width, width});
+  const Value inputs =
+      add(matmul_transposed(x, merge_axes(input_weights, 0, 2)), merge_axes(bias[0], 0, 2));
+  const Cell cell = {node,
+                     order == "reverse",
+                     move_axis(split_axis(inputs, 2, {directions, width}), 2, 0),
+                     state_weights,
+                     unsqueeze(bias[1], 1),
+                     activations_of(node, kind, directions)};
   State first;
-  for (int direction = 0; direction < directions; ++direction) {
-    const std::vector<Value> bias = split(pick(biases, 0, direction), 0, {width, width});
-    const Value inputs = add(matmul_transposed(x, pick(input_weights, 0, direction)), bias[0]);
-    Cell cell{node,
-              direction,
-              order == "reverse" || direction == 1,
-              inputs,
-              pick(state_weights, 0, direction),
-              bias[1],
-              {}};
-    for (size_t i = 0; i < kind.activations.size(); ++i) {
-      const size_t listed = direction * kind.activations.size() + i;
-      cell.activations.push_back(
-          reader.next(listed < names.size() ? names[listed] : kind.activations[i]));
-    }
-    cells.push_back(std::move(cell));
-    for (int i = 0; i < kind.states; ++i) {
-      first.push_back(pick(input_or_zeros(5 + i, state_shape), 1 - batch_axis, direction));
-    }
-  }
-
-  Flow::Trip last = run_cells(kind, cells, first);
-  if (cells.back().is_backwards) last.layers.back() = flip(last.layers.back(), 0);
-  Items outputs = {move_axis(stack(last.layers, 1), 2, 2 * batch_axis)};
   for (int i = 0; i < kind.states; ++i) {
-    State of_each;
-    for (const Cell& cell : cells) of_each.push_back(last.state[cell.direction * kind.states + i]);
-    outputs.emplace_back(stack(of_each, 1 - batch_axis));
+    first.push_back(move_axis(input_or_zeros(5 + i, state_shape), batch_axis, 1));
   }
+  const Flow::Trip last = iterate_in_bursts(
+      node.flow(), x->shape[0], first,
+      [&](const Expr& trip, const State& before) { return advance(kind, cell, trip, before); });
+
+  const Value by_trip = last.layers[0];
+  Index index = variables_over(by_trip->shape);
+  index[0] = cell.time_of(index[1], index[0]);
+  Items outputs = {move_axis(reindex(by_trip, by_trip->shape, index), 2, 2 * batch_axis)};
+  for (const Value state : last.state) outputs.emplace_back(move_axis(state, 1, batch_axis));
   return outputs;
 }
 
