@@ -16,10 +16,12 @@ struct Target {
   bool depthwise_as_reduction = false;
   /// Whether the scale of a norm is better applied to the result of the product that follows.
   bool norms_after_products = false;
+  /// Narrower groups of a convolution are joined, as far as this many channels.
+  int64_t joined_group_channels = 1;
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {
-    return {8, int64_t{multiprocessors} * 1024, 8192, true, true};
+    return {8, int64_t{multiprocessors} * 1024, 8192, true, true, 32};
   }
 };
 
