@@ -28,6 +28,13 @@ bool is_uniformly(Value value, double number) {
   return uniform && to_double(*uniform) == number;
 }
 
+/// A score added to such a mask, as to the least float, is lost in rounding. So the scale need not
+/// know of the mask.
+bool absorbs_scores(Value mask) {
+  const auto uniform = ir::known_uniform(mask);
+  return uniform && to_double(*uniform) < -1e38;
+}
+
 /// Whether `spread` is a reduction of each row of `rows`, broadcast back along the row.
 bool is_row_statistic(Value spread, ReduceOp combine, Value rows, const Expr& length) {
   const Value total = ir::source_of(spread);
@@ -93,11 +100,10 @@ std::optional<Scores> affine_scores(Value value, const Shape& shape, int steps_l
         return side == 0 ? ir::select(condition, kept, masked)
                          : ir::select(condition, masked, kept);
       };
-      // Minus infinity absorbs any score, so the scale need not know of such a mask.
-      const bool absorbs = is_uniformly(other, -INFINITY);
-      if (!absorbs) scores->scale = choose(scores->scale, 0.0);
+      if (!absorbs_scores(other)) scores->scale = choose(scores->scale, 0.0);
       scores->bias = choose(scores->bias, other);
-      scores->minus_infinity_where = absorbs && side == 1 ? condition : nullptr;
+      const bool closes = is_uniformly(other, -INFINITY) && side == 1;
+      scores->minus_infinity_where = closes ? condition : nullptr;
     } else {
       continue;
     }

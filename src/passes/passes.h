@@ -12,8 +12,8 @@ void recognise_attention(Graph& graph, const PassOptions& options);
 void multiply_codes(Graph& graph, const PassOptions& options);
 
 /// Gives each product its cheapest form: padding goes into convolutions, taps that see only padding
-/// go, pointwise and patch convolutions become matrix products, and degenerate products become
-/// reductions.
+/// go, narrow groups are joined, pointwise and patch convolutions become matrix products, and
+/// degenerate products become reductions.
 void normalise_products(Graph& graph, const PassOptions& options);
 
 /// Makes each operation run in the order in which its main operand lies in memory. The transposes
@@ -42,6 +42,9 @@ void split_reductions(Graph& graph, const PassOptions& options);
 
 /// Computes what depends on no input and no symbol, laid out as its users read it.
 void fold_constants(Graph& graph, const PassOptions& options);
+
+/// Turns stored causal and banded masks into formulas, from which attention knows what to skip.
+void recognise_bands(Graph& graph, const PassOptions& options);
 
 /// Turns unusual depthwise convolutions (see depthwise.h) into reductions, if the target wants
 /// that. Otherwise one with a few filters for each channel repeats its input, and has one.

@@ -114,6 +114,50 @@ TEST_F(Passes, AttentionIsFoundThroughReshapesAndSelects) {
   EXPECT_EQ(compile({ir::matmul(weights, input(q->shape))}), Kinds{"attention"});
 }
 
+TEST_F(Passes, StoredBandsBecomeFormulas) {
+  const auto attend_where = [&](auto is_open) {
+    const Tensor mask = Tensor::allocate(DType::f32, {1, 70, 80});
+    for (int64_t i = 0; i < mask.size(); ++i) mask.set(i, is_open(i / 80, i % 80) ? 0.0 : -1e4);
+    const Value keys = input({2, 80, 8});
+    const Value masked = ir::add(scores(input({2, 70, 8}), keys), ir::constant(graph, mask));
+    return ir::matmul(ir::softmax(masked, 2), keys);
+  };
+  compile({attend_where([](auto row, auto column) { return column <= row + 10; }),
+           attend_where([](auto row, auto column) { return column > row; }),
+           attend_where([](auto row, auto column) { return std::abs(column - row) < 5; }),
+           attend_where([](auto row, auto column) { return (column - row) % 9 == 0; }),
+           attend_where([](auto row, auto column) { return column <= row && column != 68; })});
+  std::vector<int64_t> loads;
+  for (const Region& region : schedule.regions) {
+    loads.push_back(std::ranges::count(std::get<AttentionTask>(region.task).bias.code,
+                                       Instruction::Kind::load, &Instruction::kind));
+  }
+  std::ranges::sort(loads);
+  EXPECT_EQ(loads, (std::vector<int64_t>{0, 0, 0, 1, 1}));
+}
+
+TEST_F(Passes, AMaskOfTheLeastFloatLeavesTheScaleAlone) {
+  const Value q = input({2, 9, 8});
+  const Value masked = ir::select(input({2, 1, 9}, DType::boolean), scores(q, input(q->shape)),
+                                  double{std::numeric_limits<float>::lowest()});
+  ASSERT_EQ(compile({ir::matmul(ir::softmax(masked, 2), q)}), Kinds{"attention"});
+  EXPECT_EQ(std::get<AttentionTask>(schedule.regions[0].task).scale.code.size(), 1);
+}
+
+TEST_F(Passes, NarrowGroupsAreJoined) {
+  const auto grouped = [&](int64_t groups, int64_t inputs, int64_t filters) {
+    return ir::conv(input({2, 5, 6, groups * inputs}), weight({groups * filters, 3, 3, inputs}),
+                    {{1, 1}, {1, 1}, {1, 1}, {1, 1}}, groups);
+  };
+  compile({grouped(16, 4, 4), grouped(6, 4, 8), grouped(4, 24, 24)});
+  std::vector<Shape> weights;
+  for (const Region& region : schedule.regions) {
+    if (const auto* task = std::get_if<ConvTask>(&region.task)) weights.push_back(task->w.shape);
+  }
+  std::ranges::sort(weights, {}, [](const Shape& shape) { return shape[0].constant(); });
+  EXPECT_EQ(weights, (std::vector<Shape>{{48, 3, 3, 12}, {64, 3, 3, 32}, {96, 3, 3, 24}}));
+}
+
 TEST_F(Passes, ARelativePositionBiasIsComputedOnceForEachDistance) {
   const Expr length = graph.add_symbol({1, 40}, 17);
   const Value positions = ir::iota(graph, {length}, Expr::variable(0, length));

@@ -30,13 +30,14 @@ struct TileLayout {
 
 bool varies(const Function& function, int axis) { return varies_with(function.code, axis).back(); }
 
+bool loads(const Function& function) {
+  return std::ranges::count(function.code, Instruction::Kind::load, &Instruction::kind) > 0;
+}
+
 BiasKind bias_kind_of(const Attention& attention) {
   if (varies(attention.scale, column_axis)) return BiasKind::by_score;
   if (varies(attention.bias, row_axis)) {
-    // Blocks find their last open tile before the wait, when they may not load.
-    const bool loads =
-        std::ranges::count(attention.bias.code, Instruction::Kind::load, &Instruction::kind) > 0;
-    return !loads && monotone_parts(attention.bias) ? BiasKind::by_position : BiasKind::by_score;
+    return monotone_parts(attention.bias) ? BiasKind::by_position : BiasKind::by_score;
   }
   const Instruction& last = attention.bias.code.back();
   const bool is_zero = last.kind == Instruction::Kind::constant && to_double(last.number) == 0;
@@ -221,6 +222,8 @@ class TilePlanner {
                                                             "by_score"};
     writer.add_member(fmt::format("static constexpr Bias bias_kind = Bias::{};",
                                   bias_kinds.at(static_cast<size_t>(bias_kind_))));
+    writer.add_member(
+        fmt::format("static constexpr bool bias_loads = {};", loads(attention_.bias)));
     writer.add_member(fmt::format("static constexpr bool scale_varies_by_key = {};",
                                   varies(attention_.scale, column_axis)));
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",

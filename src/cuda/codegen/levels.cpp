@@ -13,6 +13,7 @@ using Kind = Instruction::Kind;
 using Trend = unsigned;
 constexpr Trend rising = 0b0101;
 constexpr Trend falling = 0b1010;
+constexpr Trend along_rows = 0b0011;
 
 Trend reversed(Trend trend) { return (trend & rising) << 1U | (trend & falling) >> 1U; }
 bool is_monotone(Trend trend) { return (trend & reversed(trend)) == 0; }
@@ -65,16 +66,23 @@ std::optional<std::vector<Function>> monotone_parts(const Function& function) {
   const auto add_part = [&](int last) {
     parts.push_back({function.shape, {function.code.begin(), function.code.begin() + last + 1}});
   };
+  std::vector<bool> follows_loads;
   for (const Instruction& instruction : function.code) {
+    const Trend of_offset = trend_of(instruction.access.offset, axis);
+    const bool inherits =
+        std::ranges::any_of(instruction.operands, [&](int i) { return follows_loads[i]; });
+    if ((of_offset & along_rows) != 0 || (inherits && instruction.kind == Kind::bind)) return {};
+    follows_loads.push_back(inherits || of_offset != 0);
+
     Trend trend = trend_of(instruction, trends);
-    if (!is_monotone(trend)) {
+    if (inherits || !is_monotone(trend)) {
       for (const int operand : instruction.operands) {
         if (trends[operand] != 0) add_part(operand);
       }
       trend = 0;
     }
     if (instruction.kind == Kind::index) trend = trend_of(instruction.expr, axis);
-    if (!is_monotone(trend) || trend_of(instruction.access.offset, axis) != 0) return std::nullopt;
+    if (!is_monotone(trend)) return std::nullopt;
     for (const Expr& condition : instruction.access.guard) {
       const Trend change = trend_of(condition, axis);
       if (!is_monotone(change)) return std::nullopt;

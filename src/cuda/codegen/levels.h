@@ -11,8 +11,8 @@
 /// is constant if it is the same at all four. A causal mask is a function of one such comparison.
 namespace quench::cuda {
 
-/// Such values that determine the function, each as a function of its own. Nothing if it changes
-/// along those axes in any other way, as by loading.
+/// Such values, each as a function of its own. With what is loaded for each column, as a padding
+/// mask is, they determine the function. Nothing if it changes along those axes in any other way.
 std::optional<std::vector<Function>> monotone_parts(const Function& function);
 
 /// `bool is_level(index_t batch, index_t top, index_t bottom, index_t left, index_t right)`, for

@@ -64,6 +64,7 @@ struct AttentionByTiles {
   int warp_row = shuffle<int>(threadIdx.x % team_threads / 32 * warp_queries, 0);
   unsigned shared = shared_address(shared_memory());
   I end_key = problem.keys();
+  I faint_key = end_key;  ///< From here on, all of the block's biases are faint.
 
   Products products = {};
   Softmax softmax = {problem, batch, first_query + warp_row};
@@ -137,30 +138,69 @@ struct AttentionByTiles {
     }
   }
 
-  /// The bias that `count` queries have at every key of a tile, or NaN if they have several.
-  QUENCH_INLINE float level_of(I query, int count, I key) const {
-    const I last_query = lesser<I>(query + count, problem.queries()) - 1;
-    const I last_key = lesser<I>(key + tile_keys, problem.keys()) - 1;
-    float bias[4];
-    problem.bias(batch, last_query, key, bias);
-    const bool is_level =
-        problem.is_level(batch, lesser(query, last_query), last_query, key, last_key);
-    return is_level ? bias[0] : not_a_number();
+  QUENCH_INLINE I last_of(I query, int count) const {
+    return lesser<I>(query + count, problem.queries()) - 1;
   }
 
-  /// Drops the last tiles while they are closed to the whole block.
+  /// Whether those queries have the same biases at those keys, and only loads tell the keys apart.
+  QUENCH_INLINE bool is_level(I query, int count, I key, I last_key) const {
+    const I last_query = last_of(query, count);
+    return problem.is_level(batch, lesser(query, last_query), last_query, key, last_key);
+  }
+
+  /// The bias that `count` queries have at every key of a tile, or NaN if they have several.
+  QUENCH_INLINE float level_of(I query, int count, I key) const {
+    const I last_key = lesser<I>(key + tile_keys, problem.keys()) - 1;
+    const I mine = key + (Problem::bias_loads ? threadIdx.x % 32 * 4 % tile_keys : 0);
+    float bias[4];
+    problem.bias(batch, last_of(query, count), mine, bias);
+    float level = bias[0];
+    if constexpr (Problem::bias_loads) {
+      level = shuffle(level, 0);
+      bool differs = false;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) differs |= (mine + i <= last_key) & (bias[i] != level);
+      if (warp_any(differs)) return not_a_number();
+    }
+    return is_level(query, count, key, last_key) ? level : not_a_number();
+  }
+
+  static QUENCH_INLINE I tile_before(I key) { return (key - 1) / tile_keys * tile_keys; }
+
+  /// Finds the last tiles that are faint to the whole block, and drops those that are closed.
   QUENCH_INLINE void trim_keys() {
 #pragma unroll 1
-    while (end_key > 0) {
-      const I key = (end_key - 1) / tile_keys * tile_keys;
-      if (level_of(first_query, block_queries, key) != -infinity()) break;
-      end_key = key;
+    while (faint_key > 0) {
+      const I key = tile_before(faint_key);
+      const float level = level_of(first_query, block_queries, key);
+      if (!(level < faint_bias)) break;
+      if (level == -infinity() && end_key == faint_key) end_key = key;
+      faint_key = key;
     }
+  }
+
+  /// Going tile by tile would wait for each load in turn, so all the last level tiles are tested
+  /// together.
+  QUENCH_INLINE void find_faint_keys_by_loading() {
+    I tail = end_key;
+#pragma unroll 1
+    while (tail > 0 && is_level(first_query, block_queries, tile_before(tail), end_key - 1)) {
+      tail = tile_before(tail);
+    }
+    bool counts = false;
+#pragma unroll 1
+    for (I key = tail + 4 * threadIdx.x; key < end_key; key += 4 * threads) {
+      float bias[4];
+      problem.bias(batch, last_of(first_query, block_queries), key, bias);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) counts |= (key + i < end_key) & !(bias[i] < faint_bias);
+    }
+    if (!sync_block_any<threads>(counts)) faint_key = tail;
   }
 
   QUENCH_INLINE void start() {
     const I key = team * tile_keys;
-    if constexpr (kind == Bias::by_position) trim_keys();
+    if constexpr (kind == Bias::by_position && !Problem::bias_loads) trim_keys();
     QueryStager::rehearse(q(), q_bounds());
     KeyStager::rehearse(k(key), k_bounds(key));
     ValueStager::rehearse(v(key), v_bounds(key));
@@ -179,6 +219,7 @@ struct AttentionByTiles {
       if (threadIdx.x < bias_window) key_biases()[threadIdx.x] = first_bias;
       if constexpr (threads < bias_window) stage_biases(0, threads);
     }
+    if constexpr (kind == Bias::by_position && Problem::bias_loads) find_faint_keys_by_loading();
     queries.finish(shared);
     finish_keys(first, 0);
     wait_for_copies<stages == 1 ? 2 : 1>();
@@ -298,6 +339,10 @@ struct AttentionByTiles {
           __syncthreads();
           in_window = 0;
         }
+      }
+      if constexpr (kind == Bias::by_position) {
+        // The first team has seen the first keys, which are the likeliest to be open.
+        if (first >= faint_key && !sync_block_any<threads>(team == 0 && softmax.is_faint())) break;
       }
       const int mine = team * tile_keys;
       if (first + mine < end_key) take_tile(first + mine, slot, in_window + mine);

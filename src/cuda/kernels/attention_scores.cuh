@@ -12,6 +12,9 @@ enum class Bias {
   by_score,     ///< Loaded for each score.
 };
 
+/// A lower bias, such as the least float, leaves a key no weight unless its whole row is as faint.
+inline constexpr float faint_bias = -1e30F;
+
 /// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as multiply_fragments()
 /// leaves its sums. See row_of_key() for the order of the keys.
 template <typename Problem>
@@ -74,6 +77,14 @@ struct WarpSoftmax {
       greatest[row] = no_score;
     }
     scales_are_positive = !warp_any(!scales_are_positive);
+  }
+
+  /// Whether a key with a faint bias could still count in one of this thread's rows.
+  QUENCH_INLINE bool is_faint() const {
+    bool any = false;
+#pragma unroll
+    for (const float score : greatest) any |= !(score > faint_bias / 8);
+    return any;
   }
 
   QUENCH_INLINE void evaluate_biases(Scores& biases, I key) const {

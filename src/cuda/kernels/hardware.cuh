@@ -33,6 +33,12 @@ QUENCH_INLINE T* in_block(T* shared, int rank) {
   return remote;
 }
 
+/// A barrier for the whole block, which also tells whether the condition holds in any thread.
+template <int threads>
+QUENCH_INLINE bool sync_block_any(bool condition) {
+  return __syncthreads_or(condition) != 0;
+}
+
 // Barriers for part of a block: the `count` consecutive threads that are its `team`-th such group.
 
 template <int count>

@@ -44,6 +44,22 @@ Value causal_and_padded(Graph& graph, const Shape& scores) {
   return ir::add(future, padding(-infinity)(graph, scores));
 }
 
+/// As language models have it: the first item is padded on the left, and the second on the right.
+/// With a finite mask, the first item's first queries attend to all keys alike.
+Masking causal_within_padding(double closed) {
+  return [=](Graph& graph, const Shape& scores) {
+    const Shape tokens = {scores[0], 1, 1, scores[3]};
+    const Index at = variables_over(scores);
+    const Value position = ir::iota(graph, tokens, at[3] + at[0] * (scores[3] - 1 - 2 * at[3]));
+    // Random signs would leave no tile level, so the loaded values only add to a known mask.
+    const Value size = ir::apply(ScalarOp::abs, input(graph, DType::f32, tokens));
+    const Value kept =
+        ir::less(69.5, ir::add(ir::cast(position, DType::f32), ir::minimum(size, 0.25)));
+    const Value is_past = ir::less_equal(0, ir::iota(graph, scores, at[2] - at[3]));
+    return mask_from(ir::apply(ScalarOp::bit_and, {is_past, kept}), scores, closed);
+  };
+}
+
 Value learned(Graph& graph, const Shape& scores) {
   return ir::broadcast_to(input(graph, DType::f32, {scores[1], scores[2], scores[3]}), scores);
 }
@@ -130,6 +146,11 @@ std::vector<Sample> attention_samples() {
       sample_of({"causal by a number", fp32, 50, 0, 8, 8, causal(-1e10)}),
       sample_of({"causal, heads of 48", tf32, 135, 135, 48, 64, causal(-infinity)}),
       sample_of({"causal and padded", fp16, 70, 200, 64, 40, causal_and_padded}),
+      sample_of(
+          {"causal within padding", fp16, 270, 270, 64, 64, causal_within_padding(-infinity)}),
+      sample_of({"causal within padding by the least float", fp16, 200, 0, 40, 40,
+                 causal_within_padding(least_float)}),
+      sample_of({"causal by the least float", fp16, 200, 200, 40, 40, causal(least_float)}),
       sample_of({"learned bias", fp16, 64, 64, 32, 32, learned}),
       sample_of({"no mask", fp16, 130, 140, 64, 64}),
       sample_of({"heads of 7", fp16, 33, 35, 7, 7, no_mask, false, true}),

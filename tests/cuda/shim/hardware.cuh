@@ -48,6 +48,11 @@ bool sync_team_any(int, bool condition, shim::Site site = shim::Site::current())
   return std::memchr(shim::exchange(condition, count, site), 1, count) != nullptr;
 }
 
+template <int threads>
+bool sync_block_any(bool condition, shim::Site site = shim::Site::current()) {
+  return sync_team_any<threads>(0, condition, site);
+}
+
 inline void wait_for_inputs() { shim::wait_for_inputs(); }
 inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
 
