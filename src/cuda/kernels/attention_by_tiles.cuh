@@ -306,6 +306,14 @@ struct AttentionByTiles {
     if (has_next) finish_keys(next, 1 - slot);
   }
 
+  /// Passes take_tile's barriers, for compute-sanitizer alone: its racecheck reports false races
+  /// once teams have passed unequal numbers of them.
+  QUENCH_INLINE void sit_out(I key) const {
+    if (stages == 1 && key >= round_keys) sync_team<team_threads>(team);
+    sync_team<team_threads>(team);
+    if (stages == 1 && !Products::prepares_tiles) sync_team<team_threads>(team);
+  }
+
   /// Outputs pass through shared memory, to be joined and to leave in whole vectors.
   QUENCH_INLINE void finish() {
     auto* parts = reinterpret_cast<Part<width>*>(shared_memory());
@@ -345,7 +353,11 @@ struct AttentionByTiles {
         if (first >= faint_key && !sync_block_any<threads>(team == 0 && softmax.is_faint())) break;
       }
       const int mine = team * tile_keys;
-      if (first + mine < end_key) take_tile(first + mine, slot, in_window + mine);
+      if (first + mine < end_key) {
+        take_tile(first + mine, slot, in_window + mine);
+      } else if constexpr (teams > 1) {
+        sit_out(first + mine);
+      }
       slot = stages - 1 - slot;
     }
     finish();
