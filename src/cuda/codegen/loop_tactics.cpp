@@ -89,6 +89,9 @@ class LayoutChooser {
   }
 
   int lanes_along(int variable) const {
+    // An atomic takes one element, so it is threads that must lie side by side.
+    const auto is_atomic = [](const Store& store) { return store.combine.has_value(); };
+    if (std::ranges::any_of(body_.stores, is_atomic)) return 1;
     int lanes = 1;
     for (const Access& access : streams_) lanes = std::max(lanes, width_of(access, variable));
     while (lanes > most_elements_) lanes /= 2;
