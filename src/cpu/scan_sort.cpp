@@ -10,8 +10,8 @@
 namespace quench::cpu {
 namespace {
 
-/// Turns one row of eight-byte elements into another.
-using RowKernel = std::function<void(const void* in, void* out, int64_t length)>;
+/// Turns one row of eight-byte elements into another, of which the first `wanted` are read.
+using RowKernel = std::function<void(const void* in, void* out, int64_t length, int64_t wanted)>;
 
 /// Evaluates whole rows of an operand, transforms each, and applies the body to the results.
 class RowTask : public Step {
@@ -25,18 +25,20 @@ class RowTask : public Step {
   void run(const Frame& frame) const override {
     const int64_t rows = operand_.shape[row_variable].evaluate(frame.symbols);
     const int64_t length = operand_.shape[column_variable].evaluate(frame.symbols);
-    if (rows == 0 || length == 0) return;
+    const int64_t wanted = body_.shape[column_variable].evaluate(frame.symbols);
+    if (rows == 0 || length == 0 || wanted == 0) return;
     const BoundProgram operand(operand_, frame.symbols, frame.buffers);
     const BoundProgram body(body_, frame.symbols, frame.buffers);
     const int64_t block = even_extent(rows, divide_up(4 * tile_lanes, length));
     frame.for_each(divide_up(rows, block), [&](int64_t item, Scratch& scratch) {
       const int64_t count = std::min(block, rows - item * block);
-      const std::array box = {WindowAxis{item * block, count, length}, WindowAxis{0, length, 1}};
+      std::array box = {WindowAxis{item * block, count, length}, WindowAxis{0, length, 1}};
       auto* in = scratch.take<int64_t>(count * length);
       auto* out = scratch.take<int64_t>(count * length);
       TileRunner(operand, scratch).sweep(box, in);
       for (int64_t row = 0; row < count; ++row)
-        kernel_(in + row * length, out + row * length, length);
+        kernel_(in + row * length, out + row * length, length, wanted);
+      box[1] = WindowAxis{0, wanted, 1};
       TileRunner(body, scratch).sweep(box, out);
     });
   }
@@ -67,22 +69,25 @@ T combine(ReduceOp op, T total, T x) {
 }
 
 template <typename T>
-void scan(ReduceOp op, const void* in, void* out, int64_t length) {
+void scan(ReduceOp op, const void* in, void* out, int64_t length, int64_t /*wanted*/) {
   const auto* row = static_cast<const T*>(in);
   std::partial_sum(row, row + length, static_cast<T*>(out),
                    [op](T total, T x) { return combine(op, total, x); });
 }
 
 template <typename T>
-void sort(bool descending, const void* in, void* out, int64_t length) {
+void sort(bool descending, const void* in, void* out, int64_t length, int64_t wanted) {
   const auto* row = static_cast<const T*>(in);
   auto* order = static_cast<int64_t*>(out);
   std::iota(order, order + length, 0);
-  std::stable_sort(order, order + length, [&](int64_t i, int64_t j) {
+  const auto precedes = [&](int64_t i, int64_t j) {
     const T a = row[descending ? j : i];
     const T b = row[descending ? i : j];
     return a < b || (std::isnan(b) && !std::isnan(a));
-  });
+  };
+  if (wanted > length / 4) return std::stable_sort(order, order + length, precedes);
+  std::partial_sort(order, order + wanted, order + length,
+                    [&](int64_t i, int64_t j) { return i < j ? !precedes(j, i) : precedes(i, j); });
 }
 
 }  // namespace

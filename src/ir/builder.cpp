@@ -116,8 +116,14 @@ Value scan(ReduceOp op, Value x, int axis) {
 }
 
 Value argsort(Value x, int axis, bool descending) {
+  return argsort(x, axis, descending, x->shape[axis]);
+}
+
+Value argsort(Value x, int axis, bool descending, const Expr& count) {
   return along_last_axis(x, axis, [&](Value rows) {
-    return make(op::Sort{descending}, DType::i64, rows->shape, {rows});
+    Shape shape = rows->shape;
+    shape.back() = count;
+    return make(op::Sort{descending}, DType::i64, shape, {rows});
   });
 }
 

@@ -97,6 +97,8 @@ Value mean(Value x, const std::vector<int>& axes, bool keep_axes);
 Value softmax(Value x, int axis);
 Value scan(ReduceOp op, Value x, int axis);
 Value argsort(Value x, int axis, bool descending);
+/// Its first `count` positions. The axis must have that many.
+Value argsort(Value x, int axis, bool descending, const Expr& count);
 
 /// NumPy's matmul, for any numeric type.
 Value matmul(Value a, Value b);

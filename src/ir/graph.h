@@ -96,7 +96,8 @@ struct Scan {
   bool operator==(const Scan&) const = default;
 };
 
-/// The i64 positions that put the last axis in order. Stable; NaN is the greatest value.
+/// The i64 positions that put the last axis in order. Stable; NaN is the greatest value. The node's
+/// last axis may be shorter than the operand's, and then has only the first of them.
 struct Sort {
   bool descending = false;
   bool operator==(const Sort&) const = default;

@@ -219,7 +219,8 @@ class Evaluator {
       if (std::isnan(to_double(pair[1]))) return !std::isnan(to_double(pair[0]));
       return to_integer(apply_scalar(ScalarOp::less, x.dtype, DType::boolean, pair)) != 0;
     };
-    const int64_t length = last_size(dims_);
+    const int64_t length = last_size(x.dims);
+    const int64_t count = last_size(dims_);
     return by_rows(length, [&](const Tensor& result, int64_t row) {
       const int64_t first = row * length;
       Dims order(static_cast<size_t>(length));
@@ -227,7 +228,7 @@ class Evaluator {
       std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
         return sort.descending ? precedes(b, a) : precedes(a, b);
       });
-      for (int64_t i = 0; i < length; ++i) result.set(first + i, order[i] - first);
+      for (int64_t i = 0; i < count; ++i) result.set(row * count + i, order[i] - first);
     });
   }
 

@@ -138,7 +138,9 @@ class Checker {
 
   void operator()(const op::Sort& /*op*/) const {
     expect_operands(1, 1);
-    expect_type(node_, DType::i64, operands_[0]->shape);
+    Shape shape = operands_[0]->shape;
+    if (!shape.empty() && !shape_.empty()) shape.back() = shape_.back();
+    expect_type(node_, DType::i64, shape);
   }
 
   void operator()(const op::MatMul& /*op*/) const {

@@ -185,8 +185,9 @@ Value GraphGrower::sort(Value x) {
   const int axis = any_axis(x);
   x = long_enough(x, axis, 1);
   const Value keys = dice_.one_in(2) ? leaf(dtype_, x->shape) : integers(x->shape);
-  const Value order = ir::argsort(ir::broadcast_to(keys, x->shape), axis, dice_.one_in(2));
-  const Value top = dice_.one_in(2) ? order : ir::slice(order, axis, 0, min(x->shape[axis], 3));
+  const bool descending = dice_.one_in(2);
+  const Expr count = dice_.one_in(2) ? x->shape[axis] : min(x->shape[axis], 3);
+  const Value top = ir::argsort(ir::broadcast_to(keys, x->shape), axis, descending, count);
   Index index = variables_over(top->shape);
   index[axis] = Expr::variable(x->rank(), x->shape[axis]);
   return ir::gather(x, top->shape, index, {top}, {x->shape[axis]});

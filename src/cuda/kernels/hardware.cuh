@@ -151,6 +151,9 @@ QUENCH_INLINE void prefetch_range(const void* address, int bytes) {
 
 QUENCH_INLINE void atomic_add(float* address, float value) { atomicAdd(address, value); }
 
+/// Adds one, atomically, and gives the number that was there.
+QUENCH_INLINE int take_number(int* counter) { return atomicAdd(counter, 1); }
+
 /// *address = change(*address), atomically. A narrow element is swapped with its whole word.
 template <typename T, typename Change>
 QUENCH_INLINE void atomic_update(T* address, Change change) {

@@ -80,7 +80,7 @@ Outputs top_k(const OnnxNode& node) {
   const Expr count = node.has("k") ? node.integer("k") : node.size(1);
   node.graph().require_at_least(count, 0, "k may not be negative");
   node.graph().require_at_least(x->shape[axis], count, "the axis must have at least k elements");
-  const Value positions = slice(argsort(x, axis, node.flag("largest", true)), axis, 0, count);
+  const Value positions = argsort(x, axis, node.flag("largest", true), count);
   return {take_along(x, axis, positions), positions};
 }
 

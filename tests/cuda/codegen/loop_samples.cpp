@@ -200,6 +200,24 @@ std::vector<Sample> ordering_samples() {
          const Expr columns = graph.add_symbol({0, 4500}, 1500);
          output(ir::argsort(input(graph, DType::i64, {2, columns}), 1, false));
        }},
+      {"the first half of a sort",
+       [](Graph& graph) {
+         output(ir::argsort(input(graph, DType::u8, {1, 2500}), 1, true, 1300));
+       }},
+      {"the best of awkward values",
+       [](Graph& graph) {
+         const Value values = awkward_values(graph, DType::f64, {1, 12});
+         output(ir::argsort(ir::reshape(values, {1, 144}), 1, true, 30));
+       }},
+      {"the best one of each row",
+       [](Graph& graph) {
+         output(ir::argsort(input(graph, DType::i32, {300, 3}), 0, false, 1));
+       }},
+      {"the best of a row in parts",
+       [](Graph& graph) {
+         const Expr columns = graph.add_symbol({0, 30000}, 17000);
+         output(ir::argsort(input(graph, DType::f16, {2, columns}), 1, true, min(columns, 300)));
+       }},
   };
 }
 

@@ -87,6 +87,7 @@ inline void prefetch(const void*, bool) {}
 inline void prefetch_range(const void*, int) {}
 
 inline void atomic_add(float* address, float value) { *address += value; }
+inline int take_number(int* counter) { return (*counter)++; }
 template <typename T, typename Change>
 void atomic_update(T* address, Change change) {
   *address = change(*address);
