@@ -141,13 +141,39 @@ std::optional<std::pair<Value, Value>> squared_deviations(Value node) {
   return std::pair(side(0), side(1));
 }
 
+/// A few long rows are scanned in chunks, and each chunk is joined with the total of those before.
+Value split_scan(Value node, const Target& target) {
+  constexpr int64_t chunk = 2048;
+  const Expr& length = node->shape.back();
+  if (length.hint() <= block_share ||
+      node->size().hint() / length.hint() * threads_per_block * 2 >= target.parallelism) {
+    return nullptr;
+  }
+  const ReduceOp combine = node->as<op::Scan>()->combine;
+  const Scalar identity = identity_of(combine, node->dtype);
+  const int axis = node->rank() - 1;
+  const Value chunks = in_chunks(node->operands[0], {axis, 0, length, chunk}, identity);
+  const Value within = ir::scan(combine, chunks, axis + 1);
+  const Value totals = ir::scan(combine, ir::slice(within, axis + 1, chunk - 1, 1), axis);
+
+  Index at = variables_over(node->shape);
+  at.push_back(mod(at[axis], chunk));
+  at[axis] = floor_div(at[axis], chunk);
+  const Value own = ir::reindex(within, node->shape, at);
+  at[axis] = at[axis] - 1;
+  const Value before = ir::reindex(totals, node->shape, at, {at[axis]}, identity);
+  return ir::apply(combiner(combine), {before, own});
+}
+
 }  // namespace
 
 void split_reductions(Graph& graph, const PassOptions& options) {
   rewrite(graph, [&](const Site& site) -> Value {
     const Value node = site.node;
+    if (!node->reads_inputs || is_half(node->dtype)) return nullptr;
+    if (node->is<op::Scan>()) return split_scan(node, options.target);
     const auto* reduce = node->as<op::Reduce>();
-    if (reduce == nullptr || !node->reads_inputs || is_half(node->dtype)) return nullptr;
+    if (reduce == nullptr) return nullptr;
     const auto split = plan_split(node, options.target);
     if (!split) return nullptr;
     const auto deviations = squared_deviations(node);

@@ -1,3 +1,5 @@
+#include "import/ops/indexing.h"
+
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/operators.h"
@@ -151,27 +153,6 @@ Value reverse_sequence(const OnnxNode& node) {
   return take_along(x, axis, broadcast_to(select(less(mirrored, 0), time, mirrored), x->shape));
 }
 
-/// The row-major positions of the elements that are not zero.
-Value true_positions(Flow& flow, Value x) {
-  Graph& graph = flow.graph;
-  const Value is_set = reshape(cast(x, DType::boolean), {x->size()});
-  if (const std::optional<Tensor> known = known_tensor(is_set)) {
-    Dims positions;
-    for (int64_t i = 0, count = known->size(); i < count; ++i) {
-      if (to_integer(known->get(i)) != 0) positions.push_back(i);
-    }
-    return constant(graph, Tensor::of_integers({std::ssize(positions)}, positions));
-  }
-  const Value ones = cast(is_set, DType::i32);
-  const Expr count = flow.measure(sum(ones, {0}, false), Expectation::up_to(x->size()));
-  // Each position goes to the place that the count up to it gives, and the others to place 0.
-  const Value places = mul(scan(ReduceOp::sum, ones, 0), ones);
-  const Value found =
-      scatter_to(places_along(places, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
-                 count_up(graph, x->size()), "none");
-  return slice(found, 0, 1, count);
-}
-
 Value non_zero(const OnnxNode& node) {
   const Value x = node.input(0);
   // Older exporters spell a range as the positions of a tensor of ones.
@@ -197,6 +178,26 @@ Value compress(const OnnxNode& node) {
 }
 
 }  // namespace
+
+Value true_positions(Flow& flow, Value x) {
+  Graph& graph = flow.graph;
+  const Value is_set = reshape(cast(x, DType::boolean), {x->size()});
+  if (const std::optional<Tensor> known = known_tensor(is_set)) {
+    Dims positions;
+    for (int64_t i = 0, count = known->size(); i < count; ++i) {
+      if (to_integer(known->get(i)) != 0) positions.push_back(i);
+    }
+    return constant(graph, Tensor::of_integers({std::ssize(positions)}, positions));
+  }
+  const Value ones = cast(is_set, DType::i32);
+  const Expr count = flow.measure(sum(ones, {0}, false), Expectation::up_to(x->size()));
+  // Each position goes to the place that the count up to it gives, and the others to place 0.
+  const Value places = mul(scan(ReduceOp::sum, ones, 0), ones);
+  const Value found =
+      scatter_to(places_along(places, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
+                 count_up(graph, x->size()), "none");
+  return slice(found, 0, 1, count);
+}
 
 Operators indexing_operators() {
   return {

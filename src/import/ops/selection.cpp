@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/operators.h"
+#include "import/ops/indexing.h"
 
 namespace quench::importer {
 namespace {
@@ -40,23 +41,24 @@ bool overlap_beyond(const Box& a, const Box& b, float threshold) {
   return height * width / (area(a) + area(b) - height * width) > threshold;
 }
 
-/// Operands: boxes, scores, the most to keep of a class, the threshold of overlap, and perhaps
-/// that of the scores.
+/// Operands: the boxes; the candidates' scores, and their rising positions among all scores; the
+/// number of classes; the most to keep of a class; and the threshold of overlap.
 Tensors suppress(const Tensors& operands, bool centred) {
   const Tensor& scores = operands[1];
-  const int64_t classes = scores.dims[1];
-  const int64_t count = scores.dims[2];
-  const int64_t most = to_integer(operands[2].get(0));
-  const float threshold = float_at(operands[3], 0);
-  const std::optional<float> floor =
-      operands.size() > 4 ? std::optional(float_at(operands[4], 0)) : std::nullopt;
+  const Tensor& positions = operands[2];
+  const int64_t count = operands[0].dims[1];
+  const int64_t classes = to_integer(operands[3].get(0));
+  const int64_t most = to_integer(operands[4].get(0));
+  const float threshold = float_at(operands[5], 0);
 
   Dims selected;
-  for (int64_t row = 0; row < scores.dims[0] * classes; ++row) {
+  for (int64_t next = 0, end = positions.size(); next < end;) {
+    const int64_t row = to_integer(positions.get(next)) / count;
     std::vector<std::pair<float, int64_t>> candidates;  // Best first, once sorted.
-    for (int64_t i = 0; i < count; ++i) {
-      const float score = float_at(scores, row * count + i);
-      if (floor ? score > *floor : !std::isnan(score)) candidates.emplace_back(-score, i);
+    for (; next < end && to_integer(positions.get(next)) / count == row; ++next) {
+      const float score = float_at(scores, next);
+      if (!std::isnan(score))
+        candidates.emplace_back(-score, to_integer(positions.get(next)) % count);
     }
     std::ranges::sort(candidates);
     std::vector<Box> kept;
@@ -79,12 +81,21 @@ Value non_max_suppression(const OnnxNode& node) {
   const auto setting = [&](int i, DType dtype) {
     return node.has_input(i) ? cast(node.scalar_input(i), dtype) : scalar(node.graph(), dtype, 0.0);
   };
-  std::vector<Value> operands = {
-      with_shape(node.input(0), {scores->shape[0], scores->shape[2], 4}, "the boxes"), scores,
-      setting(2, DType::i64), setting(3, DType::f32)};
-  if (node.has_input(4)) operands.push_back(setting(4, DType::f32));
+  // A detector's threshold leaves very few of its scores, so only those go to the host.
+  const Value all = reshape(scores, {scores->size()});
+  const Value positions =
+      node.has_input(4)
+          ? true_positions(node.flow(), less(setting(4, DType::f32), cast(all, DType::f32)))
+          : count_up(node.graph(), all->size());
+  const std::vector<Value> operands = {
+      with_shape(node.input(0), {scores->shape[0], scores->shape[2], 4}, "the boxes"),
+      take(all, 0, positions),
+      positions,
+      size_value(node.graph(), scores->shape[1]),
+      setting(2, DType::i64),
+      setting(3, DType::f32)};
   Expr per_class = scores->shape[2];
-  if (const std::optional<Expr> most = node.flow().known(operands[2])) {
+  if (const std::optional<Expr> most = node.flow().known(operands[4])) {
     per_class = min(per_class, max(*most, 0));
   }
   const bool centred = node.flag("center_point_box");
