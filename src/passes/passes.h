@@ -11,6 +11,10 @@ void recognise_attention(Graph& graph, const PassOptions& options);
 /// Makes a product of quantized values that of their codes, times their scales. See codes.h.
 void multiply_codes(Graph& graph, const PassOptions& options);
 
+/// Runs a large convolution before the upsampling that feeds it, or one with very few filters by
+/// the columns of its window.
+void recut_windows(Graph& graph, const PassOptions& options);
+
 /// Gives each product its cheapest form: padding goes into convolutions, taps that see only padding
 /// go, narrow groups are joined, pointwise and patch convolutions become matrix products, and
 /// degenerate products become reductions.
@@ -37,7 +41,7 @@ void defer_norms(Graph& graph, const PassOptions& options);
 /// product stays padded, so that a chain of them pads once.
 void pad_channels(Graph& graph, const PassOptions& options);
 
-/// Spreads long reductions with few results over the whole device, in two stages.
+/// Spreads long reductions and scans with few rows over the whole device, in two stages.
 void split_reductions(Graph& graph, const PassOptions& options);
 
 /// Computes what depends on no input and no symbol, laid out as its users read it.

@@ -15,6 +15,7 @@ struct Pass {
 constexpr std::array pipeline = {
     Pass{"recognise-attention", passes::recognise_attention},
     Pass{"multiply-codes", passes::multiply_codes},
+    Pass{"recut-windows", passes::recut_windows},
     Pass{"normalise-products", passes::normalise_products},
     Pass{"choose-layouts", passes::choose_layouts},
     Pass{"simplify", passes::simplify},

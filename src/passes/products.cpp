@@ -96,7 +96,11 @@ Dims neighbours_to_fold(const op::Conv& conv, const Dims& weights) {
   constexpr int64_t most_channels = 32;
   Dims folds = conv.strides;
   if (element_count(folds) == 1) folds.back() = weights.rbegin()[1];
-  const bool fits = element_count(folds) * weights.back() <= most_channels;
+  // Strides within the window repeat no pixel and bring in no unused one, however long they are.
+  const bool is_free =
+      folds == conv.strides &&
+      std::ranges::equal(folds, std::span(weights).subspan(1, folds.size()), std::less_equal());
+  const bool fits = is_free || element_count(folds) * weights.back() <= most_channels;
   return fits && element_count(conv.dilations) == 1 && conv.groups == 1 ? folds : Dims{1};
 }
 

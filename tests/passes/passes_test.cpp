@@ -16,6 +16,15 @@ class Passes : public Sketch {
   int count(const std::string& kind) const {
     return static_cast<int>(std::ranges::count(schedule.regions, kind, &Region::kind));
   }
+  /// Of the schedule's convolutions, by their numbers of filters.
+  std::vector<Shape> weight_shapes() const {
+    std::vector<Shape> shapes;
+    for (const Region& region : schedule.regions) {
+      if (const auto* task = std::get_if<ConvTask>(&region.task)) shapes.push_back(task->w.shape);
+    }
+    std::ranges::stable_sort(shapes, {}, [](const Shape& shape) { return shape[0].constant(); });
+    return shapes;
+  }
 };
 
 TEST_F(Passes, AResidualBlockIsOneKernelForEachConvolution) {
@@ -81,11 +90,7 @@ TEST_F(Passes, TapsThatSeeOnlyPaddingAreDropped) {
     return ir::conv(x, weight({8, 3, 3, 16}), {{1, 1}, {by, by}, {by, by}, {by, by}}, 1);
   };
   compile({dilated(4), dilated(5), dilated(9)});
-  std::vector<Shape> weights;
-  for (const Region& region : schedule.regions) {
-    if (const auto* task = std::get_if<ConvTask>(&region.task)) weights.push_back(task->w.shape);
-  }
-  EXPECT_EQ(weights, (std::vector<Shape>{{8, 3, 3, 16}, {8, 1, 3, 16}}));
+  EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{8, 3, 3, 16}, {8, 1, 3, 16}}));
   EXPECT_EQ(count("matmul"), 1);
 }
 
@@ -150,12 +155,42 @@ TEST_F(Passes, NarrowGroupsAreJoined) {
                     {{1, 1}, {1, 1}, {1, 1}, {1, 1}}, groups);
   };
   compile({grouped(16, 4, 4), grouped(6, 4, 8), grouped(4, 24, 24)});
-  std::vector<Shape> weights;
-  for (const Region& region : schedule.regions) {
-    if (const auto* task = std::get_if<ConvTask>(&region.task)) weights.push_back(task->w.shape);
-  }
-  std::ranges::sort(weights, {}, [](const Shape& shape) { return shape[0].constant(); });
-  EXPECT_EQ(weights, (std::vector<Shape>{{48, 3, 3, 12}, {64, 3, 3, 32}, {96, 3, 3, 24}}));
+  EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{48, 3, 3, 12}, {64, 3, 3, 32}, {96, 3, 3, 24}}));
+}
+
+TEST_F(Passes, RepeatedPixelsAreConvolvedOnce) {
+  target = Target::gpu(1);
+  const Value x = input({1, 4, graph.add_symbol({1, 6}, 5), 64});
+  const auto enlarged = [&](int64_t down, int64_t across, int64_t cropped, const Shape& pads) {
+    const Shape shape = {1, 4 * down - cropped, x->shape[2] * across, 64};
+    const Index at = variables_over(shape);
+    const Index source = {0, floor_div(at[1], down), floor_div(at[2], across), at[3]};
+    return ir::conv(ir::reindex(x, shape, source), weight({64, 3, 3, 64}),
+                    {{1, 1}, {1, 1}, pads, {1, 3}}, 1);
+  };
+  compile({enlarged(2, 2, 0, {1, 1}), enlarged(3, 1, 0, {0, 4}), enlarged(2, 1, 1, {1, 1})});
+  EXPECT_EQ(weight_shapes(),
+            (std::vector<Shape>{{64, 3, 3, 64}, {192, 2, 3, 64}, {256, 2, 2, 64}}));
+}
+
+TEST_F(Passes, FewFiltersWithLargeWindowsGoByColumns) {
+  target = Target::gpu(1);
+  const Value x = input({2, 18, graph.add_symbol({5, 20}, 17), 16});
+  compile({ir::conv(x, weight({3, 5, 5, 16}), {{1, 1}, {1, 1}, {2, 3}, {2, 0}}, 1)});
+  EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{16, 5, 1, 16}}));
+}
+
+TEST_F(Passes, ALongStrideOverOneChannelMovesIntoTheChannels) {
+  const Value sound = input({2, graph.add_symbol({100, 400}, 333), 1});
+  compile({ir::conv(sound, weight({16, 100, 1}), {{48}, {1}, {7}, {7}}, 1)});
+  EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{16, 3, 48}}));
+}
+
+TEST_F(Passes, ALongRowIsScannedInChunks) {
+  const Shape shape = {2, graph.add_symbol({0, 21000}, 17000)};
+  compile({ir::scan(ReduceOp::sum, input(shape, DType::i32), 1),
+           ir::scan(ReduceOp::max, input(shape), 1)});
+  EXPECT_EQ(count("scan"), 4);
 }
 
 TEST_F(Passes, ARelativePositionBiasIsComputedOnceForEachDistance) {

@@ -51,9 +51,8 @@ class Sketch : public ::testing::Test {
     for (const Value output : outputs) {
       graph.outputs.push_back({"y" + std::to_string(graph.outputs.size()), output});
     }
-    EXPECT_TRUE(
-        matches_reference(graph, cpu_runner(), {.target = Target::gpu(), .precision = precision}));
-    schedule = make_schedule(graph, Target::gpu(), precision);
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.target = target, .precision = precision}));
+    schedule = make_schedule(graph, target, precision);
     Kinds kinds;
     for (const Region& region : schedule.regions) kinds.push_back(region.kind);
     return kinds;
@@ -64,6 +63,7 @@ class Sketch : public ::testing::Test {
     return schedule.buffers[schedule.regions.at(region).writes.at(0)].dtype;
   }
 
+  Target target = Target::gpu();
   Graph graph;
   Schedule schedule;
 
