@@ -272,6 +272,16 @@ class LayoutChooser {
     return with_column_steps(layout);
   }
 
+  /// Where the streams have no vectors, gathered rows or the results may. Neighbouring rows then
+  /// share their loaded positions too.
+  std::optional<LoopLayout> with_other_vectors() const {
+    int lanes = 1;
+    for (const Access& access : accesses_) lanes = std::max(lanes, width_of(access, row_variable));
+    while (lanes > std::min<int64_t>(most_elements_, 4)) lanes /= 2;
+    if (lanes == 1) return std::nullopt;
+    return shared_among_threads({.row_lanes = lanes}, 1);
+  }
+
   std::vector<LoopLayout> along_rows() const {
     LoopLayout layout = {.row_lanes = lanes_along(row_variable)};
     if (layout.row_lanes == 1 && !streams_.empty()) {
@@ -289,6 +299,9 @@ class LayoutChooser {
     if (columns_ > 128) {
       layouts.push_back(shared_among_threads(layout, multiprocessors_ * 1536));
       return layouts;
+    }
+    if (layout.row_lanes * layout.column_lanes == 1 && groups >= multiprocessors_ * 512) {
+      if (const auto wide = with_other_vectors()) layouts.insert(layouts.begin(), *wide);
     }
 
     if (layout.row_lanes > 2 && groups < multiprocessors_ * 1024) {

@@ -156,6 +156,14 @@ std::vector<Sample> reduction_samples() {
                         {input(graph, DType::i64, {rows, 1})}, {rows});
          output(ir::reduce(ReduceOp::sum, picked, {0}, false));
        }},
+      {"bags of embeddings",
+       [](Graph& graph) {
+         const Shape shape = {graph.add_symbol({1, 70}, 41), 16, 3};
+         const Value picked = ir::gather(input(graph, DType::f16, {9, 16}), shape,
+                                         {Expr::variable(3, 9), Expr::variable(1, 16)},
+                                         {input(graph, DType::i64, {shape[0], 1, 3})}, {9});
+         output(ir::reduce(ReduceOp::sum, ir::cast(picked, DType::f32), {2}, false));
+       }},
       {"softmax of a dynamic row",
        [](Graph& graph) {
          output(ir::softmax(input(graph, DType::f32, {5, graph.add_symbol({1, 90000}, 300)}), 1));
