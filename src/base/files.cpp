@@ -8,10 +8,13 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <optional>
 #include <random>
 #include <system_error>
+#include <vector>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "base/work.h"
 
 namespace quench {
@@ -49,14 +52,15 @@ class File {
     return S_ISREG(status.st_mode) ? status.st_size : 0;
   }
 
-  /// Reads fewer than `size` bytes only at the end of the file.
-  size_t read_into(void* data, size_t size) const {
-    constexpr size_t most_at_once = size_t{16} << 20U;
+  /// Reads fewer than `size` bytes only at the end of the file. A pipe takes no `offset`.
+  size_t read_into(void* data, size_t size, std::optional<off_t> offset = {}) const {
     size_t done = 0;
     while (done < size) {
       allow_interruption();
+      char* const to = static_cast<char*>(data) + done;
       const ssize_t count =
-          read(descriptor_, static_cast<char*>(data) + done, std::min(size - done, most_at_once));
+          offset ? pread(descriptor_, to, size - done, *offset + static_cast<off_t>(done))
+                 : read(descriptor_, to, size - done);
       if (count == 0) break;
       check(count > 0 || errno == EINTR);
       if (count > 0) done += count;
@@ -64,11 +68,22 @@ class File {
     return done;
   }
 
+  /// Most of the time goes into touching fresh memory, which threads can share.
+  Bytes read_in_pieces(size_t size) const {
+    constexpr size_t piece = size_t{16} << 20U;
+    const Bytes content = Bytes::allocate(size);
+    std::vector<size_t> ends((size + piece - 1) / piece, size);
+    parallel_for(std::ssize(ends), [&](int64_t i, int /*worker*/) {
+      const size_t start = i * piece;
+      const size_t wanted = std::min(piece, size - start);
+      const size_t count = read_into(content.mutable_data() + start, wanted, start);
+      if (count < wanted) ends[i] = start + count;
+    });
+    return content.slice(0, std::ranges::min(ends));
+  }
+
   Bytes read_all() const {
-    if (const size_t known = size(); known > 0) {
-      const Bytes content = Bytes::allocate(known);
-      return content.slice(0, read_into(content.mutable_data(), known));
-    }
+    if (const size_t known = size(); known > 0) return read_in_pieces(known);
     std::string content;
     std::array<char, 1 << 16> block{};
     while (const size_t count = read_into(block.data(), block.size())) {

@@ -52,4 +52,9 @@ std::shared_ptr<Device> open_device() {
   return device;
 }
 
+void run_once(Schedule schedule, std::span<void* const> outputs) {
+  WeightStore store(/*borrows=*/true);
+  compile_program(std::move(schedule), {}, store)->create_executor()->run({.outputs = outputs});
+}
+
 }  // namespace quench::cpu

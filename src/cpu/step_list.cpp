@@ -81,9 +81,12 @@ StepList::Result StepList::finish() && {
   for (const StepPtr& step : steps_) {
     for (const int buffer : step->buffers()) {
       if (buffers_[buffer].kind != Buffer::Kind::constant || weights[buffer]) continue;
-      weights[buffer] = store_.share(digest_of_constant(buffer), [&] {
-        return Bytes::copy_of(buffers_[buffer].constant.bytes.text());
-      });
+      const Bytes& bytes = buffers_[buffer].constant.bytes;
+      const bool is_aligned = reinterpret_cast<uintptr_t>(bytes.data()) % alignof(int64_t) == 0;
+      weights[buffer] = store_.borrows() && is_aligned
+                            ? std::make_shared<const Bytes>(bytes)
+                            : store_.share(digest_of_constant(buffer),
+                                           [&] { return Bytes::copy_of(bytes.text()); });
     }
   }
   for (Buffer& buffer : buffers_) buffer.constant = {};

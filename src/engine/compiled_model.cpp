@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/side_job.h"
 #include "engine/names.h"
 
 namespace quench {
@@ -17,6 +18,12 @@ std::filesystem::path default_cache_folder() {
     if (folder != nullptr && *folder != '\0') return std::filesystem::path(folder) / below;
   }
   return {};
+}
+
+bool has_fixed_inputs(const onnx::Model& model) {
+  return std::ranges::all_of(model.graph.inputs, [](const onnx::ValueInfo& input) {
+    return input.shape && std::ranges::all_of(*input.shape, [](auto& a) { return a.size >= 0; });
+  });
 }
 
 /// How far the symbols are from those that the variant was tuned at.
@@ -44,7 +51,13 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
   check_settings(settings_);
   cache_.preload(plan.learned);
   if (options.timing_cache) cache_.preload(options.timing_cache->cache_->entries());
-  compile_profiles(options.progress);
+  // It starts once the model has been imported, so that one past the limits costs no more memory.
+  SideJob generic_import([this] { import_generic_signature(); });
+  compile_profiles([&](std::string_view phase, int done, int total) {
+    if (phase != "importing") generic_import.start();
+    if (options.progress) options.progress(phase, done, total);
+  });
+  generic_import.finish();
   if (options.timing_cache) options.timing_cache->cache_->preload(tactics_among(cache_.entries()));
   describe();
 }
@@ -60,18 +73,16 @@ void CompiledModel::compile_profiles(const Monitor::Progress& progress) {
   }
 }
 
-void CompiledModel::describe() {
-  const auto is_fixed = [](const onnx::ValueInfo& input) {
-    return input.shape && std::ranges::all_of(*input.shape, [](auto& a) { return a.size >= 0; });
-  };
+void CompiledModel::import_generic_signature() {
   try {
-    generic_signature_ = std::ranges::all_of(model_.graph.inputs, is_fixed)
-                             ? variants_.front().signature
-                             : generic_signature(model_);
+    if (!has_fixed_inputs(model_)) generic_signature_ = generic_signature(model_);
   } catch (const Error& error) {
     generic_obstacle_ = error.what();
   }
+}
 
+void CompiledModel::describe() {
+  if (has_fixed_inputs(model_)) generic_signature_ = variants_.front().signature;
   std::vector<const Signature*> signatures;
   for (const Variant& variant : variants_) signatures.push_back(&variant.signature);
   ports_within_profiles_ = describe_ports(model_, signatures);

@@ -43,6 +43,7 @@ class CompiledModel {
  private:
   Pipeline pipeline() { return {model_, settings_, *device_, cache_, variation_}; }
   void compile_profiles(const Monitor::Progress& progress);
+  void import_generic_signature();
   void describe();
   void bind_or_fail(const Signature& signature, const std::vector<Dims>& shapes,
                     std::vector<int64_t>& symbols) const;

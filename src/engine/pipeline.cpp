@@ -24,9 +24,7 @@ std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
     results.push_back(Tensor::allocate(output.value->dtype, evaluate(output.value->shape, {})));
     pointers.push_back(results.back().bytes.mutable_data());
   }
-  const std::shared_ptr<Device> cpu = cpu::open_device();
-  const auto program = cpu->compile(make_schedule(graph, Target::cpu(), Precision::fp32), {});
-  program->create_executor()->run({.outputs = pointers});
+  cpu::run_once(make_schedule(graph, Target::cpu(), Precision::fp32), pointers);
   return results;
 }
 

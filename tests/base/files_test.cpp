@@ -21,6 +21,14 @@ TEST(Files, WhatIsWrittenIsReadAndMapped) {
   EXPECT_EQ(folder.file_count(), 1);
 }
 
+TEST(Files, ALargeFileIsReadWholeAndInOrder) {
+  const ScratchFolder folder;
+  std::string content;
+  for (int line = 0; content.size() < 40'000'000; ++line) content += std::to_string(line);
+  write_file(folder / "file", content);
+  EXPECT_TRUE(read_file(folder / "file").text() == content);
+}
+
 TEST(Files, ErrorsNameTheFileAndTheReason) {
   const ScratchFolder folder;
   EXPECT_ERROR(map_file(folder / "absent"), "absent\": No such file");
