@@ -51,13 +51,18 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
   check_settings(settings_);
   cache_.preload(plan.learned);
   if (options.timing_cache) cache_.preload(options.timing_cache->cache_->entries());
+  const bool is_fixed = has_fixed_inputs(model_);
   // It starts once the model has been imported, so that one past the limits costs no more memory.
   SideJob generic_import([this] { import_generic_signature(); });
   compile_profiles([&](std::string_view phase, int done, int total) {
-    if (phase != "importing") generic_import.start();
+    if (!is_fixed && phase != "importing") generic_import.start();
     if (options.progress) options.progress(phase, done, total);
   });
-  generic_import.finish();
+  if (is_fixed) {
+    generic_signature_ = variants_.front().signature;
+  } else {
+    generic_import.finish();
+  }
   if (options.timing_cache) options.timing_cache->cache_->preload(tactics_among(cache_.entries()));
   describe();
 }
@@ -75,14 +80,13 @@ void CompiledModel::compile_profiles(const Monitor::Progress& progress) {
 
 void CompiledModel::import_generic_signature() {
   try {
-    if (!has_fixed_inputs(model_)) generic_signature_ = generic_signature(model_);
+    generic_signature_ = generic_signature(model_);
   } catch (const Error& error) {
     generic_obstacle_ = error.what();
   }
 }
 
 void CompiledModel::describe() {
-  if (has_fixed_inputs(model_)) generic_signature_ = variants_.front().signature;
   std::vector<const Signature*> signatures;
   for (const Variant& variant : variants_) signatures.push_back(&variant.signature);
   ports_within_profiles_ = describe_ports(model_, signatures);
