@@ -119,7 +119,7 @@ Value conv_transpose(Value x, Value w, const Window& window, int64_t groups);
 /// A convolution whose result's shape is given, and the same as a view, a product and a sum.
 Value conv(Value x, Value w, const op::Conv& conv, const Shape& shape);
 Value conv_as_reduction(Value x, Value w, const op::Conv& conv, const Shape& shape);
-Value attention(Value q, Value k, Value v, Value scale, Value bias);
+Value attention(Value q, Value k, Value v, Value scale, Value bias, op::Attention attention = {});
 
 /// The same operation on other operands, of the same shapes and types as before.
 Value rebuild(Value node, const std::vector<Value>& operands);

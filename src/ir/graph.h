@@ -121,7 +121,12 @@ struct Conv {
 /// softmax(dot(q, k) * scale + bias) times v. Operands: q[batch.., m, d], k[batch.., n, d],
 /// v[batch.., n, e], then scale and bias, both f32[batch.., m, n] and never stored at that size.
 /// d and e are fixed sizes. A row whose scores are all -infinity gives zeros.
+///
+/// Where the scale is 0 or the bias is below `masking_bias`, the score is the bias itself, whatever
+/// q and k hold: that is how a select of the scores is expressed.
 struct Attention {
+  static constexpr float masking_bias = -1e30F;
+  bool zeroes_nan_rows = false;  ///< Whether a row whose softmax is NaN gives zeros too.
   bool operator==(const Attention&) const = default;
 };
 

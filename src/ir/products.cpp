@@ -199,7 +199,7 @@ Value conv_transpose(Value x, Value w, const Window& window, int64_t groups) {
   return reindex(phases, shape, index, guard);
 }
 
-Value attention(Value q, Value k, Value v, Value scale, Value bias) {
+Value attention(Value q, Value k, Value v, Value scale, Value bias, op::Attention attention) {
   check_types(q, k);
   Graph& graph = *q->graph;
   const auto rows = [](Value matrix) { return matrix->shape[matrix->rank() - 2]; };
@@ -208,7 +208,7 @@ Value attention(Value q, Value k, Value v, Value scale, Value bias) {
   const Shape batch =
       broadcast_shapes(graph, broadcast_shapes(graph, batch_of(q), batch_of(k)), batch_of(v));
   const Shape scores = joined(batch, {rows(q), rows(k)});
-  return make(op::Attention{}, v->dtype, joined(batch, {rows(q), v->shape.back()}),
+  return make(attention, v->dtype, joined(batch, {rows(q), v->shape.back()}),
               {broadcast_to(q, joined(batch, {rows(q), q->shape.back()})),
                broadcast_to(k, joined(batch, {rows(k), q->shape.back()})),
                broadcast_to(v, joined(batch, {rows(k), v->shape.back()})),

@@ -3,6 +3,7 @@
 // Small questions about nodes that passes and the scheduler both ask.
 
 #include <algorithm>
+#include <initializer_list>
 #include <vector>
 
 #include "ir/graph.h"
@@ -12,6 +13,10 @@ namespace quench::ir {
 inline bool is_op(Value value, ScalarOp scalar) {
   const auto* pointwise = value->as<op::Pointwise>();
   return pointwise != nullptr && pointwise->scalar == scalar;
+}
+
+inline bool is_any_op(Value value, std::initializer_list<ScalarOp> scalars) {
+  return std::ranges::any_of(scalars, [&](ScalarOp scalar) { return is_op(value, scalar); });
 }
 
 inline bool is_product(Value value) {

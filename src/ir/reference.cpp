@@ -276,7 +276,7 @@ class Evaluator {
     });
   }
 
-  Tensor operator()(const op::Attention& /*attention*/) const {
+  Tensor operator()(const op::Attention& attention) const {
     const std::vector<double> q = doubles_of(operands_[0]);
     const std::vector<double> k = doubles_of(operands_[1]);
     const std::vector<double> v = doubles_of(operands_[2]);
@@ -290,10 +290,12 @@ class Evaluator {
       std::vector<double> scores(static_cast<size_t>(n));
       double highest = masked;
       for (int64_t j = 0; j < n; ++j) {
-        const double scaled = dot(q.data() + query * d, k.data() + (first_key + j) * d, d) *
-                              to_double(operands_[3].get(query * n + j));
+        const double scale = to_double(operands_[3].get(query * n + j));
+        const double bias = to_double(operands_[4].get(query * n + j));
+        const double scaled = dot(q.data() + query * d, k.data() + (first_key + j) * d, d) * scale;
+        const bool is_masked = scale == 0 || bias < op::Attention::masking_bias;
         // In float32, as a huge bias must absorb the score.
-        scores[j] = static_cast<float>(scaled + to_double(operands_[4].get(query * n + j)));
+        scores[j] = is_masked ? bias : static_cast<float>(scaled + bias);
         highest = std::max(highest, scores[j]);
       }
       std::vector<double> sums(static_cast<size_t>(e));
@@ -303,7 +305,8 @@ class Evaluator {
         total += weight;
         for (int64_t i = 0; i < e; ++i) sums[i] += weight * v[(first_key + j) * e + i];
       }
-      for (int64_t i = 0; i < e; ++i) result.set(query * e + i, total == 0 ? 0 : sums[i] / total);
+      const bool is_zero = total == 0 || (attention.zeroes_nan_rows && std::isnan(total));
+      for (int64_t i = 0; i < e; ++i) result.set(query * e + i, is_zero ? 0 : sums[i] / total);
     });
   }
 

@@ -62,7 +62,9 @@ struct Describe {
                        fmt::join(op.strides, ","), fmt::join(op.dilations, ","), to_string(op.pads),
                        op.groups);
   }
-  std::string operator()(const op::Attention& /*op*/) const { return "attention"; }
+  std::string operator()(const op::Attention& attention) const {
+    return attention.zeroes_nan_rows ? "attention zeroing NaN rows" : "attention";
+  }
 };
 
 }  // namespace

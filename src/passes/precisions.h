@@ -2,6 +2,8 @@
 
 #include <quench/precision.h>
 
+#include <vector>
+
 #include "ir/graph.h"
 
 namespace quench {
@@ -41,6 +43,8 @@ struct Precisions {
   bool quantizes_weights = false;
   InputMeans input_means;  ///< With these, the biases make up for the rounding of weights.
   NodePrecisions nodes;
+  /// The positions of the outputs that lie ahead of a decision in another segment.
+  std::vector<int> outputs_feeding_decisions;
 };
 
 /// Whether fp16 was asked of any node.

@@ -42,7 +42,7 @@ struct Instruction {
     bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
     reduce,    ///< `combine` of the operand over all the columns of this row.
     result,    ///< The task's result at this row and column.
-    moment,    ///< The sum over this row of a MatMul's a, to the power `number` (see moments.h).
+    moment,    ///< The Moment `number` of this row of a MatMul's a (see moments.h).
   };
   Kind kind = Kind::constant;
   /// Half types appear only on a cast, which rounds and goes on as f32.
@@ -54,6 +54,8 @@ struct Instruction {
   ScalarOp scalar = ScalarOp::cast;
   ReduceOp combine = ReduceOp::sum;
   int variable = 0;  ///< Above every loop variable. Expressions that use it come later.
+  /// Must give the same bits wherever it is compiled: no fused multiply-add, no approximation.
+  bool exact = false;
   bool operator==(const Instruction&) const = default;
 };
 
@@ -119,6 +121,8 @@ struct ConvTask {
   op::Conv conv;
   Shape result;
   Math math = Math::f32;
+  /// Whether the sums may be rounded to the operands' type on their way to the body.
+  bool may_round_result = true;
 };
 
 /// See op::Attention. Rows are batch x m and columns are e. All five functions give f32. Those of
@@ -127,6 +131,7 @@ struct ConvTask {
 struct AttentionTask {
   Function q, k, v, scale, bias;
   Math math = Math::f32;
+  bool zeroes_nan_rows = false;
 };
 
 /// See op::Scan and op::Sort. The operand's shape is {rows, columns}.
