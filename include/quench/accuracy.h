@@ -38,11 +38,15 @@ struct CheckReport {
   struct Output {
     std::string name;
     /// Relative L2, on the worst sample. Infinite for a NaN or an infinity of the engine's own.
+    /// Where a near-tie made the engine select otherwise, as in a TopK, the reference follows it.
     double error = 0;
+    double elementwise_error = 0;  ///< The same, with no allowance for near-ties.
   };
   std::vector<Output> outputs;
   double tolerance = 0;
   std::optional<Fault> fault;  ///< Set if an error is above the tolerance.
+  /// What to doubt whatever the errors are, such as a calibration on generated inputs.
+  std::vector<std::string> warnings;
 };
 
 struct CheckOptions : LoadOptions {

@@ -72,6 +72,8 @@ class Model {
   /// ONNX's `metadata_props`. A plan keeps them.
   const std::map<std::string, std::string>& metadata() const;
   Survey survey() const;
+  /// Those that it was read from: its own, and its external data.
+  const std::vector<std::filesystem::path>& files() const;
 
   void set_metadata(const std::string& key, const std::string& value);
   void rename_node(size_t position, const std::string& name);

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 
 namespace quench {
 
@@ -22,7 +23,13 @@ struct NodePrecision {
 using NodePrecisions = std::map<std::string, NodePrecision>;
 
 /// For INT8, by tensor name: the magnitude at which the tensor saturates, over 127.
-using Scales = std::map<std::string, float>;
+struct Scales : std::map<std::string, float> {
+  using map::map;
+  Scales(map values) : map(std::move(values)) {}
+
+  /// Such scales serve for timing, but not for results. Plans and calibration caches keep this.
+  bool from_generated_inputs = false;
+};
 
 /// How a scale follows from a tensor's values.
 enum class Calibration : std::uint8_t {

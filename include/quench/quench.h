@@ -5,6 +5,7 @@
 #include <quench/types.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -62,7 +63,8 @@ using Shapes = std::map<std::string, Dims>;
 /// Typical inputs. Floats may have any width, and a lone item needs no batch axis.
 struct Sample {
   Feeds feeds;
-  std::string name;  ///< For messages.
+  std::string name;                          ///< For messages.
+  std::vector<std::filesystem::path> files;  ///< That it was read from, if any.
 };
 
 struct ShapeRange {
@@ -114,8 +116,12 @@ struct LoadOptions {
   /// If set, receives the graph after each pass, the schedule and each kernel's source.
   std::filesystem::path dump_folder;
 
-  /// For a plan from a stranger: its machine code is left unread, and compiled anew.
-  bool ignore_code = false;
+  /// Whether a plan's machine code is left unread, so that its kernels come from the cache folder
+  /// or are compiled. By default it is, unless QUENCH_TRUST_CODE is 1.
+  std::optional<bool> ignore_code;
+
+  /// Makes the draws of random operators repeatable from one engine to the next.
+  std::optional<uint64_t> seed;
 };
 
 /// Also what an engine computes, and how hard to tune it. These are saved in its plan.
@@ -137,7 +143,7 @@ struct BuildOptions : LoadOptions {
   NodePrecisions node_precisions;
 
   // For INT8, unless the model has quantization nodes of its own.
-  Scales scales;  ///< If empty, they are found from the samples.
+  Scales scales;  ///< If empty, they are found from the samples. If not, they must suit those.
   Calibration calibration = Calibration::least_error;
   /// Of all that INT8 leaves in floats.
   Precision float_precision = Precision::fp16;
@@ -290,7 +296,8 @@ class Engine {
   /// Whether the file starts as a plan does.
   static bool is_plan(const std::filesystem::path& path);
 
-  /// Atomic: a failure leaves the old file whole.
+  /// Atomic: a failure leaves the old file whole. Refuses to replace the model or the samples that
+  /// the engine was built from.
   void save(const std::filesystem::path& path) const;
   std::vector<std::byte> serialize() const;
 

@@ -67,6 +67,7 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
       .def_rw("device", &BuildOptions::device)
       .def_rw("dump_folder", &BuildOptions::dump_folder)
       .def_rw("ignore_code", &BuildOptions::ignore_code)
+      .def_rw("seed", &BuildOptions::seed)
       .def_rw("profiles", &BuildOptions::profiles)
       .def_rw("effort", &BuildOptions::effort)
       .def_rw("workspace_limit", &BuildOptions::workspace_limit)

@@ -21,6 +21,7 @@ def build(
     node_precisions: dict[str, str] | None = None,
     effort: int = 3,
     workspace_limit: int = 1 << 30,
+    seed: int | None = None,
     dump: PathLike | None = None,
 ) -> Engine:
     """Compiles an ONNX model for this machine.
@@ -38,9 +39,10 @@ def build(
         node_precisions: A precision for single ONNX nodes, by name or by an output's name.
         effort: From 0, which takes the likeliest kernels untimed, to 5, which tries the most.
         workspace_limit: The most scratch memory, in bytes, that one step may use.
+        seed: Makes the draws of random operators repeatable. A plan does not keep it.
         dump: A folder for the graph after each pass, the schedule and each kernel's source.
     """
-    options = _options(device, dump)
+    options = _options(device, seed, dump)
     options.precision = expect(precision, str, "precision")
     options.profiles = to_profiles(shapes)
     options.effort = to_count(effort, "effort", limit=6)
@@ -61,21 +63,30 @@ def build(
 
 
 def load(
-    plan: Source, device: str = "auto", *, ignore_code: bool = False, dump: PathLike | None = None
+    plan: Source,
+    device: str = "auto",
+    *,
+    ignore_code: bool | None = None,
+    seed: int | None = None,
+    dump: PathLike | None = None,
 ) -> Engine:
     """Opens a plan, given its path or its content. The other arguments are as for `build`.
 
-    A plan from another device or release opens too, and is tuned again. With `ignore_code`, the
-    plan's machine code is left unread and compiled anew, as a plan from a stranger calls for.
+    A plan from another device or release opens too, and is tuned again. Its machine code is left
+    unread, and its kernels come from the cache folder or are compiled. To trust that code, as you
+    would a shared library, pass `ignore_code=False` or set QUENCH_TRUST_CODE to 1.
     """
-    options = _options(device, dump)
-    options.ignore_code = bool(ignore_code)
+    options = _options(device, seed, dump)
+    if ignore_code is not None:
+        options.ignore_code = bool(ignore_code)
     return Engine(_native.load(to_source(plan, "the plan"), options))
 
 
-def _options(device: str, dump: PathLike | None) -> _native.Options:
+def _options(device: str, seed: int | None, dump: PathLike | None) -> _native.Options:
     options = _native.Options()
     options.device = str(device)  # A torch.device prints as its name.
+    if seed is not None:
+        options.seed = to_count(seed, "seed", limit=2**64)
     if dump is not None:
         options.dump_folder = to_path(dump, "dump")
     return options

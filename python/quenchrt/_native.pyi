@@ -19,7 +19,8 @@ class Sample:
 class Options:
     device: str
     dump_folder: Path
-    ignore_code: bool
+    ignore_code: bool | None
+    seed: int | None
     precision: str
     profiles: list[dict[str, ShapeRange]]
     effort: int

@@ -9,7 +9,7 @@ namespace {
 
 std::string verdict_text(const CheckReport& report) {
   std::string text;
-  for (const auto& [name, error] : report.outputs) {
+  for (const auto& [name, error, elementwise_error] : report.outputs) {
     text += fmt::format("{:<9}{}: relative L2 error {:.1e}\n",
                         error <= report.tolerance ? "ok" : "MISMATCH", printable(name), error);
   }
@@ -28,6 +28,7 @@ std::string verdict_text(const CheckReport& report) {
 
 bool check_command(Arguments arguments) {
   CheckOptions options;
+  options.seed = arguments.seed;
   // Here these say how to judge the engine. They do not repair it.
   options.tolerance = std::exchange(arguments.tolerance, std::nullopt);
   const std::string samples = arguments.samples;

@@ -56,8 +56,17 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
       ->type_name("FILE");
   command.add_option("--dump", arguments.dump, "Write the graphs, schedule and kernels here")
       ->type_name("DIR");
-  command.add_flag("--ignore-code", arguments.ignore_code,
-                   "Compile anew, rather than run the machine code in a stranger's plan");
+  CLI::Option* trust = command.add_flag("--trust-code", arguments.trust_code,
+                                        "Run the machine code in the plan, rather than compile it");
+  command
+      .add_flag("--ignore-code", arguments.ignore_code,
+                "Leave that code unread, even if QUENCH_TRUST_CODE is 1")
+      ->excludes(trust);
+  // A plan keeps no seed.
+  if (name != "build" && name != "inspect") {
+    command.add_option("--seed", arguments.seed, "Makes random operators repeatable")
+        ->check(CLI::NonNegativeNumber);
+  }
   return command;
 }
 

@@ -23,7 +23,8 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
   BuildOptions options;
   options.device = arguments.device;
   options.dump_folder = arguments.dump;
-  options.ignore_code = arguments.ignore_code;
+  if (arguments.ignore_code || arguments.trust_code) options.ignore_code = arguments.ignore_code;
+  options.seed = arguments.seed;
   if (!arguments.timing_cache.empty()) {
     options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }

@@ -30,6 +30,8 @@ struct Arguments {
   std::string timing_cache;
   std::string dump;
   bool ignore_code = false;
+  bool trust_code = false;
+  std::optional<uint64_t> seed;
   double seconds = 1;
   bool json = false;
   bool sweep = false;

@@ -46,6 +46,7 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
       variation_(std::move(variation)),
       log_(options.log),
       dump_folder_(options.dump_folder),
+      seed_(options.seed),
       device_(std::move(device)),
       cache_(options.cache_folder.value_or(default_cache_folder()), log_) {
   check_settings(settings_);

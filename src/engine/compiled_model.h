@@ -27,6 +27,8 @@ class CompiledModel {
   const Settings& settings() const { return settings_; }
   const Ports& ports() const { return ports_; }
   const Ports& ports_within_profiles() const { return ports_within_profiles_; }
+  /// LoadOptions::seed.
+  std::optional<uint64_t> seed() const { return seed_; }
   Device& device() const { return *device_; }
   const std::shared_ptr<Device>& shared_device() const { return device_; }
 
@@ -53,6 +55,7 @@ class CompiledModel {
   Variation variation_;
   Log log_;
   std::filesystem::path dump_folder_;
+  std::optional<uint64_t> seed_;
   std::shared_ptr<Device> device_;
   Cache cache_;
   std::vector<Variant> variants_;

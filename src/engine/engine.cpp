@@ -1,6 +1,8 @@
 #include <quench/accuracy.h>
 #include <quench/quench.h>
 
+#include <cstdlib>
+
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/accuracy/calibration.h"
@@ -70,8 +72,19 @@ Plan read_plan(const std::filesystem::path& path) {
   }
 }
 
+bool trusts_code(const LoadOptions& options) {
+  if (options.ignore_code.has_value()) return !*options.ignore_code;
+  const char* variable = std::getenv("QUENCH_TRUST_CODE");
+  const std::string_view setting = variable != nullptr ? variable : "";
+  if (!setting.empty() && setting != "0" && setting != "1") {
+    fail("QUENCH_TRUST_CODE is \"{}\", but must be 1 (to run the machine code in plans) or 0",
+         setting);
+  }
+  return setting == "1";
+}
+
 Engine load_engine(Plan plan, const LoadOptions& options) {
-  if (options.ignore_code) plan.learned = tactics_among(std::move(plan.learned));
+  if (!trusts_code(options)) plan.learned = tactics_among(std::move(plan.learned));
   return engine_of(std::move(plan), options);
 }
 

@@ -152,6 +152,8 @@ std::vector<ModelNode> Model::nodes() const {
 
 const std::map<std::string, std::string>& Model::metadata() const { return model_->metadata; }
 
+const std::vector<std::filesystem::path>& Model::files() const { return model_->files; }
+
 Survey Model::survey() const {
   const onnx::Graph& graph = model_->graph;
   Survey survey;

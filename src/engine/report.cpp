@@ -69,8 +69,11 @@ std::string text_of(const Json& json) {
 
 std::string to_json(const CheckReport& report) {
   Json json = {{"outputs", Json::array()}, {"tolerance", report.tolerance}, {"fault", nullptr}};
-  for (const auto& [name, error] : report.outputs)
-    json["outputs"].push_back({{"name", name}, {"error", error}});
+  for (const auto& [name, error, elementwise_error] : report.outputs) {
+    json["outputs"].push_back(
+        {{"name", name}, {"error", error}, {"elementwise_error", elementwise_error}});
+  }
+  json["warnings"] = report.warnings;
   if (const std::optional<Fault>& fault = report.fault) {
     json["fault"] = {
         {"kind", to_string(fault->kind)},    {"node", fault->node},    {"op_type", fault->op_type},

@@ -84,4 +84,19 @@ void check_settings(const Settings& settings) {
   }
 }
 
+std::vector<std::string> generated_input_warnings(const Settings& settings) {
+  std::vector<std::string> warnings;
+  if (settings.scales.from_generated_inputs && !settings.scales.empty()) {
+    warnings.emplace_back(
+        "this engine was calibrated for INT8 on generated inputs. That serves for timing, but its "
+        "results on real inputs may be far off. Build it again with samples");
+  }
+  if (settings.tolerance_met_on_generated_inputs) {
+    warnings.emplace_back(
+        "this engine's tolerance was met on generated inputs, and may not hold on real ones. Build "
+        "it again with samples");
+  }
+  return warnings;
+}
+
 }  // namespace quench

@@ -20,6 +20,7 @@ struct Settings {
   Scales scales;
   std::optional<double> tolerance;
   InputMeans input_means;
+  bool tolerance_met_on_generated_inputs = false;
 };
 
 /// Throws Error if a node that the options name is not in the model.
@@ -29,5 +30,8 @@ Precisions precisions_of(const Settings& settings);
 /// Throws Error if a setting is out of range. The importer checks the profiles against the model.
 void check_settings(const Settings& settings);
 void check_tolerance(std::optional<double> tolerance);
+
+/// One for each choice that rests on generated inputs, where real ones were needed.
+std::vector<std::string> generated_input_warnings(const Settings& settings);
 
 }  // namespace quench

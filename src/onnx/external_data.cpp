@@ -64,4 +64,10 @@ Bytes ExternalFiles::open(const std::string& location) {
   return by_location_[location] = content;
 }
 
+std::vector<fs::path> ExternalFiles::opened() const {
+  std::vector<fs::path> files;
+  for (const auto& [file, content] : by_file_) files.push_back(file);
+  return files;
+}
+
 }  // namespace quench::onnx

@@ -19,6 +19,8 @@ class ExternalFiles {
 
   /// The whole file, mapped once.
   Bytes open(const std::string& location);
+  /// As absolute paths.
+  std::vector<std::filesystem::path> opened() const;
 
  private:
   std::filesystem::path resolve(const std::string& location) const;

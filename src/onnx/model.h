@@ -107,6 +107,8 @@ struct Model {
   std::map<std::string, std::string> metadata;
   Graph graph;
   std::vector<Function> functions;
+  /// Those that it was read from, as absolute paths: its own, then its external data.
+  std::vector<std::filesystem::path> files;
 };
 
 // Reading throws Error, naming the cause.

@@ -270,8 +270,11 @@ Model parse(TensorSource source, std::string_view subject) {
 
 Model read_model(const std::filesystem::path& path) {
   ExternalFiles files(path.parent_path(), path);
-  return parse({map_file(path), [&](const std::string& location) { return files.open(location); }},
-               fmt::format("\"{}\"", path.string()));
+  const auto open = [&](const std::string& location) { return files.open(location); };
+  Model model = parse({map_file(path), open}, fmt::format("\"{}\"", path.string()));
+  model.files = files.opened();
+  model.files.insert(model.files.begin(), std::filesystem::absolute(path));
+  return model;
 }
 
 Model read_model(const Bytes& bytes, const std::optional<std::filesystem::path>& folder) {
@@ -281,7 +284,9 @@ Model read_model(const Bytes& bytes, const std::optional<std::filesystem::path>&
     if (!files) fail("it is kept in the file \"{}\", so give the model's path", location);
     return files->open(location);
   };
-  return parse({bytes, open}, "the given buffer");
+  Model model = parse({bytes, open}, "the given buffer");
+  if (files) model.files = files->opened();
+  return model;
 }
 
 Model join_model(const SplitModel& split) {

@@ -166,6 +166,8 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       {"onnx", "FILE", "The model to build", store(o.onnx)},
       {"saveEngine", "FILE", "Write the plan", store(o.save_engine)},
       {"loadEngine", "FILE", "Open a plan instead of building", store(o.load_engine)},
+      {"trustCode", "", "Run the machine code in that plan, rather than compile it",
+       [&](Text /*value*/) { o.build.ignore_code = false; }},
       {"fp16", "", "Allow FP16", turn_on(o.fp16)},
       {"bf16", "", "Allow BF16", turn_on(o.bf16)},
       {"int8", "", "Allow INT8", turn_on(o.int8)},
