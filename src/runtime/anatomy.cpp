@@ -65,7 +65,7 @@ Demand::Demand(const Region& region, std::span<const Buffer> buffers) {
     products_.back().push_back(body.rows);
     precision_ = name_of(conv->math);
   } else if (const auto* attention = std::get_if<AttentionTask>(&region.task)) {
-    const auto& [q, k, v, scale, bias, math] = *attention;
+    const auto& [q, k, v, scale, bias, math, zeroes_nan_rows] = *attention;
     for (const Function* part : {&q, &k, &v, &scale, &bias}) {
       add_loads(sweeps, part->code, part->shape);
     }
