@@ -54,6 +54,9 @@ struct Array {
   Dims shape;
   const void* data = nullptr;
   std::shared_ptr<const void> owner;  ///< Keeps `data` alive. May be null for an input.
+  /// Made up, as by generate_feeds. Nothing says that such inputs give valid indices, so a run on
+  /// them goes on past a bad one, as it does with Context::on_bad_index.
+  bool is_generated = false;
 };
 
 // All by input name.
@@ -202,6 +205,9 @@ struct Timings {
 /// run, in order and on the calling thread. For an empty output it may give null.
 using OutputAllocator = std::function<void*(size_t output, const Dims& shape)>;
 
+/// Receives the message for a model's index that was out of range.
+using BadIndexHandler = std::function<void(std::string_view message)>;
+
 struct TraceOptions : BenchmarkOptions {
   /// Whether each run copies its inputs from the host, and its outputs back.
   bool transfers = true;
@@ -250,6 +256,11 @@ class Context {
   /// the context's own.
   void lend_memory(void* memory, size_t bytes);
 
+  /// A model's index that is out of range reads zero, or has its update dropped, and is an Error.
+  /// A call that waits throws it. Otherwise the context's next run or wait does, once, and such a
+  /// run does nothing else. With a handler, that is called instead, and runs go on.
+  void on_bad_index(BadIndexHandler handler);
+
   /// Runs on device pointers (on the CPU, host pointers), which may differ on every call, overlap
   /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
   /// whatever stream. The stream may be capturing, once these shapes have run uncaptured.
@@ -279,6 +290,7 @@ class Context {
 
  private:
   friend class Engine;
+  friend struct Internals;
   explicit Context(std::shared_ptr<Runner> runner) : runner_(std::move(runner)) {}
 
   std::shared_ptr<Runner> runner_;
@@ -323,7 +335,8 @@ class Engine {
 
   Context create_context() const;
   /// A context from the engine's pool, to which it returns when destroyed, even with work still in
-  /// flight. Name the stream that it will enqueue on, if any. Set all its shapes.
+  /// flight. Name the stream that it will enqueue on, if any. Set all its shapes. Throws Error for
+  /// a bad index that this thread's earlier loans, or a captured run, have left unreported.
   Context borrow_context(std::optional<Stream> stream = std::nullopt) const;
 
   /// Runs in a borrowed context.

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/host_memory.h"
+#include "signals.h"
 
 namespace quench::python {
 namespace {
@@ -32,10 +34,10 @@ std::vector<void*> to_pointers(const std::vector<uintptr_t>& addresses) {
   return pointers;
 }
 
-OutputAllocator to_allocator(const PendingCall::Allocate& allocate) {
-  return [&](size_t output, const Dims& shape) {
-    return reinterpret_cast<void*>(allocate(output, shape));
-  };
+/// Linux would grant an array that it has no memory for, and kill the process that fills it.
+void check_host_memory(size_t bytes) {
+  constexpr size_t worth_asking = size_t{64} << 20U;
+  if (bytes >= worth_asking && bytes > host_memory().available) fail_out_of_host_memory(bytes);
 }
 
 }  // namespace
@@ -68,10 +70,29 @@ PendingCall::PendingCall(const Engine& engine, std::vector<InputArray> inputs,
   std::optional<nb::gil_scoped_release> released;
   if (new_shapes) released.emplace();
   std::vector<Dims> shapes;
-  for (size_t i = 0; i < engine.outputs().size(); ++i) {
-    if (std::ranges::count(shapes.emplace_back(context_->output_shape(i)), -1) > 0) return;
-  }
+  heeding_signals([&] {
+    while (shapes.size() < engine.outputs().size()) {
+      shapes.push_back(context_->output_shape(shapes.size()));
+    }
+  });
+  const auto is_known = [](const Dims& dims) { return std::ranges::count(dims, -1) == 0; };
+  if (!std::ranges::all_of(shapes, is_known)) return;
+  for (size_t i = 0; i < shapes.size(); ++i) count_output(i, shapes[i]);
   output_shapes_ = std::move(shapes);
+}
+
+void PendingCall::count_output(size_t output, const Dims& shape) {
+  if (stream_) return;
+  if (output == 0) output_bytes_ = 0;
+  output_bytes_ += size_in_bytes(engine_.outputs()[output].dtype, shape);
+  check_host_memory(output_bytes_);
+}
+
+OutputAllocator PendingCall::to_allocator(const Allocate& allocate) {
+  return [this, &allocate](size_t output, const Dims& shape) {
+    count_output(output, shape);
+    return reinterpret_cast<void*>(allocate(output, shape));
+  };
 }
 
 Context PendingCall::take_context() {
@@ -79,35 +100,36 @@ Context PendingCall::take_context() {
   return *std::exchange(context_, std::nullopt);
 }
 
-void PendingCall::run(const std::vector<uintptr_t>& outputs) {
+template <typename Outputs>
+void PendingCall::submit(const Outputs& outputs) {
   const nb::gil_scoped_release released;
-  if (stream_) {
-    take_context().enqueue(pointers_, to_pointers(outputs), *stream_);
-  } else {
-    take_context().run(pointers_, to_pointers(outputs));
-  }
+  heeding_signals([&] {
+    if (stream_) {
+      take_context().enqueue(pointers_, outputs, *stream_);
+    } else {
+      take_context().run(pointers_, outputs);
+    }
+  });
 }
 
-void PendingCall::run_allocating(const Allocate& allocate) {
-  const nb::gil_scoped_release released;
-  if (stream_) {
-    take_context().enqueue(pointers_, to_allocator(allocate), *stream_);
-  } else {
-    take_context().run(pointers_, to_allocator(allocate));
-  }
-}
+void PendingCall::run(const std::vector<uintptr_t>& outputs) { submit(to_pointers(outputs)); }
+
+void PendingCall::run_allocating(const Allocate& allocate) { submit(to_allocator(allocate)); }
 
 std::string PendingCall::profile(const Allocate& allocate) {
   const nb::gil_scoped_release released;
   Context context = take_context();
-  if (stream_)
-    return to_json(engine_, context.profile(pointers_, to_allocator(allocate), *stream_));
   Feeds feeds;
   for (size_t i = 0; i < pointers_.size(); ++i) {
     const TensorInfo& input = engine_.inputs()[i];
     feeds[input.name] = {input.dtype, context.input_shape(i), pointers_[i]};
   }
-  return to_json(engine_, context.profile(feeds));
+  Report report;
+  heeding_signals([&] {
+    report = stream_ ? context.profile(pointers_, to_allocator(allocate), *stream_)
+                     : context.profile(feeds);
+  });
+  return to_json(engine_, report);
 }
 
 }  // namespace quench::python

@@ -36,6 +36,11 @@ class PendingCall {
 
  private:
   Context take_context();
+  /// Throws Error if the host has no room for the outputs up to this one.
+  void count_output(size_t output, const Dims& shape);
+  OutputAllocator to_allocator(const Allocate& allocate);
+  template <typename Outputs>
+  void submit(const Outputs& outputs);
 
   Engine engine_;
   std::vector<InputArray> inputs_;
@@ -43,6 +48,7 @@ class PendingCall {
   std::optional<Stream> stream_;
   std::optional<Context> context_;
   std::optional<std::vector<Dims>> output_shapes_;
+  size_t output_bytes_ = 0;
 };
 
 }  // namespace quench::python

@@ -16,6 +16,7 @@
 #include "cli/cli.h"
 #include "cli/trtexec/trtexec.h"
 #include "conversions.h"
+#include "signals.h"
 #include "tensorrt.h"
 
 namespace quench::python {
@@ -25,10 +26,7 @@ using namespace nb::literals;
 using Path = std::filesystem::path;
 
 /// Lets Ctrl-C stop a build.
-void check_signals(std::string_view /*phase*/, int /*done*/, int /*total*/) {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
+void on_progress(std::string_view /*phase*/, int /*done*/, int /*total*/) { check_signals(); }
 
 nb::list describe(const std::vector<TensorInfo>& ports) {
   nb::list list;
@@ -63,7 +61,7 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
 
   return nb::class_<BuildOptions>(module, "Options")
       .def("__init__",
-           [](BuildOptions* self) { (new (self) BuildOptions)->progress = check_signals; })
+           [](BuildOptions* self) { (new (self) BuildOptions)->progress = on_progress; })
       .def_rw("device", &BuildOptions::device)
       .def_rw("dump_folder", &BuildOptions::dump_folder)
       .def_rw("ignore_code", &BuildOptions::ignore_code)
@@ -104,7 +102,9 @@ void bind_engine(nb::module_& module) {
       .def(
           "inspect",
           [](const Engine& self, const Shapes& shapes) {
-            return to_json(self, self.inspect(shapes));
+            Report report;
+            heeding_signals([&] { report = self.inspect(shapes); });
+            return to_json(self, report);
           },
           WithoutGil());
 

@@ -9,12 +9,15 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <mutex>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "cli/tensorrt.h"
 #include "cli/tensorrt_json.h"
 #include "conversions.h"
+#include "signals.h"
 
 namespace quench::python {
 namespace {
@@ -177,58 +180,80 @@ class SharedContext {
  public:
   using Allocate = std::function<uintptr_t(size_t output, const Dims& shape)>;
 
-  explicit SharedContext(const Engine& engine)
+  /// As in TensorRT, a bad index does not fail the run.
+  SharedContext(const Engine& engine, nb::callable log_error)
       : context_(engine.create_context()),
         inputs_(engine.inputs().size()),
-        outputs_(engine.outputs().size()) {}
+        outputs_(engine.outputs().size()) {
+    context_.on_bad_index(from_any_thread(
+        std::move(log_error),
+        [](auto& function, std::string_view message) { function(to_text(message)); }));
+  }
 
   /// Gives the outputs' shapes.
   std::vector<Dims> set_shapes(std::optional<size_t> profile, const std::vector<Dims>& shapes,
                                const std::map<size_t, Dims>& values) {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     context_.prefer_profile(profile);
     for (size_t i = 0; i < shapes.size(); ++i) context_.set_input_shape(i, shapes[i]);
     for (const auto& [input, elements] : values) context_.set_input_values(input, elements);
     std::vector<Dims> output_shapes;
-    for (size_t i = 0; i < outputs_; ++i) output_shapes.push_back(context_.output_shape(i));
+    heeding_signals([&] {
+      for (size_t i = 0; i < outputs_; ++i) output_shapes.push_back(context_.output_shape(i));
+    });
     return output_shapes;
   }
 
   Dims largest_output_shape(size_t output) {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     return context_.largest_output_shape(output);
   }
 
   size_t arena_bytes() {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     return context_.inspect().arena_bytes;
   }
 
   void lend_memory(uintptr_t address, size_t bytes) {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     context_.lend_memory(to_pointer(address), bytes);
   }
 
   /// The inputs' addresses come first. With `allocate`, the outputs' are not used.
   void enqueue(const Addresses& addresses, const Allocate& allocate, uintptr_t stream, bool wait) {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     const std::span<void* const> pointers = to_pointers(addresses);
-    if (allocate) {
-      context_.enqueue(pointers.first(inputs_), to_allocator(allocate), to_pointer(stream));
-    } else {
-      context_.enqueue(pointers.first(inputs_), pointers.subspan(inputs_), to_pointer(stream));
-    }
+    heeding_signals([&] {
+      if (allocate) {
+        context_.enqueue(pointers.first(inputs_), to_allocator(allocate), to_pointer(stream));
+      } else {
+        context_.enqueue(pointers.first(inputs_), pointers.subspan(inputs_), to_pointer(stream));
+      }
+    });
     if (wait) context_.synchronize(to_pointer(stream));
   }
 
   std::vector<Step> profile(const Addresses& addresses, const Allocate& allocate,
                             uintptr_t stream) {
-    const std::lock_guard lock(mutex_);
+    const std::unique_lock turn = take_turn();
     const std::span<void* const> inputs = to_pointers(addresses).first(inputs_);
-    return context_.profile(inputs, to_allocator(allocate), to_pointer(stream)).steps;
+    Report report;
+    heeding_signals(
+        [&] { report = context_.profile(inputs, to_allocator(allocate), to_pointer(stream)); });
+    return report.steps;
   }
 
  private:
+  std::unique_lock<std::recursive_mutex> take_turn() {
+    std::unique_lock turn(mutex_, std::try_to_lock);
+    if (!turn && generation_ != process_generation()) {
+      fail("another thread was using this context when the process forked. Create a new context");
+    }
+    if (!turn) turn.lock();
+    generation_ = process_generation();
+    return turn;
+  }
+
   static void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
   static OutputAllocator to_allocator(const Allocate& allocate) {
@@ -243,6 +268,7 @@ class SharedContext {
   }
 
   std::recursive_mutex mutex_;  ///< An allocator may ask the context about shapes.
+  std::atomic<int> generation_ = process_generation();  ///< Of the process that last had a turn.
   Context context_;
   size_t inputs_;
   size_t outputs_;
@@ -263,7 +289,7 @@ nb::list time_layers(SharedContext& context, const Addresses& addresses,
 
 void bind_context(nb::module_& module) {
   nb::class_<SharedContext>(module, "Context")
-      .def(nb::init<const Engine&>(), WithoutGil())
+      .def(nb::init<const Engine&, nb::callable>())
       .def("set_shapes", &SharedContext::set_shapes, "profile"_a.none(), "shapes"_a, "values"_a,
            WithoutGil())
       .def("largest_output_shape", &SharedContext::largest_output_shape, WithoutGil())

@@ -13,6 +13,9 @@ from ._arguments import PathLike, Shape, to_dims, to_path
 from ._frameworks import Framework, framework_of, numpy_dtype
 from ._native import Error
 
+# NumPy and CuPy raise the first two, and torch the last.
+_ALLOCATION_ERRORS = (MemoryError, ValueError, RuntimeError)
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -61,11 +64,15 @@ class Engine:
         """Gives new arrays by output name, in the model's order, of the same kind as the inputs.
 
         torch and CuPy arrays on the engine's GPU are not copied: the work is enqueued on the
-        caller's current stream, like any other operation on them.
+        caller's current stream, like any other operation on them. Such a call does not wait, so an
+        index that is out of range reads zero, and the next call raises the Error.
         """
         call, framework, dtypes = self._begin(feeds)
         if (shapes := call.output_shapes) is not None:
-            outputs = list(map(framework.empty, shapes, dtypes))
+            try:
+                outputs = list(map(framework.empty, shapes, dtypes))
+            except _ALLOCATION_ERRORS as error:
+                raise _no_room(shapes, error) from error
             call.run(list(map(framework.address, outputs)))
         else:
             outputs = []
@@ -144,8 +151,18 @@ class Engine:
 def _allocate(
     framework: Framework, dtypes: list[Any], outputs: list[Any], output: int, shape: list[int]
 ) -> int:
-    outputs.append(framework.empty(shape, dtypes[output]))
+    try:
+        outputs.append(framework.empty(shape, dtypes[output]))
+    except _ALLOCATION_ERRORS as error:
+        raise _no_room([shape], error) from error
     return framework.address(outputs[-1])
+
+
+def _no_room(shapes: list[list[int]], error: Exception) -> Error:
+    return Error(
+        f"cannot allocate outputs of the shapes {', '.join(map(str, shapes))}: {error}. "
+        "Use smaller shapes, or free some memory"
+    )
 
 
 def _describe(ports: list[tuple[str, str, tuple[int | str, ...]]]) -> list[TensorInfo]:

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._native import Error, address_of
 
@@ -17,6 +18,19 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8_", "float4_")) or name in ("int4", "uint4"):
         import ml_dtypes  # noqa: F401 (it teaches NumPy these names)
     return np.dtype(name)
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    """Also of an object that offers only DLPack. Raises TypeError or ValueError."""
+    if not hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
+        return np.asarray(value)
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(
+            f"NumPy cannot take it by DLPack ({error}). If it is on a GPU, wrap it with "
+            "torch.from_dlpack or cupy.from_dlpack"
+        ) from error
 
 
 class Framework(ABC):
@@ -57,7 +71,7 @@ class NumPy(Framework):
         if framework_of(value) is not self:
             raise _mixed_kinds(value, name)
         try:
-            array = np.asarray(value)
+            array = to_numpy(value)
         except (TypeError, ValueError) as error:
             raise Error(f'input "{name}" is not an array: {error}') from error
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
@@ -96,6 +110,8 @@ class Torch(Framework):
         return None if self.gpu is None else self._current_stream(self.gpu)
 
     def export(self, array: Any) -> object:
+        if array.is_neg():  # A view whose memory has the other sign, which DLPack cannot say.
+            array = array.resolve_neg()
         return self._to_dlpack(array.contiguous())
 
     def empty(self, shape: list[int], dtype: Any) -> Any:

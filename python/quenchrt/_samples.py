@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._arguments import PathLike, expect
+from ._frameworks import to_numpy
 from ._native import Error
 
 Samples = Iterable[Mapping[str, Any]] | PathLike
@@ -55,9 +56,9 @@ def _to_sample(feeds: object, position: int) -> _native.Sample:
 
 def _on_host(value: Any) -> NDArray[Any]:
     if hasattr(value, "detach"):  # torch, whose bfloat16 NumPy cannot take.
-        value = value.detach().cpu()
+        value = value.detach().cpu().resolve_neg()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
     elif hasattr(value, "__cuda_array_interface__"):
         value = value.get()
-    array = np.asarray(value)
+    array = to_numpy(value)
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <mutex>
 
 #include "base/error.h"
 #include "base/side_job.h"
+#include "base/work.h"
 #include "engine/names.h"
 
 namespace quench {
@@ -46,7 +48,7 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
       variation_(std::move(variation)),
       log_(options.log),
       dump_folder_(options.dump_folder),
-      seed_(options.seed),
+      random_sequence_(options.seed),
       device_(std::move(device)),
       cache_(options.cache_folder.value_or(default_cache_folder()), log_) {
   check_settings(settings_);
@@ -157,16 +159,24 @@ const Variant& CompiledModel::select_generic(const std::vector<Dims>& shapes,
   // A mistake in the shapes is reported without waiting for a build.
   bind_or_fail(*generic_signature_, shapes, symbols);
 
-  const std::lock_guard lock(generic_mutex_);
-  if (!generic_) {
+  const Variant& generic = generic_variant(shapes);
+  bind_or_fail(generic.signature, shapes, symbols);
+  return generic;
+}
+
+const Variant& CompiledModel::generic_variant(const std::vector<Dims>& shapes) {
+  if (generic_ != nullptr) return *generic_;
+  std::unique_lock lock(generic_lock_, std::defer_lock);
+  while (!lock.try_lock()) allow_interruption();
+  if (generic_ == nullptr) {
     log_(Severity::info,
          "the engine was not tuned for the input shapes {}, so untuned kernels for all shapes are "
          "being built. A profile that covers them avoids this",
          shapes_text(ports_.inputs, shapes));
     Monitor monitor("generic", log_, {}, dump_folder_);
-    generic_ = pipeline().compile_generic(monitor);
+    generic_owner_ = std::make_unique<const Variant>(pipeline().compile_generic(monitor));
+    generic_ = generic_owner_.get();
   }
-  bind_or_fail(generic_->signature, shapes, symbols);
   return *generic_;
 }
 

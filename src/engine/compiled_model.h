@@ -2,12 +2,15 @@
 
 #include <quench/quench.h>
 
-#include <mutex>
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <vector>
 
+#include "base/fork.h"
 #include "engine/pipeline.h"
 #include "engine/plan.h"
+#include "engine/random_sequence.h"
 
 namespace quench {
 
@@ -27,8 +30,8 @@ class CompiledModel {
   const Settings& settings() const { return settings_; }
   const Ports& ports() const { return ports_; }
   const Ports& ports_within_profiles() const { return ports_within_profiles_; }
-  /// LoadOptions::seed.
-  std::optional<uint64_t> seed() const { return seed_; }
+  RandomSequence& random_sequence() { return random_sequence_; }
+  const Log& log() const { return log_; }
   Device& device() const { return *device_; }
   const std::shared_ptr<Device>& shared_device() const { return device_; }
 
@@ -47,6 +50,7 @@ class CompiledModel {
   void compile_profiles(const Monitor::Progress& progress);
   void import_generic_signature();
   void describe();
+  const Variant& generic_variant(const std::vector<Dims>& shapes);
   void bind_or_fail(const Signature& signature, const std::vector<Dims>& shapes,
                     std::vector<int64_t>& symbols) const;
 
@@ -55,7 +59,7 @@ class CompiledModel {
   Variation variation_;
   Log log_;
   std::filesystem::path dump_folder_;
-  std::optional<uint64_t> seed_;
+  RandomSequence random_sequence_;
   std::shared_ptr<Device> device_;
   Cache cache_;
   std::vector<Variant> variants_;
@@ -65,8 +69,9 @@ class CompiledModel {
   /// Absent if the model can be imported only within its profiles; `generic_obstacle_` says why.
   std::optional<Signature> generic_signature_;
   std::string generic_obstacle_;
-  std::mutex generic_mutex_;
-  std::optional<Variant> generic_;
+  LongLock generic_lock_;  ///< Held while it is built.
+  std::unique_ptr<const Variant> generic_owner_;
+  std::atomic<const Variant*> generic_ = nullptr;
 };
 
 }  // namespace quench

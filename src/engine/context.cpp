@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "engine/dissection.h"
+#include "engine/internals.h"
 #include "engine/names.h"
 #include "engine/runner.h"
 
@@ -23,6 +24,7 @@ std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* t
   for (const auto& [name, array] : feeds) input_position(ports.inputs, name);
 
   std::vector<const void*> inputs;
+  bool are_generated = false;
   for (const TensorInfo& input : ports.inputs) {
     const auto feed = feeds.find(input.name);
     if (feed == feeds.end()) {
@@ -36,6 +38,7 @@ std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* t
     }
     runner.set_input_shape(inputs.size(), array.shape);
     inputs.push_back(array.data);
+    are_generated |= array.is_generated;
   }
 
   std::vector<Array> results;
@@ -45,8 +48,15 @@ std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* t
     results.push_back({dtype, shape, bytes->data(), bytes});
     return bytes->mutable_data();
   };
-  runner.submit_from_host({.inputs = inputs, .allocate = &allocate}, times);
+  runner.submit_from_host({.inputs = inputs, .allocate = &allocate, .are_generated = are_generated},
+                          times);
   return results;
+}
+
+std::vector<Array> submit_with_fixed_draws(Runner& runner, const Feeds& feeds) {
+  const bool were_fixed = runner.fix_draws(true);
+  const std::shared_ptr<void> restore(nullptr, [&](void*) { runner.fix_draws(were_fixed); });
+  return submit_feeds(runner, feeds);
 }
 
 Step describe_step(const StepInfo& info) {
@@ -107,7 +117,7 @@ Report report_on(Runner& runner, const PartTimes* times = nullptr) {
 Report profile_on(Runner& runner, const CallerBuffers& buffers, Stream stream) {
   PartTimes times;
   runner.submit(buffers, stream, &times);
-  runner.model().device().synchronize(stream);
+  runner.synchronize(stream);
   return report_on(runner, &times);
 }
 
@@ -129,6 +139,10 @@ Timings time_repeats(Runner& runner, const BenchmarkOptions& options) {
 }
 
 }  // namespace
+
+std::vector<Array> run_with_fixed_draws(const Engine& engine, const Feeds& feeds) {
+  return submit_with_fixed_draws(Internals::runner(engine.borrow_context()), feeds);
+}
 
 void Context::set_input_shape(size_t input, const Dims& shape) {
   check_position(input, runner_->input_shapes().size(), "input");
@@ -166,6 +180,8 @@ void Context::lend_memory(void* memory, size_t bytes) {
   runner_->lend_arena({static_cast<std::byte*>(memory), bytes});
 }
 
+void Context::on_bad_index(BadIndexHandler handler) { runner_->on_bad_index(std::move(handler)); }
+
 void Context::enqueue(std::span<const void* const> inputs, std::span<void* const> outputs,
                       Stream stream) {
   runner_->submit({inputs, outputs}, stream);
@@ -176,7 +192,7 @@ void Context::enqueue(std::span<const void* const> inputs, const OutputAllocator
   runner_->submit({.inputs = inputs, .allocate = &allocate}, stream);
 }
 
-void Context::synchronize(Stream stream) { runner_->model().device().synchronize(stream); }
+void Context::synchronize(Stream stream) { runner_->synchronize(stream); }
 
 void Context::run(std::span<const void* const> inputs, std::span<void* const> outputs) {
   runner_->submit_from_host({inputs, outputs});
@@ -208,7 +224,7 @@ Report Context::profile(const Feeds& feeds) {
 }
 
 Timings Context::benchmark(const Feeds& feeds, const BenchmarkOptions& options) {
-  const std::vector<Array> outputs = submit_feeds(*runner_, feeds);  // The repeats write them too.
+  const std::vector<Array> outputs = submit_with_fixed_draws(*runner_, feeds);  // Written again.
   return time_repeats(*runner_, options);
 }
 

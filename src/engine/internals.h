@@ -12,7 +12,11 @@ struct Internals {
   static Engine make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
                             const Variation& variation = {});
   static CompiledModel& compiled(const Engine& engine);
+  static Runner& runner(const Context& context) { return *context.runner_; }
   static const onnx::Model& source(const Model& model) { return *model.model_; }
 };
+
+/// As Engine::run, for results that are compared. See Runner::fix_draws.
+std::vector<Array> run_with_fixed_draws(const Engine& engine, const Feeds& feeds);
 
 }  // namespace quench

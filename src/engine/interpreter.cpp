@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <chrono>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
+#include "base/work.h"
 #include "engine/names.h"
 
 namespace quench {
@@ -17,17 +19,31 @@ void add_times(std::vector<double>& sums, const std::vector<double>& times) {
 
 }  // namespace
 
+std::string fault_message(std::string_view fault) {
+  return fmt::format("the model cannot take these inputs: {}", fault);
+}
+
+std::string earlier_fault_message(std::string_view fault) {
+  return fmt::format("an earlier run, which did not wait, gave wrong outputs: {}", fault);
+}
+
 Interpreter::Interpreter(const Variant& variant, Device& device)
     : variant_(variant),
       script_(variant.signature.script),
       device_(device),
       executors_(script_.parts.size()),
-      slots_(script_.slots.size()) {}
+      slots_(script_.slots.size()) {
+  if (std::ranges::any_of(script_.parts, &script::Part::checks_indices)) {
+    const std::shared_ptr<void> memory = device.allocate_pinned(sizeof(FaultRecord));
+    faults_ = {memory, new (memory.get()) FaultRecord};
+  }
+}
 
 bool Interpreter::begin(const Run& run) {
   run_ = run;
   symbols_.assign(run.symbols.begin(), run.symbols.end());
   if (run.times != nullptr) run.times->assign(script_.parts.size(), {});
+  if (script_.randomness) set_random_state(*script_.randomness);
   try {
     take(script_.steps);
     check_part(script_.last_part());
@@ -38,7 +54,13 @@ bool Interpreter::begin(const Run& run) {
 }
 
 void Interpreter::finish(std::span<void* const> outputs) {
-  run_segment(script_.last_part(), outputs);
+  part_outputs_.assign(outputs.begin(), outputs.end());
+  run_segment(script_.last_part());
+}
+
+void Interpreter::set_random_state(const script::Script::Randomness& slots) {
+  const void* const source = run_.capturing ? prepare(slots.next_state) : &run_.random_state;
+  queue().copy(prepare(slots.state), source, sizeof(RandomState));
 }
 
 size_t Interpreter::memory_bytes() const {
@@ -61,8 +83,7 @@ void Interpreter::take(const script::Run& step) {
   if (part.function) return call_on_host(step.part);
   check_part(step.part);
   part_outputs_.clear();
-  for (const int slot : part.outputs) part_outputs_.push_back(prepare(slot));
-  run_segment(step.part, part_outputs_);
+  run_segment(step.part);
 }
 
 void Interpreter::take(const script::Measure& step) {
@@ -88,6 +109,7 @@ void Interpreter::take(const script::Loop& step) {
   const int64_t limit = step.limit.evaluate(symbols_);
   int64_t trips = 0;
   for (bool goes_on = true; goes_on && trips < limit; ++trips) {
+    allow_interruption();
     symbols_[step.counter] = trips;
     take(step.body);
     for (size_t i = 0; i < step.stacks.size(); ++i) {
@@ -130,20 +152,28 @@ void Interpreter::check_part(int part) const {
   }
 }
 
-void Interpreter::run_segment(int part, std::span<void* const> outputs) {
+void Interpreter::run_segment(int part) {
+  const script::Part& described = script_.parts[part];
+  for (const int slot : std::views::drop(described.outputs, std::ssize(part_outputs_))) {
+    part_outputs_.push_back(prepare(slot));
+  }
   part_inputs_.clear();
-  for (const int slot : script_.parts[part].inputs) {
+  for (const int slot : described.inputs) {
     part_inputs_.push_back(is_input(slot) ? run_.inputs[slot] : slots_[slot].buffer.data());
+  }
+  if (described.checks_indices) {
+    part_inputs_.push_back(faults_.get());
+    part_outputs_.push_back(faults_.get());
   }
   std::unique_ptr<Executor>& executor = executors_[part];
   if (!executor) executor = variant_.parts[part].program->create_executor();
-  const Call call = {symbols_, part_inputs_, outputs, run_.stream, run_.lent_arena};
+  const Call call = {symbols_, part_inputs_, part_outputs_, run_.stream, run_.lent_arena};
   if (run_.times == nullptr) return executor->run(call);
   add_times((*run_.times)[part], executor->time_steps(call));
 }
 
 void Interpreter::call_on_host(int part) {
-  const auto& [inputs, outputs, function, origin] = script_.parts[part];
+  const auto& [inputs, outputs, function, origin, checks_indices] = script_.parts[part];
   std::vector<Tensor> operands;
   for (const int slot : inputs) operands.push_back(fetch(slot));
 
@@ -201,6 +231,10 @@ Tensor Interpreter::fetch(int slot) {
   Tensor copy = Tensor::allocate(dtype, dims);
   queue().copy(copy.bytes.mutable_data(), source, copy.bytes.size());
   device_.synchronize(run_.stream);
+  // On what a bad index gave, a loop might never end.
+  if (const auto fault = run_.stops_at_faults ? take_fault() : std::nullopt) {
+    throw Error(fault_message(*fault));
+  }
   return copy;
 }
 

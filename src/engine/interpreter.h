@@ -1,16 +1,24 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/device_buffer.h"
 #include "engine/pipeline.h"
+#include "ir/random_state.h"
 
 namespace quench {
 
 /// By part: the milliseconds of each of its steps, summed over its runs.
 using PartTimes = std::vector<std::vector<double>>;
+
+// Of what Interpreter::take_fault gives.
+std::string fault_message(std::string_view fault);
+std::string earlier_fault_message(std::string_view fault);
 
 /// Takes one caller through a variant's script: runs the segments on the device, and between them
 /// reads sizes, takes branches and counts trips. Most scripts are a single segment.
@@ -25,6 +33,10 @@ class Interpreter {
     std::span<const void* const> host_inputs;
     std::span<std::byte> lent_arena;
     PartTimes* times = nullptr;  ///< If set, the steps run one by one.
+    /// A captured run ignores it, and counts on from the state that the run before it left.
+    RandomState random_state;
+    /// Whether a bad index is an Error wherever the host waits for the device anyway.
+    bool stops_at_faults = true;
   };
 
   Interpreter(const Variant& variant, Device& device);
@@ -36,6 +48,10 @@ class Interpreter {
 
   std::span<const int64_t> symbols() const { return symbols_; }
   size_t memory_bytes() const;
+  /// Describes, once, a bad index that the device has met so far. It does not wait.
+  std::optional<std::string> take_fault() {
+    return faults_ ? faults_->take(script_.index_checks) : std::nullopt;
+  }
 
  private:
   /// Thrown from any depth of the script, and caught by `begin`.
@@ -54,8 +70,10 @@ class Interpreter {
   void take(const script::Branch& step);
   void take(const script::Loop& step);
 
+  void set_random_state(const script::Script::Randomness& slots);
   void check_part(int part) const;
-  void run_segment(int part, std::span<void* const> outputs);
+  /// `part_outputs_` holds its first outputs. The others go to their slots.
+  void run_segment(int part);
   void call_on_host(int part);
   void add_layer(const script::Loop& loop, int stack, int layer, int64_t trip);
 
@@ -71,6 +89,8 @@ class Interpreter {
   const Variant& variant_;
   const script::Script& script_;
   Device& device_;
+  /// In pinned memory. It outlives the executors, which wait for the device as they go.
+  std::shared_ptr<FaultRecord> faults_;
   std::vector<std::unique_ptr<Executor>> executors_;  ///< By part, each made on first need.
   std::vector<Slot> slots_;
   std::vector<int64_t> symbols_;

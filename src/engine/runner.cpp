@@ -194,6 +194,11 @@ void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* ti
   find_inputs(buffers, queue.capturing);
   run_ = {queue.stream, queue.capturing, symbols_, staging_.stage_inputs(queue, inputs_),
           host_inputs_, lent_arena_,     times};
+  run_.stops_at_faults = !on_bad_index_ && !buffers.are_generated;
+  if (variant_->signature.script.randomness && !fixes_draws_ && !queue.capturing) {
+    if (!random_state_) random_state_ = model_.random_sequence().next();
+    run_.random_state = *random_state_;
+  }
   Interpreter& current = interpreter();
   if (!current.begin(run_)) {
     // No output has been written, so the variant that assumes nothing can start over.
@@ -214,9 +219,14 @@ void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* time
 
   // A capture may not wait on work outside it, and runs nothing that later work could wait on.
   const bool capturing = !buffers.on_host && device_.is_capturing(stream);
+  if (const std::optional<std::string> fault = take_fault()) report(earlier_fault_message(*fault));
+  had_generated_inputs_ = buffers.are_generated;
+  random_state_.reset();
   was_captured_ |= capturing;
   const bool ordered = last_run_ && !capturing;
-  if (ordered && busy_stream_ && *busy_stream_ != stream) last_run_->hold_back(stream);
+  if (ordered && busy_stream_ && (*busy_stream_ != stream || stream == per_thread_stream())) {
+    last_run_->hold_back(stream);
+  }
   const auto mark_end = [&] {
     if (!ordered) return;
     last_run_->record(stream);
@@ -234,19 +244,43 @@ void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* time
     throw;
   }
   mark_end();
+  if (!last_run_) report_fault();  // The work is done.
 }
 
 void Runner::submit_from_host(CallerBuffers buffers, PartTimes* times) {
-  if (!own_stream_) own_stream_ = device_.create_stream();
   buffers.on_host = true;
-  submit(buffers, own_stream_.get(), times);
-  device_.synchronize(own_stream_.get());
-  busy_stream_.reset();
+  const auto wait = [&] {
+    device_.synchronize(own_stream());
+    busy_stream_.reset();
+  };
+  const bool follows_other_work = busy_stream_.has_value();
+  try {
+    submit(buffers, own_stream(), times);
+  } catch (...) {
+    // What a run has met before it failed is not the next one's to report.
+    if (!follows_other_work) {
+      wait();
+      take_fault();
+    }
+    throw;
+  }
+  wait();
+  report_fault();
+}
+
+void Runner::synchronize(Stream stream) {
+  device_.synchronize(stream);
+  report_fault();
+}
+
+Stream Runner::own_stream() {
+  if (!own_stream_) own_stream_ = device_.create_stream();
+  return own_stream_.get();
 }
 
 double Runner::time_repeats(size_t count) {
   Interpreter& current = interpreter();
-  return device_.time(run_.stream, [&] {
+  const double milliseconds = device_.time(run_.stream, [&] {
     for (size_t i = 0; i < count; ++i) {
       // The outputs have room only for the sizes of the first run.
       if (!current.begin(run_) || !std::ranges::equal(current.symbols(), symbols_)) {
@@ -255,6 +289,42 @@ double Runner::time_repeats(size_t count) {
       current.finish(staged_outputs_);
     }
   });
+  take_fault();  // The first run has reported it.
+  return milliseconds;
+}
+
+// Bad indices
+
+std::optional<std::string> Runner::take_fault() {
+  std::optional<std::string> first;
+  for (auto& [variant, interpreter] : interpreters_) {
+    std::optional<std::string> fault = interpreter.take_fault();
+    if (!first) first = std::move(fault);
+  }
+  return first;
+}
+
+std::optional<std::string> Runner::take_last_fault() {
+  const auto checks = [](const auto& entry) {
+    return !entry.first->signature.script.index_checks.empty();
+  };
+  if (busy_stream_ && std::ranges::any_of(interpreters_, checks)) {
+    last_run_->hold_back(own_stream());  // The busy stream itself may be gone.
+    device_.synchronize(own_stream());
+  }
+  return take_fault();
+}
+
+void Runner::report(const std::string& message) const {
+  if (!on_bad_index_) throw Error(message);
+  on_bad_index_(message);
+}
+
+void Runner::report_fault() {
+  const std::optional<std::string> fault = take_fault();
+  if (!fault) return;
+  if (!had_generated_inputs_) return report(fault_message(*fault));
+  model_.log()(Severity::info, "on the generated inputs, {}. The run goes on without it", *fault);
 }
 
 size_t Runner::memory_bytes() const {

@@ -3,6 +3,8 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "engine/compiled_model.h"
@@ -17,7 +19,11 @@ struct CallerBuffers {
   std::span<void* const> outputs;
   const OutputAllocator* allocate = nullptr;  ///< Takes the place of `outputs`.
   bool on_host = false;                       ///< Even if the device is a GPU.
+  bool are_generated = false;                 ///< See Array::is_generated.
 };
+
+/// CU_STREAM_PER_THREAD. It stands for another stream in each thread.
+inline Stream per_thread_stream() { return reinterpret_cast<Stream>(2); }
 
 /// The state behind a Context. Running at shapes seen before allocates no device memory.
 class Runner {
@@ -31,6 +37,10 @@ class Runner {
   void forget_input_values();
   void prefer_profile(std::optional<size_t> profile);
   void lend_arena(std::span<std::byte> arena) { lent_arena_ = arena; }
+  void on_bad_index(BadIndexHandler handler) { on_bad_index_ = std::move(handler); }
+  /// Makes every run draw the same random numbers, which are the same in every engine, and leaves
+  /// the engine's sequence where it is. Gives the earlier setting.
+  bool fix_draws(bool fixed) { return std::exchange(fixes_draws_, fixed); }
   const std::vector<Dims>& input_shapes() const { return input_shapes_; }
   /// With -1 where only a run can tell.
   const std::vector<Dims>& output_shapes();
@@ -44,8 +54,15 @@ class Runner {
   void submit(const CallerBuffers& buffers, Stream stream, PartTimes* times = nullptr);
   /// The same from host memory, on a stream of the runner's own. Waits.
   void submit_from_host(CallerBuffers buffers, PartTimes* times = nullptr);
+  /// Waits for the stream, and reports a bad index.
+  void synchronize(Stream stream);
   /// The device's milliseconds for that many more runs on the buffers of the last, without copies.
   double time_repeats(size_t count);
+
+  /// See Interpreter::take_fault.
+  std::optional<std::string> take_fault();
+  /// The same, once the work in flight is done.
+  std::optional<std::string> take_last_fault();
 
   /// Where work may still be in flight.
   std::optional<Stream> busy_stream() const { return busy_stream_; }
@@ -62,6 +79,10 @@ class Runner {
   void find_inputs(const CallerBuffers& buffers, bool capturing);
   void find_outputs(const CallerBuffers& buffers, std::span<const int64_t> symbols);
   void run(const CallerBuffers& buffers, const Queue& queue, PartTimes* times);
+  Stream own_stream();
+  void report(const std::string& message) const;
+  /// Of the run that has just been waited for.
+  void report_fault();
 
   CompiledModel& model_;
   Device& device_;
@@ -69,6 +90,8 @@ class Runner {
   std::map<size_t, Tensor> input_values_;
   std::optional<size_t> preferred_profile_;
   std::span<std::byte> lent_arena_;
+  BadIndexHandler on_bad_index_;
+  bool fixes_draws_ = false;
 
   const Variant* variant_ = nullptr;  ///< Null while the rest of this group is stale.
   std::vector<int64_t> symbols_;
@@ -77,6 +100,8 @@ class Runner {
   std::vector<Dims> output_shapes_;
 
   // Of the last run.
+  bool had_generated_inputs_ = false;
+  std::optional<RandomState> random_state_;
   std::vector<CallerBuffer> inputs_;
   std::vector<const void*> host_inputs_;
   std::vector<CallerBuffer> outputs_;

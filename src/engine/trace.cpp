@@ -6,6 +6,8 @@
 #include <deque>
 
 #include "base/error.h"
+#include "engine/internals.h"
+#include "engine/runner.h"
 
 namespace quench {
 namespace {
@@ -86,6 +88,9 @@ class Lane {
         streams_{device.create_stream(), device.create_stream(), device.create_stream()},
         context_(engine.create_context()) {
     context_.prefer_profile(options.profile);
+    // No output is given, so all that matters of them is that their sizes stay the same.
+    context_.on_bad_index([](std::string_view /*message*/) {});
+    Internals::runner(context_).fix_draws(true);
     for (const Array& output : context_.run(feeds)) outputs_.emplace_back(device, output);
     for (const TensorInfo& input : engine.inputs()) {
       input_pointers_.push_back(inputs_.emplace_back(device, feeds.at(input.name)).device.get());

@@ -85,7 +85,7 @@ void fail_unknown(Value value, std::string_view what) {
 
 Flow& OnnxNode::flow() const { return scope_.flow(); }
 
-int64_t OnnxNode::serial() const { return scope_.nodes_imported(); }
+uint64_t OnnxNode::identity() const { return scope_.identity_of(node_); }
 
 const std::vector<Expr>& OnnxNode::trips() const { return scope_.trips(); }
 
@@ -272,7 +272,7 @@ Dims OnnxNode::integers(std::string_view name, int count, int64_t fallback) cons
 }
 
 Items OnnxNode::run(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip) const {
-  return scope_.run_nested(subgraph, arguments, trip);
+  return scope_.run_nested(node_, subgraph, arguments, trip);
 }
 
 }  // namespace quench::importer

@@ -61,8 +61,9 @@ class OnnxNode {
   Flow& flow() const;
   Graph& graph() const { return flow().graph; }
   int64_t opset() const { return opset_; }
-  /// Differs for each node, and for each call of the function that it is in.
-  int64_t serial() const;
+  /// Differs for each node, and for each call of the function that it is in. It follows from names
+  /// alone, and so is the same in every variant and in a model that is cut short.
+  uint64_t identity() const;
   /// The current trip of each loop that the node is in.
   const std::vector<Expr>& trips() const;
   int output_count() const { return static_cast<int>(node_.outputs.size()); }

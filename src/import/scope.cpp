@@ -1,6 +1,7 @@
 #include "import/scope.h"
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/limits.h"
 #include "base/work.h"
 #include "import/narrow_types.h"
@@ -35,10 +36,16 @@ Items Scope::run(const onnx::Graph& body, const Items& arguments) {
   return outputs;
 }
 
-Items Scope::run_nested(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip) {
+uint64_t Scope::identity_of(const onnx::Node& node) const {
+  return digest_of(fmt::format("{} {}", identity_, first_output(node))).low;
+}
+
+Items Scope::run_nested(const onnx::Node& owner, const onnx::Graph& subgraph,
+                        const Items& arguments, const Expr& trip) {
   Scope inner(import_, opsets_, given_, this, depth_ + 1);
   inner.trips_ = trips_;
   inner.trips_.push_back(trip);
+  inner.identity_ = identity_of(owner);
   return inner.run(subgraph, arguments);
 }
 
@@ -115,7 +122,7 @@ Items Scope::outputs_of(const onnx::Node& node) {
   for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
   if (depth_ == 0 && import_.options.adapt_inputs) adapt_inputs(node, inputs);
   if (const onnx::Function* function = find_function(import_.model, node)) {
-    return call(*function, std::move(inputs), attributes_of(node));
+    return call(node, *function, std::move(inputs), attributes_of(node));
   }
   const Operator* known = find_operator(node);
   if (known == nullptr) {
@@ -125,12 +132,14 @@ Items Scope::outputs_of(const onnx::Node& node) {
   return known->apply(node, std::move(inputs), attributes_of(node), default_opset(), *this);
 }
 
-Items Scope::call(const onnx::Function& function, Items arguments, Attributes attributes) {
+Items Scope::call(const onnx::Node& caller, const onnx::Function& function, Items arguments,
+                  Attributes attributes) {
   if (arguments.size() < function.body.inputs.size()) arguments.resize(function.body.inputs.size());
   for (const onnx::Attribute& fallback : function.defaults)
     attributes.emplace(fallback.name, &fallback);
   Scope inner(import_, function.opsets, std::move(attributes), nullptr, depth_ + 1);
   inner.trips_ = trips_;
+  inner.identity_ = identity_of(caller);
   return inner.run(function.body, arguments);
 }
 

@@ -26,11 +26,13 @@ class Scope {
 
   Flow& flow() const { return import_.flow; }
   Graph& graph() const { return flow().graph; }
-  int64_t nodes_imported() const { return import_.nodes_imported; }
+  /// See OnnxNode::identity.
+  uint64_t identity_of(const onnx::Node& node) const;
   const std::vector<Expr>& trips() const { return trips_; }
   /// The outputs of `body`. Call it once.
   Items run(const onnx::Graph& body, const Items& arguments);
-  Items run_nested(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip);
+  Items run_nested(const onnx::Node& owner, const onnx::Graph& subgraph, const Items& arguments,
+                   const Expr& trip);
 
  private:
   Scope(Import& import, const onnx::Opsets& opsets, Attributes given, const Scope* outer,
@@ -42,7 +44,8 @@ class Scope {
   void import_node(const onnx::Node& node);
   void adapt_inputs(const onnx::Node& node, Items& inputs) const;
   Items outputs_of(const onnx::Node& node);
-  Items call(const onnx::Function& function, Items arguments, Attributes attributes);
+  Items call(const onnx::Node& caller, const onnx::Function& function, Items arguments,
+             Attributes attributes);
 
   Import& import_;
   const onnx::Opsets& opsets_;
@@ -50,6 +53,7 @@ class Scope {
   const Scope* outer_;
   int depth_;
   std::vector<Expr> trips_;
+  uint64_t identity_ = 0;  ///< Of the node whose subgraph or function this is.
   std::unordered_map<std::string_view, Item> items_;
   std::unordered_map<std::string_view, const Tensor*> initializers_;
 };

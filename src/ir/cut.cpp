@@ -17,6 +17,7 @@ namespace {
 struct Draft {
   Part part;
   std::vector<Value> outputs;
+  std::vector<Value> faults;
   std::unordered_map<Value, int> imports;  ///< The slots of values from other segments.
   std::unordered_map<Value, int> exports;
   std::vector<const Requirement*> broken;  ///< Checked before it, and false at the hints.
@@ -115,13 +116,16 @@ class Cutter {
     }
     script_.symbols = graph_.symbols;
     script_.limits = flow_.limits();
+    script_.index_checks = flow_.index_checks();
     script_.foreseeable.assign(script_.input_symbols, true);
     script_.foreseeable.resize(graph_.symbols.size());
     script_.shape_inputs.resize(graph_.inputs.size());
   }
 
   Pieces cut() && {
-    if (flow_.actions().empty()) return std::move(*this).keep_whole();
+    if (flow_.actions().empty() && flow_.faults().empty() && !flow_.randomness()) {
+      return std::move(*this).keep_whole();
+    }
     Scope model = {.symbols_set = script_.input_symbols};
     for (const Requirement& requirement : graph_.requirements) {
       if (ir::newest_symbol(requirement.expr) < script_.input_symbols) {
@@ -134,6 +138,10 @@ class Cutter {
     add_actions(model, flow_.actions());
     start_segment(model);
     for (const Port& output : graph_.outputs) give(model, output.value);
+    if (const auto& random = flow_.randomness()) {
+      script_.randomness = {slot_of(random->state), give(model, random->next_state)};
+    }
+    add_faults(model, flow_.faults());
     finish(model.steps);
     model.steps.pop_back();
     script_.steps = std::move(model.steps);
@@ -207,10 +215,24 @@ class Cutter {
     scope.symbols_at_segment = scope.symbols_set;
   }
 
-  /// The slot in which the latest segment, or a new one if that ran too early, leaves each value.
-  std::vector<int> give_soon(Scope& scope, const std::vector<Value>& values) {
+  /// Starts a segment, if the latest ran too early to compute the values.
+  void reach(Scope& scope, const std::vector<Value>& values) {
     const auto is_ready = [&](Value x) { return newest_symbol(x) < scope.symbols_at_segment; };
     if (scope.segment < 0 || !std::ranges::all_of(values, is_ready)) start_segment(scope);
+  }
+
+  void add_faults(Scope& scope, const std::vector<Value>& faults) {
+    if (!faults.empty()) reach(scope, faults);
+    for (const Value codes : faults) {
+      compute(scope, codes);
+      drafts_[scope.segment].faults.push_back(codes);
+      drafts_[scope.segment].part.checks_indices = true;
+    }
+  }
+
+  /// The slot in which the latest segment, or a new one if that ran too early, leaves each value.
+  std::vector<int> give_soon(Scope& scope, const std::vector<Value>& values) {
+    reach(scope, values);
     std::vector<int> slots;
     for (const Value value : values) slots.push_back(give(scope, value));
     return slots;
@@ -223,6 +245,12 @@ class Cutter {
 
   /// Makes the value an output of the latest segment, in a slot that nothing else reads.
   int give(Scope& scope, Value root) {
+    compute(scope, root);
+    return add_output(scope.segment, root);
+  }
+
+  /// Sees that the latest segment has the value.
+  void compute(Scope& scope, Value root) {
     std::vector<std::pair<Scope*, Value>> pending = {{&scope, root}};
     while (!pending.empty()) {
       const auto [user, node] = pending.back();
@@ -243,7 +271,6 @@ class Cutter {
       if (is_first) exported->second = add_output(source, node);
       drafts_[user->segment].imports[node] = exported->second;
     }
-    return add_output(scope.segment, root);
   }
 
   Scope& home_of(Scope& user, Value node) const {
@@ -258,6 +285,7 @@ class Cutter {
   void add_actions(Scope& scope, const std::vector<Action>& actions) {
     add_checks(scope);
     for (const Action& action : actions) {
+      add_faults(scope, action.faults);
       std::visit([&](const auto& what) { add(scope, what, action.origin); }, action.what);
       // Later values may read the placeholders that it has filled.
       if (!std::holds_alternative<action::Measure>(action.what)) scope.segment = -1;
@@ -274,6 +302,7 @@ class Cutter {
     }
     add_actions(scope, block.actions);
     std::vector<int> results = give_soon(scope, block.results);
+    add_faults(scope, block.faults);
     return {std::move(scope.steps), std::move(results)};
   }
 
@@ -326,7 +355,8 @@ class Cutter {
   void finish(Steps& steps) {
     std::erase_if(steps, [&](const Step& step) {
       const auto* run = std::get_if<Run>(&step.what);
-      return run != nullptr && drafts_[run->part].part.outputs.empty();
+      return run != nullptr && drafts_[run->part].part.outputs.empty() &&
+             !drafts_[run->part].part.checks_indices;
     });
     for (Step& step : steps) {
       if (auto* run = std::get_if<Run>(&step.what)) {
@@ -343,19 +373,30 @@ class Cutter {
     }
   }
 
+  std::string name_of(int slot) const {
+    const bool keeps_name = flow_.actions().empty() && slot < std::ssize(graph_.inputs);
+    return keeps_name ? graph_.inputs[slot].name : fmt::format("slot{}", slot);
+  }
+
   Segment build(Draft& draft) const {
     auto graph = std::make_shared<Graph>();
     graph->symbols = graph_.symbols;
     graph->may_assume = graph_.may_assume;
+    if (flow_.actions().empty()) graph->requirements = graph_.requirements;
     const auto is_input = [&](Value x) { return x->is<op::Input>() || draft.imports.contains(x); };
     const auto add_input = [&](Value x) {
       const int slot = x->is<op::Input>() ? slot_of(x) : draft.imports.at(x);
       draft.part.inputs.push_back(slot);
-      return graph->add_input(fmt::format("slot{}", slot), x->dtype, x->shape);
+      return graph->add_input(name_of(slot), x->dtype, x->shape);
     };
-    for (const Value output : copy_nodes(*graph, draft.outputs, is_input, add_input)) {
-      const int slot = draft.part.outputs[graph->outputs.size()];
-      graph->outputs.push_back({fmt::format("slot{}", slot), output});
+    std::vector<Value> roots = draft.outputs;
+    roots.insert(roots.end(), draft.faults.begin(), draft.faults.end());
+    const std::vector<Value> copies = copy_nodes(*graph, roots, is_input, add_input);
+    for (const int slot : draft.part.outputs) {
+      graph->outputs.push_back({name_of(slot), copies[graph->outputs.size()]});
+    }
+    if (draft.part.checks_indices) {
+      record_faults(*graph, {copies.begin() + std::ssize(draft.outputs), copies.end()});
     }
 
     const std::set<int> symbols = symbols_in(*graph);

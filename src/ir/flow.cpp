@@ -113,7 +113,25 @@ Value Flow::add_placeholder(const ResultType& type) {
 }
 
 void Flow::add(decltype(Action::what) what) {
+  const auto* measure = std::get_if<action::Measure>(&what);
+  const bool follows_a_segment = measure == nullptr || !measure->on_host;
   current_.actions.push_back({std::move(what), graph.origin, symbol_count()});
+  if (follows_a_segment) current_.actions.back().faults = std::exchange(current_.faults, {});
+}
+
+void Flow::check_indices(IndexCheck check, Value indices, Value is_valid) {
+  if (!checked_.emplace(current_.id, is_valid).second) return;
+  current_.faults.push_back(fault_codes(index_checks_.size(), indices, is_valid));
+  index_checks_.push_back(std::move(check));
+}
+
+Value Flow::random_state() {
+  if (!randomness_) {
+    const Value state = add_placeholder({DType::u64, {Expr(2)}});
+    const Value step = ir::cast(ir::sizes(graph, {1, 0}, {2}), DType::u64);
+    randomness_ = {state, ir::add(state, step)};
+  }
+  return randomness_->state;
 }
 
 int Flow::block_of(Value node) const {
@@ -206,6 +224,7 @@ std::vector<Value> Flow::adopt(Block block) {
   std::ranges::replace(blocks_of_nodes_, block.id, current_.id);
   std::ranges::move(block.actions, std::back_inserter(current_.actions));
   std::ranges::move(block.requirements, std::back_inserter(graph.requirements));
+  std::ranges::copy(block.faults, std::back_inserter(current_.faults));
   return std::move(block.results);
 }
 

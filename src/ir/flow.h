@@ -4,10 +4,12 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
 #include <variant>
 #include <vector>
 
 #include "ir/graph.h"
+#include "ir/index_faults.h"
 
 /// What a graph alone cannot say: sizes that data gives, branches and loops.
 ///
@@ -48,6 +50,7 @@ struct Block {
   std::vector<Action> actions;
   std::vector<Requirement> requirements;
   std::vector<Value> results;
+  std::vector<Value> faults;  ///< The codes of the index checks that no action has taken.
 };
 
 namespace action {
@@ -89,6 +92,8 @@ struct Action {
   std::variant<action::Measure, action::Call, action::Branch, action::Loop> what;
   OriginPtr origin;
   int symbols_after = 0;  ///< Those with lower ids are set when it ends.
+  /// The codes of the index checks before it, lest it fail on what a bad index gave.
+  std::vector<Value> faults;
 };
 
 /// A graph, and the builder of its actions.
@@ -127,6 +132,13 @@ class Flow {
   /// Up to `limit` trips. The state's sizes may change. `body` may be called several times.
   Trip repeat(const Expr& limit, const std::vector<Value>& state, const Body& body);
 
+  /// Whether a block is being recorded, which a run may pass over.
+  bool is_in_block() const { return current_.id != 0; }
+  /// Has each run that comes here report an index that is not valid. See ir/index_faults.h.
+  void check_indices(IndexCheck check, Value indices, Value is_valid);
+  /// The placeholder for the run's RandomState.
+  Value random_state();
+
   // For ir/script.h.
 
   struct Placeholder {
@@ -135,6 +147,13 @@ class Flow {
   };
   /// The model's actions. Its requirements and results are the graph's.
   const std::vector<Action>& actions() const { return current_.actions; }
+  const std::vector<Value>& faults() const { return current_.faults; }
+  const std::vector<IndexCheck>& index_checks() const { return index_checks_; }
+  struct Randomness {
+    Value state = nullptr;
+    Value next_state = nullptr;
+  };
+  const std::optional<Randomness>& randomness() const { return randomness_; }
   const std::vector<Placeholder>& placeholders() const { return placeholders_; }
   const std::map<int, Expr>& limits() const { return limits_; }  ///< By symbol.
   /// The id of the block in which the node was first made. The model's is 0.
@@ -156,6 +175,9 @@ class Flow {
   std::vector<Placeholder> placeholders_;
   std::map<int, Expr> limits_;
   std::vector<int> blocks_of_nodes_;
+  std::vector<IndexCheck> index_checks_;
+  std::set<std::pair<int, Value>> checked_;  ///< By block, each `is_valid` that has a check.
+  std::optional<Randomness> randomness_;
 };
 
 /// The value of a measurement that is `on_host`. `input` gives the model's input at a position.

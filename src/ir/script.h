@@ -25,6 +25,8 @@ struct Part {
   std::vector<int> outputs;
   HostFunction function;
   OriginPtr origin;
+  /// Whether the segment has one more input and one more output, both the run's FaultRecord.
+  bool checks_indices = false;
 };
 
 struct Step;
@@ -79,7 +81,7 @@ struct Step {
 struct Script {
   std::vector<Expr> symbols;
   std::vector<Slot> slots;
-  /// The last is in no step. It runs after them all, and writes the model's outputs.
+  /// The last is in no step. It runs after them all, and its first outputs are the model's.
   std::vector<Part> parts;
   Steps steps;
 
@@ -88,6 +90,14 @@ struct Script {
   /// By symbol: whether the inputs' shapes and the shape inputs' values are enough to set it.
   std::vector<bool> foreseeable;
   std::vector<bool> shape_inputs;  ///< By input.
+
+  std::vector<IndexCheck> index_checks;
+  /// If the model draws random numbers: the slots of the RandomState, and of the one after it.
+  struct Randomness {
+    int state = 0;
+    int next_state = 0;
+  };
+  std::optional<Randomness> randomness;
 
   int last_part() const { return static_cast<int>(parts.size()) - 1; }
   /// Whether some part takes that slot.
@@ -126,7 +136,7 @@ struct Pieces {
 
 /// A value is computed in the first segment that needs it, outside the loops and branches that it
 /// was made outside of. Views, and values that depend on no input, are made anew in each. A flow
-/// without actions has one segment: its own graph.
+/// without actions has one segment.
 Pieces cut(const std::shared_ptr<Flow>& flow);
 
 }  // namespace quench::script

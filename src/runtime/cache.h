@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "base/bytes.h"
+#include "base/fork.h"
 #include "base/hash.h"
 #include "base/log.h"
 
@@ -43,7 +44,7 @@ class Cache {
   size_t folder_limit_;
   std::atomic<size_t> written_since_trim_;
   std::atomic<bool> writable_ = true;
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   Entries entries_;
 };
 

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "shape/atoms.h"
 #include "shape/expr.h"
+#include "shape/extremes.h"
 
 namespace quench {
 namespace {
@@ -11,8 +12,6 @@ namespace {
 constexpr int proof_depth = 6;
 /// Larger claims are judged by their range alone, which keeps every proof quick.
 constexpr int64_t largest_claim = 40;
-
-std::optional<Expr> extreme_over_variables(const Expr& a, bool greatest);
 
 std::optional<Expr> extreme_of_atom(const Atom& atom, bool greatest) {
   if (atom.kind == Atom::Kind::variable) return greatest ? atom.a - 1 : 0;
@@ -26,26 +25,6 @@ std::optional<Expr> extreme_of_atom(const Atom& atom, bool greatest) {
   if (atom.kind == Atom::Kind::mod) return greatest ? atom.b - 1 : 0;
   if (!a) return std::nullopt;
   return floor_div(*a, atom.b);
-}
-
-/// A bound that holds for all values of the variables, in terms of the symbols alone.
-std::optional<Expr> extreme_over_variables(const Expr& a, bool greatest) {
-  for (const Term& term : a.terms()) {
-    for (const AtomPtr& atom : term.factors) {
-      if (atom->variable_mask == 0) continue;
-      const Expr slope = coefficient_of(a, atom);
-      if (coefficient_of(slope, atom) != 0) return std::nullopt;
-      const auto never_negative = [](const Expr& x) {
-        return x.has_variables() ? x.range().min >= 0 : provably_nonnegative(x);
-      };
-      const bool rises = never_negative(slope);
-      if (!rises && !never_negative(-slope)) return std::nullopt;
-      const auto extreme = extreme_of_atom(*atom, rises == greatest);
-      if (!extreme) return std::nullopt;
-      return extreme_over_variables(a + slope * (*extreme - Expr::of(atom)), greatest);
-    }
-  }
-  return a;
 }
 
 /// Most claims that cannot be proved are simply false, and two samples show it cheaply.
@@ -125,6 +104,25 @@ Expr extremum(Atom::Kind kind, Expr a, Expr b) {
 }
 
 }  // namespace
+
+std::optional<Expr> extreme_over_variables(const Expr& a, bool greatest) {
+  for (const Term& term : a.terms()) {
+    for (const AtomPtr& atom : term.factors) {
+      if (atom->variable_mask == 0) continue;
+      const Expr slope = coefficient_of(a, atom);
+      if (coefficient_of(slope, atom) != 0) return std::nullopt;
+      const auto never_negative = [](const Expr& x) {
+        return x.has_variables() ? x.range().min >= 0 : provably_nonnegative(x);
+      };
+      const bool rises = never_negative(slope);
+      if (!rises && !never_negative(-slope)) return std::nullopt;
+      const auto extreme = extreme_of_atom(*atom, rises == greatest);
+      if (!extreme) return std::nullopt;
+      return extreme_over_variables(a + slope * (*extreme - Expr::of(atom)), greatest);
+    }
+  }
+  return a;
+}
 
 bool provably_nonnegative(const Expr& a) {
   try {

@@ -16,6 +16,8 @@ inline Stream stream(uintptr_t number) { return reinterpret_cast<Stream>(number)
 class PretendGpu : public Device {
  public:
   Journal journal;
+  /// Each event that lives, of which a runner has one, holds a copy.
+  std::shared_ptr<void> events = std::make_shared<int>();
 
   static Stream capturing() { return stream(8); }
 
@@ -30,6 +32,7 @@ class PretendGpu : public Device {
     std::shared_ptr<void> memory = cpu_->allocate(bytes);
     return {memory, reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(memory.get()) | disguise)};
   }
+  std::shared_ptr<void> allocate_pinned(size_t bytes) override { return cpu_->allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {
     note("copy", stream);
     cpu_->copy(real(to), real(from), bytes, stream);
@@ -53,6 +56,7 @@ class PretendGpu : public Device {
     void hold_back(Stream stream) override { gpu.note("hold", stream); }
 
     PretendGpu& gpu;
+    std::shared_ptr<void> counted = gpu.events;
   };
 
   struct NotingExecutor : Executor {

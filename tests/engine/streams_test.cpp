@@ -1,4 +1,5 @@
 #include <set>
+#include <thread>
 
 #include "base/expect_error.h"
 #include "engine/models.h"
@@ -42,9 +43,19 @@ class Streams : public testing::Test {
 
 TEST_F(Streams, AnotherStreamWaitsForTheLastRun) {
   Runner runner(model);
-  for (const int number : {0, 0, 2}) submit(runner, stream(number));
+  for (const int number : {0, 0, 3}) submit(runner, stream(number));
   EXPECT_THAT(gpu->journal,
-              ElementsAre("run 0", "record 0", "run 0", "record 0", "hold 2", "run 2", "record 2"));
+              ElementsAre("run 0", "record 0", "run 0", "record 0", "hold 3", "run 3", "record 3"));
+}
+
+TEST_F(Streams, ThePerThreadStreamIsAnotherInEachThread) {
+  const Runner* own = run_pooled(per_thread_stream());
+  const Runner* other = nullptr;
+  std::thread([&] { other = run_pooled(per_thread_stream()); }).join();
+  EXPECT_NE(other, own);
+  gpu->journal.clear();
+  EXPECT_EQ(run_pooled(per_thread_stream()), own);
+  EXPECT_THAT(gpu->journal, ElementsAre("hold 2", "run 2", "record 2"));
 }
 
 TEST_F(Streams, HostArraysAreCopiedBothWaysAndWaitedFor) {
@@ -65,7 +76,7 @@ TEST_F(Streams, ACaptureNeitherWaitsNorAllocates) {
 
 TEST_F(Streams, StreamsKeepTheirOwnRunnersUpToABound) {
   const Runner* first = run_pooled(stream(1));
-  EXPECT_NE(run_pooled(stream(2)), first);
+  EXPECT_NE(run_pooled(stream(3)), first);
   EXPECT_EQ(run_pooled(stream(1)), first);
 
   std::set<const Runner*> used;
@@ -79,6 +90,14 @@ TEST_F(Streams, ARunnerMadeForAPeakRestsAfterIt) {
   pool.give_back(usual);
   pool.give_back(extra);
   EXPECT_EQ(run_pooled(std::nullopt), &*usual);
+}
+
+TEST_F(Streams, ARunnerMadeForAPeakIsFreed) {
+  run_pooled(stream(1));
+  run_pooled(stream(3));
+  const long held = gpu->events.use_count();
+  for (int call = 0; call < 300; ++call) run_pooled(stream(1));
+  EXPECT_EQ(gpu->events.use_count(), held - 1);
 }
 
 TEST_F(Streams, ACaptureTakesTheWarmRunnerOutOfOrdinaryUse) {

@@ -23,12 +23,16 @@ from quenchrt import backend
 # A pattern for the name, then one for the message.
 REFUSED = {
     "ai_onnx_ml_|adagrad|adam|(nesterov_)?momentum|image_decoder": "not supported",
-    "training_dropout(?!_zero_ratio)": "training mode",
 }
 
 
 def either_bit(case, feeds, got, expected):
     return (got != 0).astype(expected.dtype)
+
+
+def by_its_own_mask(case, feeds, got, expected):
+    x, ratio, _ = feeds.values()
+    return got if got.dtype == bool else np.where(got != 0, x / (1 - ratio), 0)
 
 
 def where_in_range(case, feeds, got, expected):
@@ -55,6 +59,10 @@ def two_steps_out(case, feeds, got, expected):
 # A pattern for the name, then the reason and the corrected expectation.
 DIFFERENT = {
     "bernoulli": ("the case expects the numbers of NumPy's generator", either_bit),
+    "training_dropout(?!_zero_ratio)": (
+        "the case expects the numbers of NumPy's generator",
+        by_its_own_mask,
+    ),
     "cast(like)?_FLOAT(16)?_to_U?INT4": ("ONNX leaves values out of range open", where_in_range),
     "logsoftmax_small_log_probability.*expanded": (
         "the case's own formula loses 1e-8 beside 1",

@@ -12,44 +12,6 @@ import pytest
 
 import quenchrt
 
-ROWS = 5
-# Around the axis, and around every width that an index might be narrowed to.
-WILD = [-(2**63), -(2**32) + 1, -(2**31), -ROWS - 1, -1, 2, ROWS, 2**31, 2**32 + 1, 2**63 - 1]
-
-
-def wild_indices(dtype):
-    limits = np.iinfo(dtype)
-    indices = np.array([i for i in WILD if limits.min <= i <= limits.max] + [limits.max], dtype)
-    return indices, np.array([min(max(i + ROWS * (i < 0), 0), ROWS - 1) for i in indices.tolist()])
-
-
-@pytest.mark.parametrize(("onnx_type", "dtype"), [("int64", np.int64), ("int32", np.int32)])
-def test_indices_out_of_range_are_clamped(write_model, device, onnx_type, dtype):
-    path = write_model(
-        f"""(float[rows,8] x, {onnx_type}[n] i, float[n,8] u) => (rows, elements, tuples, product,
-                added_rows, added_elements) {{
-            column = Unsqueeze(i, one)  size = Shape(u)  grid = Expand(column, size)
-            wide = Cast<to = 7>(column)
-            rows = Gather(x, i)
-            elements = GatherElements(x, grid)
-            tuples = GatherND(x, wide)
-            product = MatMul(rows, eye)
-            added_rows = ScatterND<reduction = "add">(x, wide, u)
-            added_elements = ScatterElements<reduction = "add">(x, grid, u)
-        }}""",
-        one=np.array([1]),
-        eye=np.eye(8, dtype=np.float32),
-    )
-    indices, clamped = wild_indices(dtype)
-    x = np.arange(ROWS * 8, dtype=np.float32).reshape(ROWS, 8)
-    u = np.ones((len(indices), 8), np.float32)
-    added = x.copy()
-    np.add.at(added, clamped, u)
-    for name, got in (
-        quenchrt.build(path, device=device).run({"x": x, "i": indices, "u": u}).items()
-    ):
-        np.testing.assert_array_equal(got, added if "added" in name else x[clamped], name)
-
 
 def test_nothing_is_gathered_from_an_empty_axis(write_model, device):
     path = write_model("(float[rows,8] x, int64[2] i) => (y) { y = Gather(x, i) }")

@@ -48,7 +48,7 @@ class IExecutionContext(Scoped):
 
     def __init__(self, engine: "ICudaEngine") -> None:
         self._engine, self._log = engine, engine._log
-        self._native = _native.Context(engine._native)
+        self._native = _native.Context(engine._native, self._log.error)
         tensors = engine._tensors
         self._profile = 0
         self._shapes = [x.first_shape(0) for x in tensors if x.is_input]

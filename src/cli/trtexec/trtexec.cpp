@@ -179,6 +179,9 @@ void run_engine(const Engine& engine, const Options& options, const Log& log) {
       engine.profiles().empty() ? std::nullopt : std::optional(trace.profile.value_or(0));
   Context context = engine.create_context();
   context.prefer_profile(trace.profile);
+  context.on_bad_index([&log, is_first = true](std::string_view message) mutable {
+    if (std::exchange(is_first, false)) log.write(Severity::error, message);
+  });
   const std::vector<Array> outputs = context.run(feeds);
 
   for (const TensorInfo& input : engine.inputs()) {

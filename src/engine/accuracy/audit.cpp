@@ -238,7 +238,8 @@ std::optional<BadStep> audit_steps(const Engine& engine, const Feeds& feeds,
     return std::make_unique<AuditedProgram>(compiled.device(), std::move(schedule), settings,
                                             finding);
   }};
-  Internals::make_engine(compiled.plan(), compiled.shared_device(), options, audited).run(feeds);
+  run_with_fixed_draws(
+      Internals::make_engine(compiled.plan(), compiled.shared_device(), options, audited), feeds);
   return finding;
 }
 

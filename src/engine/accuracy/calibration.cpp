@@ -94,10 +94,12 @@ Calibrator::Calibrator(const Model& model, const BuildOptions& options)
 const Engine& Calibrator::engine() const { return state_->engine; }
 
 void Calibrator::add(const Feeds& feeds) {
-  const std::vector<Array> tensors = state_->engine.run(feeds);
+  const std::vector<Array> tensors = run_with_fixed_draws(state_->engine, feeds);
   if (state_->screens && state_->kept.size() < screening_samples) {
     for (auto& [name, array] : state_->kept.emplace_back(feeds)) {
-      array = to_array({array.dtype, array.shape, Bytes::copy_of(to_tensor(array).bytes.text())});
+      const auto copy = std::make_shared<Bytes>(Bytes::copy_of(to_tensor(array).bytes.text()));
+      array.data = copy->data();
+      array.owner = copy;
     }
   }
   parallel_for(std::ssize(state_->histograms), [&](int64_t i, int /*worker*/) {

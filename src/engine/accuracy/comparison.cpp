@@ -34,7 +34,7 @@ double error_in(const Tensor& actual, const Tensor& expected, DType dtype) {
 
 std::vector<Array> run_sample(const Engine& engine, const Sample& sample) {
   std::vector<Array> outputs;
-  with_sample(sample, [&](const Feeds& feeds) { outputs = engine.run(feeds); });
+  with_sample(sample, [&](const Feeds& feeds) { outputs = run_with_fixed_draws(engine, feeds); });
   return outputs;
 }
 

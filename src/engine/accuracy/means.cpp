@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "engine/accuracy/calibration.h"
 #include "engine/accuracy/samples.h"
+#include "engine/internals.h"
 #include "import/operators.h"
 
 namespace quench {
@@ -83,7 +84,7 @@ InputMeans measure_input_means(const Plan& plan, std::span<const Sample> samples
                        static_cast<int>(samples.size()));
     }
     with_sample(samples[done], [&](const Feeds& feeds) {
-      const std::vector<Array> values = observer.run(feeds);
+      const std::vector<Array> values = run_with_fixed_draws(observer, feeds);
       parallel_for(std::ssize(products), [&](int64_t i, int /*worker*/) {
         products[i].sums.add(values[products[i].tensor], products[i].axis);
       });

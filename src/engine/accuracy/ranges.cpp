@@ -66,7 +66,7 @@ ValueRanges measure_ranges(const Comparison& comparison) {
                                        comparison.samples(), comparison.options());
   ValueRanges ranges;
   for (const Sample& sample : comparison.samples()) {
-    const std::vector<Array> ends = engine.run(sample.feeds);
+    const std::vector<Array> ends = run_with_fixed_draws(engine, sample.feeds);
     for (size_t i = 0; i < tensors.size(); ++i) {
       ValueRange& range = ranges[tensors[i]];
       range.low = std::min(range.low, to_double(to_tensor(ends[2 * i]).get(0)));

@@ -75,8 +75,10 @@ std::vector<Feeds> fit_feeds(const onnx::Graph& graph, const Feeds& feeds) {
       fail("input \"{}\" holds {} of the model's batches, but the inputs before it hold {}",
            input.name, count, batches.size());
     }
-    for (int64_t i = 0; i < count; ++i)
-      batches[i][input.name] = to_array(part_of(tensor, i, count));
+    for (int64_t i = 0; i < count; ++i) {
+      Array& part = batches[i][input.name] = to_array(part_of(tensor, i, count));
+      part.is_generated = feed->second.is_generated;
+    }
   }
   if (batches.empty()) batches.emplace_back();
   return batches;
@@ -169,6 +171,7 @@ Feeds generate_feeds(const Engine& engine, const Shapes& shapes) {
       tensor.set(i, uniform(random));
     }
     feeds[input.name] = to_array(tensor);
+    feeds[input.name].is_generated = true;
   }
   return feeds;
 }

@@ -40,11 +40,11 @@ std::vector<double> errors_of_each(Plan plan, std::span<const Feeds> samples,
   for (Feeds feeds : samples) {
     const Tensor open = Tensor::filled(DType::boolean, {count}, int64_t{0});
     feeds[gates] = to_array(open);
-    const std::vector<Array> exact = engine.run(feeds);
+    const std::vector<Array> exact = run_with_fixed_draws(engine, feeds);
     for (int i = 0; i < count; ++i) {
       if (options.progress) options.progress("trying each scale", i, static_cast<int>(count));
       open.set(i, int64_t{1});
-      const std::vector<Array> outputs = engine.run(feeds);
+      const std::vector<Array> outputs = run_with_fixed_draws(engine, feeds);
       open.set(i, int64_t{0});
       for (size_t k = 0; k < outputs.size(); ++k) {
         errors[i] = std::max(errors[i], relative_error(to_tensor(outputs[k]), to_tensor(exact[k])));

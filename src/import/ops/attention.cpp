@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/loops.h"
 #include "import/operators.h"
 
@@ -45,7 +46,8 @@ Value attention_bias(const OnnxNode& node, const Expr& queries, const Expr& keys
   const Value key = count_up(graph, keys);
   Value earlier = size_value(graph, node.has_input(4) ? node.input(4)->shape[2] : 0);
   if (node.has_input(6)) {
-    const Value length = along(node.input(6), 0, 4);
+    const Value length =
+        along(checked_between(node.flow(), node.input(6), 0, keys, "length").value, 0, 4);
     allow(less(key, length));
     earlier = sub(length, size_value(graph, queries));
   }
@@ -174,9 +176,12 @@ Value rotary_embedding(const OnnxNode& node) {
   const int member = interleaved ? 4 : 3;
   const Value pairs = split_axis(parts[0], 3, interleaved ? Shape{half, 2} : Shape{2, half});
   const auto per_pair = [&](int i) {
-    const Value table = node.has_input(3)
-                            ? take(node.input_of_rank(i, 2), 0, node.input_of_rank(3, 2))
-                            : node.input_of_rank(i, 3);
+    Value table = node.input_of_rank(i, node.has_input(3) ? 2 : 3);
+    if (node.has_input(3)) {
+      const auto [positions, is_valid] = checked_between(node.flow(), node.input_of_rank(3, 2), 0,
+                                                         table->shape[0] - 1, "position");
+      table = zero_unless(is_valid, take(table, 0, positions));
+    }
     return broadcast_to(unsqueeze(unsqueeze(table, 1), member), pairs->shape);
   };
   const Value signs = along(constant(node.graph(), Tensor::of_floats({2}, {-1, 1})), member, 5);

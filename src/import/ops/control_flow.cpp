@@ -67,10 +67,13 @@ std::vector<Value> results_of_either(const OnnxNode& node, Block yes, Block no) 
     const Expr condition = truth_of(node, node.input(0));
     return flow.branch(condition, std::move(yes), std::move(no));
   }
+  const Value condition = as_condition(node.input(0));
+  for (Value& codes : yes.faults) codes = faults_if(condition, codes);
+  for (Value& codes : no.faults) codes = faults_if(inverted(condition), codes);
   std::vector<Value> results = flow.adopt(std::move(yes));
   const std::vector<Value> others = flow.adopt(std::move(no));
   for (size_t i = 0; i < results.size(); ++i) {
-    results[i] = select(as_condition(node.input(0)), results[i], others[i]);
+    results[i] = select(condition, results[i], others[i]);
   }
   return results;
 }

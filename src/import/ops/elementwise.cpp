@@ -120,16 +120,6 @@ Item identity(const OnnxNode& node) {
   return node.items().empty() ? node.item(0) : node.items().front();
 }
 
-Outputs dropout(const OnnxNode& node) {
-  const Value x = node.input(0);
-  const bool trains = node.has_input(2) && node.known_integer(2) != 0;
-  if (trains && (!node.has_input(1) || node.known_reals(1) != std::vector{0.0})) {
-    fail("training mode is not supported. Export the model for inference");
-  }
-  return {x,
-          full(node.graph(), node.opset() < 10 ? x->dtype : DType::boolean, x->shape, int64_t{1})};
-}
-
 }  // namespace
 
 Operators elementwise_operators() {
@@ -155,7 +145,6 @@ Operators elementwise_operators() {
       {"Cos", real_function<ScalarOp::cos>},
       {"Cosh", real_function<ScalarOp::cosh>},
       {"Div", binary<ScalarOp::div>},
-      {"Dropout", dropout},
       {"Equal", binary<ScalarOp::equal>},
       {"Erf", real_function<ScalarOp::erf>},
       {"Exp", real_function<ScalarOp::exp>},

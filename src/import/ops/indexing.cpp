@@ -1,33 +1,24 @@
 #include "import/ops/indexing.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/operators.h"
 
 namespace quench::importer {
 namespace {
 
-/// Indices that are known while building are checked. Others are clamped when the model runs.
-Value positions_in(Value indices, const Expr& size) {
-  constexpr int64_t most_checked = 64;
-  const bool is_short = indices->size().is_constant() && indices->size().constant() <= most_checked;
-  std::optional<Shape> known =
-      is_short && is_integer(indices->dtype) ? known_sizes(indices) : std::nullopt;
-  for (const Expr& index : known.value_or(Shape{})) {
-    indices->graph->require_at_least(size, max(index + 1, -index),
-                                     "an axis must be long enough for its indices");
-  }
-  return wrap_negative(indices, size);
-}
-
 Value gather_node(const OnnxNode& node) {
   const Value x = node.input(0);
   const int axis = node.axis(x->rank(), 0);
-  return take(x, axis, positions_in(node.input(1), x->shape[axis]));
+  const auto [positions, is_valid] = checked_positions(node.flow(), node.input(1), x->shape[axis]);
+  return zero_unless(is_valid, take(x, axis, positions), axis);
 }
 
 /// The indices of GatherElements or ScatterElements.
-Value element_positions(const OnnxNode& node, int axis) {
+Positions element_positions(const OnnxNode& node, int axis) {
   const Value x = node.input(0);
   const Value indices = node.input_of_rank(1, x->rank());
   for (int other = 0; other < x->rank(); ++other) {
@@ -35,12 +26,13 @@ Value element_positions(const OnnxNode& node, int axis) {
     node.graph().require_at_least(x->shape[other], indices->shape[other],
                                   "the data must be as large as the indices on the other axes");
   }
-  return positions_in(indices, x->shape[axis]);
+  return checked_positions(node.flow(), indices, x->shape[axis]);
 }
 
 Value gather_elements(const OnnxNode& node) {
   const int axis = node.axis(node.input(0)->rank(), 0);
-  return take_along(node.input(0), axis, element_positions(node, axis));
+  const auto [positions, is_valid] = element_positions(node, axis);
+  return zero_unless(is_valid, take_along(node.input(0), axis, positions));
 }
 
 /// Which elements of the data an operator reads or writes, as ir::gather and ir::scatter take it.
@@ -49,10 +41,12 @@ struct Places {
   Index index;
   std::vector<Value> positions;
   Shape extents;
+  int first_axis = 0;        ///< Of the data, among those that the positions are on.
+  Value is_valid = nullptr;  ///< As in Positions.
 };
 
 /// The last axis of `indices` holds coordinates, for the axes of `x` that follow the batch axes.
-Places places_of_tuples(Value x, Value indices, int64_t batch_axes) {
+Places places_of_tuples(Flow& flow, Value x, Value indices, int64_t batch_axes) {
   const int last = indices->rank() - 1;
   const Expr& depth = indices->shape[last];
   if (!depth.is_constant() || batch_axes < 0 || batch_axes > last ||
@@ -68,34 +62,67 @@ Places places_of_tuples(Value x, Value indices, int64_t batch_axes) {
                             "the batch sizes of the data and the indices must be equal");
   }
   Places places{.shape = joined({tuples, part_of(x->shape, rest)}),
-                .extents = part_of(x->shape, batch, rest)};
+                .extents = part_of(x->shape, batch, rest),
+                .first_axis = batch};
   const Index own = variables_over(places.shape);
   places.index =
       joined({part_of(own, 0, batch), variables_over(places.extents, static_cast<int>(own.size())),
               part_of(own, last)});
+  const Shape aligned = joined({tuples, Shape(x->rank() - rest, 1)});
   for (int i = 0; i < rest - batch; ++i) {
-    const Value coordinates = positions_in(pick(indices, last, i), places.extents[i]);
-    places.positions.push_back(reshape(coordinates, joined({tuples, Shape(x->rank() - rest, 1)})));
+    const auto [coordinates, is_valid] =
+        checked_positions(flow, pick(indices, last, i), places.extents[i]);
+    places.positions.push_back(reshape(coordinates, aligned));
+    if (is_valid == nullptr) continue;
+    const Value own = reshape(is_valid, aligned);
+    places.is_valid = places.is_valid == nullptr ? own : both(places.is_valid, own);
   }
   return places;
 }
 
 Value gather_nd(const OnnxNode& node) {
-  const auto [shape, index, positions, extents] =
-      places_of_tuples(node.input(0), node.input(1, 1), node.integer("batch_dims", 0));
-  return gather(node.input(0), shape, index, positions, extents);
+  const Places places =
+      places_of_tuples(node.flow(), node.input(0), node.input(1, 1), node.integer("batch_dims", 0));
+  return zero_unless(places.is_valid, gather(node.input(0), places.shape, places.index,
+                                             places.positions, places.extents));
 }
 
-Places places_along(Value positions, int axis, const Expr& extent) {
-  Index index = variables_over(positions->shape);
-  index[axis] = Expr::variable(positions->rank(), extent);
-  return {positions->shape, index, {positions}, {extent}};
+Places places_along(const Positions& positions, int axis, const Expr& extent) {
+  const Shape& shape = positions.value->shape;
+  Index index = variables_over(shape);
+  index[axis] = Expr::variable(positions.value->rank(), extent);
+  return {shape, index, {positions.value}, {extent}, axis, positions.is_valid};
+}
+
+/// An update that is not valid goes to a spare place, past the end of the longest indexed axis.
+Value scatter_valid(const Places& places, Value x, Value updates) {
+  const auto longest = std::ranges::max_element(places.extents, {},
+                                                [](const Expr& extent) { return extent.hint(); }) -
+                       places.extents.begin();
+  const int axis = places.first_axis + static_cast<int>(longest);
+  const Expr& size = places.extents[longest];
+  std::vector<Value> positions = places.positions;
+  positions[longest] =
+      select(places.is_valid, cast(positions[longest], DType::i64), size_value(*x->graph, size));
+  Shape extents = places.extents;
+  extents[longest] = size + 1;
+  Index index = places.index;
+  index[axis] = Expr::variable(updates->rank() + static_cast<int>(longest), size + 1);
+  Shape spare(x->rank());
+  spare[axis] = 1;
+  const Value roomy = pad(x, Shape(x->rank()), spare);
+  return slice(scatter(roomy, updates, index, positions, extents, std::nullopt), axis, 0, size);
 }
 
 Value scatter_to(const Places& places, Value x, Value updates, const std::string& reduction) {
   const auto combined = [&](Value data, Value values, std::optional<ReduceOp> combine) {
-    return scatter(data, with_shape(values, places.shape, "the updates"), places.index,
-                   places.positions, places.extents, combine);
+    values = with_shape(values, places.shape, "the updates");
+    if (places.is_valid != nullptr) {
+      if (!combine) return scatter_valid(places, data, values);
+      values = select(places.is_valid, values,
+                      scalar(*x->graph, values->dtype, identity_of(*combine, values->dtype)));
+    }
+    return scatter(data, values, places.index, places.positions, places.extents, combine);
   };
   if (reduction == "none") return combined(x, updates, std::nullopt);
   if (reduction == "add") return combined(x, updates, ReduceOp::sum);
@@ -120,8 +147,8 @@ Value scatter_elements(const OnnxNode& node) {
 }
 
 Value scatter_nd(const OnnxNode& node) {
-  return scatter_to(places_of_tuples(node.input(0), node.input(1, 1), 0), node.input(0),
-                    node.input(2), reduction_of(node));
+  return scatter_to(places_of_tuples(node.flow(), node.input(0), node.input(1, 1), 0),
+                    node.input(0), node.input(2), reduction_of(node));
 }
 
 /// Each place of the cache looks up its own update, if it has one, which fuses as a scatter cannot.
@@ -137,6 +164,10 @@ Value tensor_scatter(const OnnxNode& node) {
   if (node.choice("mode", {"linear", "circular"}) == "circular") {
     const Value length = size_value(node.graph(), cache->shape[axis]);
     step = wrap_negative(apply(ScalarOp::rem, {step, length}), cache->shape[axis]);
+  } else {
+    const Expr room = cache->shape[axis] - update_shape[axis];
+    node.graph().require_at_least(room, 0, "the update must fit in the cache");
+    if (node.has_input(2)) checked_between(node.flow(), node.input(2), 0, room, "write index");
   }
   const Value is_updated =
       both(less_equal(0, step), less(step, size_value(node.graph(), update_shape[axis])));
@@ -146,11 +177,13 @@ Value tensor_scatter(const OnnxNode& node) {
 Value reverse_sequence(const OnnxNode& node) {
   const Value x = node.input(0, 2);
   const int axis = resolve_axis(node.integer("time_axis", 0), 2);
-  const Value lengths =
-      along(node.input(1), resolve_axis(node.integer("batch_axis", 1), 2), x->rank());
+  const auto [lengths, is_valid] = checked_between(
+      node.flow(), along(node.input(1), resolve_axis(node.integer("batch_axis", 1), 2), x->rank()),
+      0, x->shape[axis], "length");
   const Value time = along(count_up(node.graph(), x->shape[axis], lengths->dtype), axis, x->rank());
   const Value mirrored = sub(sub(lengths, 1), time);
-  return take_along(x, axis, broadcast_to(select(less(mirrored, 0), time, mirrored), x->shape));
+  const Value sources = broadcast_to(select(less(mirrored, 0), time, mirrored), x->shape);
+  return zero_unless(is_valid, take_along(x, axis, sources));
 }
 
 Value non_zero(const OnnxNode& node) {
@@ -194,9 +227,15 @@ Value true_positions(Flow& flow, Value x) {
   // Each position goes to the place that the count up to it gives, and the others to place 0.
   const Value places = mul(scan(ReduceOp::sum, ones, 0), ones);
   const Value found =
-      scatter_to(places_along(places, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
+      scatter_to(places_along({places}, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
                  count_up(graph, x->size()), "none");
   return slice(found, 0, 1, count);
+}
+
+Value put(Value vector, const Positions& positions, Value updates) {
+  Places places = places_along(positions, 0, vector->size());
+  places.index.resize(1);
+  return scatter_to(places, vector, updates, "none");
 }
 
 Operators indexing_operators() {

@@ -1,10 +1,13 @@
 #pragma once
 
-#include "ir/flow.h"
+#include "import/indices.h"
 
 namespace quench::importer {
 
 /// The row-major positions of the elements that are not zero.
 Value true_positions(Flow& flow, Value x);
+
+/// A copy of the vector, with each update at its position.
+Value put(Value vector, const Positions& positions, Value updates);
 
 }  // namespace quench::importer

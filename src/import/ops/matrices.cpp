@@ -1,4 +1,5 @@
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/loops.h"
 #include "import/operators.h"
 
@@ -25,13 +26,15 @@ Value gemm(const OnnxNode& node) {
 
 Value grouped_matmul(const OnnxNode& node) {
   const Value weights = node.input_of_rank(1, 3);
-  const Value groups = node.input_of_rank(2, 2);
+  const auto [groups, is_valid] =
+      checked_between(node.flow(), node.input_of_rank(2, 2), 0, weights->shape[0] - 1, "group");
   // Every group's product, then the chosen ones: this reads the weights once, with no copy per row.
   const Value all =
       matmul(node.input_of_rank(0, 2), node.flag("transB") ? transposed(weights) : weights);
   const Shape shape = {all->shape[1], groups->shape[1], all->shape[2]};
   const Value y = take_along(move_axis(all, 0, 1), 1, broadcast_to(unsqueeze(groups, 2), shape));
-  return node.has_input(3) ? add(y, take(node.input_of_rank(3, 2), 0, groups)) : y;
+  return zero_unless(is_valid,
+                     node.has_input(3) ? add(y, take(node.input_of_rank(3, 2), 0, groups)) : y);
 }
 
 /// Gaussian elimination with partial pivoting. Each step removes the first column and one row.

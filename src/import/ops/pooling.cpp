@@ -2,7 +2,9 @@
 
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/operators.h"
+#include "import/ops/indexing.h"
 #include "import/ops/window.h"
 
 namespace quench::importer {
@@ -103,10 +105,9 @@ Value max_unpool(const OnnxNode& node) {
   }
   if (node.has_input(2)) shape = node.sizes(2);
   const Expr size = product(shape);
-  const Value places = with_shape(node.input(1), x->shape, "the indices");
-  const Value zeros = full(node.graph(), x->dtype, {size}, 0.0);
-  return reshape(
-      scatter(zeros, x, {Expr::variable(x->rank(), size)}, {places}, {size}, std::nullopt), shape);
+  const Positions places = checked_between(
+      node.flow(), with_shape(node.input(1), x->shape, "the indices"), 0, size - 1, "index");
+  return reshape(put(full(node.graph(), x->dtype, {size}, 0.0), places, x), shape);
 }
 
 double norm_order(const OnnxNode& node) {

@@ -1,6 +1,7 @@
 #include <bit>
 #include <numbers>
 
+#include "base/error.h"
 #include "import/formulas.h"
 #include "import/narrow_types.h"
 #include "import/operators.h"
@@ -8,8 +9,8 @@
 namespace quench::importer {
 namespace {
 
-// A graph has no state, so each number is a hash of the seed, the trips of the loops around it
-// and the element's position.
+// Each number is a hash of a seed, the run's counter, the trips of the loops around it and the
+// element's position. So it is the same in whichever kernel it is computed.
 
 /// The finaliser of SplitMix64.
 Value scramble(Value bits) {
@@ -21,18 +22,30 @@ Value scramble(Value bits) {
   return fold(bits, 31);
 }
 
+/// A node's own seed takes the place of the engine's.
+Value seed_of(const OnnxNode& node, std::optional<double> own) {
+  if (own) return scalar(node.graph(), DType::u64, std::bit_cast<int64_t>(*own));
+  return add(scramble(pick(node.flow().random_state(), 0, 1)),
+             static_cast<int64_t>(node.identity()));
+}
+
 /// f32 numbers in (0, 1). Each `stream` of a node is independent of the others.
-Value uniform(const OnnxNode& node, const Shape& shape, int stream = 0) {
+Value seeded_uniform(const OnnxNode& node, Value seed, const Shape& shape, int stream) {
   Graph& graph = node.graph();
   for (const Expr& size : shape) graph.require_at_least(size, 0, "a size may not be negative");
-  const auto seed = node.has("seed") ? std::bit_cast<int64_t>(node.real("seed")) : node.serial();
-  Value start = scramble(add(scramble(scalar(graph, DType::u64, seed)), stream + 1));
+  const Value counter = pick(node.flow().random_state(), 0, 0);
+  Value start = scramble(add(scramble(add(scramble(seed), stream + 1)), counter));
   for (const Expr& trip : node.trips())
     start = scramble(add(start, size_value(graph, trip, DType::u64)));
   const Value position =
       cast(iota(graph, shape, flatten(variables_over(shape), shape)), DType::u64);
   const Value bits = scramble(add(mul(position, static_cast<int64_t>(0x9e3779b97f4a7c15U)), start));
   return mul(add(cast(apply(ScalarOp::shift_right, {bits, 41}), DType::f32), 0.5), 0x1p-23);
+}
+
+Value uniform(const OnnxNode& node, const Shape& shape, int stream = 0) {
+  const auto own = node.has("seed") ? std::optional(node.real("seed")) : std::nullopt;
+  return seeded_uniform(node, seed_of(node, own), shape, stream);
 }
 
 Value uniform_between(const OnnxNode& node, const Shape& shape) {
@@ -70,11 +83,35 @@ Value multinomial(const OnnxNode& node) {
                 node.dtype("dtype", DType::i32));
 }
 
+Outputs dropout(const OnnxNode& node) {
+  Graph& graph = node.graph();
+  const Value x = node.input(0);
+  const DType mask_type = node.opset() < 10 ? x->dtype : DType::boolean;
+  Value ratio = scalar(graph, DType::f32, 0.0);
+  if (node.has_input(2)) {
+    const Value given =
+        node.has_input(1) ? cast(node.scalar_input(1), DType::f32) : scalar(graph, DType::f32, 0.5);
+    ratio = select(cast(node.scalar_input(2), DType::boolean), given, 0);
+  }
+  if (const auto known = known_uniform(ratio)) {
+    const double share = to_double(*known);
+    if (share == 0) return {x, full(graph, mask_type, x->shape, int64_t{1})};
+    if (share < 0 || share > 1) fail("the ratio must be from 0 to 1, but it is {}", share);
+  }
+  std::optional<double> own;
+  if (node.has("seed")) own = static_cast<double>(node.integer("seed"));
+  const Value is_kept = less_equal(ratio, seeded_uniform(node, seed_of(node, own), x->shape, 0));
+  const Value wide = widen(x);
+  const Value scaled = mul(wide, div(1, sub(1, cast(ratio, wide->dtype))));
+  return {cast(select(is_kept, scaled, 0), x->dtype), cast(is_kept, mask_type)};
+}
+
 }  // namespace
 
 Operators random_operators() {
   return {
       {"Bernoulli", like_input<coin_flips>},
+      {"Dropout", dropout},
       {"Multinomial", multinomial},
       {"RandomNormal", of_shape<normal>},
       {"RandomNormalLike", like_input<normal>},

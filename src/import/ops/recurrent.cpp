@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/loops.h"
 #include "import/operators.h"
 #include "import/ops/activations.h"
@@ -164,6 +165,7 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
   const Value x = move_axis(node.input_of_rank(0, 3), batch_axis, 1);
   const Expr hidden = node.input_of_rank(2, 3)->shape[2];
   const Expr width = hidden * kind.gates;
+  if (node.has_input(4)) checked_between(node.flow(), node.input(4), 0, x->shape[0], "length");
   const auto input_or_zeros = [&](int i, const Shape& shape) {
     return node.has_input(i) ? with_shape(node.input(i), shape, fmt::format("input {}", i))
                              : full(node.graph(), x->dtype, shape, 0.0);

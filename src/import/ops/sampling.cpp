@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "import/formulas.h"
+#include "import/indices.h"
 #include "import/operators.h"
 #include "import/ops/interpolation.h"
 #include "import/ops/window.h"
@@ -141,7 +142,9 @@ Value roi_align(const OnnxNode& node) {
   const Shape shape = {node.input(2)->size(), x->shape[1], rows, columns, down.most, across.most};
   const Shape extents = {x->shape[0], x->shape[2], x->shape[3]};
   const Index loaded = variables_over(extents, 6);
-  const Taps image = {{along(node.input(2), 0, 6), scalar(node.graph(), x->dtype, 1.0)}};
+  const auto [images, is_valid] = checked_between(node.flow(), reshape(node.input(2), {shape[0]}),
+                                                  0, x->shape[0] - 1, "batch index");
+  const Taps image = {{along(images, 0, 6), scalar(node.graph(), x->dtype, 1.0)}};
   const bool averages = node.choice("mode", {"avg", "max"}) == "avg";
   const Value values = interpolate(
       x, shape, {loaded[0], Expr::variable(1, shape[1]), loaded[1], loaded[2]},
@@ -149,8 +152,8 @@ Value roi_align(const OnnxNode& node) {
   const Value existing = select(both(down.exists, across.exists), values, averages ? 0 : -infinity);
   const Value pooled = reduce(averages ? ReduceOp::sum : ReduceOp::max, existing, {4, 5}, true);
   const Value count = mul(down.count, across.count);
-  return reshape(select(equal(count, 0), 0, averages ? div(pooled, count) : pooled),
-                 part_of(shape, 0, 4));
+  const Value y = select(equal(count, 0), 0, averages ? div(pooled, count) : pooled);
+  return zero_unless(is_valid, reshape(y, part_of(shape, 0, 4)));
 }
 
 /// The pixels of each bin of a MaxRoiPool on one axis, laid out as for RegionSamples, and whether
@@ -187,12 +190,14 @@ Value max_roi_pool(const OnnxNode& node) {
                        bins[1],           rows->shape[4], columns->shape[5]};
   const Shape extents = {x->shape[0], x->shape[2], x->shape[3]};
   const Index loaded = variables_over(extents, 6);
+  const auto [images, is_valid] = checked_between(
+      node.flow(), cast(pick(regions, 1, 0), DType::i64), 0, x->shape[0] - 1, "batch index");
   const Value pixels =
       gather(x, shape, {loaded[0], Expr::variable(1, shape[1]), loaded[1], loaded[2]},
-             {along(cast(pick(regions, 1, 0), DType::i64), 0, 6), rows, columns}, extents);
+             {along(images, 0, 6), rows, columns}, extents);
   const Value most = reduce(
       ReduceOp::max, select(both(row_exists, column_exists), pixels, -infinity), {4, 5}, false);
-  return select(equal(most, -infinity), 0, most);
+  return zero_unless(is_valid, select(equal(most, -infinity), 0, most));
 }
 
 /// The moved taps of every window: [batch, offset group, channel in it, taps.., places..].
