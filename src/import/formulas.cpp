@@ -12,6 +12,7 @@ namespace {
 bool usually_at_least(Graph& graph, const Expr& a, const Expr& b) {
   // A size without a given range can be this large, and then only its hint says what is usual.
   constexpr int64_t unbounded = int64_t{1} << 24;
+  if (graph.requires_at_least(a, b)) return true;
   const auto [least, most] = (a - b).range();
   return (least <= -unbounded || least >= -(most / 4)) && graph.assume_at_least(a, b);
 }

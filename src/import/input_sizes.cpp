@@ -1,6 +1,8 @@
 #include "import/input_sizes.h"
 
 #include <algorithm>
+#include <set>
+#include <string_view>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -51,11 +53,13 @@ void check_ranges(const onnx::ValueInfo& input, const std::vector<AxisRange>& ra
 
 /// The hints that the caller's ranges give to named axes.
 Hints given_hints(const onnx::Graph& graph, const ImportOptions& options) {
+  std::map<std::string_view, const onnx::ValueInfo*> inputs;
+  for (const onnx::ValueInfo& input : graph.inputs) inputs.emplace(input.name, &input);
   Hints hints;
   for (const auto& [name, ranges] : options.ranges) {
-    const auto input = std::ranges::find(graph.inputs, name, &onnx::ValueInfo::name);
-    if (input == graph.inputs.end())
+    if (!inputs.contains(name))
       fail("a shape is given for \"{}\", which is not an input of the model", name);
+    const onnx::ValueInfo* input = inputs.at(name);
     check_ranges(*input, ranges);
     for (size_t axis = 0; input->shape && axis < ranges.size(); ++axis) {
       hints.emplace((*input->shape)[axis].name, ranges[axis].hint);
@@ -94,13 +98,6 @@ bool mentions(const Expr& expr, int symbol) {
   return found;
 }
 
-Expr with_symbol(const Expr& expr, int symbol, const Expr& value) {
-  return replace(expr, [&](const Atom& atom) {
-    return atom.kind == Atom::Kind::symbol && atom.id == symbol ? std::optional(value)
-                                                                : std::nullopt;
-  });
-}
-
 }  // namespace
 
 InputSizes::InputSizes(const onnx::Graph& model_graph, const ImportOptions& options)
@@ -110,9 +107,10 @@ InputSizes::InputSizes(const onnx::Graph& model_graph, const ImportOptions& opti
          model_graph.inputs.size(), limits::inputs);
   }
   Hints hints = given_hints(model_graph, options);
+  std::set<std::string_view> names;
   for (const onnx::ValueInfo& input : model_graph.inputs) {
     check_type(input);
-    if (std::ranges::count(inputs_, input.name, &Input::name) > 0) {
+    if (!names.insert(input.name).second) {
       fail("the model has two inputs named \"{}\"", input.name);
     }
     Shape shape;
@@ -126,13 +124,27 @@ Expr InputSizes::add_axis(const AxisRange& range) {
   if (range.min == range.max) return range.min;
   const int id = static_cast<int>(ranges_.size());
   ranges_.push_back(range);
-  return solutions_.emplace_back(Expr::symbol(id, {range.min, range.max}, range.hint));
+  solutions_.emplace_back();
+  return Expr::symbol(id, {range.min, range.max}, range.hint);
 }
 
-Expr InputSizes::solved(const Expr& size) const {
-  return replace(size, [&](const Atom& atom) {
-    return atom.kind == Atom::Kind::symbol ? std::optional(solutions_[atom.id]) : std::nullopt;
+Expr InputSizes::substituted(const Expr& size) const {
+  return replace(size, [&](const Atom& symbol) {
+    const auto [min, hint, max] = ranges_[symbol.id];
+    return solutions_[symbol.id].value_or(Expr::symbol(symbol.id, {min, max}, hint));
   });
+}
+
+Expr InputSizes::solved(const Expr& size) {
+  // Keeping what is found shortens the next search, as in a union-find.
+  ir::for_each_symbol(size, [&](int id) {
+    std::optional<Expr>& solution = solutions_[id];
+    for (Expr earlier; solution && *solution != earlier;) {
+      earlier = *solution;
+      solution = substituted(earlier);
+    }
+  });
+  return substituted(size);
 }
 
 Items InputSizes::declare(Graph& graph) const {
@@ -140,12 +152,18 @@ Items InputSizes::declare(Graph& graph) const {
   for (const auto& [min, hint, max] : ranges_) graph.add_symbol({min, max}, hint);
   // A variant that assumes nothing is the last resort, and must tell the caller why shapes do not
   // fit. So its inputs keep their own symbols, and the equations stay as requirements.
-  if (!may_assume_) graph.requirements = equations_;
+  if (!may_assume_) {
+    for (const Requirement& equation : equations_) graph.add_requirement(equation);
+  }
   Items items;
   for (const auto& [name, dtype, own_shape] : inputs_) {
     Shape shape;
-    for (const Expr& size : own_shape) shape.push_back(solved(size));
-    Value input = graph.add_input(name, stored_type(dtype), may_assume_ ? shape : own_shape);
+    Shape unsolved;
+    for (const Expr& size : own_shape) {
+      shape.push_back(substituted(size));
+      unsolved.push_back(size.is_constant() ? size : graph.symbols[size.as_atom()->id]);
+    }
+    Value input = graph.add_input(name, stored_type(dtype), may_assume_ ? shape : unsolved);
     if (input->shape != shape) input = ir::reindex(input, shape, variables_over(shape));
     items.push_back(decode(input, dtype));
   }
@@ -160,7 +178,37 @@ bool InputSizes::learn_from(const Graph& graph) {
       equations_.push_back(requirement);
     }
   }
-  return equations_.size() > known;
+  if (equations_.size() == known) return raise_hints(graph);
+  std::for_each(solved_symbols_.rbegin(), solved_symbols_.rend(),
+                [&](int id) { solutions_[id] = substituted(solutions_[id].value()); });
+  return true;
+}
+
+/// A guessed length may be less than the model needs, and nothing can be assumed or tuned there.
+bool InputSizes::raise_hints(const Graph& graph) {
+  constexpr int64_t greatest_hint = 1 << 20;
+  std::vector<int64_t> hints;
+  for (const AxisRange& range : ranges_) hints.push_back(range.hint);
+  bool changed = false;
+  for (const Requirement& requirement : graph.requirements) {
+    if (requirement.kind != Requirement::Kind::nonnegative ||
+        ir::newest_symbol(requirement.expr) >= std::ssize(ranges_)) {
+      continue;
+    }
+    ir::for_each_symbol(requirement.expr, [&](int id) {
+      if (!ir::is_open_ended(graph.symbols[id])) return;
+      int64_t& hint = hints[id];
+      while (hint < greatest_hint && !requirement.holds(hints))
+        hint = std::max<int64_t>(hint * 2, 1);
+      if (hint == ranges_[id].hint || !requirement.holds(hints)) {
+        hint = ranges_[id].hint;
+      } else {
+        ranges_[id].hint = hint;
+        changed = true;
+      }
+    });
+  }
+  return changed;
 }
 
 bool InputSizes::solve(const Expr& zero) {
@@ -181,7 +229,8 @@ bool InputSizes::solve(const Expr& zero) {
   }
   if (candidates.empty()) return false;
   const auto [symbol, value] = std::ranges::max(candidates, {}, &Solution::merit);
-  for (Expr& solution : solutions_) solution = with_symbol(solution, symbol->id, value);
+  solutions_[symbol->id] = value;
+  solved_symbols_.push_back(symbol->id);
   if (may_assume_) narrow(value, symbol->range);
   return true;
 }
@@ -197,8 +246,6 @@ void InputSizes::narrow(const Expr& size, Range allowed) {
   const int64_t most = std::min(range.max, allowed.max - size.constant());
   if (least > most) return;
   range = {least, std::clamp(range.hint, least, most), most};
-  const Expr narrowed = Expr::symbol(symbol->id, {least, most}, range.hint);
-  for (Expr& solution : solutions_) solution = with_symbol(solution, symbol->id, narrowed);
 }
 
 }  // namespace quench::importer

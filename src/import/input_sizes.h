@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "import/import.h"
@@ -18,7 +19,8 @@ class InputSizes {
 
   /// Adds the symbols and the inputs to an empty graph.
   Items declare(Graph& graph) const;
-  /// Solves what it can of the graph's requirements. False if that is nothing.
+  /// Solves what it can of the graph's requirements, or else makes the hints meet them. False if
+  /// nothing changes.
   bool learn_from(const Graph& graph);
 
  private:
@@ -29,14 +31,19 @@ class InputSizes {
   };
 
   Expr add_axis(const AxisRange& range);
-  Expr solved(const Expr& size) const;
+  /// With the symbols' present ranges, and each solved one replaced once.
+  Expr substituted(const Expr& size) const;
+  Expr solved(const Expr& size);
   bool solve(const Expr& zero);
   void narrow(const Expr& size, Range allowed);
+  bool raise_hints(const Graph& graph);
 
   bool may_assume_;
   std::vector<Input> inputs_;
-  std::vector<AxisRange> ranges_;       ///< By symbol.
-  Shape solutions_;                     ///< By symbol, over the symbols that are not solved.
+  std::vector<AxisRange> ranges_;  ///< By symbol.
+  /// By symbol. While equations are being solved, one may have symbols that were solved after it.
+  std::vector<std::optional<Expr>> solutions_;
+  std::vector<int> solved_symbols_;     ///< In order.
   std::vector<Requirement> equations_;  ///< Those that were solved.
 };
 

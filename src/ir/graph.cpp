@@ -66,50 +66,90 @@ Expr Graph::add_symbol(Range range, int64_t hint) {
 }
 
 Value Graph::add_input(std::string name, DType dtype, Shape shape) {
+  for (const Expr& size : shape) {
+    input_symbols_ = std::max(input_symbols_, ir::newest_symbol(size) + 1);
+  }
   const Value value =
       intern(op::Input{static_cast<int>(inputs.size())}, dtype, std::move(shape), {});
   inputs.push_back({std::move(name), value});
   return value;
 }
 
-void Graph::record(Requirement requirement) {
-  const bool is_equation = requirement.kind == Requirement::Kind::zero;
-  count_work(std::ssize(requirements) / 8);
-  const Expr mirror = is_equation ? -requirement.expr : requirement.expr;
-  for (const Requirement& known : requirements) {
-    // An assumption stays one: requirements found after it may exist only because of it.
-    if (known.kind == requirement.kind && (known.expr == requirement.expr || known.expr == mirror))
-      return;
-  }
-  requirement.origin = origin;
+bool Graph::is_required(Requirement::Kind kind, const Expr& expr) const {
+  const Expr terms = expr.with_constant(0);
+  const auto [first, last] = requirement_positions_.equal_range(terms.hash());
+  count_work(std::distance(first, last) / 8);
+  return std::any_of(first, last, [&](const auto& entry) {
+    if (entry.second >= requirements.size()) return false;
+    const Requirement& known = requirements[entry.second];
+    const bool says_as_much = kind == Requirement::Kind::zero
+                                  ? known.expr.constant() == expr.constant()
+                                  : known.expr.constant() <= expr.constant();
+    return known.kind == kind && says_as_much && known.expr.with_constant(0) == terms;
+  });
+}
+
+void Graph::add_requirement(Requirement requirement) {
+  // An assumption stays one: requirements found after it may exist only because of it.
+  const Requirement::Kind kind = requirement.kind;
+  if (is_required(kind, requirement.expr)) return;
+  if (kind == Requirement::Kind::zero && is_required(kind, -requirement.expr)) return;
+  const std::pair<const uint64_t, size_t> entry(requirement.expr.with_constant(0).hash(),
+                                                requirements.size());
+  const auto [first, last] = requirement_positions_.equal_range(entry.first);
+  if (std::find(first, last, entry) == last) requirement_positions_.insert(entry);
   requirements.push_back(std::move(requirement));
+}
+
+bool Graph::requires_at_least(const Expr& a, const Expr& b) const {
+  // Exporters clamp with INT64_MAX, where subtraction overflows.
+  constexpr int64_t vast = int64_t{1} << 60U;
+  const auto is_vast = [](const Expr& x) { return x.constant() > vast || x.constant() < -vast; };
+  return !is_vast(a) && !is_vast(b) && is_required(Requirement::Kind::nonnegative, a - b);
+}
+
+Expr Graph::simplified(const Expr& size) const {
+  Expr result = size;
+  for (const Term& term : size.terms()) {
+    const Atom& atom = *term.factors[0];
+    const bool is_max = atom.kind == Atom::Kind::max;
+    if (term.factors.size() > 1 || (!is_max && atom.kind != Atom::Kind::min)) continue;
+    const bool a_is_greater = requires_at_least(atom.a, atom.b);
+    if (!a_is_greater && !requires_at_least(atom.b, atom.a)) continue;
+    const Expr& chosen = a_is_greater == is_max ? atom.a : atom.b;
+    result = result + (chosen - Expr::of(term.factors[0])) * term.coefficient;
+  }
+  return result;
 }
 
 void Graph::require_equal(const Expr& a, const Expr& b, std::string_view what) {
   if (provably_equal(a, b)) return;
   if (provably_differ(a, b)) fail("{}, but they are {} and {}", what, a, b);
-  record({Requirement::Kind::zero, a - b, false, std::string(what), {}});
+  add_requirement({Requirement::Kind::zero, a - b, false, std::string(what), origin});
 }
 
 void Graph::require_at_least(const Expr& a, const Expr& b, std::string_view what) {
   if (provably_nonnegative(a - b)) return;
   if (provably_less(a, b)) fail("{}, but {} is less than {}", what, a, b);
-  record({Requirement::Kind::nonnegative, a - b, false, std::string(what), {}});
+  add_requirement({Requirement::Kind::nonnegative, a - b, false, std::string(what), origin});
 }
 
 bool Graph::assume_equal(const Expr& a, const Expr& b) {
-  if (provably_equal(a, b)) return true;
+  if (provably_equal(a, b) || simplified(a) == simplified(b)) return true;
   // The hint of a size that data gives is too wild a guess to rely on.
   if (!may_assume || a.hint() != b.hint() || !ir::is_set_by_inputs(*this, a - b)) return false;
-  record({Requirement::Kind::zero, a - b, true, "two sizes were taken to be equal", {}});
+  add_requirement(
+      {Requirement::Kind::zero, a - b, true, "two sizes were taken to be equal", origin});
   return true;
 }
 
 bool Graph::assume_at_least(const Expr& a, const Expr& b) {
-  if (min(a, b) == b) return true;
+  if (min(a, b) == b || requires_at_least(a, b)) return true;
   if (!may_assume || a.hint() < b.hint() || !ir::is_set_by_inputs(*this, a - b)) return false;
-  record(
-      {Requirement::Kind::nonnegative, a - b, true, "a size was taken to be within a bound", {}});
+  // The hints may break a requirement.
+  if (requires_at_least(b - 1, a)) return false;
+  add_requirement({Requirement::Kind::nonnegative, a - b, true,
+                   "a size was taken to be within a bound", origin});
   return true;
 }
 

@@ -143,6 +143,8 @@ struct Origin {
   std::string tensor;  ///< Its first output.
   /// The nodes whose work a pass has merged with this one's. Only reports read it.
   std::vector<std::shared_ptr<const Origin>> merged;
+  /// Whether the operator keeps float32 whatever the engine's precision.
+  bool needs_float32 = false;
 };
 using OriginPtr = std::shared_ptr<const Origin>;
 /// To begin a message: `at Reshape "name", `. Empty if there is no origin.
@@ -218,9 +220,17 @@ class Graph {
   /// Throw Error, with `what` and both values, if the condition provably fails.
   void require_equal(const Expr& a, const Expr& b, std::string_view what);
   void require_at_least(const Expr& a, const Expr& b, std::string_view what);
-  /// True if a == b (or a >= b) is provable, or is now assumed.
+  /// True if a == b (or a >= b) is provable, is required already, or is now assumed.
   bool assume_equal(const Expr& a, const Expr& b);
   bool assume_at_least(const Expr& a, const Expr& b);
+  /// Adds it as it is, unless another says as much.
+  void add_requirement(Requirement requirement);
+  /// Whether a requirement says that a >= b, in nearly those terms.
+  bool requires_at_least(const Expr& a, const Expr& b) const;
+  /// The size without the minima and maxima that the requirements decide.
+  Expr simplified(const Expr& size) const;
+  /// How many symbols the inputs' shapes set. They are the oldest.
+  int input_symbols() const { return input_symbols_; }
 
   /// The size that broadcasting gives two sizes of which either may be 1 at run time. The same
   /// sizes give the same expression, in whatever order and however often they meet.
@@ -234,13 +244,16 @@ class Graph {
   int node_count() const { return static_cast<int>(nodes_.size()); }  ///< Bounds the ids.
 
  private:
-  void record(Requirement requirement);
+  bool is_required(Requirement::Kind kind, const Expr& expr) const;
 
   struct Broadcast {
     Expr size;
     std::vector<Expr> of;
   };
 
+  int input_symbols_ = 0;
+  /// Where in `requirements` to look, by the hash of an expression's terms. Entries may be stale.
+  std::unordered_multimap<uint64_t, size_t> requirement_positions_;
   std::vector<Broadcast> broadcasts_;
   std::deque<Node> nodes_;
   std::unordered_multimap<uint64_t, Value> twins_;

@@ -39,12 +39,17 @@ int newest_symbol(const Expr& expr) {
 }
 
 bool is_set_by_inputs(const Graph& graph, const Expr& expr) {
-  // The inputs' symbols are the oldest.
-  const int newest = newest_symbol(expr);
-  const auto reaches = [&](const Expr& size) { return newest_symbol(size) >= newest; };
-  return newest < 0 || std::ranges::any_of(graph.inputs, [&](const Port& input) {
-           return std::ranges::any_of(input.value->shape, reaches);
-         });
+  return newest_symbol(expr) < graph.input_symbols();
+}
+
+bool is_open_ended(const Expr& expr) {
+  // Less than the largest size, as solving an equation may have narrowed the range a little.
+  constexpr int64_t no_bound = int64_t{1} << 30U;
+  bool found = false;
+  for_each_atom(expr, [&](const Atom& atom) {
+    found |= atom.kind == Atom::Kind::symbol && atom.range.max >= no_bound;
+  });
+  return found;
 }
 
 }  // namespace quench::ir

@@ -15,5 +15,7 @@ void for_each_symbol(const Expr& expr, const std::function<void(int id)>& visit)
 int newest_symbol(const Expr& expr);
 /// Whether the shapes of the graph's inputs decide it, rather than what a run finds on its way.
 bool is_set_by_inputs(const Graph& graph, const Expr& expr);
+/// Whether it has a symbol that no profile bounds.
+bool is_open_ended(const Expr& expr);
 
 }  // namespace quench::ir

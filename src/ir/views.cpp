@@ -19,7 +19,8 @@ Expr broadcast_size(Graph& graph, const Expr& a, const Expr& b) {
   if (a == b || b == 1) return a;
   if (a == 1) return b;
   if (b.is_constant() || !may_be_one(b)) return a.is_constant() ? a : b;
-  if (!may_be_one(a) || graph.assume_equal(a, b)) return a;
+  if (!may_be_one(a)) return a;
+  if (graph.assume_equal(a, b)) return graph.simplified(a) == b ? b : a;
   return graph.undecided_broadcast(a, b);
 }
 

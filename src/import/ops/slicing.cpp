@@ -8,19 +8,26 @@
 namespace quench::importer {
 namespace {
 
-/// A start or an end of a slice, counted from the front and clamped to [low, high].
-Expr slice_bound(Graph& graph, const Expr& given, const Expr& size, const Expr& low,
-                 const Expr& high) {
+/// A start or an end of a slice, counted from the front and no less than `low`.
+Expr slice_bound(Graph& graph, const Expr& given, const Expr& size, const Expr& low) {
   // Exporters write "to the end" as the greatest 32-bit or 64-bit integer.
   const int64_t beyond =
       size.is_constant() ? size.constant() + 1 : std::numeric_limits<int32_t>::max();
-  if (given.is_constant() && given.constant() >= beyond) return high;
-  if (given.is_constant() && given.constant() <= -beyond) return at_most(graph, low, high);
+  if (given.is_constant() && given.constant() >= beyond) return size;
+  if (given.is_constant() && given.constant() <= -beyond) return low;
   Expr position = given;
   if (!graph.assume_at_least(given, 0)) {
     position = given + (graph.assume_at_least(-1, given) ? size : size * less_than(given, 0));
   }
-  return at_most(graph, at_least(graph, position, low), high);
+  return at_least(graph, position, low);
+}
+
+bool is_clamped(const Expr& size) {
+  bool found = false;
+  for_each_atom(size, [&](const Atom& atom) {
+    found |= atom.kind == Atom::Kind::min || atom.kind == Atom::Kind::max;
+  });
+  return found;
 }
 
 Value slice_axis(Flow& flow, Value x, int axis, const Expr& start, const Expr& end, int64_t step) {
@@ -30,8 +37,11 @@ Value slice_axis(Flow& flow, Value x, int axis, const Expr& start, const Expr& e
   Graph& graph = *x->graph;
   const Expr& size = x->shape[axis];
   const Expr last = step > 0 ? size : size - 1;
-  const Expr first = slice_bound(graph, start, size, 0, last);
-  const Expr stop = slice_bound(graph, end, size, step > 0 ? 0 : -1, last);
+  Expr first = slice_bound(graph, start, size, 0);
+  // A start past the end leaves nothing either way. Clamping it names the size twice, which in a
+  // chain of crops would double the formula at each.
+  if (step < 0 || !first.is_constant() || !is_clamped(size)) first = at_most(graph, first, last);
+  const Expr stop = at_most(graph, slice_bound(graph, end, size, step > 0 ? 0 : -1), last);
   const Expr length = at_least(graph, step > 0 ? stop - first : first - stop, 0);
   const Expr start_position = flow.abbreviate(first);
   return slice(x, axis, start_position, flow.abbreviate(ceil_div(length, std::abs(step))), step);
