@@ -62,10 +62,11 @@ Value range(const OnnxNode& node) {
     return cast(node.scalar_input(i), is_float(dtype) ? dtype : DType::i64);
   };
   const Value span = sub(operand(1), operand(0));
-  const std::optional<Expr> start = flow.known(operand(0));
-  const std::optional<Expr> length = flow.known(span);
-  const std::optional<Expr> step = flow.known(operand(2));
-  if (is_float(dtype) || !start || !length || !step || !step->is_constant()) {
+  const auto if_whole = [&](Value x) { return is_float(dtype) ? std::nullopt : flow.known(x); };
+  const std::optional<Expr> start = if_whole(operand(0));
+  const std::optional<Expr> length = if_whole(span);
+  const std::optional<Expr> step = if_whole(operand(2));
+  if (!start || !length || !step || !step->is_constant()) {
     const Value steps = count_of_steps(span, operand(2));
     const std::optional<Expr> known = flow.known(steps);
     const Expr count = known ? at_least(graph, *known, 0) : flow.measure(maximum(steps, 0));
