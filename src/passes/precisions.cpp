@@ -12,6 +12,7 @@ int fidelity(Precision precision) {
 }
 
 NodePrecision Precisions::pinned(const OriginPtr& origin) const {
+  if (origin && origin->needs_float32) return {Precision::fp32, Precision::fp32};
   const auto found = origin ? nodes.find(origin->tensor) : nodes.end();
   if (found == nodes.end()) return {};
   NodePrecision pin = found->second;

@@ -1,55 +1,38 @@
+#include <memory>
 #include <numbers>
+#include <utility>
 
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/narrow_types.h"
 #include "import/operators.h"
+#include "import/ops/fourier.h"
 
 namespace quench::importer {
 namespace {
 
 constexpr double full_turn = 2 * std::numbers::pi;
 
-/// [frequencies, 2, times, 2]: for each pair, the matrix that turns a complex number by their
-/// angle.
-Value twiddles(Graph& graph, const Expr& frequencies, const Expr& times, const Expr& length,
-               bool inverse, DType dtype) {
-  const Shape shape = {frequencies, 2, times, 2};
-  const Index at = variables_over(shape);
-  // Every element is a cosine: a quarter turn makes the sines. Whole turns are dropped exactly.
-  const Expr quarters = at[0] * at[2] * (inverse ? 4 : -4) + (at[3] - at[1]) * length;
-  const Expr period = max(length, 1) * 4;
-  const Value phase = cast(iota(graph, shape, mod(quarters, period)), DType::f64);
-  return cast(cos(mul(div(phase, size_value(graph, period, DType::f64)), full_turn)), dtype);
-}
-
-/// The first `frequencies` terms of the transform of x[.., times, 1 or 2], as a matrix product.
-Value fourier(Value x, const Expr& frequencies, const Expr& length, bool inverse) {
-  const int axis = x->rank() - 2;
-  const Expr& parts = x->shape.back();
-  if (parts != 1 && parts != 2)
-    fail("the last axis must have the size 1 or 2, but it has {}", parts);
-  const Expr times = min(x->shape[axis], length);
-  const Value matrix =
-      slice(twiddles(*x->graph, frequencies, times, length, inverse, x->dtype), 3, 0, parts);
-  const Value signal = merge_axes(slice(x, axis, 0, times), axis, axis + 2);
-  const Value y =
-      matmul(signal, transpose(reshape(matrix, {frequencies * 2, times * parts}), {1, 0}));
-  return split_axis(y, axis, {frequencies, 2});
+/// Quiet bins are differences of loud samples, so fewer digits would bury them in noise.
+void keep_float32(Graph& graph) {
+  Origin origin = *graph.origin;
+  origin.needs_float32 = true;
+  graph.origin = std::make_shared<const Origin>(std::move(origin));
 }
 
 /// The real signal whose spectrum starts with `x`: each inner term counts for its conjugate too.
-Value real_inverse(Value x, const Expr& length) {
+Value real_inverse(Flow& flow, Value x, const Expr& length) {
   const int axis = x->rank() - 2;
   x = slice(x, axis, 0, min(x->shape[axis], floor_div(length, 2) + 1));
   const Expr term = Expr::variable(0, x->shape[axis]);
   const Value copies =
       iota(*x->graph, {x->shape[axis]}, 1 + less_than(0, term) * less_than(term * 2, length));
-  return slice(fourier(mul(x, unsqueeze(cast(copies, x->dtype), 1)), length, length, true),
+  return slice(fourier(flow, mul(x, unsqueeze(cast(copies, x->dtype), 1)), length, length, true),
                axis + 1, 0, 1);
 }
 
 Value dft(const OnnxNode& node) {
+  keep_float32(node.graph());
   const int rank = node.input(0, 2)->rank();
   const int axis = resolve_axis(
       node.has_input(2) ? node.known_integer(2) : node.integer("axis", node.opset() < 20 ? 1 : -2),
@@ -64,15 +47,17 @@ Value dft(const OnnxNode& node) {
                       : inverse && one_sided ? given * 2 - 2
                                              : given;
   node.graph().require_at_least(length, 1, "the length must be positive");
-  Value y = inverse && one_sided
-                ? real_inverse(x, length)
-                : fourier(x, one_sided ? floor_div(length, 2) + 1 : length, length, inverse);
+  Value y =
+      inverse && one_sided
+          ? real_inverse(node.flow(), x, length)
+          : fourier(node.flow(), x, one_sided ? floor_div(length, 2) + 1 : length, length, inverse);
   if (inverse) y = div(y, size_value(node.graph(), length, y->dtype));
   return move_axis(y, rank - 2, axis);
 }
 
 Value stft(const OnnxNode& node) {
   Graph& graph = node.graph();
+  keep_float32(graph);
   const Value x =
       node.input(0)->rank() == 2 ? unsqueeze(node.input(0), 2) : node.input_of_rank(0, 3);
   const Expr hop = node.size(1);
@@ -86,8 +71,8 @@ Value stft(const OnnxNode& node) {
   Value frames = reindex(x, shape, {at[0], at[1] * hop + at[2], at[3]});
   if (node.has_input(2))
     frames = mul(frames, unsqueeze(with_shape(node.input(2), {length}, "the window"), 1));
-  return fourier(frames, node.flag("onesided", true) ? floor_div(length, 2) + 1 : length, length,
-                 false);
+  return fourier(node.flow(), frames,
+                 node.flag("onesided", true) ? floor_div(length, 2) + 1 : length, length, false);
 }
 
 /// a0 - a1 cos(t) + a2 cos(2t), over one turn.

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ir/flow.h"
+
+namespace quench::importer {
+
+/// The first `frequencies` terms of the transform of x[.., times, 1 or 2], which is cut or filled
+/// with zeros to `length`. The inverse is not divided by the length.
+Value fourier(Flow& flow, Value x, const Expr& frequencies, const Expr& length, bool inverse);
+
+}  // namespace quench::importer
