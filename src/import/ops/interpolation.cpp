@@ -34,7 +34,7 @@ Value is_within(Value position, const Expr& size) {
 }
 
 Taps without_outside(Taps taps, const Expr& size) {
-  for (Tap& tap : taps) tap.weight = select(is_within(tap.position, size), tap.weight, 0);
+  for (Tap& tap : taps) tap.counts = is_within(tap.position, size);
   return taps;
 }
 
@@ -46,10 +46,11 @@ Value interpolate(Value x, const Shape& shape, const Index& index, const std::ve
   const std::function<Value(size_t)> from_axis = [&](size_t axis) {
     if (axis == taps.size()) return widen(gather(x, shape, index, corner, extents));
     Value total = nullptr;
-    for (const auto& [position, weight] : taps[axis]) {
+    for (const auto& [position, weight, counts] : taps[axis]) {
       corner[axis] = position;
       const Value inner = as_float(from_axis(axis + 1));
-      const Value term = mul(inner, cast(weight, inner->dtype));
+      Value term = mul(inner, cast(weight, inner->dtype));
+      if (counts != nullptr) term = select(counts, term, 0);
       total = total == nullptr ? term : apply(combine, {total, term});
     }
     return total;

@@ -4,11 +4,12 @@
 
 namespace quench::importer {
 
-/// One of the elements along an axis that an interpolation reads. Both members broadcast to the
+/// One of the elements along an axis that an interpolation reads. The members broadcast to the
 /// result's shape.
 struct Tap {
   Value position;
   Value weight;
+  Value counts = nullptr;  ///< If set: where it is false, the tap gives 0 whatever it reads.
 };
 using Taps = std::vector<Tap>;
 
@@ -19,7 +20,7 @@ Taps cubic_taps(Value whole, Value fraction, double a);
 Value cubic_weight(Value distance, double a);
 /// Whether a position is on an axis of that size.
 Value is_within(Value position, const Expr& size);
-/// Taps that are outside the axis get no weight. Otherwise they would read its nearest end.
+/// Taps that are outside the axis do not count. Otherwise they would read its nearest end.
 Taps without_outside(Taps taps, const Expr& size);
 
 /// The weighted sum, over every choice of one tap for each extent, of what ir::gather reads there.

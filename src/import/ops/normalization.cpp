@@ -32,14 +32,26 @@ Value scale_and_shift(const OnnxNode& node, Value x) {
   return add(mul(x, per_channel(node, 1, x)), per_channel(node, 2, x));
 }
 
+/// Whether means, counted in standard deviations, are known to be small. A scaled value and the
+/// scaled mean then have few leading digits in common, so the mean may become part of the shift.
+bool is_near_zero(Value means) {
+  constexpr double most_deviations = 16;
+  const std::optional<Tensor> greatest =
+      known_tensor(reduce(ReduceOp::max, abs(means), axes_between(0, means->rank()), false));
+  return greatest && to_double(greatest->get(0)) <= most_deviations;
+}
+
 Outputs batch_normalization(const OnnxNode& node) {
   const Value given = node.input(0, 1);
   const Value x = given->rank() == 1 ? unsqueeze(given, 1) : given;
   const Value running_mean = per_channel(node, 3, x);
   const Value running_variance = per_channel(node, 4, x);
   if (!node.flag("training_mode")) {
-    const Value factor =
-        div(per_channel(node, 1, x), sqrt(add(running_variance, epsilon_of(node))));
+    const Value deviation = sqrt(add(running_variance, epsilon_of(node)));
+    const Value factor = div(per_channel(node, 1, x), deviation);
+    if (!is_near_zero(div(running_mean, deviation))) {
+      return reshape(add(mul(sub(x, running_mean), factor), per_channel(node, 2, x)), given->shape);
+    }
     const Value shift = sub(per_channel(node, 2, x), mul(running_mean, factor));
     return reshape(add(mul(x, factor), shift), given->shape);
   }

@@ -209,7 +209,10 @@ class Resize {
     if (transformation_ == "half_pixel_symmetric")
       return {(axis.from - 1) * p + (place * 2 + 1 - axis.to) * q, p * 2};
     if (transformation_ == "asymmetric") return {place * q, p};
-    if (transformation_ == "tf_half_pixel_for_nn") return {(place * 2 + 1) * q, p * 2};
+    if (transformation_ == "tf_half_pixel_for_nn") {
+      // A scale of 1 leaves the axis as it is.
+      return {(place * 2 + less_than(p, q) + less_than(q, p)) * q, p * 2};
+    }
     if (transformation_ == "align_corners") return {place * (axis.from - 1), intervals};
     // A single output samples the middle of the region.
     const Expr halves = place * 2 + 1 - has_several;
@@ -236,6 +239,12 @@ class Resize {
                size_value(graph_, source(axis, 0).denominator, dtype));
   }
 
+  /// Of the source coordinate. It is 0 on a pixel, which then has no part of its neighbours.
+  Expr remainder(const ResizedAxis& axis) const {
+    const auto [numerator, denominator] = source(axis, Expr::variable(0, axis.to));
+    return mod(numerator, denominator);
+  }
+
   Value is_in_input(const ResizedAxis& axis) const {
     return both(less_equal(0, whole_part(axis)),
                 less(per_place(axis, ceil_div), size_value(graph_, axis.from)));
@@ -243,10 +252,12 @@ class Resize {
 
   Expr nearest_position(const ResizedAxis& axis, const Expr& place) const {
     const auto [n, d] = source(axis, place);
-    std::string rounding =
+    const std::string rounding =
         node_.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"});
-    if (node_.opset() < 11)
-      rounding = provably_less(axis.scale.numerator, axis.scale.denominator) ? "ceil" : "floor";
+    // As ONNX Runtime has it, the early operator sets round up when shrinking, and else down.
+    if (node_.opset() < 11) {
+      return floor_div(n + (d - 1) * less_than(axis.scale.numerator, axis.scale.denominator), d);
+    }
     if (rounding == "floor") return floor_div(n, d);
     if (rounding == "ceil") return ceil_div(n, d);
     return floor_div(n * 2 + d - (rounding == "round_prefer_floor" ? 1 : 0), d * 2);
@@ -290,6 +301,9 @@ class Resize {
       // As a formula, which a kernel need not wait for, rather than as a folded table.
       taps.back()[1].position =
           per_place(axis, [](const Expr& n, const Expr& d) { return floor_div(n, d) + 1; });
+      if (!provably_less(0, remainder(axis))) {
+        taps.back()[1].counts = less(0, per_place(axis, mod));
+      }
       extents.push_back(axis.from);
     }
     return interpolate(x, shape, index, taps, extents);
@@ -315,7 +329,9 @@ class Resize {
     weights = div(weights, select(equal(total, 0), 1, total));
 
     const Value taps = take(x, axis.axis, reshape(positions, {axis.to, radius * 2}));
-    return sum(mul(cast(move_axis(taps, axis.axis + 1, rank_), dtype), weights), {rank_}, false);
+    const Value values = as_float(widen(move_axis(taps, axis.axis + 1, rank_)));
+    const Value terms = mul(values, cast(weights, values->dtype));
+    return sum(select(equal(weights, 0), 0, terms), {rank_}, false);
   }
 
   const OnnxNode& node_;
