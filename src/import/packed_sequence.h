@@ -8,13 +8,14 @@
 
 namespace quench::importer {
 
-/// A sequence whose length, or whose tensors' places, only a run shows: two plain tensors.
+/// A sequence whose length, or whose tensors' places, only a run shows: three plain tensors.
 struct PackedSequence {
   /// For each axis, the size that all the tensors have, if there is one.
   using Form = std::vector<std::optional<Expr>>;
 
   Value elements = nullptr;  ///< Those of all the tensors, end to end.
   Value shapes = nullptr;    ///< A row for each tensor, filled up with ones.
+  Value starts = nullptr;    ///< Where each tensor's elements begin.
   std::optional<Form> form;  ///< Absent if no tensor can be in it.
 
   Expr length() const { return shapes->shape[0]; }
@@ -32,11 +33,15 @@ PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Ex
                             Value element);
 PackedSequence without_element(Flow& flow, const PackedSequence& sequence, const Expr& position);
 
+// These join the tensors, of which there is at least one: along a new first axis, or another.
+Value stacked(Flow& flow, const PackedSequence& sequence);
+Value concatenated(Flow& flow, const PackedSequence& sequence, int axis);
+
 // Branches and loops carry only tensors.
 
 /// Packs the sequences among the items.
 Items packed(Graph& graph, Items items);
-/// None for nothing, one for a tensor, and two for a packed sequence.
+/// None for nothing, one for a tensor, and three for a packed sequence.
 std::vector<Value> tensors_of(const Items& items);
 /// Items like these, with other tensors in the place of theirs.
 Items with_tensors(Items items, std::span<const Value> tensors);

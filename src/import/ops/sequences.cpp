@@ -165,18 +165,10 @@ Item split_to_sequence(const OnnxNode& node) {
 Value concat_packed(const OnnxNode& node, const PackedSequence& sequence) {
   Flow& flow = node.flow();
   node.graph().require_at_least(sequence.length(), 1, "the sequence may not be empty");
-  const Value first = element_at(flow, sequence, 0);
-  const bool stacks = node.flag("new_axis");
-  const int axis = node.axis(first->rank() + (stacks ? 1 : 0));
-  if (stacks || (sequence.form && (*sequence.form)[axis])) {
-    const Value layers = reshape(sequence.elements, joined({{sequence.length()}, first->shape}));
-    return stacks ? move_axis(layers, 0, axis)
-                  : merge_axes(move_axis(layers, 0, axis), axis, axis + 2);
-  }
-  const auto append = [&](const Expr& trip, const std::vector<Value>& state) {
-    return Flow::Trip{{concat({state[0], element_at(flow, sequence, trip + 1)}, axis)}};
-  };
-  return iterate(flow, sequence.length() - 1, {first}, append).state[0];
+  if (!sequence.form) fail("the sequence is empty");
+  const int rank = static_cast<int>(sequence.form->size());
+  if (!node.flag("new_axis")) return concatenated(flow, sequence, node.axis(rank));
+  return move_axis(stacked(flow, sequence), 0, node.axis(rank + 1));
 }
 
 Value concat_from_sequence(const OnnxNode& node) {
