@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <set>
 
 #include "base/parallel.h"
@@ -27,6 +28,7 @@ void for_each_tensor(Graph& graph, const TensorVisitor& visit) {
 
 void for_each_name(Graph& graph, const std::function<void(std::string&)>& visit) {
   for (ValueInfo& input : graph.inputs) visit(input.name);
+  for (ValueInfo& input : graph.optional_inputs) visit(input.name);
   for (ValueInfo& output : graph.outputs) visit(output.name);
   for (Initializer& initializer : graph.initializers) visit(initializer.name);
   for (Node& node : graph.nodes) {
@@ -89,6 +91,18 @@ void rename_tensors(Graph& graph, std::map<std::string, std::string> names) {
   for_each_name(graph, [&](std::string& name) {
     if (const auto found = names.find(name); found != names.end()) name = found->second;
   });
+}
+
+bool require_input(Graph& graph, std::string_view name) {
+  const auto declared = std::ranges::find(graph.optional_inputs, name, &ValueInfo::name);
+  const auto fallback = std::ranges::find(graph.initializers, name, &Initializer::name);
+  if (declared == graph.optional_inputs.end() || fallback == graph.initializers.end()) return false;
+  ValueInfo& input = graph.inputs.emplace_back(*declared);
+  input.dtype = fallback->tensor.dtype;
+  if (!input.shape) input.shape.emplace(fallback->tensor.dims.size());
+  graph.optional_inputs.erase(declared);
+  graph.initializers.erase(fallback);
+  return true;
 }
 
 }  // namespace quench::onnx

@@ -86,6 +86,8 @@ struct Graph {
   std::vector<ValueInfo> outputs;
   std::vector<Initializer> initializers;
   std::vector<Node> nodes;
+  /// The main graph's inputs that have an initializer, which is their default.
+  std::vector<ValueInfo> optional_inputs;
 };
 
 /// The version of each domain's operator set. The default domain is "".
@@ -127,6 +129,10 @@ void own_weights(Model& model);
 /// Gives tensors new names, all at once, in subgraphs too. A tensor that already has one of the new
 /// names makes way.
 void rename_tensors(Graph& graph, std::map<std::string, std::string> names);
+
+/// Makes an optional input one that the caller must feed, after the others. False if there is none
+/// of that name.
+bool require_input(Graph& graph, std::string_view name);
 
 /// A model as a small protobuf that refers to its large tensors by their position in `weights`.
 struct SplitModel {

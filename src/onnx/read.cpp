@@ -1,4 +1,5 @@
 #include <set>
+#include <utility>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -235,11 +236,13 @@ class Reader {
 };
 
 /// Older exporters list every weight as an input too.
-void drop_initialised_inputs(Graph& graph) {
+void set_optional_inputs_apart(Graph& graph) {
   std::set<std::string_view> initialised;
   for (const Initializer& initializer : graph.initializers) initialised.insert(initializer.name);
-  std::erase_if(graph.inputs,
-                [&](const ValueInfo& input) { return initialised.contains(input.name); });
+  for (ValueInfo& input : std::exchange(graph.inputs, {})) {
+    (initialised.contains(input.name) ? graph.optional_inputs : graph.inputs)
+        .push_back(std::move(input));
+  }
 }
 
 Model parse(TensorSource source, std::string_view subject) {
@@ -249,7 +252,7 @@ Model parse(TensorSource source, std::string_view subject) {
   std::string cause;
   try {
     Model model = Reader(std::move(source)).model();
-    drop_initialised_inputs(model.graph);
+    set_optional_inputs_apart(model.graph);
     return model;
   } catch (const Error& error) {
     cause = error.what();

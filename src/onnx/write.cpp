@@ -94,6 +94,9 @@ class Writer {
       tensor({out, field::graph::initializer}, each.tensor, each.name);
     }
     for (const ValueInfo& input : graph.inputs) write_value_info({out, field::graph::input}, input);
+    for (const ValueInfo& input : graph.optional_inputs) {
+      write_value_info({out, field::graph::input}, input);
+    }
     for (const ValueInfo& output : graph.outputs) {
       write_value_info({out, field::graph::output}, output);
     }
