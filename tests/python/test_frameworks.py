@@ -80,3 +80,26 @@ def test_cupy_in_cupy_out(dense, gpu_engine):
         for order in "CF":
             outputs = gpu_engine.run({"x": cupy.array(x, order=order)})
             dense.check(x, {name: array.get() for name, array in outputs.items()})
+
+
+def test_a_negated_view_keeps_its_sign(write_model, device):
+    engine = quenchrt.build(write_model("(float[1] x) => (y) { y = Identity(x) }"), device=device)
+    view = torch.tensor([1 + 2j], device=device).conj().imag
+    assert view.is_neg()
+    assert view.is_contiguous()
+    assert engine.run({"x": view})["y"].item() == -2
+
+
+def test_an_array_may_offer_only_dlpack(dense):
+    x = dense.input(3)
+
+    class Foreign:
+        def __dlpack__(self, **options):
+            return x.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return x.__dlpack_device__()
+
+    engine = quenchrt.build(dense.path, "fp32", device="cpu")
+    dense.check(x, engine.run({"x": Foreign()}))
+    assert quenchrt.check(engine, [{"x": Foreign()}]).ok
