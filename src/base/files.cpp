@@ -1,6 +1,7 @@
 #include "base/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -8,9 +9,11 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <optional>
 #include <random>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -24,15 +27,18 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view unfinished_extension = ".quench-part";
 
+int open_file(const fs::path& path, int flags) {
+  return open(path.c_str(), flags | O_CLOEXEC, 0666);
+}
+
 /// An open file. `action` and `shown` make up its error messages.
 class File {
  public:
-  File(const fs::path& path, int flags, std::string_view action, fs::path shown)
-      : action_(action), shown_(std::move(shown)) {
-    descriptor_ = open(path.c_str(), flags | O_CLOEXEC, 0666);
+  File(int descriptor, std::string_view action, const fs::path& shown)
+      : action_(action), shown_(shown), descriptor_(descriptor) {
     check(descriptor_ >= 0);
   }
-  explicit File(const fs::path& path) : File(path, O_RDONLY, "read", path) {}
+  explicit File(const fs::path& path) : File(open_file(path, O_RDONLY), "read", path) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File() { close(descriptor_); }
@@ -114,6 +120,70 @@ void keep_permissions(const fs::path& old, const File& replacement) {
   if (stat(old.c_str(), &status) == 0) fchmod(replacement.descriptor(), status.st_mode & 0777U);
 }
 
+/// How the names of this host's temporary files start.
+std::string temporary_prefix() {
+  std::array<char, 65> host{};
+  gethostname(host.data(), host.size() - 1);
+  return fmt::format(".{}+", safe_file_name(host.data()));
+}
+
+/// A writer locks its temporary file before the first byte, and the lock dies with it. Another
+/// host's locks may not show here, so its files get time.
+bool is_abandoned(const fs::path& temporary) {
+  const int descriptor = open_file(temporary, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+  if (descriptor < 0) return false;
+  const File file(descriptor, "read", temporary);
+  const bool was_locked_here =
+      file.size() > 0 && temporary.filename().string().starts_with(temporary_prefix());
+  std::error_code gone;
+  const bool is_old = fs::last_write_time(temporary, gone) <
+                      fs::file_time_type::clock::now() - std::chrono::hours(1);
+  if (!is_old && !was_locked_here) return false;
+  return flock(descriptor, LOCK_SH | LOCK_NB) == 0 || (is_old && errno != EWOULDBLOCK);
+}
+
+void remove_abandoned_writes(const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator file(folder, error); file != end(file); file.increment(error)) {
+    if (is_unfinished_write(*file) && is_abandoned(*file)) fs::remove(*file, error);
+  }
+}
+
+/// A file in the folder that has no name, and so vanishes with its process; or -1.
+int open_unnamed(const fs::path& folder) {
+  const bool can_be_named = access("/proc/self/fd", X_OK) == 0;
+  return can_be_named ? open_file(folder, O_WRONLY | O_TMPFILE) : -1;
+}
+
+bool give_name(const File& unnamed, const fs::path& name) {
+  const std::string self = fmt::format("/proc/self/fd/{}", unnamed.descriptor());
+  return linkat(AT_FDCWD, self.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+}
+
+/// Writes a temporary file and renames it. `unnamed` is from open_unnamed. Gives false, having
+/// changed nothing, if the file system cannot give that one a name.
+bool replace(const fs::path& target, int unnamed, const fs::path& shown,
+             std::span<const std::string_view> pieces, bool durable) {
+  std::random_device random;
+  const fs::path temporary =
+      target.parent_path() /
+      fmt::format("{}{:08x}{:08x}{}", temporary_prefix(), random(), random(), unfinished_extension);
+  const File file(unnamed >= 0 ? unnamed : open_file(temporary, O_WRONLY | O_CREAT | O_EXCL),
+                  "write", shown);
+  try {
+    flock(file.descriptor(), LOCK_EX | LOCK_NB);
+    keep_permissions(target, file);
+    file.write_all(pieces);
+    if (durable) file.check(fsync(file.descriptor()) == 0);
+    if (unnamed >= 0 && !give_name(file, temporary)) return false;
+    file.check(rename(temporary.c_str(), target.c_str()) == 0);
+  } catch (...) {
+    unlink(temporary.c_str());
+    throw;
+  }
+  return true;
+}
+
 }  // namespace
 
 Bytes map_file(const fs::path& path) {
@@ -129,23 +199,32 @@ Bytes read_file(const fs::path& path) { return File(path).read_all(); }
 void write_file(const fs::path& path, std::span<const std::string_view> pieces, bool durable) {
   // Renaming would replace a device, a pipe or a link, where the caller means what is behind it.
   std::error_code missing;
-  if (fs::is_other(path, missing)) return File(path, O_WRONLY, "write", path).write_all(pieces);
-  const fs::path resolved = fs::canonical(path, missing);
-  const fs::path& target = missing ? path : resolved;
-
-  std::random_device random;
-  const fs::path temporary = target.parent_path() / fmt::format(".{:08x}{:08x}{}", random(),
-                                                                random(), unfinished_extension);
-  const File file(temporary, O_WRONLY | O_CREAT | O_EXCL, "write", path);
-  try {
-    keep_permissions(target, file);
-    file.write_all(pieces);
-    if (durable) file.check(fsync(file.descriptor()) == 0);
-    file.check(rename(temporary.c_str(), target.c_str()) == 0);
-  } catch (const Error&) {
-    unlink(temporary.c_str());
-    throw;
+  if (fs::is_other(path, missing)) {
+    return File(open_file(path, O_WRONLY), "write", path).write_all(pieces);
   }
+  const fs::path target = follow_links(path);
+  const fs::path folder = target.parent_path();
+  // Listing the folder for each of many small files would take quadratic time.
+  thread_local fs::path last_swept;
+  const int unnamed = open_unnamed(folder);
+  if (durable || (unnamed < 0 && std::exchange(last_swept, folder) != folder)) {
+    remove_abandoned_writes(folder);
+  }
+  if (!replace(target, unnamed, path, pieces, durable)) replace(target, -1, path, pieces, durable);
+}
+
+fs::path follow_links(const fs::path& path) {
+  constexpr int most_links = 40;
+  std::error_code error;
+  fs::path file = fs::absolute(path, error);
+  for (int links = 0; links < most_links; ++links) {
+    // This stops at what does not exist, and so at a link to a file that is yet to be written.
+    if (fs::path known = fs::weakly_canonical(file, error); !error) file = std::move(known);
+    const fs::path next = fs::read_symlink(file, error);
+    if (error) break;
+    file = file.parent_path() / next;
+  }
+  return file;
 }
 
 bool is_unfinished_write(const fs::path& path) { return path.extension() == unfinished_extension; }

@@ -1,7 +1,11 @@
 #include "base/files.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 
 #include "base/expect_error.h"
@@ -64,6 +68,25 @@ TEST(FilesDeathTest, AKillHalfWayLeavesTheOldFile) {
   };
   EXPECT_EXIT(write_until_killed(), testing::KilledBySignal(SIGKILL), "");
   EXPECT_EQ(read_file(folder / "file").text(), "old");
+  // Where the file system has no unnamed files, the next save clears up.
+  write_file(folder / "file", std::span<const std::string_view>(), /*durable=*/true);
+  EXPECT_EQ(folder.file_count(), 1);
+}
+
+TEST(Files, ASaveRemovesOnlyAbandonedTemporaryFiles) {
+  const ScratchFolder folder;
+  const auto long_ago = std::filesystem::file_time_type::clock::now() - std::chrono::hours(2);
+  for (const char* name : {".old.quench-part", ".locked.quench-part", ".other"}) {
+    write_file(folder / name, "part");
+    std::filesystem::last_write_time(folder / name, long_ago);
+  }
+  write_file(folder / ".another-host.quench-part", "part");
+  const int locked = open((folder / ".locked.quench-part").c_str(), O_WRONLY);
+  flock(locked, LOCK_EX);
+  write_file(folder / "file", std::span<const std::string_view>(), /*durable=*/true);
+  close(locked);
+  EXPECT_FALSE(std::filesystem::exists(folder / ".old.quench-part"));
+  EXPECT_EQ(folder.file_count(), 4);
 }
 
 TEST(Files, APrivateFileStaysPrivate) {
@@ -81,6 +104,9 @@ TEST(Files, WritingGoesThroughALink) {
   std::filesystem::create_symlink("file", folder / "link");
   write_file(folder / "link", "new");
   EXPECT_EQ(read_file(folder / "file").text(), "new");
+  std::filesystem::create_symlink("absent", folder / "dangling");
+  write_file(folder / "dangling", "first");
+  EXPECT_EQ(read_file(folder / "absent").text(), "first");
 }
 
 TEST(UsersText, BecomesNeitherAPathNorATerminalCommand) {
