@@ -28,6 +28,20 @@ struct Api {
   QUENCH_FUNCTION(cudnnSetStream);
 };
 
+/// The builds of cuDNN 9 for CUDA 12 and 13 have one name. Each opens the cuBLASLt of its own CUDA
+/// when it first needs it, and aborts the process if that fails.
+void require_its_cublaslt(const SharedLibrary& library) {
+  QUENCH_FUNCTION(cudnnGetCudartVersion);
+  const size_t major = cudnnGetCudartVersion() / 1000;
+  const std::string soname = fmt::format("libcublasLt.so.{}", major);
+  if (std::ranges::count(toolkit_sonames("libcublasLt"), soname) == 0) {
+    fail("{} is for CUDA {}, which does not suit this driver", library.path(), major);
+  }
+  if (!SharedLibrary::open({soname})) {
+    fail("{} is for CUDA {}, but {} was not found", library.path(), major, soname);
+  }
+}
+
 SharedLibrary find_library() {
   static const std::optional<SharedLibrary> library = []() -> std::optional<SharedLibrary> {
     // cuDNN and its front end open these by name, which finds a wheel's only once it is loaded.
@@ -38,6 +52,7 @@ SharedLibrary find_library() {
     return cudnn;
   }();
   if (!library) fail("cuDNN 9 was not found");
+  require_its_cublaslt(*library);
   return *library;
 }
 
@@ -121,6 +136,8 @@ class Convolution {
   void enqueue(cudnnHandle_t handle, int64_t plan, const Addresses& at) const {
     std::unordered_map<int64_t, void*> pointers;
     for (size_t i = 0; i < views_.size(); ++i) pointers[i + 1] = pointer_to(views_[i], at);
+    // cuDNN's execution plans are not safe to share between threads, even with a handle for each.
+    const std::scoped_lock lock(executing_);
     auto status = graph.execute_plan_at_index(handle, pointers, pointer_at(at.scratch), plan);
     if (status.is_bad()) fail("cuDNN failed: {}", status.get_message());
   }
@@ -152,6 +169,7 @@ class Convolution {
   }
 
   std::vector<View> views_;  ///< By the tensor's id, less 1.
+  mutable std::mutex executing_;
 };
 
 /// Leaves the engines that are as exact as Quench's own kernels, repeatable, and quick to plan:
