@@ -59,7 +59,7 @@ class Engine:
 
     def load(self) -> Row:
         start = time.perf_counter()
-        self._engine = self._quench.load(str(self._plan), device=self._store.device)
+        self._engine = self._quench.load(str(self._plan), self._store.device, ignore_code=False)
         return {"load_s": time.perf_counter() - start}
 
     def check(self, sizes: Sizes) -> Row:

@@ -88,7 +88,9 @@ void KernelStore::keep(const std::string& source) {
   Entry& entry = entries_.at(source);
   if (std::exchange(entry.kept, true)) return;
   if (options_.cache != nullptr) {
-    options_.cache->store(Cache::Kind::kernel, kernel_key(source, context_.gpu), entry.cubin);
+    // To memory alone: what was compiled here went to the folder then.
+    const Cache::Key key = {Cache::Kind::kernel, kernel_key(source, context_.gpu)};
+    options_.cache->preload({{key, entry.cubin}});
   }
   if (options_.dump) options_.dump(kernel_name(source) + ".cu", source);
 }

@@ -57,18 +57,19 @@ TEST(Plan, KeepsTheSettingsAndWhatWasLearned) {
   EXPECT_EQ(plan.learned.at(key).text(), "code");
 }
 
-TEST(Plan, ItsCodeCanBeLeftUnread) {
+TEST(Plan, ItsCodeIsLeftUnreadUnlessTrusted) {
   const Cache::Key tactic = {Cache::Kind::tactic, {1}};
   const Cache::Key kernel = {Cache::Kind::kernel, {2}};
   const Bytes plan = joined(pack_plan(
       {sum_model(), {}, {{tactic, Bytes::copy_of("tactic")}, {kernel, Bytes::copy_of("code")}}}));
   LoadOptions options = on_cpu();
-  for (const bool ignores : {false, true}) {
+  for (const std::optional<bool> ignores : {std::optional<bool>(), {false}, {true}}) {
     options.ignore_code = ignores;
     const Engine engine = Engine::deserialize(span_of(plan.text()), options);
-    const Cache::Entries known = Internals::compiled(engine).plan().learned;
+    const std::vector<std::byte> saved = engine.serialize();
+    const Cache::Entries known = unpack_plan(Bytes::copy_of(saved.data(), saved.size())).learned;
     EXPECT_TRUE(known.contains(tactic));
-    EXPECT_EQ(known.contains(kernel), !ignores);
+    EXPECT_EQ(known.contains(kernel), !ignores.value_or(true));
   }
 }
 

@@ -11,11 +11,17 @@ import pytest
 
 
 @pytest.fixture
-def session(write_model):
+def null_driver():
+    """The environment in which a process finds it."""
     folder = Path(os.environ.get("QUENCH_BUILD", "build/release")).resolve() / "null_driver"
     if not folder.is_dir():
         pytest.skip("needs the C++ tests' build folder in QUENCH_BUILD")
-    model = write_model(
+    return os.environ | {"LD_LIBRARY_PATH": str(folder), "QUENCH_DEVICE": "cuda"}
+
+
+@pytest.fixture
+def model(write_model):
+    return write_model(
         """(float[n,32,16,16] x) => (float[n,64] y) {
             a = Conv<pads = [1,1,1,1]>(x, filters)
             b = Relu(a)
@@ -28,10 +34,13 @@ def session(write_model):
         matrix=np.eye(64, dtype=np.float32),
     )
 
+
+@pytest.fixture
+def session(null_driver, model):
     def run(precision, **settings):
         script = Path(__file__).with_name("null_driver_session.py")
         driver = {f"NULL_DRIVER_{name.upper()}": str(value) for name, value in settings.items()}
-        environment = os.environ | driver | {"LD_LIBRARY_PATH": str(folder)}
+        environment = null_driver | driver
         command = [sys.executable, script, model, precision]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -55,3 +64,43 @@ def test_a_full_gpu_is_an_error(session):
 
     assert result.returncode == 1
     assert "memory" in result.stderr.splitlines()[-1]
+
+
+def test_a_plans_code_is_used_only_if_trusted(null_driver, write_model, tmp_path):
+    model = write_model("(float[64] x) => (float[64] y) { y = Tanh(x) }")
+    command = [sys.executable, Path(__file__).with_name("trust_session.py"), model]
+    subprocess.run(command, env=null_driver, cwd=tmp_path, check=True)
+
+    untrusted, trusted = json.loads((tmp_path / "compiled.json").read_text())
+    assert all(untrusted)
+    assert not any(trusted)
+
+
+def test_a_cudnn_for_another_cuda_is_passed_over(null_driver, write_model, tmp_path):
+    # The real one aborts when it misses the cuBLASLt of its own CUDA.
+    source = """#include <cstdlib>
+        extern "C" {
+        unsigned long cudnnGetCudartVersion() { return 11080; }
+        void cudnnCreate() { abort(); }
+        void cudnnDestroy() {}
+        void cudnnSetStream() {}
+        void cudnnGetErrorString() {}
+        }"""
+    cudnn = tmp_path / "libcudnn.so.9"
+    flags = "-shared", "-fPIC", f"-Wl,-soname,{cudnn.name}", "-xc++", "-", "-o", cudnn
+    subprocess.run([os.environ.get("CXX", "c++"), *flags], input=source, text=True, check=True)
+    model = write_model(
+        "(float[1,8,8,8] x) => (float[1,8,6,6] y) { y = Conv(x, w) }",
+        w=np.ones((8, 8, 3, 3), np.float32),
+    )
+    script = f"""if True:
+        import ctypes, quenchrt
+        ctypes.CDLL({str(cudnn)!r})
+        quenchrt.build({str(model)!r}, effort=1)"""
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(
+        command, env=null_driver | {"QUENCH_TACTIC": "cudnn"}, capture_output=True, text=True
+    )
+
+    assert result.returncode == 0, result.stderr
+    assert "is for CUDA 11" in result.stderr

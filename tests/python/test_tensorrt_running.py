@@ -39,6 +39,12 @@ def test_the_engine_has_the_profiles_shapes_and_the_context_the_real_ones(contex
     assert context.get_max_output_size("y") == 5 * 16 * 4
 
 
+def test_what_has_no_profile_shapes_gives_three_invalid_ones(context):
+    for name, profile in ("y", 0), ("absent", 0), ("x", 1):
+        shapes = context.engine.get_tensor_profile_shape(name, profile)
+        assert [shape.__len__() for shape in shapes] == [-1] * 3
+
+
 def test_shapes_and_addresses_may_change_on_every_call(dense, context, device):
     gc.collect()  # The runtime is gone by now.
     for rows in 8, 1, 64, 7:

@@ -7,7 +7,7 @@ from .._native import Error
 from ._plans import Plan, pack
 
 
-def predictor(plan: Plan, *, ship: bool = True) -> type[Any]:
+def predictor(plan: Plan, *, ship: bool = True, ignore_code: bool | None = None) -> type[Any]:
     """Gives a class for `Dataset.map_batches`, of which each worker loads the plan once.
 
     The columns named as the model's inputs are replaced by its outputs, and the others are kept.
@@ -16,8 +16,9 @@ def predictor(plan: Plan, *, ship: bool = True) -> type[Any]:
     Args:
         plan: An engine, or the path or the content of a plan.
         ship: As for `deployment`.
+        ignore_code: As for `deployment`.
     """
-    parcel = pack(plan, ship)
+    parcel = pack(plan, ship, ignore_code)
 
     class Predictor:
         def __init__(self) -> None:

@@ -57,6 +57,7 @@ def deployment(
     max_batch_size: int = 0,
     batch_wait: float = 0.002,
     ship: bool = True,
+    ignore_code: bool | None = None,
     **options: Any,
 ) -> serve.Application:
     """Gives a Ray Serve application whose handle takes feeds, as `Engine.run` does.
@@ -71,12 +72,14 @@ def deployment(
         batch_wait: The most seconds that a request waits for others to join it.
         ship: Whether to send a file through Ray, which keeps it for as long as this process lives.
             If not, each node opens that path.
+        ignore_code: As for `quenchrt.load`: False trusts the plan's machine code, which spares each
+            node compiling it. An engine's code is trusted by default.
         options: For `serve.deployment`, such as `name` or `autoscaling_config`.
     """
     to_count(max_batch_size, "max_batch_size")
     if not batch_wait >= 0:
         raise Error(f"batch_wait is {batch_wait}, which is not a number of seconds")
-    parcel = pack(plan, ship)
+    parcel = pack(plan, ship, ignore_code)
     cluster_gpus = ray.cluster_resources().get("GPU", 0)
     if gpus is None:
         gpus = min(cluster_gpus, 1)

@@ -120,7 +120,7 @@ class ICudaEngine(Scoped):
         if not self._has_profile(profile_index):
             return 0
         if profile_index not in self._memory_sizes:
-            context, sizes = _native.Context(self._native), [0]
+            context, sizes = _native.Context(self._native, self._log.error), [0]
             ranges = [self._corners(x, profile_index) for x in self._tensors if x.is_input]
             for corner in 1, 2:
                 with suppress(Error):  # The model may not allow every input its max at once.
@@ -183,10 +183,10 @@ class ICudaEngine(Scoped):
         return int(self.get_tensor_dtype(name).itemsize)
 
     def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
-        """Min, opt and max."""
+        """Min, opt and max. All three are invalid if there is no such input or profile."""
         tensor = self._input_named(name)
         if tensor is None or not self._has_profile(profile_index):
-            return []
+            return [to_dims(None) for _ in range(3)]
         return [to_dims(shape) for shape in self._corners(tensor, profile_index)]
 
     def get_tensor_profile_values(self, profile_index: int, name: str) -> list[list[int]]:
@@ -254,7 +254,9 @@ class ICudaEngine(Scoped):
 
     def get_profile_shape(self, profile_index: int, binding: Binding) -> list[Dims]:
         tensor = self._bound(binding)
-        return self.get_tensor_profile_shape(tensor.name, profile_index) if tensor else []
+        if tensor is None:
+            return [to_dims(None) for _ in range(3)]
+        return self.get_tensor_profile_shape(tensor.name, profile_index)
 
     def get_profile_shape_input(self, profile_index: int, binding: Binding) -> list[list[int]]:
         tensor = self._bound(binding)
@@ -317,12 +319,18 @@ class Runtime(Scoped):
         return self._log.logger
 
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
-        """Takes a plan's bytes, or a stream reader that gives them."""
+        """Takes a plan's bytes, or a stream reader that gives them.
+
+        Its machine code runs only with `engine_host_code_allowed` or QUENCH_TRUST_CODE.
+        """
         if isinstance(serialized_engine, IStreamReader | IStreamReaderV2):
             serialized_engine = _read_all(serialized_engine)
         plan = to_buffer(serialized_engine, "the plan (None if its build failed: see the log)")
+        options = self._log.engine_options()
+        if self.engine_host_code_allowed:
+            options.ignore_code = False
         try:
-            return ICudaEngine(_native.load(plan, self._log.engine_options()), self._log)
+            return ICudaEngine(_native.load(plan, options), self._log)
         except Error as error:
             self._log.error(f"cannot deserialize the engine: {error}")
             return None

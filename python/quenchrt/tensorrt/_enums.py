@@ -119,9 +119,9 @@ class TensorFormat(_Enum):
     DHWC8 = 6
     CDHW32 = 7
     HWC = 8
-    HWC16 = 9
-    DLA_LINEAR = 10
-    DLA_HWC4 = 11
+    DLA_LINEAR = 9
+    DLA_HWC4 = 10
+    HWC16 = 11
     DHWC = 12
 
 
