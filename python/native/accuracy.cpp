@@ -9,6 +9,7 @@
 #include <quench/accuracy.h>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/samples.h"
 #include "conversions.h"
 
@@ -44,7 +45,7 @@ void bind_options(nb::class_<BuildOptions>& options) {
                            float scale) { self.scales[from_bytes(tensor)] = scale; })
       .def("read_calibration_cache",
            [](BuildOptions& self, const nb::bytes& text) {
-             self.scales.merge(parse_calibration_cache(from_bytes(text)));
+             self.scales = parse_calibration_cache(from_bytes(text));
            })
       .def(
           "set_node_precision",
@@ -91,7 +92,9 @@ void bind_accuracy(nb::module_& module, nb::class_<BuildOptions>& options) {
   module.def(
       "check",
       [](const Engine& engine, const BuildOptions& options) {
-        return to_json(check(engine, {options, options.tolerance, options.samples}));
+        const CheckReport report = check(engine, {options, options.tolerance, options.samples});
+        for (const std::string& warning : report.warnings) Log().write(Severity::warning, warning);
+        return to_json(report);
       },
       WithoutGil());
 }

@@ -26,11 +26,15 @@ class Fault:
 
 @dataclass(frozen=True)
 class CheckReport:
-    """Each output's relative L2 error on its worst sample; and a fault, if one is too large."""
+    """Each output's relative L2 error on its worst sample; and a fault, if one is too large.
+
+    The warnings hold whatever the errors are, as for INT8 that was calibrated on generated inputs.
+    """
 
     errors: dict[str, float]
     tolerance: float
     fault: Fault | None
+    warnings: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -56,4 +60,5 @@ def check(
         output["name"]: float("inf") if output["error"] is None else output["error"]
         for output in report["outputs"]
     }
-    return CheckReport(errors, report["tolerance"], report["fault"] and Fault(**report["fault"]))
+    fault = report["fault"] and Fault(**report["fault"])
+    return CheckReport(errors, report["tolerance"], fault, tuple(report["warnings"]))

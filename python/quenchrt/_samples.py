@@ -26,7 +26,10 @@ def to_samples(samples: Samples | None, model: _native.Model) -> list[_native.Sa
         samples = [samples]
     if not isinstance(samples, Iterable):
         raise Error(f"samples must be feeds or a folder, not {type(samples).__name__}")
-    copies = [_to_sample(feeds, position) for position, feeds in enumerate(samples)]
+    names = [name for name, _, _ in model.inputs()]
+    wanted = {name.decode(errors="backslashreplace") for name in names}
+    wanted.update(f"arr_{place}" for place in range(len(names)))
+    copies = [_to_sample(feeds, position, wanted) for position, feeds in enumerate(samples)]
     if not copies:
         raise Error("samples is empty. Give at least one set of inputs")
     return copies
@@ -38,13 +41,15 @@ def to_tolerance(tolerance: object) -> float | None:
     return None if tolerance is None else float(tolerance)
 
 
-def _to_sample(feeds: object, position: int) -> _native.Sample:
+def _to_sample(feeds: object, position: int, wanted: set[str]) -> _native.Sample:
     """Copies the arrays, since a generator may reuse its buffers."""
     sample = _native.Sample()
     # A model with one input takes an array by any name.
-    for name, value in feeds.items() if isinstance(feeds, Mapping) else [("", feeds)]:
+    named = feeds if isinstance(feeds, Mapping) else {"": feeds}
+    for name, value in named.items():
         try:
-            array = _on_host(value)
+            # What the model has no input for may be anything. Only its name is kept, for messages.
+            array = _on_host(value if name in wanted or len(named) == 1 else ())
             if array.dtype.hasobject or array.dtype.kind in "SU":
                 raise ValueError("it is not an array of numbers")
             content = array.reshape(-1).view(np.uint8)

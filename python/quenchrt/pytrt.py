@@ -54,7 +54,15 @@ class Trt:
             except Error as error:
                 if not onnx_model:
                     raise
-                warnings.warn(f"building the engine again: {error}", stacklevel=2)
+                if _holds_a_plan(engine_file):
+                    warnings.warn(f"building the engine again: {error}", stacklevel=2)
+                else:
+                    warnings.warn(
+                        f'"{engine_file}" is not an engine file, so it is neither used nor '
+                        "replaced. Remove it, or give the engine a path of its own",
+                        stacklevel=2,
+                    )
+                    engine_file = ""
         self._engine = self._build(
             Path(onnx_model), extra_outputs, max_batch_size, mode, calibration
         )
@@ -139,6 +147,16 @@ class Trt:
             feeds = ({port.name: _pour(np.asarray(item), port)} for item in calibration)
             options.samples = to_samples(feeds, model)
         return Engine(_native.build_model(model, options))
+
+
+def _holds_a_plan(path: PathLike) -> bool:
+    """Whether it starts as Quench's or TensorRT's plans do, though it may be cut short."""
+    try:
+        with open(path, "rb") as file:
+            start = file.read(8)
+    except OSError:
+        return False
+    return b"QUENCHPL".startswith(start) or start.startswith((b"ftrt", b"ptrt"))
 
 
 def _pour(array: NDArray[Any], port: TensorInfo) -> NDArray[Any]:

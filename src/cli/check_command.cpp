@@ -1,6 +1,7 @@
 #include <quench/accuracy.h>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/samples.h"
 
@@ -10,10 +11,15 @@ namespace {
 std::string verdict_text(const CheckReport& report) {
   std::string text;
   for (const auto& [name, error, elementwise_error] : report.outputs) {
-    text += fmt::format("{:<9}{}: relative L2 error {:.1e}\n",
+    text += fmt::format("{:<9}{}: relative L2 error {:.1e}",
                         error <= report.tolerance ? "ok" : "MISMATCH", printable(name), error);
+    if (error < elementwise_error) {
+      text += fmt::format(" ({:.1e} before allowing for near-ties)", elementwise_error);
+    }
+    text += '\n';
   }
   text += fmt::format("The tolerance is {:g}.\n", report.tolerance);
+  for (const std::string& warning : report.warnings) text += fmt::format("Warning: {}.\n", warning);
   if (!report.fault) return text;
   const Fault& fault = *report.fault;
   const std::string_view verb = fault.kind == Fault::Kind::overflow ? "overflows"
@@ -31,10 +37,9 @@ bool check_command(Arguments arguments) {
   options.seed = arguments.seed;
   // Here these say how to judge the engine. They do not repair it.
   options.tolerance = std::exchange(arguments.tolerance, std::nullopt);
-  const std::string samples = arguments.samples;
-  const bool calibrates =
+  const std::string& samples = arguments.samples;
+  arguments.builds_with_samples =
       arguments.precision && parse_precision(*arguments.precision) == Precision::int8;
-  if (!calibrates) arguments.samples.clear();
 
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);

@@ -73,11 +73,11 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
 void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   CLI::App& build =
       add_command(app, arguments, "build", "Compile a model to a plan", build_command);
-  build.add_option("-o,--output", arguments.output, "The plan")->type_name("FILE")->required();
+  build.add_option("-o,--output", arguments.plan, "The plan")->type_name("FILE")->required();
 
   CLI::App& run = add_command(app, arguments, "run", "Run once, on .npy files", run_command);
   add_list(run, "--input", arguments.inputs, "NAME=FILE", "One for each input");
-  run.add_option("-o,--output", arguments.output, "Receives <output>.npy for each output")
+  run.add_option("-o,--output", arguments.output_folder, "Receives <output>.npy for each output")
       ->type_name("DIR")
       ->required();
 
@@ -104,7 +104,7 @@ void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   inspect.add_flag("--json", arguments.json, "Print JSON");
 
   CLI::App& profile = add_command(app, arguments, "profile", "Time each step", profile_command);
-  profile.add_option("-o,--output", arguments.output, "A page to look at")->type_name("FILE");
+  profile.add_option("-o,--output", arguments.page, "A page to look at")->type_name("FILE");
   profile.add_option("--trace", arguments.trace, "A trace for Perfetto")->type_name("FILE");
   add_list(profile, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
   profile.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");

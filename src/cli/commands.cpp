@@ -9,14 +9,20 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "cli/feeds.h"
+#include "cli/files.h"
 #include "cli/flags.h"
 #include "cli/printing.h"
 #include "cli/samples.h"
+#include "engine/file_uses.h"
 
 namespace quench::cli {
 namespace {
 
 namespace fs = std::filesystem;
+
+bool builds_with_samples(const Arguments& arguments) {
+  return arguments.builds_with_samples && !arguments.samples.empty();
+}
 
 /// With no --shape, a model is tuned for the inputs at hand.
 BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs) {
@@ -50,9 +56,52 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
   return options;
 }
 
-Engine build_model(const Arguments& arguments, BuildOptions options) {
+/// Those that the flags name. The model adds its external data, and the names of its outputs.
+FileUses files_named_by(const Arguments& arguments, bool is_plan) {
+  FileUses files;
+  files.reads(arguments.file, is_plan ? "the original plan" : "the model");
+  for (const std::string& flag : arguments.inputs)
+    files.reads(parse_input(flag).second, "the input");
+  for (const fs::path& file : sample_files(arguments.samples)) files.reads(file, "the sample");
+  if (fs::exists(arguments.calibration_cache)) {
+    files.reads(arguments.calibration_cache, "the calibration cache");
+  } else {
+    add_output(files, arguments.calibration_cache, "the calibration cache");
+  }
+  add_output(files, arguments.timing_cache, "the timing cache");
+  add_output(files, arguments.plan, "the plan");
+  add_output(files, arguments.page, "the page");
+  add_output(files, arguments.trace, "the trace");
+  add_dump(files, arguments.dump);
+  // These two may be one folder, but neither may be a file.
+  for (const auto& [folder, role] : {std::pair{arguments.output_folder, "the folder for outputs"},
+                                     std::pair{arguments.dump, "the folder for the dump"}}) {
+    if (fs::is_directory(folder)) continue;
+    if (fs::exists(folder)) fail("{} \"{}\" is a file. Name a folder", role, folder);
+    FileUses(files).writes(folder, role);
+  }
+  return files;
+}
+
+/// What `run` writes.
+void add_arrays(FileUses& files, const Arguments& arguments, const Model& model) {
+  if (arguments.output_folder.empty()) return;
+  for (const fs::path& path : output_paths(model, arguments.output_folder)) {
+    files.writes(path, "the output");
+  }
+}
+
+Engine load_plan(const Arguments& arguments, const LoadOptions& options, FileUses files) {
+  Engine engine = Engine::load(arguments.file, options);
+  add_arrays(files, arguments, engine.model());
+  return engine;
+}
+
+Engine build_model(const Arguments& arguments, BuildOptions options, FileUses files) {
   const Model model = Model::read(arguments.file);
-  if (!arguments.samples.empty()) options.samples = read_samples(arguments.samples, model);
+  add_model(files, model);
+  add_arrays(files, arguments, model);
+  if (builds_with_samples(arguments)) options.samples = read_samples(arguments.samples, model);
   const std::string& cache = arguments.calibration_cache;
   if ((!cache.empty() || arguments.calibration) && options.precision != Precision::int8) {
     fail("calibration is for INT8. Add --precision int8");
@@ -77,7 +126,7 @@ Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
                    const std::vector<Profile>& profiles) {
   const bool is_plan = Engine::is_plan(arguments.file);
   const bool says_how_to_build =
-      arguments.precision || arguments.tolerance || !arguments.samples.empty() ||
+      arguments.precision || arguments.tolerance || builds_with_samples(arguments) ||
       arguments.calibration || !arguments.calibration_cache.empty() ||
       !arguments.node_precisions.empty() || arguments.effort || arguments.workspace_mib;
   if (is_plan && says_how_to_build) {
@@ -86,9 +135,11 @@ Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
         "To change them, give the ONNX model",
         arguments.file);
   }
+  const FileUses files = files_named_by(arguments, is_plan);
   BuildOptions options = options_for(arguments, inputs);
   if (!profiles.empty()) options.profiles = profiles;
-  Engine engine = is_plan ? Engine::load(arguments.file, options) : build_model(arguments, options);
+  Engine engine =
+      is_plan ? load_plan(arguments, options, files) : build_model(arguments, options, files);
   if (options.timing_cache) write_timing_cache(arguments.timing_cache, *options.timing_cache);
   return engine;
 }
@@ -107,48 +158,14 @@ void check_seconds(const Arguments& arguments) {
     fail("--seconds {} is not a duration", arguments.seconds);
 }
 
-TimingCache read_timing_cache(const fs::path& path, const Log& log) {
-  if (!fs::exists(path)) return {};
-  const Bytes file = read_file(path);
-  try {
-    return TimingCache::deserialize({file.data(), file.size()});
-  } catch (const Error& error) {
-    log(Severity::warning, "starting \"{}\" afresh: {}", path.string(), error.what());
-    return {};
-  }
-}
-
-Scales read_calibration_cache(const fs::path& path) {
-  const Bytes file = read_file(path);
-  try {
-    return parse_calibration_cache(file.text());
-  } catch (const Error& error) {
-    fail("cannot use \"{}\": {}", path.string(), error.what());
-  }
-}
-
-void write_timing_cache(const fs::path& path, const TimingCache& cache) {
-  const std::vector<std::byte> bytes = cache.serialize();
-  write_file(path, std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
-}
-
-void check_plan_path(const fs::path& plan, const fs::path& source) {
-  const fs::path folder = fs::absolute(plan).parent_path();
-  if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
-  if (std::error_code absent; fs::equivalent(source, plan, absent) && !Engine::is_plan(source)) {
-    fail("the plan would overwrite the model \"{}\". Give it another name", source.string());
-  }
-}
-
 void build_command(const Arguments& arguments) {
-  check_plan_path(arguments.output, arguments.file);
   refuse_shapes_for_plan(arguments);
 
   const auto start = std::chrono::steady_clock::now();
   const Engine engine = open_engine(arguments);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-  engine.save(arguments.output);
-  fmt::print("{}: {} on {}, built in {:.1f} s\n", arguments.output, to_string(engine.precision()),
+  engine.save(arguments.plan);
+  fmt::print("{}: {} on {}, built in {:.1f} s\n", arguments.plan, to_string(engine.precision()),
              engine.device(), took.count());
 }
 
@@ -157,7 +174,7 @@ void run_command(const Arguments& arguments) {
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);
   const std::vector<Array> outputs = engine.run(to_feeds(engine, inputs));
-  for (const fs::path& path : write_outputs(engine, outputs, arguments.output)) {
+  for (const fs::path& path : write_outputs(engine, outputs, arguments.output_folder)) {
     fmt::print("{}\n", path.string());
   }
 }

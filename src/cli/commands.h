@@ -2,12 +2,10 @@
 
 #include <quench/quench.h>
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/log.h"
 #include "cli/feeds.h"
 
 namespace quench::cli {
@@ -15,12 +13,16 @@ namespace quench::cli {
 /// The command line as typed. What was left out is empty.
 struct Arguments {
   std::string file;  ///< A model or a plan.
-  std::string output;
+  // What -o names for `build`, `run` and `profile`.
+  std::string plan;
+  std::string output_folder;
+  std::string page;
   std::vector<std::string> inputs;
   std::vector<std::string> shapes;
   std::optional<std::string> precision;
   std::optional<double> tolerance;
   std::string samples;
+  bool builds_with_samples = true;  ///< If not, they only judge the engine.
   std::optional<std::string> calibration;
   std::string calibration_cache;
   std::vector<std::string> node_precisions;
@@ -41,19 +43,12 @@ struct Arguments {
 };
 
 /// Loads the plan, or builds the model: for `profiles`, else for the --shape flags, else for the
-/// inputs.
+/// inputs. First refuses a command that would replace one of its own files.
 Engine open_engine(const Arguments& arguments, const NamedTensors& inputs = {},
                    const std::vector<Profile>& profiles = {});
 /// Those of the inputs, and for the rest the first `opt` in the --shape flags.
 Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs = {});
 void check_seconds(const Arguments& arguments);
-
-/// A missing file gives an empty cache; so does a foreign one, with a warning.
-TimingCache read_timing_cache(const std::filesystem::path& path, const Log& log);
-void write_timing_cache(const std::filesystem::path& path, const TimingCache& cache);
-Scales read_calibration_cache(const std::filesystem::path& path);
-/// Refuses what would otherwise show only after the whole build, or not at all.
-void check_plan_path(const std::filesystem::path& plan, const std::filesystem::path& source);
 
 // Results go to stdout. Refusals are thrown as Error.
 void build_command(const Arguments& arguments);

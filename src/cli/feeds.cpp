@@ -49,19 +49,25 @@ void add_generated_feeds(const Engine& engine, const std::vector<Dims>& shapes, 
   feeds.merge(generate_feeds(engine, named));
 }
 
+std::vector<std::filesystem::path> output_paths(const Model& model,
+                                                const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  std::set<std::string> taken;
+  for (const ModelPort& output : model.outputs()) {
+    const std::string stem = safe_file_name(output.name);
+    std::string name = stem;
+    for (int copy = 2; !taken.insert(name).second; ++copy) name = fmt::format("{}-{}", stem, copy);
+    paths.push_back(folder / (name + ".npy"));
+  }
+  return paths;
+}
+
 std::vector<std::filesystem::path> write_outputs(const Engine& engine,
                                                  const std::vector<Array>& outputs,
                                                  const std::filesystem::path& folder) {
   make_folder(folder);
-  std::vector<std::filesystem::path> paths;
-  std::set<std::string> taken;
-  for (const Array& output : outputs) {
-    const std::string stem = safe_file_name(engine.outputs()[paths.size()].name);
-    std::string name = stem;
-    for (int copy = 2; !taken.insert(name).second; ++copy) name = fmt::format("{}-{}", stem, copy);
-    paths.push_back(folder / (name + ".npy"));
-    write_npy(paths.back(), to_tensor(output));
-  }
+  std::vector<std::filesystem::path> paths = output_paths(engine.model(), folder);
+  for (size_t i = 0; i < outputs.size(); ++i) write_npy(paths.at(i), to_tensor(outputs[i]));
   return paths;
 }
 

@@ -23,7 +23,10 @@ Feeds to_feeds(const Engine& engine, const NamedTensors& tensors);
 /// Adds seeded values for the inputs that `feeds` lacks. `shapes` has an entry for every input.
 void add_generated_feeds(const Engine& engine, const std::vector<Dims>& shapes, Feeds& feeds);
 
-/// Writes a .npy file for each output, all of them inside `folder`, and gives their paths.
+/// A .npy file for each output, all of them inside `folder`.
+std::vector<std::filesystem::path> output_paths(const Model& model,
+                                                const std::filesystem::path& folder);
+/// Writes those files, and gives their paths.
 std::vector<std::filesystem::path> write_outputs(const Engine& engine,
                                                  const std::vector<Array>& outputs,
                                                  const std::filesystem::path& folder);

@@ -135,6 +135,16 @@ Tensor read_npy(const std::filesystem::path& path) {
   }
 }
 
+bool holds_text(const std::filesystem::path& path) {
+  constexpr std::string_view key = "{'descr': '";
+  const Bytes file = map_file(path);
+  const std::string_view start = file.text().substr(0, 32);
+  const size_t at = start.find(key);
+  // The kind of element follows the byte order.
+  return start.starts_with(magic) && at != start.npos &&
+         start.find_first_of("USO", at) == at + key.size() + 1;
+}
+
 void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
   const Tensor stored = tensor.dtype == DType::bf16 ? convert(tensor, DType::f32) : tensor;
   const auto* code = std::ranges::find(type_codes, stored.dtype, &TypeCode::second);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <climits>
 #include <cstring>
+#include <vector>
 
 #include "base/error.h"
 #include "cli/npy.h"
@@ -112,14 +113,19 @@ Bytes content_of(const Entry& entry, const Bytes& file) {
 
 }  // namespace
 
-std::map<std::string, Tensor> parse_npz(const Bytes& file) {
-  std::map<std::string, Tensor> arrays;
+std::map<std::string, Tensor> parse_npz(
+    const Bytes& file, const std::function<bool(const std::string& name)>& is_wanted) {
+  std::vector<Entry> entries;
   for (Text directory = central_directory(file.text()); directory.starts_with("PK\1\2");) {
     const Entry entry = take_entry(directory);
-    if (!entry.name.ends_with(".npy")) continue;
+    if (entry.name.ends_with(".npy")) entries.push_back(entry);
+  }
+  std::map<std::string, Tensor> arrays;
+  for (const Entry& entry : entries) {
     const std::string name(entry.name.substr(0, entry.name.size() - 4));
+    const bool is_read = entries.size() == 1 || !is_wanted || is_wanted(name);
     try {
-      arrays[name] = parse_npy(content_of(entry, file));
+      arrays[name] = is_read ? parse_npy(content_of(entry, file)) : Tensor{DType::f32, {0}};
     } catch (const Error& error) {
       fail("in its array \"{}\": {}", name, error.what());
     }

@@ -1,6 +1,7 @@
 #include "cli/samples.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -29,11 +30,23 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return paths;
 }
 
-Sample read_archive(const fs::path& path) {
+/// The names under which a sample may hold the inputs: their own, or numpy.savez's for their
+/// places.
+std::set<std::string> names_for(const std::vector<ModelPort>& inputs) {
+  std::set<std::string> names;
+  for (size_t i = 0; i < inputs.size(); ++i)
+    names.insert({inputs[i].name, fmt::format("arr_{}", i)});
+  return names;
+}
+
+Sample read_archive(const fs::path& path, const std::set<std::string>& wanted) {
   const Bytes file = read_file(path);
-  Sample sample = {.name = path.string()};
+  Sample sample = {.name = path.string(), .files = {fs::absolute(path)}};
+  const auto is_wanted = [&](const std::string& name) { return wanted.contains(name); };
   try {
-    for (const auto& [name, tensor] : parse_npz(file)) sample.feeds[name] = to_array(tensor);
+    for (const auto& [name, tensor] : parse_npz(file, is_wanted)) {
+      sample.feeds[name] = to_array(tensor);
+    }
   } catch (const Error& error) {
     fail("cannot read \"{}\": {}", path.string(), error.what());
   }
@@ -58,13 +71,21 @@ void add_arrays(const fs::path& folder, std::vector<fs::path> files,
       return input_named_by(file, inputs) != inputs[0].name;
     };
     if (!std::ranges::all_of(files, is_other)) std::erase_if(files, is_other);
-    for (const fs::path& file : files)
-      samples.push_back({{{inputs[0].name, to_array(read_npy(file))}}, file.string()});
+    if (!std::ranges::all_of(files, holds_text)) std::erase_if(files, holds_text);
+    for (const fs::path& file : files) {
+      samples.push_back(
+          {{{inputs[0].name, to_array(read_npy(file))}}, file.string(), {fs::absolute(file)}});
+    }
     return;
   }
+  const std::set<std::string> wanted = names_for(inputs);
   Sample& sample = samples.emplace_back(Sample{.name = folder.string()});
-  for (const fs::path& file : files)
-    sample.feeds[input_named_by(file, inputs)] = to_array(read_npy(file));
+  for (const fs::path& file : files) {
+    // The others keep their names, for the message if an input is missing.
+    const std::string name = input_named_by(file, inputs);
+    sample.feeds[name] = to_array(wanted.contains(name) ? read_npy(file) : Tensor{DType::f32, {0}});
+    sample.files.push_back(fs::absolute(file));
+  }
 }
 
 }  // namespace
@@ -80,7 +101,7 @@ std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
     if (fs::is_directory(entry)) {
       add_arrays(entry, entries_of(entry), inputs, samples);
     } else if (has_extension(entry, ".npz")) {
-      samples.push_back(read_archive(entry));
+      samples.push_back(read_archive(entry, names_for(inputs)));
     }
   }
   if (samples.empty()) {
@@ -88,6 +109,17 @@ std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
          path.string());
   }
   return samples;
+}
+
+std::vector<fs::path> sample_files(const fs::path& path) {
+  if (!fs::is_directory(path)) return {path};
+  std::vector<fs::path> files;
+  for (const fs::path& entry : entries_of(path)) {
+    for (const fs::path& file : fs::is_directory(entry) ? entries_of(entry) : std::vector{entry}) {
+      if (has_extension(file, ".npy") || has_extension(file, ".npz")) files.push_back(file);
+    }
+  }
+  return files;
 }
 
 }  // namespace quench::cli

@@ -11,5 +11,7 @@ namespace quench::cli {
 /// input. Its own .npy files are one sample if they are named after the inputs, and else one each.
 /// The path may also be a single file.
 std::vector<Sample> read_samples(const std::filesystem::path& path, const Model& model);
+/// The files that it may read.
+std::vector<std::filesystem::path> sample_files(const std::filesystem::path& path);
 
 }  // namespace quench::cli

@@ -1,7 +1,10 @@
 #include <quench/accuracy.h>
 #include <quench/quench.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
+#include <iterator>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -10,6 +13,7 @@
 #include "engine/accuracy/repair.h"
 #include "engine/accuracy/samples.h"
 #include "engine/devices.h"
+#include "engine/file_uses.h"
 #include "engine/internals.h"
 #include "engine/interruption.h"
 #include "engine/runner_pool.h"
@@ -27,6 +31,7 @@ struct Engine::State {
 
   CompiledModel model;
   RunnerPool pool;
+  std::vector<std::filesystem::path> sample_files;  ///< Which `save` must not replace.
 };
 
 Engine Internals::make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
@@ -44,6 +49,12 @@ Engine engine_of(Plan plan, const LoadOptions& options) {
                                 open_named_device(options.device, Log(options.log)), options);
 }
 
+void warn_of_generated_inputs(const Settings& settings, const Log& log) {
+  for (const std::string& warning : generated_input_warnings(settings)) {
+    log.write(Severity::warning, warning);
+  }
+}
+
 Engine build_engine(const Model& model, const BuildOptions& options) {
   const onnx::Model& source = Internals::source(model);
   Plan plan = {source, settings_of(options, source)};
@@ -52,10 +63,16 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   if (options.precision == Precision::int8) {
     plan.settings.scales = scales_for(model, samples, options);
     plan.settings.input_means = measure_input_means(plan, samples, options);
-  } else if (!samples.empty() && !options.tolerance) {
-    Log(options.log)(Severity::warning,
-                     "the samples are not used, as there is no tolerance to meet");
   }
+  const Log log(options.log);
+  if (!samples.empty() && !options.tolerance && plan.settings.scales.empty()) {
+    log(Severity::warning,
+        "the samples are not used, as there is no tolerance to meet and nothing to calibrate");
+  }
+  warn_of_generated_inputs(plan.settings, log);
+  plan.settings.tolerance_met_on_generated_inputs =
+      options.tolerance && !source.graph.inputs.empty() &&
+      std::ranges::all_of(samples, are_generated, &Sample::feeds);
   Engine engine = engine_of(std::move(plan), options);
   if (options.tolerance) engine = bring_within_tolerance(engine, std::move(samples), options);
   // Only now, when the build has freed its temporary copies.
@@ -84,17 +101,42 @@ bool trusts_code(const LoadOptions& options) {
 }
 
 Engine load_engine(Plan plan, const LoadOptions& options) {
+  const Log log(options.log);
+  warn_of_generated_inputs(plan.settings, log);
+  const size_t learned = plan.learned.size();
   if (!trusts_code(options)) plan.learned = tactics_among(std::move(plan.learned));
-  return engine_of(std::move(plan), options);
+  const bool left_code = plan.learned.size() < learned;
+
+  const auto start = std::chrono::steady_clock::now();
+  Engine engine = engine_of(std::move(plan), options);
+  const bool was_slow = std::chrono::steady_clock::now() - start > std::chrono::seconds(5);
+  if (left_code && was_slow && engine.cuda_ordinal() >= 0) {
+    log(Severity::info,
+        "the plan's machine code was left unread. If the plan is your own, QUENCH_TRUST_CODE=1 "
+        "spares compiling what the cache folder lacks");
+  }
+  return engine;
 }
 
 }  // namespace
 
 Engine Engine::build(const Model& model, const BuildOptions& options) {
-  return interruptibly(options, [&](const auto& heard) { return build_engine(model, heard); });
+  FileUses files;
+  add_model(files, model);
+  add_samples(files, options.samples);
+  add_dump(files, options.dump_folder);
+  Engine engine =
+      interruptibly(options, [&](const auto& heard) { return build_engine(model, heard); });
+  for (const Sample& sample : options.samples) {
+    std::ranges::copy(sample.files, std::back_inserter(engine.state_->sample_files));
+  }
+  return engine;
 }
 
 Engine Engine::load(const std::filesystem::path& path, const LoadOptions& options) {
+  FileUses files;
+  files.reads(path, "the plan");
+  add_dump(files, options.dump_folder);
   return interruptibly(options,
                        [&](const auto& heard) { return load_engine(read_plan(path), heard); });
 }
@@ -108,6 +150,12 @@ Engine Engine::deserialize(std::span<const std::byte> plan, const LoadOptions& o
 bool Engine::is_plan(const std::filesystem::path& path) { return starts_as_plan(path); }
 
 void Engine::save(const std::filesystem::path& path) const {
+  FileUses files;
+  add_model(files, model());
+  for (const std::filesystem::path& file : state_->sample_files) files.reads(file, "the sample");
+  // A source that has been removed since, or has made way for a plan, cannot be lost.
+  std::error_code absent;
+  if (std::filesystem::exists(path, absent) && !is_plan(path)) files.writes(path, "the plan");
   pack_plan(state_->model.plan()).write(path, true);
 }
 

@@ -147,6 +147,11 @@ Cache::Entries tactics_among(Cache::Entries entries) {
   return entries;
 }
 
+bool starts_as_timing_cache(const Bytes& file) {
+  const std::string_view magic = timing_cache_format.magic;
+  return magic.starts_with(file.text().substr(0, magic.size()));
+}
+
 Container pack_timing_cache(const Cache::Entries& entries) {
   std::vector<Section> sections;
   append_learned(sections, entries);

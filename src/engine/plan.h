@@ -23,6 +23,8 @@ bool starts_as_plan(const std::filesystem::path& path);
 
 /// A timing cache holds tactics alone, and so no machine code.
 Cache::Entries tactics_among(Cache::Entries entries);
+/// Also true of one that is cut short, or empty.
+bool starts_as_timing_cache(const Bytes& file);
 Container pack_timing_cache(const Cache::Entries& entries);
 Cache::Entries unpack_timing_cache(const Bytes& file);
 

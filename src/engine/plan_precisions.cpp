@@ -8,7 +8,13 @@
 namespace quench {
 namespace {
 
-enum Field : protozero::pbf_tag_type { float_precision_field = 1, tolerance_field, tensor_field };
+enum Field : protozero::pbf_tag_type {
+  float_precision_field = 1,
+  tolerance_field,
+  tensor_field,
+  generated_scales_field,
+  generated_tolerance_field
+};
 enum TensorField : protozero::pbf_tag_type {
   name_field = 1,
   scale_field,
@@ -63,6 +69,8 @@ Bytes pack_precision_choices(const Settings& settings) {
   protozero::pbf_writer writer(section);
   add_precision(writer, float_precision_field, settings.float_precision);
   if (settings.tolerance) writer.add_double(tolerance_field, *settings.tolerance);
+  if (settings.scales.from_generated_inputs) writer.add_bool(generated_scales_field, true);
+  if (settings.tolerance_met_on_generated_inputs) writer.add_bool(generated_tolerance_field, true);
   for (const auto& [name, scale] : settings.scales) {
     protozero::pbf_writer tensor(writer, tensor_field);
     tensor.add_string(name_field, name);
@@ -91,6 +99,12 @@ void unpack_precision_choices(const Bytes& section, Settings& settings) try {
         break;
       case protozero::tag_and_type(tolerance_field, protozero::pbf_wire_type::fixed64):
         settings.tolerance = reader.get_double();
+        break;
+      case protozero::tag_and_type(generated_scales_field, protozero::pbf_wire_type::varint):
+        settings.scales.from_generated_inputs = reader.get_bool();
+        break;
+      case protozero::tag_and_type(generated_tolerance_field, protozero::pbf_wire_type::varint):
+        settings.tolerance_met_on_generated_inputs = reader.get_bool();
         break;
       case protozero::tag_and_type(tensor_field, text_type):
         read_tensor(reader.get_message(), settings);

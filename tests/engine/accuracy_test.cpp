@@ -97,6 +97,15 @@ TEST(Histogram, OnlyMinMaxFollowsAnOutlier) {
   EXPECT_EQ(Histogram().threshold(Calibration::entropy), 0);
 }
 
+TEST(CalibrationCache, KeepsThatItsInputsWereGenerated) {
+  Scales scales = {{"x", 0.5F}};
+  for (const bool generated : {false, true}) {
+    scales.from_generated_inputs = generated;
+    const std::string text = calibration_cache_text(scales, Calibration::entropy);
+    EXPECT_EQ(parse_calibration_cache(text).from_generated_inputs, generated);
+  }
+}
+
 TEST(CalibrationCache, HasTensorRtsFormat) {
   const Scales scales = {{"(Unnamed Layer* 3) [Shuffle]_output", 0.5F}, {"input:0", 0.00787593F}};
   const std::string text = calibration_cache_text(scales, Calibration::min_max);

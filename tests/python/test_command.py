@@ -66,10 +66,10 @@ def test_output_names_stay_inside_the_folder(write_model, quench, tmp_path):
     assert written == {"_._y.npy": -2, "_._y-2.npy": 2}
 
 
-def test_a_foreign_timing_cache_is_a_warning(dense, quench, tmp_path):
-    (tmp_path / "timings").write_text("from another program")
+def test_a_damaged_timing_cache_is_a_warning(dense, quench, tmp_path):
+    (tmp_path / "timings").write_text("QUENCHTC, cut short")
     command = "inspect", dense.path, "--timing-cache", tmp_path / "timings"
-    assert "not a Quench timing cache" in quench(*command).stderr
+    assert "timing cache is cut short" in quench(*command).stderr
     assert "timing cache" not in quench(*command).stderr
 
 

@@ -103,6 +103,26 @@ def test_a_damaged_archive_is_refused_or_read_whole(one_input, folder, save):
                 assert "a.npz" in str(error)
 
 
+@pytest.mark.parametrize(
+    "other", [np.array(["cat.jpg"]), np.array([b"cat"]), np.array([{"label": 1}, None])]
+)
+def test_arrays_without_an_input_may_hold_anything(two_inputs, folder, other):
+    expected = calibrated(two_inputs, [{"x": X, "ids": IDS}])
+    assert calibrated(two_inputs, [{"x": X, "ids": IDS, "names": other}]) == expected
+    np.savez_compressed(folder / "a.npz", X, IDS, other, phases=np.ones(2, complex))
+    assert calibrated(two_inputs, folder) == expected
+    (folder / "a.npz").unlink()
+    for name, array in {"x": X, "ids": IDS, "names": other}.items():
+        np.save(folder / f"{name}.npy", array)
+    assert calibrated(two_inputs, folder) == expected
+
+
+def test_a_file_of_names_is_no_sample(one_input, folder):
+    np.save(folder / "a.npy", X)
+    np.save(folder / "names.npy", np.array(["cat.jpg"]))
+    assert calibrated(one_input, folder) == calibrated(one_input, [X])
+
+
 def test_an_empty_folder_is_refused(one_input, folder):
     with pytest.raises(quenchrt.Error, match=r"no \.npy or \.npz file"):
         calibrated(one_input, folder)

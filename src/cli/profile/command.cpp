@@ -1,6 +1,5 @@
 #include <chrono>
 
-#include "base/error.h"
 #include "base/files.h"
 #include "cli/commands.h"
 #include "cli/printing.h"
@@ -30,27 +29,10 @@ Report typical_profile(Context& context, const Feeds& feeds, double seconds) {
   return report;
 }
 
-void check_paths(const Arguments& arguments) {
-  for (const fs::path path : {arguments.output, arguments.trace}) {
-    if (path.empty()) continue;
-    const fs::path folder = fs::absolute(path).parent_path();
-    if (!fs::is_directory(folder)) fail("there is no folder \"{}\" to write to", folder.string());
-    if (std::error_code absent; fs::equivalent(arguments.file, path, absent)) {
-      fail("the profile would overwrite \"{}\". Give it another name", arguments.file);
-    }
-  }
-  if (!arguments.output.empty() && !arguments.trace.empty() &&
-      fs::weakly_canonical(fs::absolute(arguments.output)) ==
-          fs::weakly_canonical(fs::absolute(arguments.trace))) {
-    fail("the page and the trace are both \"{}\". Give them different names", arguments.output);
-  }
-}
-
 }  // namespace
 
 void profile_command(const Arguments& arguments) {
   check_seconds(arguments);
-  check_paths(arguments);
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);
   Feeds feeds = to_feeds(engine, inputs);
@@ -65,7 +47,7 @@ void profile_command(const Arguments& arguments) {
   run.report = typical_profile(context, feeds, half);
   run.roofline = measure_roofline(engine, run.report);
 
-  if (!arguments.output.empty()) write_file(arguments.output, profile_page(engine, run));
+  if (!arguments.page.empty()) write_file(arguments.page, profile_page(engine, run));
   if (!arguments.trace.empty()) write_file(arguments.trace, profile_trace(engine, run));
   fmt::print("{}", arguments.json ? profile_json(engine, run) : slowest_steps_text(engine, run));
 }

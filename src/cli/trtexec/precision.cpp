@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/commands.h"
+#include "cli/files.h"
 
 namespace quench::trtexec {
 namespace {
@@ -53,9 +53,7 @@ Scales find_scales(const Options& options, const Model& model, const BuildOption
                    const Log& log) {
   if (!options.calibration_cache.empty())
     return cli::read_calibration_cache(options.calibration_cache);
-  log(Severity::warning,
-      "with no --calib, INT8 is calibrated on generated inputs. That serves for timing, but not "
-      "for results");
+  log(Severity::warning, "with no --calib, INT8 is calibrated on generated inputs");
   BuildOptions quick = build;
   quick.effort = 0;
   Calibrator calibrator(model, quick);

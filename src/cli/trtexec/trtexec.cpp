@@ -7,12 +7,13 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "cli/commands.h"
 #include "cli/feeds.h"
+#include "cli/files.h"
 #include "cli/tensorrt.h"
 #include "cli/trtexec/options.h"
 #include "cli/trtexec/precision.h"
 #include "cli/trtexec/reports.h"
+#include "engine/file_uses.h"
 
 namespace quench::trtexec {
 namespace {
@@ -34,6 +35,24 @@ std::optional<std::string> describe_stray_name(const Entries& entries, const Inp
                        fmt::join(names, "\", \""));
   }
   return std::nullopt;
+}
+
+FileUses files_named_by(const Options& options) {
+  FileUses files;
+  files.reads(options.onnx, "the model");
+  files.reads(options.load_engine, "--loadEngine");
+  files.reads(options.calibration_cache, "--calib");
+  for (const auto& [name, file] : options.input_files) files.reads(file, "--loadInputs");
+  cli::add_output(files, options.save_engine, "--saveEngine");
+  cli::add_output(files, options.export_layers, "--exportLayerInfo");
+  if (options.load_engine.empty())
+    cli::add_output(files, options.timing_cache, "--timingCacheFile");
+  if (!options.skip_inference) {
+    cli::add_output(files, options.export_times, "--exportTimes");
+    cli::add_output(files, options.export_output, "--exportOutput");
+    cli::add_output(files, options.export_profile, "--exportProfile");
+  }
+  return files;
 }
 
 // Building
@@ -95,18 +114,19 @@ std::vector<Profile> make_profiles(const Options& options, const Model& model, c
   return profiles;
 }
 
-Engine build_engine(const Options& options, const Log& log) {
+Engine build_engine(const Options& options, FileUses files, const Log& log) {
   Model model = Model::read(options.onnx);
+  add_model(files, model);
   model.set_ports(with_types(model.inputs(), options.input_types, "input"),
                   with_types(model.outputs(), options.output_types, "output"));
   if (options.detailed) model.set_metadata(tensorrt::verbosity_key, "DETAILED");
 
   BuildOptions build = options.build;
   build.profiles = make_profiles(options, model, log);
-  choose_precisions(options, model, build, log);
   if (!options.timing_cache.empty()) {
     build.timing_cache = cli::read_timing_cache(options.timing_cache, log);
   }
+  choose_precisions(options, model, build, log);
   const Clock::time_point start = Clock::now();
   Engine engine = Engine::build(model, build);
   log(Severity::info, "Engine built in {:g} sec.", seconds_since(start));
@@ -205,10 +225,10 @@ void execute(Options options) {
   if (!options.ignored.empty()) {
     log(Severity::info, "These have no effect here: --{}", fmt::join(options.ignored, " --"));
   }
-  if (!options.save_engine.empty()) cli::check_plan_path(options.save_engine, options.onnx);
+  const FileUses files = files_named_by(options);
 
   const Engine engine =
-      options.load_engine.empty() ? build_engine(options, log) : load_engine(options, log);
+      options.load_engine.empty() ? build_engine(options, files, log) : load_engine(options, log);
   log(Severity::info, "Selected Device: {}", engine.device_description());
   if (!options.save_engine.empty()) engine.save(options.save_engine);
   report_layers(engine, options, log);

@@ -56,6 +56,50 @@ std::vector<std::string> names_of(const Workloads& tensors) {
   return names;
 }
 
+/// One for each of an observer's outputs.
+void add_to(std::span<Histogram> histograms, std::span<const Array> tensors) {
+  parallel_for(std::ssize(histograms), [&](int64_t i, int /*worker*/) {
+    const auto count = static_cast<size_t>(element_count(tensors[i].shape));
+    histograms[i].add({static_cast<const float*>(tensors[i].data), count});
+  });
+}
+
+/// Scales that were found on other data would otherwise silently overrule the samples. They pass if
+/// they lose little, or not much more than a calibration on these samples might.
+void check_fit(const onnx::Model& model, Workloads tensors, std::span<const Sample> samples,
+               const BuildOptions& options) {
+  constexpr double harmless = 0.05;
+  constexpr double far_worse = 2;
+  std::erase_if(tensors,
+                [&](const auto& tensor) { return !options.scales.contains(tensor.first); });
+  if (tensors.empty() || samples.empty()) return;
+  const std::vector<std::string> names = names_of(tensors);
+  const Engine observer =
+      make_observer(untuned(model, options.profiles, options.workspace_limit), names, options);
+  std::vector<Histogram> histograms(names.size());
+  for (const Sample& sample : samples) {
+    with_sample(sample, [&](const Feeds& feeds) {
+      add_to(histograms, run_with_fixed_draws(observer, feeds));
+    });
+  }
+  for (size_t i = 0; i < names.size(); ++i) {
+    const Histogram& histogram = histograms[i];
+    const double threshold = 127.0 * options.scales.at(names[i]);
+    const double error = histogram.error_at(threshold);
+    const auto explains_it = [&](Calibration method) {
+      return error <= far_worse * histogram.error_at(histogram.threshold(method));
+    };
+    if (error <= harmless || explains_it(Calibration::min_max) || explains_it(Calibration::entropy))
+      continue;
+    fail(
+        "the INT8 scales do not suit the samples: \"{}\" reaches {:.3g} in them, but its scale "
+        "covers {:.3g}, for an error of {:.2f}. If the scales come from a calibration cache, "
+        "delete "
+        "it to calibrate on the samples, or else leave out the samples",
+        names[i], histogram.threshold(Calibration::min_max), threshold, error);
+  }
+}
+
 }  // namespace
 
 Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
@@ -86,6 +130,7 @@ struct Calibrator::State {
   Engine engine;
   std::vector<Histogram> histograms;  ///< For each tensor.
   std::vector<Feeds> kept;            ///< For screening.
+  bool has_only_generated_inputs = true;
 };
 
 Calibrator::Calibrator(const Model& model, const BuildOptions& options)
@@ -102,10 +147,8 @@ void Calibrator::add(const Feeds& feeds) {
       array.owner = copy;
     }
   }
-  parallel_for(std::ssize(state_->histograms), [&](int64_t i, int /*worker*/) {
-    const auto count = static_cast<size_t>(element_count(tensors[i].shape));
-    state_->histograms[i].add({static_cast<const float*>(tensors[i].data), count});
-  });
+  add_to(state_->histograms, tensors);
+  state_->has_only_generated_inputs &= are_generated(feeds);
 }
 
 void Calibrator::add(std::span<const void* const> inputs, const std::vector<Dims>& shapes) {
@@ -134,6 +177,7 @@ Scales Calibrator::scales(Calibration method) const {
     found[i] = static_cast<float>(state_->histograms[i].threshold(method) / 127);
   });
   Scales scales;
+  scales.from_generated_inputs = state_->has_only_generated_inputs;
   for (size_t i = 0; i < found.size(); ++i) {
     if (std::isnormal(found[i])) scales[engine().outputs()[i].name] = found[i];
   }
@@ -151,8 +195,11 @@ Scales scales_for(const Model& model, std::span<const Sample> samples,
   const onnx::Model& source = Internals::source(model);
   if (std::ranges::any_of(source.graph.nodes, quantizes)) return {};
   const Log log(options.log);
-  if (!options.scales.empty()) {
-    check_coverage(options.scales, tensors_to_scale(source, options), log);
+  // Real samples are better than scales from generated ones.
+  if (!options.scales.empty() && (samples.empty() || !options.scales.from_generated_inputs)) {
+    const Workloads tensors = tensors_to_scale(source, options);
+    check_coverage(options.scales, tensors, log);
+    check_fit(source, tensors, samples, options);
     return options.scales;
   }
   if (samples.empty()) {

@@ -7,7 +7,7 @@
 namespace quench {
 
 /// For an INT8 build: none if the model is quantized already, else those given, else those of the
-/// fitted samples. Throws Error if it has none of these.
+/// fitted samples. Throws Error if it has none of these, or if those given do not suit the samples.
 Scales scales_for(const Model& model, std::span<const Sample> samples, const BuildOptions& options);
 
 /// The plan's model, untuned and not quantized, whose outputs are these tensors in float32.

@@ -197,16 +197,22 @@ CheckReport check_outputs(const Engine& engine, const CheckOptions& options) {
                             options.tolerance ? *options.tolerance : usual_tolerance(engine)};
   for (const TensorInfo& output : engine.outputs()) report.outputs.push_back({output.name});
 
+  report.warnings = generated_input_warnings(Internals::compiled(engine).settings());
+
   const auto errors = Comparison(engine, samples, options).errors(engine);
   size_t worst_sample = 0;
+  double worst = 0;
   for (size_t sample = 0; sample < errors.size(); ++sample) {
     for (size_t i = 0; i < report.outputs.size(); ++i) {
-      report.outputs[i].error = std::max(report.outputs[i].error, errors[sample][i]);
+      const OutputError& own = errors[sample][i];
+      CheckReport::Output& output = report.outputs[i];
+      output.error = std::max(output.error, own.allowing_ties);
+      output.elementwise_error = std::max(output.elementwise_error, own.elementwise);
+      if (own.allowing_ties > worst) worst_sample = sample;
+      worst = std::max(worst, own.allowing_ties);
     }
-    if (std::ranges::max(errors[sample]) > std::ranges::max(errors[worst_sample]))
-      worst_sample = sample;
   }
-  if (std::ranges::max(errors[worst_sample]) <= report.tolerance) return report;
+  if (worst <= report.tolerance) return report;
   Log(options.log)(Severity::info, "the outputs differ on {}. Looking for the cause",
                    samples[worst_sample].name);
   report.fault = Investigation({engine, {samples[worst_sample]}, options}, report.tolerance).run();

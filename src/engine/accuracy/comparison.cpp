@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/error.h"
 #include "cpu/cpu_device.h"
 #include "engine/accuracy/samples.h"
 #include "import/node_order.h"
@@ -38,6 +39,21 @@ std::vector<Array> run_sample(const Engine& engine, const Sample& sample) {
   return outputs;
 }
 
+bool are_equal(const Array& a, const Array& b) {
+  return a.shape == b.shape && to_tensor(a).bytes.text() == to_tensor(b).bytes.text();
+}
+
+Engine reference_within(const onnx::Model& model, const Profile& profile,
+                        const LoadOptions& options) {
+  Settings settings = {.precision = Precision::fp32, .profiles = {profile}, .effort = 0};
+  // Asked of each node, it also holds where the file itself has half precision.
+  for (const onnx::Node& node : model.graph.nodes) {
+    settings.node_precisions[importer::first_output(node)] = {Precision::fp32};
+  }
+  return Internals::make_engine({model, settings}, cpu::open_device(), quiet(options),
+                                {.optimises = false});
+}
+
 void raise(std::optional<Precision>& precision, std::optional<Precision> least) {
   if (least && (!precision || fidelity(*least) > fidelity(*precision))) precision = least;
 }
@@ -69,41 +85,91 @@ std::vector<const onnx::Node*> working_nodes(const onnx::Graph& graph) {
 
 Engine make_reference(const onnx::Model& model, std::span<const Sample> samples,
                       const LoadOptions& options) {
-  Settings settings = {
-      .precision = Precision::fp32, .profiles = {profile_for(samples)}, .effort = 0};
-  // Asked of each node, it also holds where the file itself has half precision.
-  for (const onnx::Node& node : model.graph.nodes) {
-    settings.node_precisions[importer::first_output(node)] = {Precision::fp32};
-  }
-  return Internals::make_engine({model, settings}, cpu::open_device(), quiet(options),
-                                {.optimises = false});
+  return reference_within(model, profile_for(samples), options);
 }
 
 Comparison::Comparison(Engine engine, std::vector<Sample> samples, const LoadOptions& options)
-    : engine_(std::move(engine)), samples_(std::move(samples)), options_(quiet(options)) {
-  const Engine reference = make_reference(model(), samples_, options);
+    : engine_(std::move(engine)),
+      samples_(std::move(samples)),
+      options_(quiet(options)),
+      selections_(working_nodes(model().graph)) {
+  const Engine reference = make_reference(selections_.observed(model()), samples_, options);
   for (const Sample& sample : samples_) expected_.push_back(run_sample(reference, sample));
 }
 
-std::vector<std::vector<double>> Comparison::errors(const Engine& engine) const {
-  std::vector<std::vector<double>> all;
+std::vector<std::vector<OutputError>> Comparison::errors(const Engine& engine) const {
+  const size_t count = model().graph.outputs.size();
+  std::optional<Engine> observer;
+  std::vector<std::vector<OutputError>> all;
   for (size_t i = 0; i < samples_.size(); ++i) {
     if (options_.progress)
       options_.progress("comparing", static_cast<int>(i), static_cast<int>(samples_.size()));
-    std::vector<double>& own = all.emplace_back();
-    for (const Array& output : run_sample(engine, samples_[i])) {
-      own.push_back(relative_error(to_tensor(output), to_tensor(expected_[i][own.size()])));
+    const std::vector<Array> outputs = run_sample(engine, samples_[i]);
+    std::vector<OutputError>& own = all.emplace_back();
+    bool differs = false;
+    for (size_t k = 0; k < count; ++k) {
+      const double error = relative_error(to_tensor(outputs[k]), to_tensor(expected_[i][k]));
+      own.push_back({error, error});
+      differs |= error > 0;
     }
+    if (selections_.empty() || !differs) continue;
+    // A trial gives its indices itself.
+    if (outputs.size() == count && !observer) observer = observer_of(engine);
+    const std::vector<Array> observed = observer ? run_sample(*observer, samples_[i]) : outputs;
+    allow_for_ties(i, outputs, std::span(observed).subspan(count), own);
   }
   return all;
 }
 
 double Comparison::worst_error(const Engine& engine) const {
   double worst = 0;
-  for (const std::vector<double>& own : errors(engine)) {
-    for (const double error : own) worst = std::max(worst, error);
+  for (const std::vector<OutputError>& own : errors(engine)) {
+    for (const OutputError& error : own) worst = std::max(worst, error.allowing_ties);
   }
   return worst;
+}
+
+Engine Comparison::observer_of(const Engine& engine) const {
+  const CompiledModel& compiled = Internals::compiled(engine);
+  Plan plan = compiled.plan();
+  plan.model = selections_.observed(std::move(plan.model));
+  return Internals::make_engine(std::move(plan), compiled.shared_device(), options_);
+}
+
+const Engine& Comparison::follower() const {
+  if (follower_) return *follower_;
+  Profile profile = profile_for(samples_);
+  const auto indices = std::span(expected_[0]).subspan(model().graph.outputs.size());
+  for (const auto& [name, typical] : selections_.feeds_of(indices)) {
+    ShapeRange& range = profile[name] = {typical.shape, typical.shape, typical.shape};
+    range.min[0] = 0;
+    range.max[0] = std::max<int64_t>(range.opt[0], INT32_MAX);
+  }
+  return follower_.emplace(reference_within(selections_.following(model()), profile, options_));
+}
+
+void Comparison::allow_for_ties(size_t sample, std::span<const Array> outputs,
+                                std::span<const Array> indices,
+                                std::span<OutputError> errors) const {
+  const size_t count = errors.size();
+  if (std::ranges::equal(indices, std::span(expected_[sample]).subspan(count), are_equal)) return;
+  Feeds feeds = samples_[sample].feeds;
+  feeds.merge(selections_.feeds_of(indices));
+  std::vector<Array> followed;
+  try {
+    followed = run_with_fixed_draws(follower(), feeds);
+  } catch (const Error& error) {
+    // As with indices that are out of range, which no near-tie explains.
+    Log(options_.log)(Severity::warning, "the reference cannot follow the engine's selections: {}",
+                      error.what());
+    return;
+  }
+  const double of_choices = selections_.error(indices, std::span(followed).subspan(count));
+  for (size_t k = 0; k < count; ++k) {
+    const double of_values = relative_error(to_tensor(outputs[k]), to_tensor(followed[k]));
+    // An output that depends on no selection keeps its own error.
+    errors[k].allowing_ties = std::min(errors[k].elementwise, std::max(of_values, of_choices));
+  }
 }
 
 Settings Comparison::raised(const NodePrecisions& nodes) const {

@@ -2,8 +2,11 @@
 
 #include <quench/quench.h>
 
+#include <optional>
+#include <span>
 #include <vector>
 
+#include "engine/accuracy/selections.h"
 #include "engine/internals.h"
 
 namespace quench {
@@ -19,6 +22,11 @@ std::vector<const onnx::Node*> working_nodes(const onnx::Graph& graph);
 Engine make_reference(const onnx::Model& model, std::span<const Sample> samples,
                       const LoadOptions& options);
 
+struct OutputError {
+  double elementwise = 0;
+  double allowing_ties = 0;  ///< The same, or less where the reference could follow a near-tie.
+};
+
 /// Measures an engine, and engines like it, against the reference on some samples.
 class Comparison {
  public:
@@ -32,7 +40,7 @@ class Comparison {
   const LoadOptions& options() const { return options_; }
 
   /// For each sample, that of each output.
-  std::vector<std::vector<double>> errors(const Engine& engine) const;
+  std::vector<std::vector<OutputError>> errors(const Engine& engine) const;
   double worst_error(const Engine& engine) const;
 
   /// The engine's own settings, but with these nodes at least as precise as given.
@@ -40,14 +48,24 @@ class Comparison {
   /// An untuned engine for the samples' shapes.
   Engine trial(const onnx::Model& model, Settings settings) const;
   double worst_error(const NodePrecisions& nodes) const {
-    return worst_error(trial(model(), raised(nodes)));
+    return worst_error(trial(selections_.observed(model()), raised(nodes)));
   }
 
  private:
+  /// The same kernels, with the indices of the selections as more outputs.
+  Engine observer_of(const Engine& engine) const;
+  /// The reference that is given those indices.
+  const Engine& follower() const;
+  void allow_for_ties(size_t sample, std::span<const Array> outputs, std::span<const Array> indices,
+                      std::span<OutputError> errors) const;
+
   Engine engine_;
   std::vector<Sample> samples_;
   LoadOptions options_;
+  Selections selections_;
+  /// For each sample, the reference's outputs and then the indices of its selections.
   std::vector<std::vector<Array>> expected_;
+  mutable std::optional<Engine> follower_;
 };
 
 }  // namespace quench

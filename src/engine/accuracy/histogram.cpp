@@ -94,4 +94,17 @@ double Histogram::threshold(Calibration method) const {
   return std::min<double>(static_cast<double>(best) * width_, largest_);
 }
 
+double Histogram::error_at(double threshold) const {
+  const double step = threshold / (has_negatives_ ? 127 : 255);
+  double error = 0;
+  double norm = 0;
+  for (size_t bin = 0; bin < counts_.size(); ++bin) {
+    const double value = (static_cast<double>(bin) + 0.5) * width_;
+    const double lost = value - std::min(std::round(value / step) * step, threshold);
+    error += counts_[bin] * lost * lost;
+    norm += counts_[bin] * value * value;
+  }
+  return norm > 0 ? std::sqrt(error / norm) : 0;
+}
+
 }  // namespace quench

@@ -14,6 +14,8 @@ class Histogram {
   void add(std::span<const float> values);
   /// The magnitude at which to clip; 0 if nothing was counted.
   double threshold(Calibration method) const;
+  /// The relative L2 error of clipping there, and rounding the rest.
+  double error_at(double threshold) const;
 
  private:
   void widen_to(float magnitude);

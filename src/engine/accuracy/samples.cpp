@@ -133,6 +133,11 @@ std::vector<Sample> fit_samples(const onnx::Model& model, std::span<const Sample
   return fitted;
 }
 
+bool are_generated(const Feeds& feeds) {
+  return !feeds.empty() &&
+         std::ranges::all_of(feeds, [](const auto& feed) { return feed.second.is_generated; });
+}
+
 Profile profile_for(std::span<const Sample> samples) {
   Profile profile;
   for (const Sample& sample : samples) {

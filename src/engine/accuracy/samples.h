@@ -22,6 +22,9 @@ std::vector<Sample> fit_samples(const onnx::Model& model, std::span<const Sample
 /// Calls `use`, and names the sample in any Error.
 void with_sample(const Sample& sample, const std::function<void(const Feeds&)>& use);
 
+/// Whether generate_feeds made them all.
+bool are_generated(const Feeds& feeds);
+
 /// The narrowest that has them all, tuned for the first.
 Profile profile_for(std::span<const Sample> samples);
 
