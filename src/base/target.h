@@ -16,14 +16,17 @@ struct Target {
   bool depthwise_as_reduction = false;
   /// Whether the scale of a norm is better applied to the result of the product that follows.
   bool norms_after_products = false;
-  /// Narrower groups of a convolution are joined, as far as this many channels.
-  int64_t joined_group_channels = 1;
   /// Whether a convolution of repeated pixels is better run on the originals, once for each phase.
   bool convolves_before_upsampling = false;
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {
-    return {8, int64_t{multiprocessors} * 1024, 8192, true, true, 32, true};
+    return {.channel_multiple = 8,
+            .parallelism = int64_t{multiprocessors} * 1024,
+            .longest_fused_row = 8192,
+            .depthwise_as_reduction = true,
+            .norms_after_products = true,
+            .convolves_before_upsampling = true};
   }
 };
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "cpu/loops.h"
@@ -14,22 +15,44 @@ constexpr int64_t most_queries = 384;
 constexpr int64_t most_keys = 128;
 constexpr int64_t strip_rows = 48;
 
-/// products * scale + bias, in place in the window.
+bool is_constant(const Function& function, double number) {
+  const Instruction& last = function.code.back();
+  return last.kind == Instruction::Kind::constant && to_double(last.number) == number;
+}
+
+/// products * scale + bias, or the bias alone where it masks, in place in the window.
 Nest score_nest(const AttentionTask& task) {
-  Function score{task.scale.shape, {{.kind = Instruction::Kind::result}}};
-  for (const auto& [op, operand] :
-       {std::pair{ScalarOp::mul, &task.scale}, {ScalarOp::add, &task.bias}}) {
-    const Instruction& last = operand->code.back();
-    const double neutral = op == ScalarOp::mul ? 1 : 0;
-    if (last.kind == Instruction::Kind::constant && to_double(last.number) == neutral) continue;
+  using Kind = Instruction::Kind;
+  Function score{task.scale.shape, {{.kind = Kind::result}}};
+  const auto append = [&](const std::vector<Instruction>& code) {
     const auto first = static_cast<int>(score.code.size());
-    for (Instruction instruction : operand->code) {
+    for (Instruction instruction : code) {
       for (int& earlier : instruction.operands) earlier += first;
       score.code.push_back(std::move(instruction));
     }
-    score.code.push_back({.kind = Instruction::Kind::apply,
-                          .operands = {first - 1, static_cast<int>(score.code.size()) - 1},
-                          .scalar = op});
+    return static_cast<int>(score.code.size()) - 1;
+  };
+  const auto number = [&](double value) { return append({{.number = value}}); };
+  const auto apply = [&](ScalarOp op, std::vector<int> operands) {
+    const DType dtype = is_comparison(op) ? DType::boolean : DType::f32;
+    score.code.push_back(
+        {.kind = Kind::apply, .dtype = dtype, .operands = std::move(operands), .scalar = op});
+    return static_cast<int>(score.code.size()) - 1;
+  };
+
+  int scaled = 0;
+  if (!is_constant(task.scale, 1)) {
+    const int scale = append(task.scale.code);
+    scaled = apply(ScalarOp::mul, {0, scale});
+    if (task.scale.code.back().kind != Kind::constant || is_constant(task.scale, 0)) {
+      const int zero = number(0);
+      scaled = apply(ScalarOp::select, {apply(ScalarOp::equal, {scale, zero}), zero, scaled});
+    }
+  }
+  if (!is_constant(task.bias, 0)) {
+    const int bias = append(task.bias.code);
+    const int masks = apply(ScalarOp::less, {bias, number(op::Attention::masking_bias)});
+    apply(ScalarOp::select, {masks, bias, apply(ScalarOp::add, {scaled, bias})});
   }
   return nest_of(score, DType::f32);
 }
@@ -93,7 +116,8 @@ class Attention : public Step {
         k_(lower(nest_of(task.k, DType::f32), buffers)),
         v_(lower(nest_of(task.v, DType::f32), buffers)),
         score_(lower(score_nest(task), buffers)),
-        body_(lower(nest_of(body), buffers)) {}
+        body_(lower(nest_of(body), buffers)),
+        zeroes_nan_rows_(task.zeroes_nan_rows) {}
 
   void run(const Frame& frame) const override {
     const auto bind = [&](const TileProgram& program) {
@@ -132,8 +156,8 @@ class Attention : public Step {
     int64_t queries, keys, key_size, value_size;
   };
 
-  static void attend(const Problem& problem, int64_t entry, int64_t first_query, int64_t queries,
-                     Scratch& scratch) {
+  void attend(const Problem& problem, int64_t entry, int64_t first_query, int64_t queries,
+              Scratch& scratch) const {
     const int64_t d = problem.key_size;
     const int64_t e = problem.value_size;
     const int64_t block = even_extent(problem.keys, most_keys);
@@ -171,6 +195,7 @@ class Attention : public Step {
     for (int64_t row = 0; row < queries; ++row) {
       const float factor = states[row].sum == 0 ? 0 : 1 / states[row].sum;
       scale({{Lanes{totals.row(row)}, Lanes{&factor, true}}, totals.row(row), e});
+      if (zeroes_nan_rows_ && std::isnan(factor)) std::fill_n(totals.row(row), e, 0.0F);
     }
     TileRunner(problem.body, scratch)
         .sweep({{entry * problem.queries + first_query, queries, totals.pitch()}, {0, e, 1}},
@@ -178,6 +203,7 @@ class Attention : public Step {
   }
 
   TileProgram q_, k_, v_, score_, body_;
+  bool zeroes_nan_rows_;
 };
 
 }  // namespace

@@ -47,6 +47,8 @@ struct Gated {
 std::optional<Gated> find_gate(const Body& body, int value) {
   const std::vector<int> users = users_of(body, value);
   if (users.size() != 2 || !applies(body.code[users[1]], ScalarOp::mul)) return std::nullopt;
+  // The kernel fuses the gate's multiply-add.
+  if (body.code[users[0]].exact) return std::nullopt;
   std::optional<int> next = users[0];
   const auto follow = [&](ScalarOp op, float& constant) {
     const std::optional<float> found =

@@ -3,6 +3,7 @@
 #include "cpu/simd.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>

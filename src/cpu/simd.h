@@ -134,13 +134,20 @@ struct SoftmaxState {
 /// than 1 and 2 do.
 inline constexpr std::array<float, 2> winograd_roots = {0.625F, 1.5F};
 
+/// The magnitude of a pixel is the greatest of its channels', or NaN if one is.
+struct PatchMagnitudes {
+  float largest = 0;
+  /// Of the middle two pixels along each axis. The window of every output has one of those.
+  float least_central = 0;
+};
+
 /// The transforms for a tile of outputs. Along an axis where it has size 1 there is none.
 struct WinogradForm {
   int64_t height = 1;
   int64_t width = 1;
   /// From the patch under a tile, pixel by pixel. There must be a vector of channels or more.
-  void (*to_points)(const float* const* pixels, int64_t channels, float* points,
-                    int64_t pitch) = nullptr;
+  PatchMagnitudes (*to_points)(const float* const* pixels, int64_t channels, float* points,
+                               int64_t pitch) = nullptr;
   /// Works in whole vectors.
   void (*from_points)(const float* points, int64_t pitch, int64_t channels, float* tile,
                       int64_t row_pitch, int64_t pixel_pitch) = nullptr;

@@ -51,15 +51,29 @@ HWY_INLINE void from_points(const V* points, V* y) {
 }
 
 template <int height, int width>
-void patch_to_points(const float* const* pixels, int64_t channels, float* points, int64_t pitch) {
+PatchMagnitudes patch_to_points(const float* const* pixels, int64_t channels, float* points, int64_t pitch) {
   constexpr int rows = points_of<height>, columns = points_of<width>;
+  // As integers, the bits of magnitudes are in order, with NaN last.
+  using Bits = decltype(hn::Zero(d_int));
+  Bits largest = hn::Zero(d_int);
+  Bits central[4] = {largest, largest, largest, largest};
+  const auto note = [&](V x, int i, int j) HWY_ATTR {
+    const unsigned row = i - height / 2, column = j - width / 2;
+    Bits& most = row < 2 && column < 2 ? central[2 * row + column] : largest;
+    most = hn::Max(most, hn::BitCast(d_int, hn::Abs(x)));
+  };
   for (int64_t next = 0; next < channels; next += lanes) {
     // The last vector overlaps the one before, so as not to read past the channels.
     const int64_t channel = std::min(next, channels - lanes);
     V halfway[columns][rows];
+#pragma GCC unroll 6
     for (int j = 0; j < columns; ++j) {
       V x[rows];
-      for (int i = 0; i < rows; ++i) x[i] = hn::LoadU(d, pixels[i * columns + j] + channel);
+#pragma GCC unroll 6
+      for (int i = 0; i < rows; ++i) {
+        x[i] = hn::LoadU(d, pixels[i * columns + j] + channel);
+        note(x[i], i, j);
+      }
       to_points<height>(x, halfway[j]);
     }
     float* at = points + channel;
@@ -70,6 +84,14 @@ void patch_to_points(const float* const* pixels, int64_t channels, float* points
       for (int j = 0; j < columns; ++j, at += pitch) hn::StoreU(row[j], d, at);
     }
   }
+  int32_t most = hn::GetLane(hn::MaxOfLanes(d_int, largest));
+  int32_t least = std::numeric_limits<int32_t>::max();
+  for (int i = 0; i < (height == 1 ? 2 : 4); ++i) {
+    const int32_t pixel = hn::GetLane(hn::MaxOfLanes(d_int, central[i]));
+    most = std::max(most, pixel);
+    least = std::min(least, pixel);
+  }
+  return {std::bit_cast<float>(most), std::bit_cast<float>(least)};
 }
 
 template <int height, int width>

@@ -1,10 +1,15 @@
 // Winograd's convolution. A tile of outputs is a polynomial product, which is evaluated at a few
 // points, multiplied there, and interpolated. For a 3 x 3 window that takes up to 4 times fewer
 // multiplications. The last one or two axes are transformed; taps along the others add depth.
+//
+// The transforms mix all the pixels of a patch, so the rounding errors of its largest reach every
+// output. An output whose own window is far smaller is done again, from that window alone.
 
 #include "cpu/winograd.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 
 #include "cpu/product.h"
@@ -14,7 +19,28 @@ namespace {
 
 constexpr int64_t taps = 3;
 constexpr int64_t most_points = 36;
+constexpr int64_t most_outputs = 16;
 constexpr size_t most_spatial_axes = 3;
+
+using Pixels = std::array<const float*, most_points>;
+/// Bit i * width + j stands for the output in row i and column j of a tile.
+using Outputs = uint32_t;
+
+float max_or_nan(float a, float b) { return a > b || std::isnan(a) ? a : b; }
+
+/// Whether the errors of a patch's largest pixel would show beside a window of this magnitude.
+bool drowns(float largest, float window) {
+  constexpr float most_contrast = 64;
+  return !std::isnan(window) && !(largest <= most_contrast * window);
+}
+
+/// See PatchMagnitudes.
+float magnitude_of(const float* pixel, int64_t channels) {
+  int32_t most = 0;
+  for (int64_t i = 0; i < channels; ++i)
+    most = std::max(most, std::bit_cast<int32_t>(std::abs(pixel[i])));
+  return std::bit_cast<float>(most);
+}
 
 int64_t points_along(int64_t size) { return size == 1 ? 1 : size + taps - 1; }
 
@@ -34,6 +60,13 @@ struct Geometry {
     result.back() = divide_up(result.back(), form.width);
     result.end()[-2] = divide_up(result.end()[-2], form.height);
     return result;
+  }
+
+  /// Whether a pixel of the patch is in the window of an output of the tile.
+  bool is_in_window(int64_t pixel, int64_t output) const {
+    const int64_t row = pixel / points_along(form.width) - output / form.width;
+    const int64_t column = pixel % points_along(form.width) - output % form.width;
+    return row >= 0 && row < taps && column >= 0 && column < taps;
   }
 
   WinogradForm form;
@@ -108,6 +141,33 @@ struct Planes {
   float* data;
 };
 
+/// Room for the outputs of a tile that are done one by one, each as a tile of its own.
+struct Windows {
+  Windows(const Geometry& geometry, int64_t columns, Scratch& scratch)
+      : form(geometry.form),
+        columns(columns),
+        points(geometry.points, most_outputs, geometry.depth, scratch),
+        sums(geometry.points, most_outputs, columns, scratch),
+        tile(scratch.take<float>(most_outputs * sums.row_pitch)) {}
+
+  /// Each row of the sums gives the next of these outputs.
+  void write(Outputs outputs, float* results, int64_t row_pitch, int64_t pixel_pitch) const {
+    for (int64_t row = 0; outputs != 0; outputs &= outputs - 1, ++row) {
+      const int output = std::countr_zero(outputs);
+      form.from_points(sums.row(0, row), sums.plane_pitch, columns, tile,
+                       form.width * sums.row_pitch, sums.row_pitch);
+      std::copy_n(tile + output * sums.row_pitch, columns,
+                  results + output / form.width * row_pitch + output % form.width * pixel_pitch);
+    }
+  }
+
+  WinogradForm form;
+  int64_t columns;
+  Planes points;
+  Planes sums;
+  float* tile;
+};
+
 /// The tiles of one run.
 class Tiles {
  public:
@@ -118,35 +178,43 @@ class Tiles {
         input_(x, conv.pads, frame),
         result_(evaluate(result, frame.symbols)),
         grid_(geometry.grid(result_)),
-        last_(grid_.size() - 1) {}
+        last_(grid_.size() - 1),
+        zeros_(geometry.channels) {}
 
   int64_t count() const { return element_count(grid_); }
 
-  /// Fills points[point, tile, depth].
+  /// Fills points[point, tile, depth], and for each tile finds the outputs to do again.
   void transform_inputs(int64_t first, int64_t count, const Planes& points,
-                        Scratch& scratch) const {
-    const int64_t channels = geometry_.channels;
-    auto* const zeros = scratch.take<float>(channels);
-    std::fill_n(zeros, channels, 0.0F);
+                        Outputs* drowned) const {
     Odometer tile(grid_, first);
     for (int64_t row = 0; row < count; ++row, tile.advance()) {
-      Odometer tap(geometry_.outer_window, 0);
-      for (int64_t depth = 0; depth < geometry_.depth; depth += channels, tap.advance()) {
-        std::array<const float*, most_points> pixels;
-        pixels.fill(zeros);
-        if (const std::optional<int64_t> origin = plane_under(tile, tap)) {
-          find_pixels(tile, *origin, pixels.data());
-        }
-        geometry_.form.to_points(pixels.data(), channels, points.row(0, row) + depth,
-                                 points.plane_pitch);
-      }
+      PatchMagnitudes all;
+      for_each_patch(tile, [&](const Pixels& pixels, int64_t depth) {
+        const PatchMagnitudes own = geometry_.form.to_points(
+            pixels.data(), geometry_.channels, points.row(0, row) + depth, points.plane_pitch);
+        all = {max_or_nan(all.largest, own.largest),
+               std::max(all.least_central, own.least_central)};
+      });
+      drowned[row] = drowns(all.largest, all.least_central) ? find_drowned(tile) : 0;
     }
   }
 
-  /// From sums[point, tile, column]. Neighbouring tiles make a strip, whose lines go to `take`.
-  template <typename Take>
+  /// Fills a row of `points` from the window of one output, with zeros around it.
+  void transform_window(int64_t tile, int64_t output, const Planes& points, int64_t row) const {
+    for_each_patch(Odometer(grid_, tile), [&](Pixels pixels, int64_t depth) {
+      for (int64_t pixel = 0; pixel < geometry_.points; ++pixel) {
+        if (!geometry_.is_in_window(pixel, output)) pixels[pixel] = zeros_.data();
+      }
+      geometry_.form.to_points(pixels.data(), geometry_.channels, points.row(0, row) + depth,
+                               points.plane_pitch);
+    });
+  }
+
+  /// From sums[point, tile, column]. Each tile goes to `mend`, with its pitches. Neighbouring tiles
+  /// then make a strip, whose lines go to `take`.
+  template <typename Mend, typename Take>
   void transform_sums(int64_t first, int64_t count, const Planes& sums, int64_t columns,
-                      const Take& take, Scratch& scratch) const {
+                      const Mend& mend, const Take& take, Scratch& scratch) const {
     const WinogradForm& form = geometry_.form;
     const int64_t pitch = round_up(columns, simd().lanes);
     const int64_t longest = std::max<int64_t>(tile_lanes / (form.width * pitch), 1);
@@ -159,8 +227,9 @@ class Tiles {
       const int64_t line = (first + done) / grid_[last_];
       const int64_t tiles = std::min({longest, count - done, grid_[last_] - across});
       for (int64_t i = 0; i < tiles; ++i, ++done) {
-        form.from_points(sums.row(0, done), sums.plane_pitch, columns,
-                         strip + i * form.width * pitch, strip_pitch, pitch);
+        float* const tile = strip + i * form.width * pitch;
+        form.from_points(sums.row(0, done), sums.plane_pitch, columns, tile, strip_pitch, pitch);
+        mend(done, tile, strip_pitch, pitch);
       }
       const int64_t plane = line / grid_[last_ - 1];
       const int64_t top = line % grid_[last_ - 1] * form.height;
@@ -173,6 +242,48 @@ class Tiles {
   }
 
  private:
+  /// Calls `visit(pixels, depth)` for each tap along the axes that are not transformed.
+  template <typename Visit>
+  void for_each_patch(const Odometer& tile, const Visit& visit) const {
+    Odometer tap(geometry_.outer_window, 0);
+    for (int64_t depth = 0; depth < geometry_.depth; depth += geometry_.channels, tap.advance()) {
+      Pixels pixels;
+      pixels.fill(zeros_.data());
+      if (const std::optional<int64_t> origin = plane_under(tile, tap)) {
+        find_pixels(tile, *origin, pixels.data());
+      }
+      visit(pixels, depth);
+    }
+  }
+
+  Outputs find_drowned(const Odometer& tile) const {
+    std::array<float, most_points> magnitudes = {};
+    float largest = 0;
+    for_each_patch(tile, [&](const Pixels& pixels, int64_t /*depth*/) {
+      for (int64_t i = 0; i < geometry_.points; ++i) {
+        if (pixels[i] == zeros_.data()) continue;
+        magnitudes[i] = max_or_nan(magnitudes[i], magnitude_of(pixels[i], geometry_.channels));
+        largest = max_or_nan(largest, magnitudes[i]);
+      }
+    });
+    const WinogradForm& form = geometry_.form;
+    const int64_t rows = std::min(form.height, result_[last_ - 1] - tile[last_ - 1] * form.height);
+    const int64_t columns = std::min(form.width, result_[last_] - tile[last_] * form.width);
+    const int64_t window_rows = form.height == 1 ? 1 : taps;
+    Outputs drowned = 0;
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; ++j) {
+        float window = 0;
+        for (int64_t tap = 0; tap < window_rows * taps; ++tap) {
+          window = max_or_nan(
+              window, magnitudes[(i + tap / taps) * points_along(form.width) + j + tap % taps]);
+        }
+        if (drowns(largest, window)) drowned |= 1U << (i * form.width + j);
+      }
+    }
+    return drowned;
+  }
+
   /// The offset along the axes that are not transformed, unless that is in the padding.
   std::optional<int64_t> plane_under(const Odometer& tile, const Odometer& tap) const {
     int64_t offset = tile[0] * input_.strides[0];
@@ -220,6 +331,7 @@ class Tiles {
   Dims result_;
   Dims grid_;
   size_t last_;
+  std::vector<float> zeros_;
 };
 
 class Winograd : public Step {
@@ -247,32 +359,46 @@ class Winograd : public Step {
     const int64_t column_blocks = divide_up(geometry_.columns, block.columns);
     const BoundProgram rest(body_.rest(), frame.symbols, frame.buffers);
     const Finish finish = body_.finish(frame);
-    const auto* weights = reinterpret_cast<const float*>(frame.buffers[weights_]);
-    frame.for_each(divide_up(count, block.tiles) * column_blocks,
-                   [&](int64_t item, Scratch& scratch) {
-                     const int64_t first = item / column_blocks * block.tiles;
-                     const int64_t column = item % column_blocks * block.columns;
-                     const Block own = {std::min(block.tiles, count - first),
-                                        std::min(block.columns, geometry_.columns - column)};
-                     const Planes points(geometry_.points, own.tiles, geometry_.depth, scratch);
-                     const Planes sums(geometry_.points, own.tiles, own.columns, scratch);
-                     tiles.transform_inputs(first, own.tiles, points, scratch);
-                     multiply(points, weights + column * geometry_.depth, own, sums, scratch);
-                     TileRunner runner(rest, scratch);
-                     const auto take = [&](const WindowAxis& rows, float* results) {
-                       const Finish here = finish.from(rows.start, column);
-                       if (!here.does_nothing()) {
-                         simd().finish({.a = {.count = rows.extent},
-                                        .c = results,
-                                        .c_pitch = rows.stride,
-                                        .columns = own.columns,
-                                        .finish = &here});
-                       }
-                       if (!body_.is_all_in_kernel())
-                         runner.sweep({rows, {column, own.columns, 1}}, results);
-                     };
-                     tiles.transform_sums(first, own.tiles, sums, own.columns, take, scratch);
-                   });
+    const auto* all_weights = reinterpret_cast<const float*>(frame.buffers[weights_]);
+    const auto run_block = [&](int64_t item, Scratch& scratch) {
+      const int64_t first = item / column_blocks * block.tiles;
+      const int64_t column = item % column_blocks * block.columns;
+      const Block own = {std::min(block.tiles, count - first),
+                         std::min(block.columns, geometry_.columns - column)};
+      const float* const weights = all_weights + column * geometry_.depth;
+      const Planes points(geometry_.points, own.tiles, geometry_.depth, scratch);
+      const Planes sums(geometry_.points, own.tiles, own.columns, scratch);
+      auto* const starts = scratch.take<const float*>(std::max(own.tiles, most_outputs));
+      auto* const drowned = scratch.take<Outputs>(own.tiles);
+      tiles.transform_inputs(first, own.tiles, points, drowned);
+      multiply(points, weights, own, sums, starts);
+
+      std::optional<Windows> windows;
+      const auto mend = [&](int64_t tile, float* results, int64_t row_pitch, int64_t pixel_pitch) {
+        if (drowned[tile] == 0) return;
+        if (!windows) windows.emplace(geometry_, own.columns, scratch);
+        int64_t rows = 0;
+        for (Outputs left = drowned[tile]; left != 0; left &= left - 1) {
+          tiles.transform_window(first + tile, std::countr_zero(left), windows->points, rows++);
+        }
+        multiply(windows->points, weights, {rows, own.columns}, windows->sums, starts);
+        windows->write(drowned[tile], results, row_pitch, pixel_pitch);
+      };
+      TileRunner runner(rest, scratch);
+      const auto take = [&](const WindowAxis& rows, float* results) {
+        const Finish here = finish.from(rows.start, column);
+        if (!here.does_nothing()) {
+          simd().finish({.a = {.count = rows.extent},
+                         .c = results,
+                         .c_pitch = rows.stride,
+                         .columns = own.columns,
+                         .finish = &here});
+        }
+        if (!body_.is_all_in_kernel()) runner.sweep({rows, {column, own.columns, 1}}, results);
+      };
+      tiles.transform_sums(first, own.tiles, sums, own.columns, mend, take, scratch);
+    };
+    frame.for_each(divide_up(count, block.tiles) * column_blocks, run_block);
   }
 
   std::vector<int> buffers() const override { return body_.buffers({x_.buffer, weights_}); }
@@ -300,9 +426,8 @@ class Winograd : public Step {
   }
 
   void multiply(const Planes& points, const float* weights, const Block& block, const Planes& sums,
-                Scratch& scratch) const {
+                const float** starts) const {
     const int64_t pitch = round_up(geometry_.columns, simd().panel_width) * geometry_.depth;
-    auto* const starts = scratch.take<const float*>(block.tiles);
     for (int64_t point = 0; point < geometry_.points; ++point, weights += pitch) {
       for (int64_t tile = 0; tile < block.tiles; ++tile) starts[tile] = points.row(point, tile);
       multiply_block({.a = {.starts = starts, .count = block.tiles, .length = geometry_.depth},

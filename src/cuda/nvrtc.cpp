@@ -27,6 +27,8 @@ struct Nvrtc {
   QUENCH_FUNCTION(nvrtcGetProgramLog);
   QUENCH_FUNCTION(nvrtcGetCUBINSize);
   QUENCH_FUNCTION(nvrtcGetCUBIN);
+  QUENCH_FUNCTION(nvrtcGetPTXSize);
+  QUENCH_FUNCTION(nvrtcGetPTX);
   std::pair<int, int> version;
 };
 
@@ -151,7 +153,7 @@ Digest kernel_key(std::string_view source, const Gpu& gpu) {
   return digest_of(text.append("\n").append(source));
 }
 
-Bytes compile_kernel(const std::string& source, const Gpu& gpu) {
+Bytes compile_kernel(const std::string& source, const Gpu& gpu, std::string* ptx) {
   const Nvrtc& api = nvrtc();
   const ProgramHandle program = create_program(source);
   static std::once_flag first;
@@ -163,6 +165,11 @@ Bytes compile_kernel(const std::string& source, const Gpu& gpu) {
          messages_of(program.get()));
   }
   size_t size = 0;
+  if (ptx != nullptr) {
+    check(api.nvrtcGetPTXSize(program.get(), &size));
+    ptx->resize(size);
+    check(api.nvrtcGetPTX(program.get(), ptx->data()));
+  }
   check(api.nvrtcGetCUBINSize(program.get(), &size));
   Bytes cubin = Bytes::allocate(size);
   check(api.nvrtcGetCUBIN(program.get(), reinterpret_cast<char*>(cubin.mutable_data())));

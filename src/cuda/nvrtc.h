@@ -22,6 +22,7 @@ Digest kernel_key(std::string_view source, const Gpu& gpu);
 
 /// A CUBIN. The language is C++20, functions are device functions unless marked, and only the
 /// embedded headers can be included. Throws Error with the compiler's messages. Thread-safe.
-Bytes compile_kernel(const std::string& source, const Gpu& gpu);
+/// With `ptx`, it also gives what the CUBIN was assembled from.
+Bytes compile_kernel(const std::string& source, const Gpu& gpu, std::string* ptx = nullptr);
 
 }  // namespace quench::cuda

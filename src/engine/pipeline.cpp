@@ -7,6 +7,7 @@
 #include "base/work.h"
 #include "cpu/cpu_device.h"
 #include "engine/quantization.h"
+#include "passes/boundaries.h"
 #include "passes/pipeline.h"
 #include "runtime/nvtx.h"
 #include "schedule/scheduler.h"
@@ -69,13 +70,13 @@ bool can_be_timed(const script::Segment& segment, const Schedule& schedule) {
          });
 }
 
-Schedule lower(const Pipeline& pipeline, Graph& graph, Monitor& monitor) {
+Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisions,
+               Monitor& monitor) {
   const Target target = pipeline.device.target();
   const auto observe = [&](std::string_view stage, const Graph& changed) {
     monitor.graph_changed(stage, changed);
   };
   observe("import", graph);
-  const Precisions precisions = precisions_of(pipeline.settings);
   const int64_t nodes = std::ssize(graph.live_nodes());
   const int64_t steps = limits::steps + limits::optimising_steps_per_node * nodes;
   Schedule schedule;
@@ -108,10 +109,10 @@ std::vector<Requirement> share_out(std::span<const Requirement> added, bool alwa
 }
 
 CompiledPart compile_segment(const Pipeline& pipeline, const script::Segment& segment,
-                             const Profile& profile, int effort, Signature& signature,
-                             Monitor& monitor) {
+                             const Precisions& precisions, const Profile& profile, int effort,
+                             Signature& signature, Monitor& monitor) {
   const size_t inherited = segment.graph->requirements.size();
-  Schedule schedule = lower(pipeline, *segment.graph, monitor);
+  Schedule schedule = lower(pipeline, *segment.graph, precisions, monitor);
   std::vector<Requirement> requirements = share_out(
       std::span(schedule.requirements).subspan(inherited), segment.follows_inputs, signature);
 
@@ -140,10 +141,13 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   const bool is_plain = pieces.script.steps.empty();
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.script));
 
+  Precisions precisions = precisions_of(pipeline.settings);
+  const std::vector<Boundary> boundaries = find_boundaries(pieces, precisions);
   for (script::Segment& segment : pieces.segments) {
+    precisions.boundary = boundaries[variant.parts.size()];
     if (!is_plain) monitor.begin_part(variant.parts.size());
-    variant.parts.push_back(segment.graph ? compile_segment(pipeline, segment, profile, effort,
-                                                            variant.signature, monitor)
+    variant.parts.push_back(segment.graph ? compile_segment(pipeline, segment, precisions, profile,
+                                                            effort, variant.signature, monitor)
                                           : CompiledPart());
     segment.graph.reset();  // With its folded weights.
   }

@@ -28,8 +28,8 @@ bool is_uniformly(Value value, double number) {
   return uniform && to_double(*uniform) == number;
 }
 
-/// A score added to such a mask, as to the least float, is lost in rounding. So the scale need not
-/// know of the mask.
+/// The attention primitive ignores q and k under such a bias, even once it has been scaled. So the
+/// scale need not know of the mask.
 bool absorbs_scores(Value mask) {
   const auto uniform = ir::known_uniform(mask);
   return uniform && to_double(*uniform) < -1e38;
@@ -68,6 +68,7 @@ struct Scores {
   Value scale = nullptr;
   Value bias = nullptr;
   Value minus_infinity_where = nullptr;
+  bool zeroes_nan_rows = false;
 };
 
 /// `shape` is that of the weights in the second product, which all is reshaped to.
@@ -123,17 +124,27 @@ bool tests_for_nan(Value condition, Value value) {
 std::optional<Scores> scores_behind(Value weights, const Shape& shape) {
   weights = peel(weights);
   Value zeroed_where = nullptr;
+  bool zeroes_nan = false;
   if (is_op(weights, ScalarOp::select) && is_uniformly(weights->operands[1], 0)) {
-    if (!tests_for_nan(weights->operands[0], weights->operands[2])) {
-      zeroed_where = ir::reshape(weights->operands[0], shape);
-    }
+    zeroes_nan = tests_for_nan(weights->operands[0], weights->operands[2]);
+    if (!zeroes_nan) zeroed_where = ir::reshape(weights->operands[0], shape);
     weights = peel(weights->operands[2]);
   }
   const Value operand = softmax_operand(weights, shape.back());
   if (operand == nullptr) return std::nullopt;
-  const auto scores = affine_scores(operand, shape, longest_score_chain);
+  auto scores = affine_scores(operand, shape, longest_score_chain);
+  if (scores) scores->zeroes_nan_rows = zeroes_nan;
   if (scores && zeroed_where != nullptr && zeroed_where != scores->minus_infinity_where) return {};
   return scores;
+}
+
+/// A factor far from 1 may be what brings q or k into the range of half.
+bool is_far_from_one(Value factor) {
+  constexpr double far = 64;
+  const auto* constant = ir::source_of(factor)->as<op::Constant>();
+  if (constant == nullptr) return false;
+  const double largest = largest_magnitude(constant->tensor);
+  return largest > far || largest < 1 / far;
 }
 
 /// Takes factors that are the same for all of a head out of `operand` and into `scale`.
@@ -147,7 +158,8 @@ Value hoist_scale(Value operand, Value& scale) {
   for (size_t side = divides ? 1 : 0; side < 2; ++side) {
     const Value factor = seen(side);
     const std::vector<bool> varies = ir::varying_axes(factor);
-    if (factor->reads_inputs || varies.rbegin()[0] || varies.rbegin()[1]) continue;
+    if (factor->reads_inputs || varies.rbegin()[0] || varies.rbegin()[1] || is_far_from_one(factor))
+      continue;
     const Value per_head = ir::cast(ir::narrow(factor, varies), DType::f32);
     scale = divides ? ir::div(scale, per_head) : ir::mul(scale, per_head);
     return hoist_scale(seen(1 - side), scale);
@@ -179,7 +191,7 @@ Value as_attention(Value node, const Precisions& precisions) {
     origin = precisions.stricter(origin, part->origin);
   }
   credit(*node->graph, {scores->dot, peel(node->operands[0]), node});
-  return ir::attention(q, k, v, scores->scale, scores->bias);
+  return ir::attention(q, k, v, scores->scale, scores->bias, {scores->zeroes_nan_rows});
 }
 
 }  // namespace

@@ -1,5 +1,10 @@
-// norm(x) W  ->  scale * (x W') + b, where the scale of a row needs only the sums of x and x * x.
+// norm(x) W  ->  scale * (x W' - mean * sum(W')) + b, with one mean and one scale for each row.
+//
+// W' is centred, so that a large mean cancels before it can take digits from the accumulator. It is
+// then rounded as the product will round it, so that sum(W') takes away exactly what is left of the
+// mean (rule 3).
 
+#include <cmath>
 #include <unordered_map>
 
 #include "passes/passes.h"
@@ -72,6 +77,16 @@ bool is_mean_of(Value node, Value x) {
   return count && to_double(*count) == static_cast<double>(x->shape.back().constant());
 }
 
+/// Rounds each row to the digits of a half type, whatever its magnitude.
+Value round_rows(Value w, DType half) {
+  const Value largest =
+      ir::maximum(ir::reduce(ReduceOp::max, ir::apply(ScalarOp::abs, w), {1}, true), 0x1p-100);
+  const Value exponent =
+      ir::apply(ScalarOp::floor, ir::div(ir::apply(ScalarOp::log, largest), std::log(2.0)));
+  const Value unit = ir::apply(ScalarOp::pow, {2.0, exponent});
+  return ir::mul(ir::cast(ir::cast(ir::div(w, unit), half), DType::f32), unit);
+}
+
 /// (x - mean) * scale * gain + shift, where all but x and the scale are optional.
 class Norm {
  public:
@@ -90,15 +105,32 @@ class Norm {
     return scale_ != nullptr && scale_->reads_inputs && is_statistic(scale_);
   }
 
-  /// The same as the product of the norm and these weights.
-  Value times(Value weights) const {
+  /// Whether weights that half holds still fit there with the gain in them.
+  bool has_moderate_gain() const {
+    constexpr double far = 16;
+    const std::optional<Tensor> gain = gain_ != nullptr ? ir::known_tensor(gain_) : std::nullopt;
+    const double largest = gain ? largest_magnitude(*gain) : 1;
+    return largest <= far && largest >= 1 / far;
+  }
+
+  /// The same as the product of the norm and these weights, which multiplies in type `operands`.
+  Value times(Value weights, DType operands) const {
     const Value w = ir::cast(weights, DType::f32);
     Value folded = gain_ != nullptr ? ir::mul(w, gain_) : w;
-    // Weights that sum to zero do not see the mean.
     if (centres()) folded = ir::sub(folded, ir::mean(folded, {1}, true));
-    const Value product = ir::matmul_transposed(as_matrix(x_), ir::cast(folded, weights->dtype));
-    Value result =
-        ir::mul(ir::cast(product, DType::f32), ir::cast(from_moments(scale_), DType::f32));
+    if (centres() && !is_half(weights->dtype)) folded = round_rows(folded, operands);
+    folded = ir::cast(folded, weights->dtype);
+
+    Value result = ir::cast(ir::matmul_transposed(as_matrix(x_), folded), DType::f32);
+    Value scale = ir::cast(from_moments(scale_), DType::f32);
+    if (centres()) {
+      const Value rest = ir::reduce(ReduceOp::sum, ir::cast(folded, DType::f32), {1}, false);
+      result = ir::sub(result, ir::mul(row_means(), rest));
+      // A constant row normalises to exact zeros, however large its scale is. This is no
+      // comparison, which would keep x in float32.
+      scale = ir::mul(scale, ir::minimum(ir::mul(row_squares(), 0x1p126), 1.0));
+    }
+    result = ir::mul(result, scale);
     if (shift_ != nullptr) {
       result = ir::add(result, ir::reduce(ReduceOp::sum, ir::mul(w, shift_), {1}, false));
     }
@@ -120,25 +152,25 @@ class Norm {
            std::ranges::all_of(node->operands, [&](Value x) { return is_statistic(x, depth - 1); });
   }
 
-  /// A statistic as a column, and without the centred values.
+  Value rows() const { return ir::cast(as_matrix(x_), DType::f32); }
+  Value row_means() const { return ir::mean(rows(), {1}, true); }
+  Value row_squares() const {
+    const Value terms = centres() ? ir::sub(rows(), row_means()) : rows();
+    return ir::reduce(ReduceOp::sum, ir::mul(terms, terms), {1}, true);
+  }
+
+  /// A statistic as a column, in the form that schedule/moments.h knows.
   Value from_moments(Value node) const {
     node = unshaped(node);
-    const Value rows = ir::cast(as_matrix(x_), DType::f32);
     if (const auto uniform = ir::known_uniform(node)) {
-      return ir::full(*node->graph, node->dtype, {rows->shape[0], 1}, *uniform);
+      return ir::full(*node->graph, node->dtype, {rows()->shape[0], 1}, *uniform);
     }
-    if (node->is<op::Pointwise>()) {
-      std::vector<ir::Operand> operands;
-      for (const Value operand : node->operands) operands.emplace_back(from_moments(operand));
-      const ScalarOp op = node->as<op::Pointwise>()->scalar;
-      return op == ScalarOp::cast ? ir::cast(operands[0].value, node->dtype)
-                                  : ir::apply(op, operands);
-    }
-    const Value squares = ir::reduce(ReduceOp::sum, ir::mul(rows, rows), {1}, true);
-    if (!centres()) return squares;
-    const Value sum = ir::reduce(ReduceOp::sum, rows, {1}, true);
-    const Value mean = ir::mul(sum, 1 / static_cast<double>(rows->shape[1].constant()));
-    return ir::maximum(ir::sub(squares, ir::mul(sum, mean)), 0.0);
+    if (!node->is<op::Pointwise>()) return row_squares();
+    std::vector<ir::Operand> operands;
+    for (const Value operand : node->operands) operands.emplace_back(from_moments(operand));
+    const ScalarOp op = node->as<op::Pointwise>()->scalar;
+    return op == ScalarOp::cast ? ir::cast(operands[0].value, node->dtype)
+                                : ir::apply(op, operands);
   }
 
   Value x_;
@@ -148,19 +180,37 @@ class Norm {
   Value shift_ = nullptr;
 };
 
-/// Multiplying x itself must lose nothing that storing x has not lost already. TF32 would round
+/// The values that a product's epilogue computes, and so stores before a norm reads them.
+ir::NodeMap<bool> find_epilogues(const Graph& graph, const std::vector<Value>& nodes) {
+  ir::NodeMap<bool> found(graph);
+  for (const Value node : nodes) {
+    const bool continues = node->is<op::Pointwise>() || node->is<op::Concat>() ||
+                           (node->is<op::Reindex>() && !ir::is_broadcast(node));
+    found[node] =
+        ir::is_product(node) ||
+        (continues && std::ranges::any_of(node->operands, [&](Value x) { return found[x]; }));
+  }
+  return found;
+}
+
+/// Multiplying x itself must lose nothing that storing x would not lose anyway. TF32 would round
 /// away the differences between values that share a large mean.
-bool may_defer(Value node, const PrecisionPolicy& precision, const Target& target) {
+bool may_defer(Value node, const PrecisionPolicy& precision, const Target& target,
+               const ir::NodeMap<bool>& in_epilogue) {
   if (!node->is<op::MatMul>() || node->rank() != 2 || !node->reads_inputs ||
       !node->operands[1]->is_fixed() ||
       node->operands[1]->shape[1].constant() % target.channel_multiple != 0) {
     return false;
   }
+  // Beyond the product, the norm would lie ahead of the decision too.
+  if (precision.decisions().feeds_decision(node)) return false;
   const Norm norm(node->operands[0]);
   if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype)
     return false;
   const DType stored = precision.storage_type(norm.x());
-  return stored == operand_type(precision.math(node), 0) && (is_half(stored) || !norm.centres());
+  if (stored != operand_type(precision.math(node), 0)) return false;
+  if (!is_half(stored)) return !norm.centres();
+  return is_half(node->dtype) ? norm.has_moderate_gain() : in_epilogue[norm.x()];
 }
 
 }  // namespace
@@ -169,10 +219,11 @@ void defer_norms(Graph& graph, const PassOptions& options) {
   if (!options.target.norms_after_products) return;
   const std::vector<Value> nodes = graph.live_nodes();
   const PrecisionPolicy precision(graph, nodes, options.precision);
+  const ir::NodeMap<bool> in_epilogue = find_epilogues(graph, nodes);
   std::unordered_map<Value, Value> norm_of;
   std::unordered_map<Value, int> products;
   for (const Value node : nodes) {
-    if (!may_defer(node, precision, options.target)) continue;
+    if (!may_defer(node, precision, options.target, in_epilogue)) continue;
     ++products[norm_of[node] = ir::source_of(node->operands[0])];
   }
   rewrite(graph, [&](const Site& site) -> Value {
@@ -182,7 +233,8 @@ void defer_norms(Graph& graph, const PassOptions& options) {
     // A norm that something else reads must be computed anyway.
     if (site.users.of(operands[0]) > products.at(found->second)) return nullptr;
     const Norm norm(operands[0]);
-    return norm.is_valid() ? norm.times(operands[1]) : nullptr;
+    if (!norm.is_valid()) return nullptr;
+    return norm.times(operands[1], operand_type(precision.math(site.original), 1));
   });
 }
 

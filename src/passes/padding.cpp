@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "passes/decisions.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -159,7 +160,10 @@ class ChannelPadder {
       if (padded.filler) fillers.push_back(*padded.filler);
     }
     std::optional<Scalar> filler;
-    if (fillers.size() == operands.size()) {
+    // A NaN among a product's inputs reaches its extra channels too. A mask may clear it from the
+    // true channels alone.
+    const bool masks = ir::is_op(node, ScalarOp::select) && !is_continuous_select(node);
+    if (fillers.size() == operands.size() && !masks) {
       filler = apply_scalar(node->as<op::Pointwise>()->scalar, operands.back()->dtype, node->dtype,
                             fillers);
     }

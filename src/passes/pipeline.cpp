@@ -26,6 +26,7 @@ constexpr std::array pipeline = {
     Pass{"pad-channels", passes::pad_channels},
     Pass{"merge-padded-siblings", passes::merge_siblings},
     Pass{"fold-constants", passes::fold_constants},
+    Pass{"rescale-small-weights", passes::rescale_small_weights},
     Pass{"recognise-bands", passes::recognise_bands},
     Pass{"expand-depthwise", passes::expand_depthwise},
     Pass{"tabulate-distances", passes::tabulate_distances},

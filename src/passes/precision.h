@@ -3,7 +3,9 @@
 #include <vector>
 
 #include "ir/query.h"
+#include "passes/decisions.h"
 #include "passes/precisions.h"
+#include "passes/ranges.h"
 #include "schedule/schedule.h"
 
 namespace quench {
@@ -16,6 +18,8 @@ class PrecisionPolicy {
 
   DType storage_type(Value value) const;
   Math math(Value product) const;
+  const HalfRange& range() const { return range_; }
+  const Decisions& decisions() const { return decisions_; }
 
  private:
   struct Facts {
@@ -24,7 +28,8 @@ class PrecisionPolicy {
     bool statistic = false;      ///< A reduction, or made of such alone.
     bool repeated = false;       ///< Broadcast, and so small enough to be wide at no cost.
     bool kept_wide = false;      ///< Was asked to be float32, or only moves what was.
-    bool becomes_codes = false;  ///< An integer product reads it, but for clamps and shifts.
+    bool is_used_whole = false;  ///< Something other than a sum reads it.
+    bool long_sum = false;       ///< Accumulates many terms, or only moves what does.
     std::optional<Math> integer_math;
     std::optional<DType> codes;  ///< The type in which an integer product reads it.
   };
@@ -33,10 +38,13 @@ class PrecisionPolicy {
   bool is_statistic(Value node) const;
   bool is_beyond_half(Value node) const;
   bool is_kept_wide(Value node) const;
+  bool needs_range(Value factor) const;
   void mark_operands(Value node);
 
   Precisions precisions_;
   bool uses_f16_;
+  Decisions decisions_;
+  HalfRange range_;
   ir::NodeMap<Facts> facts_;
 };
 

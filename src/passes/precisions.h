@@ -19,6 +19,12 @@ inline constexpr double largest_half = 65504;
 /// For products, by their first output: the mean of each channel of the input, on typical data.
 using InputMeans = std::map<std::string, std::vector<float>>;
 
+/// Positions among a segment's ports. See boundaries.h.
+struct Boundary {
+  std::vector<int> inputs_beyond_half;
+  std::vector<int> outputs_feeding_decisions;
+};
+
 /// The precision that was asked for, node by node.
 struct Precisions {
   /// int8 leaves the rest in fp16.
@@ -43,8 +49,7 @@ struct Precisions {
   bool quantizes_weights = false;
   InputMeans input_means;  ///< With these, the biases make up for the rounding of weights.
   NodePrecisions nodes;
-  /// The positions of the outputs that lie ahead of a decision in another segment.
-  std::vector<int> outputs_feeding_decisions;
+  Boundary boundary;
 };
 
 /// Whether fp16 was asked of any node.

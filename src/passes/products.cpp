@@ -140,28 +140,6 @@ Value fold_window_into_channels(Value node, const Target& target) {
                   op::Conv{Dims(axes, 1), Dims(axes, 1), Shape(axes), 1}, node->shape);
 }
 
-/// Narrow groups leave a product's tiles nearly empty. Several become one, whose weights are zero
-/// between the channels of different groups.
-Value join_groups(Value node, const Target& target) {
-  op::Conv conv = *node->as<op::Conv>();
-  const Value w = node->operands[1];
-  const int64_t inputs = w->shape.back().constant();
-  const int64_t filters = w->shape[0].constant() / conv.groups;
-  if (inputs == 1 || !w->is_fixed()) return node;
-  int64_t count = target.joined_group_channels / std::max(inputs, filters);
-  while (count > 1 && conv.groups % count != 0) --count;
-  if (count <= 1) return node;
-
-  Shape shape = w->shape;
-  shape.back() = count * inputs;
-  Index index = variables_over(shape);
-  index.back() = index.back() - mod(floor_div(index[0], filters), count) * inputs;
-  Guard guard;
-  add_bounds(guard, index.back(), inputs);
-  conv.groups /= count;
-  return ir::conv(node->operands[0], ir::reindex(w, shape, index, guard), conv, node->shape);
-}
-
 /// Outer products and batches of dot products fuse with their neighbours as plain reductions.
 Value as_reduction(Value node) {
   const Value a = node->operands[0];
@@ -195,7 +173,6 @@ void normalise_products(Graph& graph, const PassOptions& options) {
     if (!site.node->is<op::Conv>()) return nullptr;
     Value conv = absorb_padding(site.node);
     if (conv->is<op::Conv>()) conv = trim_window(conv);
-    if (conv->is<op::Conv>()) conv = join_groups(conv, options.target);
     if (!conv->is<op::Conv>()) return conv;
     const Value product = as_matrix_product(conv, options.target);
     return product != nullptr ? product : fold_window_into_channels(conv, options.target);

@@ -80,26 +80,9 @@ Value partials(ReduceOp combine, Value x, const Split& split) {
   return reduce_in_memory_order(combine, in_chunks(x, split, identity_of(combine, x->dtype)), 1);
 }
 
-/// A value of the operand's shape that holds, everywhere in a chunk, its first element.
-Value first_of_chunk(Value x, const Split& split) {
-  Index index = variables_over(x->shape);
-  const auto first = split.rows;
-  const auto last = x->rank() - split.inner;
-  const Shape spanned(x->shape.begin() + first, x->shape.begin() + last);
-  const Expr position = flatten({index.begin() + first, index.begin() + last}, spanned);
-  std::ranges::copy(unflatten(floor_div(position, split.chunk) * split.chunk, spanned),
-                    index.begin() + first);
-  return ir::reindex(x, x->shape, index);
-}
-
 /// The partial sums of (x - mean)^2, without waiting for the mean: so a norm reads x once.
-/// Each chunk is measured from its own first element, which bounds the cancellation.
+/// Each chunk is measured from its own mean, as in Chan's parallel variance, so nothing cancels.
 Value partial_squares(Value x, Value mean, const Split& split) {
-  const auto at_chunk_start = [&](Value value) {
-    const Value chunks = in_chunks(value, split, 0.0);
-    const Value start = ir::slice(chunks, chunks->rank() - 1, 0, 1);
-    return ir::reshape(start, {chunks->shape.begin(), chunks->shape.end() - 1});
-  };
   const Value sums = partials(ReduceOp::sum, x, split);
   const Expr chunk = variables_over(sums->shape)[split.rows];
   const Value count = ir::cast(
@@ -110,16 +93,19 @@ Value partial_squares(Value x, Value mean, const Split& split) {
   const Value chunks = in_chunks(x, split, 0.0);
   const Traversal order = memory_order(chunks->shape, ir::address_of(chunks));
   const auto ordered = [&](Value value) { return ir::reindex(value, order.sizes, order.index); };
-  const Value offset =
-      ir::sub(ordered(chunks), ordered(in_chunks(first_of_chunk(x, split), split, 0.0)));
+  const auto spread = [&](Value value) {
+    return ordered(ir::broadcast_to(ir::unsqueeze(value, value->rank()), chunks->shape));
+  };
+  const Value offset = ir::sub(ordered(chunks), ir::div(spread(sums), spread(count)));
+  const Guard exists = {split.length - 1 - chunk * split.chunk -
+                        variables_over(chunks->shape).back()};
   const Value squares = reduce_in_memory_order(
-      ReduceOp::sum, ir::reindex(ir::mul(offset, offset), chunks->shape, order.inverse), 1);
+      ReduceOp::sum, ir::reindex(ir::mul(offset, offset), chunks->shape, order.inverse, exists), 1);
 
-  const Value start = at_chunk_start(x);
-  const Value shift = ir::sub(start, at_chunk_start(mean));
-  const Value offsets = ir::sub(sums, ir::mul(count, start));
-  const Value correction = ir::mul(shift, ir::add(ir::mul(2.0, offsets), ir::mul(count, shift)));
-  return ir::maximum(ir::add(squares, correction), 0.0);
+  const Value means = in_chunks(mean, split, 0.0);
+  const Value shift =
+      ir::sub(ir::div(sums, count), ir::reshape(ir::slice(means, sums->rank(), 0, 1), sums->shape));
+  return ir::add(squares, ir::mul(count, ir::mul(shift, shift)));
 }
 
 /// x and m, if the reduction sums (x - m)^2 for an m that is constant along each row.

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "passes/passes.h"
+#include "passes/ranges.h"
 #include "passes/rewrite.h"
 
 namespace quench::passes {
@@ -77,12 +78,14 @@ bool can_merge(const Branch& a, const Branch& b) {
          std::ranges::equal(a.steps, b.steps, same_step);
 }
 
+/// Tiny results stay in float32, which they would not beside ordinary ones.
 bool is_mergeable(Value node, const Target& target) {
   const auto* conv = node->as<op::Conv>();
   const bool is_plain =
       conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
   return is_plain && node->reads_inputs && node->operands[1]->is_fixed() &&
-         node->shape.back().constant() % target.channel_multiple == 0;
+         node->shape.back().constant() % target.channel_multiple == 0 &&
+         !derives_from_tiny_constant(node->operands[1]);
 }
 
 /// A merged product has the origin of the first, and so could not keep what was asked of each.

@@ -1,6 +1,12 @@
+// Regroups pointwise arithmetic with constants. Nothing ahead of a decision is touched (rule 2).
+// Elsewhere a product of two factors is as exact as two products unless it overflows, and two
+// offsets are added up only where a product's own rounding is as large as theirs (rule 3).
+
 #include <algorithm>
+#include <cmath>
 
 #include "passes/codes.h"
+#include "passes/decisions.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -37,17 +43,32 @@ bool has_fixed_weights(Value node) {
          node->operands[1]->is_fixed() && !multiplies_codes(node);
 }
 
-/// Regrouping changes rounding. That is harmless on activations with per-channel constants, but
-/// coordinates scaled by plain numbers must round as they were written.
+/// Whether float32 holds the reciprocal of each element, and its product with another such number.
+bool is_moderate(Value c) {
+  constexpr double most_elements = 1 << 16;
+  constexpr double largest = 0x1p60;
+  const auto is_small = [](Value node) { return ir::typical_size(node) <= most_elements; };
+  if (!std::ranges::all_of(nodes_behind({ir::source_of(c)}), is_small)) return false;
+  const std::optional<Tensor> tensor = ir::known_tensor(ir::source_of(c));
+  for (int64_t i = 0; tensor && i < tensor->size(); ++i) {
+    const double magnitude = std::abs(to_double(tensor->get(i)));
+    if (magnitude != 0 && !(magnitude <= largest && magnitude >= 1 / largest)) return false;
+  }
+  return tensor.has_value();
+}
+
+/// Activations with per-channel constants gain from regrouping. Coordinates that are scaled by
+/// plain numbers do not, and may feed a sine.
 bool may_regroup(Value x, Value c) {
   const auto biased = with_constant(x, ScalarOp::add);
-  return has_fixed_weights(biased ? biased->x : x) ||
-         (ir::is_broadcast(c) && !ir::known_uniform(c));
+  return (has_fixed_weights(biased ? biased->x : x) ||
+          (ir::is_broadcast(c) && !ir::known_uniform(c))) &&
+         is_moderate(c);
 }
 
 Value shifted(Value x, Value c, const Users& users) {
   const auto inner = with_constant(x, ScalarOp::add);
-  if (!inner || !users.is_sole(x) || !may_regroup(x, c) || !is_per_channel(inner->c) ||
+  if (!inner || !users.is_sole(x) || !has_fixed_weights(inner->x) || !is_per_channel(inner->c) ||
       !is_per_channel(c)) {
     return ir::add(x, c);
   }
@@ -108,14 +129,20 @@ Value scaled(Value x, Value c, const Users& users, const Precisions& precisions)
     return ir::add(scale_weights(biased->x, c, precisions), ir::mul(biased->c, c));
   }
   const auto inner = with_constant(x, ScalarOp::mul);
-  return inner && is_per_channel(inner->c) ? ir::mul(inner->x, ir::mul(inner->c, c))
-                                           : ir::mul(x, c);
+  return inner && is_per_channel(inner->c) && is_moderate(inner->c)
+             ? ir::mul(inner->x, ir::mul(inner->c, c))
+             : ir::mul(x, c);
 }
 
+/// A root, or a softmax's sum, whose greatest term is 1. Neither has a reciprocal that overflows.
 bool is_norm(Value divisor) {
   const Value source = ir::source_of(divisor);
   if (is_op(source, ScalarOp::max)) return is_norm(source->operands[0]);  // Kept from zero.
-  return source->is<op::Reduce>() || is_op(source, ScalarOp::sqrt);
+  if (!source->is<op::Reduce>() || is_extremum(source)) return is_op(source, ScalarOp::sqrt);
+  const Value term = ir::source_of(source->operands[0]);
+  if (!is_op(term, ScalarOp::exp)) return false;
+  const Value exponent = ir::source_of(term->operands[0]);
+  return is_op(exponent, ScalarOp::sub) && is_extremum(ir::source_of(exponent->operands[1]));
 }
 
 Value simplify_division(Value node, const Users& users, const Precisions& precisions) {
@@ -144,7 +171,7 @@ Value simplify_node(const Site& site, const Precisions& precisions) {
   // GELU divides by the root of 2, where the last bit cannot matter.
   if (is_op(node, ScalarOp::erf) && is_op(node->operands[0], ScalarOp::div)) {
     const auto& quotient = node->operands[0]->operands;
-    if (!ir::known_uniform(quotient[1])) return nullptr;
+    if (!ir::known_uniform(quotient[1]) || !is_moderate(quotient[1])) return nullptr;
     return ir::apply(ScalarOp::erf, ir::mul(quotient[0], ir::div(1.0, quotient[1])));
   }
   return nullptr;
@@ -153,7 +180,11 @@ Value simplify_node(const Site& site, const Precisions& precisions) {
 }  // namespace
 
 void simplify(Graph& graph, const PassOptions& options) {
-  rewrite(graph, [&](const Site& site) { return simplify_node(site, options.precision); });
+  const Decisions decisions(graph, graph.live_nodes(), options.precision);
+  rewrite(graph, [&](const Site& site) {
+    return decisions.feeds_decision(site.original) ? nullptr
+                                                   : simplify_node(site, options.precision);
+  });
 }
 
 }  // namespace quench::passes

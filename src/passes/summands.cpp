@@ -1,5 +1,6 @@
 // x W + y V  ->  [x y] [W; V], which saves a kernel and never stores the two results.
 
+#include "passes/decisions.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -70,9 +71,12 @@ bool is_worth_joining(const Summand& summand, const Target& target) {
 }  // namespace
 
 void merge_summands(Graph& graph, const PassOptions& options) {
+  const Decisions decisions(graph, graph.live_nodes(), options.precision);
   rewrite(graph, [&](const Site& site) -> Value {
     const Value node = site.node;
-    if (!ir::is_op(node, ScalarOp::add) || node->rank() == 0) return nullptr;
+    if (!ir::is_op(node, ScalarOp::add) || node->rank() == 0 ||
+        decisions.feeds_decision(site.original))
+      return nullptr;
     const auto a = as_summand(node->operands[0], site.users, options.precision);
     const auto b = a ? as_summand(node->operands[1], site.users, options.precision) : std::nullopt;
     if (!a || !b || node->operands[0] == node->operands[1] ||

@@ -105,17 +105,18 @@ Value filter_by_columns(Value node, const Target& target) {
   shape[across] = x->shape[across];
   const Value parts = ir::conv(x, ir::reshape(ir::move_axis(w, across, 0), w_shape), conv, shape);
 
-  Value sum = nullptr;
-  for (int64_t column = 0; column < columns; ++column) {
-    Index index = variables_over(node->shape);
-    index[across] = index[across] + column - pad;
-    index.back() = index.back() + column * filters;
-    Guard guard;
-    add_bounds(guard, index[across], shape[across]);
-    const Value part = ir::cast(ir::reindex(parts, node->shape, index, guard), DType::f32);
-    sum = sum == nullptr ? part : ir::add(sum, part);
-  }
-  return ir::cast(sum, node->dtype);
+  // The precision policy keeps a product that a sum reads in float32.
+  Shape terms = node->shape;
+  terms.emplace_back(columns);
+  Index index = variables_over(terms);
+  const Expr column = index.back();
+  index.pop_back();
+  index[across] = index[across] + column - pad;
+  index.back() = index.back() + column * filters;
+  Guard guard;
+  add_bounds(guard, index[across], shape[across]);
+  const Value shifted = ir::reindex(ir::cast(parts, DType::f32), terms, index, guard);
+  return ir::cast(ir::reduce(ReduceOp::sum, shifted, {node->rank()}, false), node->dtype);
 }
 
 }  // namespace

@@ -30,6 +30,12 @@ int Lowering::emit(Instruction instruction) {
   return static_cast<int>(code_.size()) - 1;
 }
 
+int Lowering::rounded(int instruction, DType half) {
+  if (code_[instruction].dtype == half) return instruction;
+  return emit(
+      {.kind = Kind::apply, .dtype = half, .operands = {instruction}, .scalar = ScalarOp::cast});
+}
+
 int Lowering::number(DType dtype, Scalar value) {
   return emit({.kind = Kind::constant, .dtype = working_type(dtype), .number = value});
 }
@@ -113,10 +119,13 @@ int Lowering::of_pointwise(Value value, ScalarOp op, const Index& index, bool in
   for (const Value operand : value->operands) operands.push_back(evaluate(operand, index, inside));
   const bool is_cast = op == ScalarOp::cast;
   if (is_cast && value->dtype == working_type(value->operands[0]->dtype)) return operands[0];
-  return emit({.kind = Kind::apply,
-               .dtype = is_cast ? value->dtype : working_type(value->dtype),
-               .operands = std::move(operands),
-               .scalar = op});
+  const int result = emit({.kind = Kind::apply,
+                           .dtype = is_cast ? value->dtype : working_type(value->dtype),
+                           .operands = std::move(operands),
+                           .scalar = op,
+                           .exact = storage_.decisions().is_exact(value)});
+  const bool rounds = is_half(value->dtype) && storage_.decisions().feeds_decision(value);
+  return rounds ? rounded(result, value->dtype) : result;
 }
 
 int Lowering::of_view(Value value, const op::Reindex& view, const Index& index, bool inside) {

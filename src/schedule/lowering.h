@@ -31,6 +31,8 @@ class Lowering {
   Index bind(std::span<const Value> positions, const Shape& extents, const Index& index,
              bool inside);
   int emit(Instruction instruction);
+  /// The instruction's value, rounded to a half type.
+  int rounded(int instruction, DType half);
 
   /// The code so far, less what `results` do not need. Renumbers those.
   std::vector<Instruction> finish(const std::vector<int*>& results) const;

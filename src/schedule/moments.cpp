@@ -1,6 +1,7 @@
 #include "schedule/moments.h"
 
 #include <algorithm>
+#include <map>
 
 namespace quench {
 namespace {
@@ -23,10 +24,11 @@ class Statistics {
   /// Appends instructions that give the value of instruction `index`, if moments can.
   std::optional<int> express(int index, std::vector<Instruction>& code) const {
     Instruction step = body_.code[index];
+    if (step.exact) return std::nullopt;  // Other readers would see other sums.
     if (step.kind == Kind::reduce) {
-      const int power = power_of(step.operands[0]);
-      if (step.combine != ReduceOp::sum || step.dtype != DType::f32 || power == 0) return {};
-      step = {.kind = Kind::moment, .number = int64_t{power}};
+      const std::optional<Moment> moment = moment_of(step);
+      if (!moment) return std::nullopt;
+      step = {.kind = Kind::moment, .number = static_cast<int64_t>(*moment)};
     } else if (step.kind != Kind::constant && step.kind != Kind::apply) {
       return std::nullopt;
     }
@@ -41,38 +43,64 @@ class Statistics {
   }
 
  private:
-  /// 1 for the matrix's element, 2 for its square, and otherwise 0.
-  int power_of(int index) const {
-    const Instruction& step = body_.code[index];
-    if (step.kind == Kind::load) return step.access == element_ ? 1 : 0;
-    const bool is_square = step.kind == Kind::apply && step.scalar == ScalarOp::mul &&
-                           power_of(step.operands[0]) == 1 && power_of(step.operands[1]) == 1;
-    return is_square ? 2 : 0;
+  const Instruction& operand(const Instruction& step, size_t position) const {
+    return body_.code[step.operands[position]];
+  }
+  static bool applies(const Instruction& step, ScalarOp op) {
+    return step.kind == Kind::apply && step.scalar == op;
+  }
+  bool is_element(const Instruction& step) const {
+    return step.kind == Kind::load && step.access == element_;
+  }
+
+  bool is_mean(const Instruction& step) const {
+    if (!applies(step, ScalarOp::div) || moment_of(operand(step, 0)) != Moment::elements)
+      return false;
+    const Instruction& count = operand(step, 1);
+    return count.kind == Kind::constant && body_.columns == to_integer(count.number);
+  }
+
+  std::optional<Moment> moment_of(const Instruction& step) const {
+    if (step.kind != Kind::reduce || step.combine != ReduceOp::sum || step.dtype != DType::f32)
+      return std::nullopt;
+    const Instruction& term = operand(step, 0);
+    if (is_element(term)) return Moment::elements;
+    if (!applies(term, ScalarOp::mul) || term.operands[0] != term.operands[1]) return std::nullopt;
+    const Instruction& root = operand(term, 0);
+    if (is_element(root)) return Moment::squares;
+    const bool is_centred =
+        applies(root, ScalarOp::sub) && is_element(operand(root, 0)) && is_mean(operand(root, 1));
+    return is_centred ? std::optional(Moment::deviations) : std::nullopt;
   }
 
   const Body& body_;
   Access element_;
 };
 
-/// The product's body with the other region's one result computed in place, if that can be.
-std::optional<Body> with_statistic(const Body& body, const Strided& a, const Region& other) {
+/// The product's body with the other region's results computed in place, if that can be.
+std::optional<Body> with_statistics(const Body& body, const Strided& a, const Region& other) {
   const Body& source = other.body;
-  if (other.task.index() != 0 || source.stores.size() != 1 ||
-      a.shape != Shape{source.rows, source.columns}) {
-    return std::nullopt;
-  }
-  const Store& store = source.stores[0];
-  const Access per_row = {store.access.buffer, Expr::variable(row_variable, body.rows), {}};
-  if (!store.per_row || store.access != per_row) return std::nullopt;
+  if (other.task.index() != 0 || a.shape != Shape{source.rows, source.columns}) return std::nullopt;
+  const auto per_row = [&](int buffer) {
+    return Access{buffer, Expr::variable(row_variable, body.rows), {}};
+  };
 
   Body result = {body.rows, body.columns, {}, body.stores};
-  const std::optional<int> statistic = Statistics(source, a).express(store.value, result.code);
-  if (!statistic) return std::nullopt;
+  std::map<int, int> statistics;  // By buffer.
+  for (const Store& store : source.stores) {
+    if (!store.per_row || store.access != per_row(store.access.buffer)) return std::nullopt;
+    const std::optional<int> statistic = Statistics(source, a).express(store.value, result.code);
+    if (!statistic) return std::nullopt;
+    statistics[store.access.buffer] = *statistic;
+  }
+  if (has_moment(result.code, Moment::squares) && has_moment(result.code, Moment::deviations))
+    return std::nullopt;
+
   std::vector<int> renumbered;
   for (Instruction step : body.code) {
-    if (step.kind == Kind::load && step.access.buffer == per_row.buffer) {
-      if (step.access != per_row) return std::nullopt;
-      renumbered.push_back(*statistic);
+    if (step.kind == Kind::load && statistics.contains(step.access.buffer)) {
+      if (step.access != per_row(step.access.buffer)) return std::nullopt;
+      renumbered.push_back(statistics.at(step.access.buffer));
       continue;
     }
     for (int& operand : step.operands) operand = renumbered[operand];
@@ -94,10 +122,10 @@ std::optional<int> absorb_into(Region& region, const Schedule& schedule) {
   if (multiplications > largest_product) return std::nullopt;
   for (const int earlier : region.after) {
     const Region& other = schedule.regions[earlier];
-    std::optional<Body> body = with_statistic(region.body, task->a, other);
-    if (!body || other.writes[0] == task->b.buffer) continue;
+    std::optional<Body> body = with_statistics(region.body, task->a, other);
+    if (!body || contains(other.writes, task->b.buffer)) continue;
     region.body = std::move(*body);
-    std::erase(region.reads, other.writes[0]);
+    std::erase_if(region.reads, [&](int buffer) { return contains(other.writes, buffer); });
     for (const OriginPtr& origin : other.origins) {
       if (!contains(region.origins, origin)) region.origins.push_back(origin);
     }
@@ -114,8 +142,9 @@ void absorb_moments(Schedule& schedule) {
   std::vector<bool> unwanted(schedule.regions.size());
   for (Region& region : schedule.regions) {
     if (const auto absorbed = absorb_into(region, schedule)) {
-      const int written = schedule.regions[*absorbed].writes[0];
-      unwanted[*absorbed] = schedule.buffers[written].kind == Buffer::Kind::temporary;
+      unwanted[*absorbed] = std::ranges::all_of(
+          schedule.regions[*absorbed].writes,
+          [&](int buffer) { return schedule.buffers[buffer].kind == Buffer::Kind::temporary; });
     }
   }
   for (const Region& region : schedule.regions) {
@@ -130,6 +159,12 @@ void absorb_moments(Schedule& schedule) {
     kept.push_back(std::move(schedule.regions[i]));
   }
   schedule.regions = std::move(kept);
+}
+
+bool has_moment(const std::vector<Instruction>& code, Moment moment) {
+  return std::ranges::any_of(code, [&](const Instruction& step) {
+    return step.kind == Kind::moment && to_integer(step.number) == static_cast<int64_t>(moment);
+  });
 }
 
 bool has_moments(const Body& body) {

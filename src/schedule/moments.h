@@ -4,6 +4,13 @@
 
 namespace quench {
 
+/// What a `moment` instruction sums over a row. A body has at most one of the last two.
+enum class Moment : std::uint8_t {
+  elements = 1,
+  squares,
+  deviations,  ///< The squares of the elements less their mean.
+};
+
 /// For back ends whose products can sum the rows of their first operand as they multiply.
 ///
 /// Where the body of a small MatMul loads a statistic of those rows, such as the scale of a norm,
@@ -11,5 +18,6 @@ namespace quench {
 void absorb_moments(Schedule& schedule);
 
 bool has_moments(const Body& body);
+bool has_moment(const std::vector<Instruction>& code, Moment moment);
 
 }  // namespace quench

@@ -3,17 +3,14 @@
 #include "schedule/scheduler.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <set>
 
 #include "schedule/fusion.h"
+#include "schedule/index_bounds.h"
 
 namespace quench {
 namespace {
-
-/// Leaves room for a grid that runs past the end.
-constexpr int64_t largest_narrow_index = (int64_t{1} << 31) - (int64_t{1} << 26);
 
 template <typename T>
 void add_once(std::vector<T>& list, const T& item) {
@@ -69,7 +66,9 @@ class Assembler {
     region_.body = body_of(group, shared);
     for (const Group::Member& member : group.members) add_origins(member.work->value, true);
     visited_.clear();
-    region_.wide_indices = !std::ranges::all_of(extents_, [&](auto& e) { return is_narrow(e); });
+    const auto fits = [&](const Expr& bound) { return is_narrow(bound); };
+    region_.wide_indices = !std::ranges::all_of(extents_, fits) ||
+                           !std::ranges::all_of(intermediate_bounds(region_, extents_), fits);
     schedule_.regions.push_back(std::move(region_));
   }
 
@@ -112,6 +111,14 @@ class Assembler {
     return lowering.finish(results);
   }
 
+  /// Readers in the same region see a value in float32, unless they must agree with those that load
+  /// it or with the model's own type.
+  DType type_seen_by_readers(const Work& work, bool is_written) const {
+    const Decisions& decisions = precision_.decisions();
+    if (decisions.feeds_decision(work.value)) return work.value->dtype;
+    return is_written && decisions.is_exact(work.value) ? work.place.dtype : DType::f32;
+  }
+
   Body body_of(const Group& group, const std::set<Place>& shared) {
     Body body{group.rows, group.columns};
     Lowering lowering = new_lowering(column_variable + 1);
@@ -122,8 +129,14 @@ class Assembler {
       lowering.restrict_loads(where.guard);
       Store store = lower_work(*work, lowering, where.position);
       for (const Expr& condition : where.guard) add_condition(store.access.guard, condition);
-      if (work->defines()) lowering.define(work->value, store.value);
-      if (work->defines() && work->place.output < 0 && !shared.contains(work->place)) continue;
+      const bool is_written =
+          !work->defines() || work->place.output >= 0 || shared.contains(work->place);
+      if (work->defines()) {
+        const DType seen_as = type_seen_by_readers(*work, is_written);
+        if (is_half(seen_as)) store.value = lowering.rounded(store.value, seen_as);
+        lowering.define(work->value, store.value);
+      }
+      if (!is_written) continue;
       store.per_row = per_row;
       store.access.buffer = use(work->place, region_.writes);
       body.stores.push_back(std::move(store));
@@ -167,11 +180,18 @@ class Assembler {
     if (const auto* sort = node->as<op::Sort>()) return SortTask{rows_of(x[0]), sort->descending};
     const Math math = precision_.math(node);
     if (const auto* conv = node->as<op::Conv>()) {
-      return ConvTask{operand_of(node, 0), operand_of(node, 1), *conv, node->shape, math};
+      const bool may_round = precision_.storage_type(node) == operand_type(math, 0);
+      return ConvTask{
+          operand_of(node, 0), operand_of(node, 1), *conv, node->shape, math, may_round};
     }
     if (node->is<op::MatMul>()) return MatMulTask{operand_of(node, 0), operand_of(node, 1), math};
-    return AttentionTask{function_of(x[0]), function_of(x[1]), function_of(x[2]),
-                         function_of(x[3]), function_of(x[4]), math};
+    return AttentionTask{function_of(x[0]),
+                         function_of(x[1]),
+                         function_of(x[2]),
+                         function_of(x[3]),
+                         function_of(x[4]),
+                         math,
+                         node->as<op::Attention>()->zeroes_nan_rows};
   }
 
   void add_origins(Value value, bool is_member) {

@@ -200,7 +200,13 @@ bool Storage::should_store(Value node) const {
 
 Place Storage::home(Value value) const {
   const int output = facts_[value].output;
-  return {value, output >= 0 ? value->dtype : precision_.storage_type(value), output};
+  if (output >= 0) return {value, value->dtype, output};
+  const DType dtype = precision_.storage_type(value);
+  if (!is_half(dtype) || !is_extremum(value)) return {value, dtype};
+  // A minimum or maximum is one of its operands, and keeps all the digits that they have.
+  const Value source = ir::source_of(value->operands[0]);
+  const DType given = is_stored(source) ? home(source).dtype : DType::f32;
+  return {value, is_float(given) && given != dtype ? DType::f32 : dtype};
 }
 
 OperandPlace Storage::operand(Value product, int position) const {

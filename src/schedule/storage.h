@@ -40,6 +40,7 @@ class Storage {
   /// Where readers find a stored value.
   Place home(Value value) const;
   OperandPlace operand(Value product, int position) const;
+  const Decisions& decisions() const { return precision_.decisions(); }
 
  private:
   struct Facts {

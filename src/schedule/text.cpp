@@ -27,7 +27,7 @@ std::string text_of(const Instruction& step) {
     case Instruction::Kind::load:
       return text_of(step.access);
     case Instruction::Kind::apply:
-      return fmt::format("{}{}", op_name(step.scalar), operands);
+      return fmt::format("{}{}{}", op_name(step.scalar), operands, step.exact ? " exactly" : "");
     case Instruction::Kind::bind:
       return fmt::format("bind i{} < {} to{}", step.variable, step.expr, operands);
     case Instruction::Kind::reduce:
@@ -68,14 +68,15 @@ struct TaskText {
   }
   std::string operator()(const ConvTask& task) const {
     return line(task.math) + line("x", task.x) + line("w", task.w) +
-           fmt::format("  gives {} with strides {}, dilations {}, pads {}, groups {}\n",
+           fmt::format("  gives {} with strides {}, dilations {}, pads {}, groups {}{}\n",
                        to_string(task.result), to_string(to_shape(task.conv.strides)),
                        to_string(to_shape(task.conv.dilations)), to_string(task.conv.pads),
-                       task.conv.groups);
+                       task.conv.groups, task.may_round_result ? "" : ", unrounded");
   }
   std::string operator()(const AttentionTask& task) const {
     return line(task.math) + line("q", task.q) + line("k", task.k) + line("v", task.v) +
-           line("scale", task.scale) + line("bias", task.bias);
+           line("scale", task.scale) + line("bias", task.bias) +
+           (task.zeroes_nan_rows ? "  zeroes NaN rows\n" : "");
   }
   std::string operator()(const ScanTask& task) const {
     return line(op_name(task.combine), task.operand);

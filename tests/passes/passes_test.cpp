@@ -149,15 +149,6 @@ TEST_F(Passes, AMaskOfTheLeastFloatLeavesTheScaleAlone) {
   EXPECT_EQ(std::get<AttentionTask>(schedule.regions[0].task).scale.code.size(), 1);
 }
 
-TEST_F(Passes, NarrowGroupsAreJoined) {
-  const auto grouped = [&](int64_t groups, int64_t inputs, int64_t filters) {
-    return ir::conv(input({2, 5, 6, groups * inputs}), weight({groups * filters, 3, 3, inputs}),
-                    {{1, 1}, {1, 1}, {1, 1}, {1, 1}}, groups);
-  };
-  compile({grouped(16, 4, 4), grouped(6, 4, 8), grouped(4, 24, 24)});
-  EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{48, 3, 3, 12}, {64, 3, 3, 32}, {96, 3, 3, 24}}));
-}
-
 TEST_F(Passes, RepeatedPixelsAreConvolvedOnce) {
   target = Target::gpu(1);
   const Value x = input({1, 4, graph.add_symbol({1, 6}, 5), 64});

@@ -28,11 +28,12 @@ TEST_F(HalfStorage, WhatHalfCannotHoldStaysWide) {
   EXPECT_EQ(storage_of(ir::add(x, ir::cast(input({16}, DType::i64), DType::f32))), DType::f32);
 }
 
-TEST_F(HalfStorage, NormsAndProductsEndAWideChain) {
+TEST_F(HalfStorage, NormsAndLogarithmsEndAWideChainButProductsDoNot) {
   const Value wide = ir::apply(ScalarOp::exp, input({4, 16}));
   EXPECT_EQ(storage_of(standardise(wide, {1})), DType::f16);
   EXPECT_EQ(storage_of(ir::softmax(wide, 1)), DType::f16);
-  EXPECT_EQ(storage_of(linear(wide, 8)), DType::f16);
+  EXPECT_EQ(storage_of(linear(wide, 8)), DType::f32);
+  EXPECT_EQ(storage_of(linear(ir::apply(ScalarOp::log, wide), 8)), DType::f16);
 }
 
 TEST_F(HalfStorage, AnglesStayWideAndAreMultipliedExactly) {

@@ -49,6 +49,8 @@ KernelWriter Attention::writer() const {
   KernelWriter writer(request.schedule, request.region);
   writer.add_constant("key_columns", key_columns);
   writer.add_constant("value_columns", value_columns);
+  writer.add_member(
+      fmt::format("static constexpr bool zeroes_nan_rows = {};", task_of(request).zeroes_nan_rows));
   writer.add_size("batches", batches);
   writer.add_size("queries", queries);
   writer.add_size("keys", keys);

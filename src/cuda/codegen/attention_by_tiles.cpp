@@ -34,6 +34,11 @@ bool loads(const Function& function) {
   return std::ranges::count(function.code, Instruction::Kind::load, &Instruction::kind) > 0;
 }
 
+bool may_be_zero(const Function& function) {
+  const Instruction& last = function.code.back();
+  return last.kind != Instruction::Kind::constant || to_double(last.number) == 0;
+}
+
 BiasKind bias_kind_of(const Attention& attention) {
   if (varies(attention.scale, column_axis)) return BiasKind::by_score;
   if (varies(attention.bias, row_axis)) {
@@ -226,6 +231,8 @@ class TilePlanner {
         fmt::format("static constexpr bool bias_loads = {};", loads(attention_.bias)));
     writer.add_member(fmt::format("static constexpr bool scale_varies_by_key = {};",
                                   varies(attention_.scale, column_axis)));
+    writer.add_member(
+        fmt::format("static constexpr bool scale_masks = {};", may_be_zero(attention_.scale)));
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",
                                   bias_kind_ != BiasKind::none && keys_ > layout.round_keys()));
     add_operand(writer, "q", attention_.q, layout);

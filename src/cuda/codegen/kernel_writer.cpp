@@ -152,7 +152,11 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   }
   const Lowering::Expansion expansion = lowering.expand(body, points, [&](int i, int lane) {
     const bool is_moment = body.code[i].kind == Instruction::Kind::moment;
-    const int64_t place = is_moment ? lanes - 1 + to_integer(body.code[i].number) : lane;
+    const int64_t place =
+        !is_moment
+            ? lane
+            : lanes +
+                  (body.code[i].number == Scalar(static_cast<int64_t>(Moment::elements)) ? 0 : 1);
     return graph.leaf(fmt::format("result[{}]", place), ScalarGraph::results);
   });
   Lowering::Expansion row_start = expansion.subset({0});

@@ -40,7 +40,7 @@ class KernelWriter {
   ///   `Fetched fetch(index_t row, index_t column)`
   ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[lanes])`
   /// The row and first column must exist; lanes past the last column are skipped.
-  /// If the body has moments, the first and the second follow the lanes in `result`.
+  /// If the body has moments, Moment::elements and then the other follow the lanes in `result`.
   ///
   /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
   /// move to `Constants constants(index_t column)`, and both halves take its result last.

@@ -86,12 +86,16 @@ int before_rounding(const std::vector<Instruction>& code, int value, DType buffe
   return rounds_alike ? last.operands[0] : value;
 }
 
-/// Whether the operation can turn an error in the last place into a large one.
-bool is_discontinuous(const Instruction& instruction) {
-  if (instruction.kind != Kind::apply) return false;
-  const ScalarOp op = instruction.scalar;
-  return !is_float(instruction.dtype) || op == ScalarOp::floor || op == ScalarOp::ceil ||
-         op == ScalarOp::round || op == ScalarOp::rem;
+bool applies_any(const Instruction& instruction, std::initializer_list<ScalarOp> ops) {
+  return instruction.kind == Kind::apply && std::ranges::count(ops, instruction.scalar) != 0;
+}
+
+/// Whether the operation can turn an error in the last place into a large one, or into NaN.
+bool magnifies_errors(const Instruction& instruction) {
+  using enum ScalarOp;
+  return (instruction.kind == Kind::apply && !is_float(instruction.dtype)) ||
+         applies_any(instruction, {floor, ceil, round, rem, sqrt, log, log1p, pow, sin, cos, tan,
+                                   asin, acos, acosh, atanh});
 }
 
 /// The instructions whose errors in the last places vanish when results are rounded to half.
@@ -101,8 +105,19 @@ std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule
     if (!is_half(schedule.buffers[store.access.buffer].dtype)) coarse[store.value] = false;
   }
   for (size_t i = body.code.size(); i-- > 0;) {
-    if (coarse[i] && !is_discontinuous(body.code[i])) continue;
+    if (coarse[i] && !magnifies_errors(body.code[i])) continue;
     for (const int operand : body.code[i].operands) coarse[operand] = false;
+  }
+  // The coarse tanh and erf have few digits near 0, which only a sum such as GELU's 1 + erf hides.
+  const auto keep_digits = [&](int value) {
+    if (applies_any(body.code[value], {ScalarOp::tanh, ScalarOp::erf})) coarse[value] = false;
+  };
+  const auto is_constant = [&](int value) { return body.code[value].kind == Kind::constant; };
+  for (const Store& store : body.stores) keep_digits(store.value);
+  for (const Instruction& user : body.code) {
+    if (applies_any(user, {ScalarOp::add}) && std::ranges::any_of(user.operands, is_constant))
+      continue;
+    std::ranges::for_each(user.operands, keep_digits);
   }
   return coarse;
 }
@@ -157,7 +172,10 @@ Lowering::Expansion Lowering::expand(const std::vector<Instruction>& code,
       case Kind::within:
         return indices_.holds(substitute(instruction.access.guard, values_of(points[point])));
       case Kind::apply:
-        return apply(instruction.scalar, from, instruction.dtype, operands, coarse[i]);
+        return apply(instruction.scalar, from, instruction.dtype, operands,
+                     instruction.exact ? Accuracy::exact
+                     : coarse[i]       ? Accuracy::coarse
+                                       : Accuracy::usual);
       case Kind::bind:
         points[point].resize(std::max<size_t>(points[point].size(), instruction.variable + 1));
         points[point][instruction.variable] = bind(instruction, operands[0], from);
@@ -239,11 +257,11 @@ Id Lowering::exists(const Point& point) {
 
 Id Lowering::masked(Id condition, Id value, Scalar otherwise, DType dtype) {
   return apply(ScalarOp::select, dtype, dtype,
-               {condition, value, graph_.leaf(literal(otherwise, dtype))}, false);
+               {condition, value, graph_.leaf(literal(otherwise, dtype))});
 }
 
 Id Lowering::combine(ReduceOp op, DType dtype, Id a, Id b) {
-  return apply(combiner(op), dtype, dtype, {a, b}, false);
+  return apply(combiner(op), dtype, dtype, {a, b});
 }
 
 std::vector<Lowering::Run> Lowering::runs_of(const Access& access, const std::vector<Point>& points,
@@ -321,7 +339,7 @@ Id Lowering::load(const Run& run, int64_t first, int width) {
 }
 
 Id Lowering::apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands,
-                   bool coarse) {
+                   Accuracy accuracy) {
   const std::string_view type = value_type(to);
   if (op == ScalarOp::cast) return convert(operands[0], from, to);
   if (op == ScalarOp::select) {
@@ -329,17 +347,21 @@ Id Lowering::apply(ScalarOp op, DType from, DType to, const std::vector<Id>& ope
     if (operands[0] == indices_.truth(false)) return operands[2];
     return graph_.value(type, "$ ? $ : $", operands);
   }
-  if (is_float(from)) {
-    if (op == ScalarOp::add) return graph_.value(type, "$ + $", operands);
-    if (op == ScalarOp::sub) return graph_.value(type, "$ - $", operands);
-    if (op == ScalarOp::mul) return graph_.value(type, "$ * $", operands);
-  }
-  const bool has_coarse_form = computed_as(from) == DType::f32 &&
-                               (op == ScalarOp::div || op == ScalarOp::erf || op == ScalarOp::tanh);
-  return graph_.value(type,
-                      fmt::format("{}::{}({})", coarse && has_coarse_form ? "coarse" : "scalar",
-                                  op_name(op), operands.size() == 1 ? "$" : "$, $"),
-                      operands);
+  const auto call = [&](std::string_view space) {
+    return graph_.value(
+        type, fmt::format("{}::{}({})", space, op_name(op), operands.size() == 1 ? "$" : "$, $"),
+        operands);
+  };
+  const auto is_any = [&](std::initializer_list<ScalarOp> ops) {
+    return is_float(from) && std::ranges::count(ops, op) != 0;
+  };
+  using enum ScalarOp;
+  if (accuracy == Accuracy::exact && is_any({add, sub, mul, div, sqrt, exp})) return call("exact");
+  if (is_any({add})) return graph_.value(type, "$ + $", operands);
+  if (is_any({sub})) return graph_.value(type, "$ - $", operands);
+  if (is_any({mul})) return graph_.value(type, "$ * $", operands);
+  const bool has_coarse_form = computed_as(from) == DType::f32 && is_any({div, erf, tanh});
+  return call(accuracy == Accuracy::coarse && has_coarse_form ? "coarse" : "scalar");
 }
 
 Id Lowering::convert(Id value, DType from, DType to) {

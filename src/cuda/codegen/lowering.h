@@ -61,6 +61,9 @@ class Lowering {
   Id combine(ReduceOp op, DType dtype, Id a, Id b);
 
  private:
+  /// The namespaces exact, scalar and coarse of kernels/scalar.cuh.
+  enum class Accuracy : std::uint8_t { exact, usual, coarse };
+
   /// Accesses that differ only in a constant.
   struct Run {
     int buffer = 0;
@@ -76,7 +79,8 @@ class Lowering {
   Id element_of(Id vector, int64_t position, DType stored, DType wanted);
   Id address(const Run& run, int64_t first);
   Id load(const Run& run, int64_t first, int width);
-  Id apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands, bool coarse);
+  Id apply(ScalarOp op, DType from, DType to, const std::vector<Id>& operands,
+           Accuracy accuracy = Accuracy::usual);
   Id convert(Id value, DType from, DType to);
   Coordinate bind(const Instruction& instruction, Id position, DType dtype);
 

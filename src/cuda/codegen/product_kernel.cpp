@@ -7,6 +7,7 @@
 #include "cuda/codegen/kernel_writer.h"
 #include "cuda/codegen/product_boxes.h"
 #include "cuda/codegen/product_plan.h"
+#include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
@@ -198,10 +199,20 @@ class ProductWriter {
     add_constant("fetches_early", spare >= depth * sizes_.fetched_registers);
   }
 
+  void add_moments() {
+    add_constant("moments", sizes_.has_moments ? 2 : 0);
+    const bool centres = has_moment(request_.region.body.code, Moment::deviations);
+    add_constant("centres_moments", centres);
+    if (!centres) return;
+    const Strided& a = std::get<MatMulTask>(request_.region.task).a;
+    const Function element = {a.shape, {{.kind = Instruction::Kind::load, .access = access_of(a)}}};
+    writer_.add_function("row_elements", element, 1, 8);
+  }
+
   void add_epilogue() {
     const int lanes = lanes_of(sizes_, plan_);
     add_constant("lanes", lanes);
-    add_constant("moments", sizes_.has_moments ? 2 : 0);
+    add_moments();
     add_constant("barrier_offset", layout_.barrier_offset);
     if (!plan_.streaming) add_staging();
     writer_.add_epilogue(request_.region.body, lanes, /*hoists_constants=*/true);

@@ -87,8 +87,8 @@ struct AttentionByRows {
 #pragma unroll
     for (int i = 0; i < unrolled_keys; ++i) {
       const float dot = warp_reduce<scalar::Sum, group_threads>(scores[i]);
-      scores[i] =
-          key_at(start, i) < problem.keys() ? dot * scales[i][0] + biases[i][0] : -infinity();
+      scores[i] = key_at(start, i) < problem.keys() ? score_of(dot, scales[i][0], biases[i][0])
+                                                    : -infinity();
       next = max_or_nan(next, scores[i]);
     }
     raise_greatest(next);

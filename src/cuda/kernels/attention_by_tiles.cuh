@@ -281,7 +281,8 @@ struct AttentionByTiles {
     }
     Scores biases;
     bool has_work = true;
-    const bool is_bare = survey(biases, key, in_window, has_work) & softmax.scales_are_positive;
+    const bool is_bare = survey(biases, key, in_window, has_work) & softmax.scales_are_positive &
+                         !softmax.has_huge_scores;
     land<stages == 1 ? 1 : 0>();
     if constexpr (kind == Bias::by_score && Products::spans_warps) {
       has_work = sync_team_any<team_threads>(team, has_work);

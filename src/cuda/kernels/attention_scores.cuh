@@ -12,9 +12,6 @@ enum class Bias {
   by_score,     ///< Loaded for each score.
 };
 
-/// A lower bias, such as the least float, leaves a key no weight unless its whole row is as faint.
-inline constexpr float faint_bias = -1e30F;
-
 /// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as multiply_fragments()
 /// leaves its sums. See row_of_key() for the order of the keys.
 template <typename Problem>
@@ -34,6 +31,8 @@ struct WarpSoftmax {
 
   int first_key = threadIdx.x % 4 * 4;  ///< This thread's, in each sixteen.
   bool scales_are_positive = true;
+  /// Whether some greatest score is so large that its own rounding error would show in a weight.
+  bool has_huge_scores = false;
   float scales[rows] = {};
   /// Not always the greatest score so far: that has to be 256 times as heavy to take its place,
   /// which saves rescaling the output for most tiles.
@@ -124,7 +123,8 @@ struct WarpSoftmax {
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        at(scores, row, i + j) = fmaf(at(scores, row, i + j), scale[j], at(biases, row, i + j));
+        at(scores, row, i + j) = score_of<Problem::scale_masks>(at(scores, row, i + j), scale[j],
+                                                                at(biases, row, i + j));
       }
     });
   }
@@ -145,11 +145,14 @@ struct WarpSoftmax {
         halves[i % 2] = max_or_nan(halves[i % 2], at(scores, row, i));
       }
       factors[row] = is_bare ? scales[row] : 1;
-      peaks[row] = max_or_nan(halves[0], halves[1]) * factors[row];
+      peaks[row] = unfused_mul(max_or_nan(halves[0], halves[1]), factors[row]);
       rise = max_or_nan(rise, peaks[row] - greatest[row]);
     }
     if (may_skip && !warp_any(!(rise < -150 * unit))) return false;
-    if (warp_any(!(rise <= 8 * unit))) raise_greatest(peaks, output);
+    if (warp_any(!(rise <= 8 * unit))) {
+      raise_greatest(peaks, output);
+      if (log2_units && has_huge_scores) apply_factors(scores, factors);
+    }
 
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
@@ -166,16 +169,31 @@ struct WarpSoftmax {
     return true;
   }
 
+  /// Rounds the scaled scores as their peaks were rounded, so that the greatest has weight 1.
+  static QUENCH_INLINE void apply_factors(Scores& scores, float (&factors)[rows]) {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+#pragma unroll
+      for (int i = 0; i < tile_keys / 4; ++i) {
+        at(scores, row, i) = unfused_mul(at(scores, row, i), factors[row]);
+      }
+      factors[row] = 1;
+    }
+  }
+
   QUENCH_INLINE void raise_greatest(const float (&peaks)[rows], Output& output) {
+    bool is_huge = false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
       const float next = max_or_nan(greatest[row], warp_reduce<scalar::Max, 4>(peaks[row]));
       const float factor = weight_of<log2_units>(greatest[row], next);
       greatest[row] = next;
+      is_huge |= fabsf(next) > 0x1p22F;
       sums[row] *= factor;
 #pragma unroll
       for (int i = 0; i < Problem::width / 4; ++i) at(output, row, i) *= factor;
     }
+    has_huge_scores = warp_any(is_huge);
   }
 
   /// `is_turned` undoes the order that a TurningStager gave the columns.

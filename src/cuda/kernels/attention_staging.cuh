@@ -23,13 +23,24 @@ template <Source source, int threads, int rows, int pieces, int unrolled, typena
 QUENCH_INLINE void for_each_piece(Visit visit) {
   constexpr int fast = source == Source::transposed ? rows : pieces;
   const unsigned thread = threadIdx.x % threads;
-#pragma unroll unrolled
-  for (int i = 0; i < rows * pieces; i += threads) {
-    if (rows * pieces % threads != 0 && i + thread >= rows * pieces) break;
-    const int major = threads % fast == 0 ? thread / fast + i / fast : (thread + i) / fast;
-    const int minor = threads % fast == 0 ? thread % fast : (thread + i) % fast;
-    const bool by_rows = source != Source::transposed;
-    visit(i / threads, by_rows ? major : minor, by_rows ? minor : major);
+  constexpr int steps = (rows * pieces + threads - 1) / threads;
+  constexpr int batches = (steps + unrolled - 1) / unrolled;
+#pragma unroll 1
+  for (int batch = 0; batch < batches; ++batch) {
+    const unsigned first = batches == 1 ? 0 : opaque(batch) * unrolled;
+#pragma unroll
+    for (int j = 0; j < (batches == 1 ? steps : unrolled); ++j) {
+      const unsigned step = first + j;
+      const unsigned i = step * threads;
+      if (rows * pieces % (batches == 1 ? threads : threads * unrolled) != 0 &&
+          i + thread >= rows * pieces)
+        break;
+      const int major =
+          threads % fast == 0 ? thread / fast + step * (threads / fast) : (thread + i) / fast;
+      const int minor = threads % fast == 0 ? thread % fast : (thread + i) % fast;
+      const bool by_rows = source != Source::transposed;
+      visit(step, by_rows ? major : minor, by_rows ? minor : major);
+    }
   }
 }
 

@@ -19,6 +19,16 @@ QUENCH_INLINE char* shared_memory() {
   return dynamic_shared;
 }
 
+/// The same number, of which the compiler knows nothing.
+///
+/// ptxas 13.0 miscompiles a loop that reads `base + constant`, computed before it, while `base` has
+/// become one of its induction variables: it adds the constant to the moving value. An opaque
+/// counter leaves the compiler no induction variable to derive. The tests look for that pattern.
+QUENCH_INLINE int opaque(int number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
 // Clusters, from sm_90 on. A block must not end while others may use its shared memory.
 
 QUENCH_INLINE void cluster_sync() {
@@ -239,6 +249,13 @@ QUENCH_INLINE int add_byte(int sum, unsigned word) {
   return sum;
 }
 
+// Rounded as they stand: the compiler fuses none of these into a multiply-add.
+
+QUENCH_INLINE float unfused_add(float a, float b) { return __fadd_rn(a, b); }
+QUENCH_INLINE float unfused_mul(float a, float b) { return __fmul_rn(a, b); }
+QUENCH_INLINE double unfused_add(double a, double b) { return __dadd_rn(a, b); }
+QUENCH_INLINE double unfused_mul(double a, double b) { return __dmul_rn(a, b); }
+
 // The special function unit: within two units in the last place.
 
 /// Results below the least normal number are 0.
@@ -247,12 +264,13 @@ QUENCH_INLINE float approximate_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-QUENCH_INLINE float approximate_reciprocal(float x) {
+/// Dearer, as it gives those results too.
+QUENCH_INLINE float gradual_exp2(float x) {
   float y;
-  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-/// Cheaper, as it takes numbers below the least normal one for 0.
+/// Takes numbers below the least normal one for 0, and gives none.
 QUENCH_INLINE float flushed_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

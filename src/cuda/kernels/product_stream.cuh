@@ -101,6 +101,8 @@ class RegisterEpilogue {
       moments_[i / 2][i % 2] = warp_reduce<scalar::Sum, 4>(moments_[i / 2][i % 2]);
     }
 #pragma unroll
+    for (int row = 0; row < rows; ++row) centre_moments(problem_, rows_[row], moments_[row]);
+#pragma unroll
     for (int run = 0; run < runs; ++run) {
       load_constants(run + constants_depth);
       fetch(run + P::fetch_depth);

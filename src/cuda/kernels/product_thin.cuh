@@ -131,5 +131,6 @@ QUENCH_INLINE void thin_product(const P& problem) {
       result[1 + i] += lines[warp][count + threadIdx.x / P::tile_columns * 2 + i];
     }
   }
+  centre_moments(problem, row, result + 1);
   problem.finish(row, result_column, fetched, result, constants);
 }

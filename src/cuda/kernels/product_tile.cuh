@@ -142,6 +142,29 @@ QUENCH_INLINE void add_row_moments(unsigned row, float (&sums)[2]) {
   }
 }
 
+/// From a row's sum and sum of squares to its sum and squared deviations from the mean, if the
+/// epilogue wants those. Where a large mean would cancel too many digits, the row is read again.
+template <typename P>
+QUENCH_INLINE void centre_moments(const P& problem, typename P::index_t row, float* moments) {
+  if constexpr (P::centres_moments) {
+    const float mean = scalar::div(moments[0], float(problem.depth()));
+    const float squares = moments[1];
+    moments[1] = fmaf(-moments[0], mean, squares);
+    if (row < 0 || !(moments[1] < squares * 0x1p-9F)) return;
+    moments[1] = 0;
+#pragma unroll 1
+    for (int k = 0; k < problem.depth(); k += 8) {
+      float elements[8];
+      problem.row_elements(row, k, elements);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float deviation = k + i < problem.depth() ? elements[i] - mean : 0;
+        moments[1] = fmaf(deviation, deviation, moments[1]);
+      }
+    }
+  }
+}
+
 /// The sums of the elements of each row of A, and of their squares, if the epilogue wants them.
 template <typename P>
 class RowMoments {
@@ -270,6 +293,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < batch_size; ++i) {
       if (batch.rows[i] < 0) continue;
+      centre_moments(problem_, batch.rows[i], sums[i] + P::lanes);
       problem_.finish(batch.rows[i], result_column_, batch.fetched[i], sums[i], constants_);
     }
   }

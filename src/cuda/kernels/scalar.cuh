@@ -84,17 +84,24 @@ QUENCH_FROM_LIBRARY(ceil, ceil)
 QUENCH_FROM_LIBRARY(round, rint)
 #undef QUENCH_FROM_LIBRARY
 
-QUENCH_INLINE float exp(float x) { return approximate_exp2(x * log2_e); }
+QUENCH_INLINE float exp(float x) { return gradual_exp2(x * log2_e); }
 
-// One Newton step makes these exact where the result can be, as a Floor after them needs, without
-// the branch and the call of the library's versions. It gives NaN at zeros and infinities.
+/// A power of two for both sides of a division, after which the divisor's reciprocal is normal.
+QUENCH_INLINE float division_scale(float divisor) {
+  return fabsf(divisor) < 0x1p-126F ? 0x1p24F : fabsf(divisor) > 0x1p126F ? 0.25F : 1.0F;
+}
+
+// One Newton step makes these exact where the result can be, without the branch and the call of the
+// library's versions. It gives NaN at zeros and infinities.
 QUENCH_INLINE float sqrt(float x) {
   const float inverse = approximate_rsqrt(x);
   const float root = x * inverse;
   return x == 0 || x == infinity() ? x : fmaf(fmaf(-root, root, x), 0.5F * inverse, root);
 }
 QUENCH_INLINE float div(float a, float b) {
-  const float inverse = approximate_reciprocal(b);
+  a *= division_scale(b);
+  b *= division_scale(b);
+  const float inverse = flushed_reciprocal(b);
   const float first = a * inverse;
   const float refined = fmaf(fmaf(-first, b, a), inverse, first);
   return refined != refined ? first : refined;
@@ -103,7 +110,7 @@ QUENCH_INLINE float div(float a, float b) {
 template <typename T>
 QUENCH_INLINE T sigmoid(T x) {
   if constexpr (is_same<T, float>)
-    return flushed_reciprocal(1.0F + exp(-x));
+    return flushed_reciprocal(1.0F + approximate_exp2(-x * log2_e));
   else
     return cast<T>(1.0 / (1.0 + ::exp(-static_cast<double>(x))));
 }
@@ -239,10 +246,44 @@ QUENCH_COMBINER(Max, max)
 
 }  // namespace scalar
 
+/// For values whose last digit matters: correctly rounded, or as good as the library has them.
+namespace exact {
+
+template <typename T>
+QUENCH_INLINE T add(T a, T b) {
+  return unfused_add(a, b);
+}
+template <typename T>
+QUENCH_INLINE T sub(T a, T b) {
+  return unfused_add(a, -b);
+}
+template <typename T>
+QUENCH_INLINE T mul(T a, T b) {
+  return unfused_mul(a, b);
+}
+template <typename T>
+QUENCH_INLINE T div(T a, T b) {
+  return a / b;
+}
+template <typename T>
+QUENCH_INLINE T sqrt(T x) {
+  return scalar::sqrt<T>(x);
+}
+template <typename T>
+QUENCH_INLINE T exp(T x) {
+  return scalar::exp<T>(x);
+}
+
+}  // namespace exact
+
 /// For values that will be rounded to half: the same functions, to 5e-7 rather than the last place.
+/// For tanh and erf that error is absolute, so they serve only where a constant is added next.
 namespace coarse {
 
-QUENCH_INLINE float div(float a, float b) { return a * approximate_reciprocal(b); }
+QUENCH_INLINE float div(float a, float b) {
+  const float scale = scalar::division_scale(b);
+  return a * scale * flushed_reciprocal(b * scale);
+}
 
 QUENCH_INLINE float tanh(float x) {
   return 1.0F - 2.0F * flushed_reciprocal(1.0F + approximate_exp2(2.0F * log2_e * x));

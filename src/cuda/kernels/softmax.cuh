@@ -7,6 +7,16 @@
 /// The greatest score before there is any. Being finite, it gives -infinity a weight of 0, not NaN.
 inline constexpr float no_score = -3.4028234663852886e38F;
 
+/// A lower bias, such as the least float, leaves a key no weight unless its whole row is as faint.
+/// It is op::Attention::masking_bias.
+inline constexpr float faint_bias = -1e30F;
+
+/// A masked score is its bias, so that a NaN or a huge value in a masked key does not show.
+template <bool may_mask_by_scale = true>
+QUENCH_INLINE float score_of(float dot, float scale, float bias) {
+  return (bias < faint_bias) | (may_mask_by_scale && scale == 0) ? bias : fmaf(dot, scale, bias);
+}
+
 /// The weight of a score. In `log2_units` scores have been multiplied by log2(e) already.
 /// Subtracting first keeps a row of huge, equal scores uniform.
 template <bool log2_units = false>
@@ -54,6 +64,8 @@ QUENCH_INLINE void finish_row(const Problem& problem, I batch, I query, int colu
   const auto fetched = problem.fetch(batch, query, column);
   const float factor = normaliser(whole.sum);
 #pragma unroll
-  for (float& value : whole.values) value *= factor;
+  for (float& value : whole.values) {
+    value = Problem::zeroes_nan_rows && factor != factor ? 0 : value * factor;
+  }
   problem.finish(batch, query, column, fetched, whole.values);
 }

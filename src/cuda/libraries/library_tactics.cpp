@@ -111,12 +111,21 @@ class Composer {
     return is_reachable(bias);
   }
 
+  /// The body should see float32, but cuDNN's fast kernels write the type that they read. That will
+  /// do only where the sums, and all that the body makes of them, are meant to fit that type.
+  DType temporary_type() const {
+    const auto* conv = std::get_if<ConvTask>(&region_.task);
+    const DType narrow = problem_.first.dtype;
+    const auto is_narrow = [&](int buffer) { return schedule_.buffers[buffer].dtype == narrow; };
+    const bool may_round =
+        conv != nullptr && conv->may_round_result && std::ranges::all_of(region_.writes, is_narrow);
+    return may_round ? narrow : DType::f32;
+  }
+
   bool follow_with_body() {
     Body body = region_.body;
     if (std::ranges::any_of(body.stores, &Store::per_row)) return false;
-    // The body should see float32, but cuDNN's fast kernels write the type that they read.
-    const View& result = problem_.epilogue.result =
-        add_temporary(problem_.conv ? problem_.first.dtype : DType::f32, dims_);
+    const View& result = problem_.epilogue.result = add_temporary(temporary_type(), dims_);
     const int64_t count = element_count(dims_);
     const Index row_and_column = unflatten(position_in(count), {body.rows, body.columns});
     for_each_expr(body, [&](Expr& expr) { expr = substitute(expr, row_and_column); });

@@ -132,7 +132,31 @@ Sample step_sample(const Spec& spec) {
       spec.precision};
 }
 
+Sample shared_head_sample(const Spec& spec) {
+  return {spec.name,
+          [=](Graph& graph) {
+            constexpr int64_t heads = 3;
+            const Value all = ir::transpose(
+                input(graph, storage_for(spec.precision), {1, spec.keys, heads + 2, spec.depth}),
+                {0, 2, 1, 3});
+            const Shape scores = {1, heads, spec.keys, spec.keys};
+            output(ir::attention(ir::slice(all, 1, 0, heads), ir::slice(all, 1, heads, 1),
+                                 ir::slice(all, 1, heads + 1, 1),
+                                 ir::full(graph, DType::f32, scores, 0.0625),
+                                 spec.masking(graph, scores)));
+          },
+          spec.precision};
+}
+
 }  // namespace
+
+std::vector<Sample> shared_head_samples() {
+  using enum Precision;
+  return {
+      shared_head_sample({"shared heads of 128", fp32, 0, 65, 128}),
+      shared_head_sample({"shared heads of 256", fp16, 0, 65, 256}),
+  };
+}
 
 std::vector<Sample> attention_samples() {
   using enum Precision;

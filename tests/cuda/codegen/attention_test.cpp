@@ -13,6 +13,10 @@ TEST(AttentionTactics, TilesMatchTheReferenceOnAFullChip) {
   expect_right_on_shim(attention_samples(), tiny_gpu);
 }
 
+TEST(AttentionTactics, TilesMatchTheReferenceWithSharedHeads) {
+  expect_right_on_shim(shared_head_samples());
+}
+
 TEST(AttentionTactics, DecodingMatchesTheReferenceInClusters) {
   expect_right_on_shim(decoding_samples());
 }

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "base/parallel.h"
+#include "cuda/codegen/ptx_hazards.h"
 #include "cuda/codegen/samples.h"
 #include "cuda/nvrtc.h"
 
@@ -28,9 +29,36 @@ TEST_P(KernelsCompile, WithNvrtc) {
     }
   }
   parallel_for(std::ssize(sources), [&](int64_t i, int) {
-    EXPECT_THAT(cuda::compile_kernel(sources[i], gpu).text(),
+    std::string ptx;
+    EXPECT_THAT(cuda::compile_kernel(sources[i], gpu, &ptx).text(),
                 ::testing::HasSubstr(cuda::kernel_name(sources[i])));
+    EXPECT_THAT(offsets_from_moving_bases(ptx), ::testing::IsEmpty()) << sources[i];
   });
+}
+
+// One warp fills a whole tile of wide heads, in a loop that is only partly unrolled.
+TEST(PtxHazards, AreAbsentFromAttentionOverWideSharedHeads) {
+  if (!cuda::nvrtc_available()) GTEST_SKIP() << "NVRTC is not installed";
+  for (const Sample& sample : shared_head_samples()) {
+    const std::string source = tactics_of(sample).front().kernels.front().source;
+    std::string ptx;
+    cuda::compile_kernel(source, {}, &ptx);
+    EXPECT_THAT(offsets_from_moving_bases(ptx), ::testing::IsEmpty()) << source;
+  }
+}
+
+TEST(PtxHazards, IncludeAnOffsetWhoseBaseTheLoopAdvances) {
+  const auto loop = [](std::string_view advanced) {
+    return fmt::format(R"(
+      add.s32 %r4, %r1, 256;
+    $L__BB0_1:
+      mad.lo.s32 %r5, %r2, 528, %r4;
+      add.s32 {0}, {0}, 16;
+      @%p1 bra $L__BB0_1;)",
+                       advanced);
+  };
+  EXPECT_THAT(offsets_from_moving_bases(loop("%r1")), ::testing::ElementsAre("%r4"));
+  EXPECT_THAT(offsets_from_moving_bases(loop("%r2")), ::testing::IsEmpty());
 }
 
 INSTANTIATE_TEST_SUITE_P(For, KernelsCompile,

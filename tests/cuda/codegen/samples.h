@@ -17,6 +17,8 @@ std::vector<Sample> quantized_samples();
 std::vector<Sample> scalar_samples();
 std::vector<Sample> attention_samples();
 std::vector<Sample> decoding_samples();
+/// Multi-query attention, whose queries, keys and values are slices of one product's result.
+std::vector<Sample> shared_head_samples();
 std::vector<Sample> random_samples(uint64_t first_seed, int count);
 
 Sample layer_norm_sample(DType dtype, int64_t rows, int64_t columns);

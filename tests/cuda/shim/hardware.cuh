@@ -53,6 +53,7 @@ bool sync_block_any(bool condition, shim::Site site = shim::Site::current()) {
   return sync_team_any<threads>(0, condition, site);
 }
 
+inline int opaque(int number) { return number; }
 inline void wait_for_inputs() { shim::wait_for_inputs(); }
 inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
 
@@ -121,9 +122,21 @@ int add_byte(int sum, unsigned word) {
   return sum + static_cast<Byte>(word >> 8 * i);
 }
 
+template <typename T>
+T unfused_add(T a, T b) {
+  return a + b;
+}
+template <typename T>
+T unfused_mul(T a, T b) {
+  return a * b;
+}
+
 inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
-inline float approximate_reciprocal(float x) { return 1 / x; }
-inline float flushed_reciprocal(float x) { return 1 / x; }
+inline float gradual_exp2(float x) { return exp2f(x); }
+inline float flushed_reciprocal(float x) {
+  const auto flushed = [](float y) { return fabsf(y) < 0x1p-126F ? y * 0 : y; };
+  return flushed(1 / flushed(x));
+}
 inline float approximate_rsqrt(float x) { return 1 / sqrtf(x); }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }

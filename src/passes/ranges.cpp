@@ -1,0 +1,247 @@
+#include "passes/ranges.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "ir/builder.h"
+#include "passes/precisions.h"
+
+namespace quench {
+namespace {
+
+using ir::is_op;
+
+/// Bounds the search for an interval.
+constexpr int deepest = 6;
+/// Larger constants are not read to find one.
+constexpr int64_t small_constant = 4096;
+
+struct Interval {
+  double low = -INFINITY;
+  double high = INFINITY;
+
+  bool fits_half() const { return low >= -largest_half && high <= largest_half; }
+};
+
+Interval hull(const Interval& a, const Interval& b) {
+  return {std::min(a.low, b.low), std::max(a.high, b.high)};
+}
+
+Interval interval_of(const Expr& expr) {
+  return {static_cast<double>(expr.range().min), static_cast<double>(expr.range().max)};
+}
+
+Interval interval_of(DType dtype) {
+  if (is_float(dtype) || bit_width(dtype) == 64) return {};
+  return {to_double(identity_of(ReduceOp::max, dtype)),
+          to_double(identity_of(ReduceOp::min, dtype))};
+}
+
+Interval interval_of(const Tensor& tensor) {
+  if (tensor.size() > small_constant) return interval_of(tensor.dtype);
+  Interval all = {INFINITY, -INFINITY};
+  for (int64_t i = 0; i < tensor.size(); ++i) {
+    all = hull(all, {to_double(tensor.get(i)), to_double(tensor.get(i))});
+  }
+  return all;
+}
+
+Interval product_of(const Interval& a, const Interval& b) {
+  const auto times = [](double x, double y) { return x == 0 || y == 0 ? 0 : x * y; };
+  const auto [low, high] = std::ranges::minmax(std::array{
+      times(a.low, b.low), times(a.low, b.high), times(a.high, b.low), times(a.high, b.high)});
+  return {low, high};
+}
+
+Interval magnitude_of(const Interval& a) {
+  return {std::max({a.low, -a.high, 0.0}), std::max(-a.low, a.high)};
+}
+
+/// Interval arithmetic on a formula, where one value may be known to lie in an interval.
+class Intervals {
+ public:
+  Interval of(Value node, int depth = deepest) const {
+    if (node == known_) return known_interval_;
+    if (is_bounded(node)) return {is_op(node, ScalarOp::sigmoid) ? 0.0 : -2.0, 2};
+    if (const auto* constant = node->as<op::Constant>()) return interval_of(constant->tensor);
+    if (const auto* iota = node->as<op::Iota>()) return interval_of(iota->element);
+    if (const auto* sizes = node->as<op::Sizes>()) {
+      Interval all = {0, 0};
+      for (const Expr& size : sizes->elements) all = hull(all, interval_of(size));
+      return all;
+    }
+    if (const auto* view = node->as<op::Reindex>()) {
+      const Interval source = of(node->operands[0], depth);
+      const double fill = to_double(view->fill);
+      return view->guard.empty() ? source : hull(source, {fill, fill});
+    }
+    const Interval limits = interval_of(node->dtype);
+    if (depth == 0 || node->dtype == DType::boolean) return limits;
+    const Interval found = of_operation(node, depth - 1);
+    // Integers wrap.
+    return found.low >= limits.low && found.high <= limits.high ? found : limits;
+  }
+
+  /// Of the first (1) or second (2) choice of a select, where it is the one taken.
+  Interval of_choice(Value choice, size_t position, int depth = deepest) const {
+    const Value condition = choice->operands[0];
+    if (!ir::is_any_op(condition, {ScalarOp::less, ScalarOp::less_equal}))
+      return of(choice->operands[position], depth);
+    const size_t side = ir::known_uniform(condition->operands[0]) ? 1 : 0;
+    const Interval threshold = of(condition->operands[1 - side], depth);
+    Intervals given;
+    given.known_ = condition->operands[side];
+    given.known_interval_ = (side == 0) == (position == 1) ? Interval{.high = threshold.high}
+                                                           : Interval{.low = threshold.low};
+    return given.of(choice->operands[position], depth);
+  }
+
+ private:
+  Interval of_operation(Value node, int depth) const {
+    using enum ScalarOp;
+    if (node->is<op::Gather>()) return of(node->operands[0], depth);
+    if (is_op(node, select)) return hull(of_choice(node, 1, depth), of_choice(node, 2, depth));
+    const auto* pointwise = node->as<op::Pointwise>();
+    if (pointwise == nullptr) return {};
+    const bool has_one_operand = node->operands.front() == node->operands.back();
+    const Interval a = of(node->operands.front(), depth);
+    const Interval b = has_one_operand ? a : of(node->operands.back(), depth);
+    switch (pointwise->scalar) {
+      case cast:
+        return a;
+      case neg:
+        return {-a.high, -a.low};
+      case abs:
+        return magnitude_of(a);
+      case sqrt:
+        return {0, std::sqrt(magnitude_of(a).high)};
+      case exp:
+        return {0, std::exp(a.high)};
+      case expm1:
+        return {-1, std::expm1(a.high)};
+      case add:
+        return {a.low + b.low, a.high + b.high};
+      case sub:
+        return {a.low - b.high, a.high - b.low};
+      case mul:
+        return has_one_operand ? product_of(magnitude_of(a), magnitude_of(a)) : product_of(a, b);
+      case div:
+        return b.low > 0 || b.high < 0 ? product_of(a, {1 / b.high, 1 / b.low}) : Interval{};
+      case min:
+        return {std::min(a.low, b.low), std::min(a.high, b.high)};
+      case max:
+        return {std::max(a.low, b.low), std::max(a.high, b.high)};
+      default:
+        return {};
+    }
+  }
+
+  Value known_ = nullptr;
+  Interval known_interval_;
+};
+
+bool is_zero(Value value) {
+  const auto uniform = ir::known_uniform(value);
+  return uniform && to_double(*uniform) == 0;
+}
+
+}  // namespace
+
+bool half_cannot_hold(double magnitude) {
+  return std::isfinite(magnitude) &&
+         (magnitude > largest_half || (magnitude > 0 && magnitude < smallest_normal_half));
+}
+
+bool is_bounded(Value node) {
+  using enum ScalarOp;
+  const bool is_fraction = is_op(node, sub) && is_op(node->operands[1], floor) &&
+                           node->operands[1]->operands[0] == node->operands[0];
+  return is_fraction || ir::is_any_op(node, {tanh, sigmoid, erf, sin, cos, atan});
+}
+
+bool grows_fast(Value node) {
+  using enum ScalarOp;
+  const bool is_square = is_op(node, mul) && node->operands[0] == node->operands[1];
+  return is_square || ir::is_any_op(node, {pow, exp, expm1, sinh, cosh});
+}
+
+bool derives_from_tiny_constant(Value value) {
+  return std::ranges::any_of(nodes_behind({value}), [](Value node) {
+    const auto* constant = node->as<op::Constant>();
+    if (constant == nullptr || node->dtype != DType::f32) return false;
+    double largest = 0;
+    const int64_t count = constant->tensor.size();
+    for (int64_t i = 0; i < count && largest < smallest_normal_half; ++i) {
+      largest = std::max(largest, std::abs(to_double(constant->tensor.get(i))));
+    }
+    return largest > 0 && largest < smallest_normal_half;
+  });
+}
+
+HalfRange::HalfRange(const Graph& graph, const std::vector<int>& wide_inputs) : facts_(graph) {
+  for (const int position : wide_inputs) facts_[graph.inputs[position].value] = {true, true};
+}
+
+HalfRange::Facts HalfRange::of_any(std::span<const Value> values) const {
+  Facts any;
+  for (const Value value : values) {
+    any.huge |= facts_[value].huge;
+    any.tiny |= facts_[value].tiny;
+  }
+  return any;
+}
+
+HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
+  using enum ScalarOp;
+  if (op == log || is_bounded(node)) return {};
+  if (grows_fast(node)) return {.huge = true, .tiny = op != expm1 && op != sinh && op != cosh};
+  const Value a = node->operands.front();
+  const Value b = node->operands.back();
+  Facts facts = of_any(node->operands);
+  if (op == add || op == sub || op == max) {
+    facts.tiny &= (facts_[a].tiny || is_zero(a)) && (facts_[b].tiny || is_zero(b));
+  }
+  switch (op) {
+    case cast:
+      return is_float(a->dtype) ? facts : Facts{.huge = true};
+    case log1p:
+      return {.tiny = facts.tiny};
+    case div:
+      return {facts_[a].huge || facts_[b].tiny, facts_[a].tiny || facts_[b].huge};
+    case min:
+    case max:
+      // A huge limit clips nothing.
+      if (const auto limit = ir::known_uniform(b); limit && (to_double(*limit) > 0) == (op == min))
+        facts.huge = facts_[a].huge;
+      return facts;
+    case select:
+      facts.huge = std::ranges::any_of(std::array<size_t, 2>{1, 2}, [&](size_t i) {
+        return facts_[node->operands[i]].huge && !Intervals().of_choice(node, i).fits_half();
+      });
+      return facts;
+    default:
+      return facts;
+  }
+}
+
+void HalfRange::add(Value node, bool normalises) {
+  if (!is_float(node->dtype) || is_half(node->dtype) || normalises || node->is<op::Input>()) return;
+  Facts& facts = facts_[node];
+  if (const auto* constant = node->as<op::Constant>()) {
+    const double largest = largest_magnitude(constant->tensor);
+    if (half_cannot_hold(largest)) facts = {.huge = largest > 1, .tiny = largest < 1};
+  } else if (const auto* pointwise = node->as<op::Pointwise>()) {
+    facts = of_pointwise(node, pointwise->scalar);
+    facts.huge = facts.huge && !Intervals().of(node).fits_half();
+  } else if (node->is<op::Attention>()) {
+    facts = facts_[node->operands[2]];
+  } else {
+    facts = of_any(node->operands);
+    if (!ir::is_guarded(node)) return;
+    const double fill = std::abs(to_double(node->as<op::Reindex>()->fill));
+    facts.huge |= fill > 1 && half_cannot_hold(fill);
+  }
+}
+
+}  // namespace quench

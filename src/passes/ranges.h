@@ -1,0 +1,49 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "ir/query.h"
+
+namespace quench {
+
+/// Which float32 values may lie outside the range of FP16. See docs/numerics.md, rule 6.
+///
+/// Inputs are taken to be of ordinary size, and so is what products make of them. A value leaves
+/// that range through a constant, a wide integer, a power or an exponential. It comes back through
+/// a norm, a logarithm or a bounded function, or where intervals prove that it fits.
+class HalfRange {
+ public:
+  /// The inputs at these positions are not of ordinary size.
+  HalfRange(const Graph& graph, const std::vector<int>& wide_inputs);
+
+  /// Operands first. `normalises` says whether the node is the last step of a norm or a softmax.
+  void add(Value node, bool normalises);
+  bool is_exceeded_by(Value value) const { return facts_[value].huge || facts_[value].tiny; }
+
+ private:
+  struct Facts {
+    bool huge = false;  ///< Some element may overflow.
+    bool tiny = false;  ///< All elements may underflow.
+  };
+
+  Facts of_pointwise(Value node, ScalarOp op) const;
+  Facts of_any(std::span<const Value> values) const;
+
+  ir::NodeMap<Facts> facts_;
+};
+
+inline constexpr double smallest_normal_half = 6.2e-5;
+
+/// Whether the magnitude is finite, and neither 0 nor that of a normal FP16 number.
+bool half_cannot_hold(double magnitude);
+
+/// Whether the node is a function whose results are small whatever its operand is.
+bool is_bounded(Value node);
+/// Whether the node is a power or an exponential.
+bool grows_fast(Value node);
+
+/// Whether a fixed value is made from a constant that would underflow in FP16 as a whole.
+bool derives_from_tiny_constant(Value value);
+
+}  // namespace quench
