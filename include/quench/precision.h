@@ -25,7 +25,7 @@ using NodePrecisions = std::map<std::string, NodePrecision>;
 /// For INT8, by tensor name: the magnitude at which the tensor saturates, over 127.
 struct Scales : std::map<std::string, float> {
   using map::map;
-  Scales(map values) : map(std::move(values)) {}
+  Scales(map values) : map(std::move(values)) {}  // NOLINT(google-explicit-constructor)
 
   /// Such scales serve for timing, but not for results. Plans and calibration caches keep this.
   bool from_generated_inputs = false;

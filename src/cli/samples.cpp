@@ -88,6 +88,13 @@ void add_arrays(const fs::path& folder, std::vector<fs::path> files,
   }
 }
 
+/// Whether the file could give an input at all.
+bool may_be_input(const fs::path& file, const std::vector<ModelPort>& inputs) {
+  if (!has_extension(file, ".npy")) return false;
+  return inputs.size() == 1 ? !holds_text(file)
+                            : names_for(inputs).contains(input_named_by(file, inputs));
+}
+
 }  // namespace
 
 std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
@@ -96,7 +103,9 @@ std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
   const std::vector<fs::path> entries =
       fs::is_directory(path) ? entries_of(path) : std::vector{path};
   std::vector<Sample> samples;
-  add_arrays(path, entries, inputs, samples);
+  const bool has_own_arrays = std::ranges::any_of(
+      entries, [&](const fs::path& file) { return may_be_input(file, inputs); });
+  if (has_own_arrays) add_arrays(path, entries, inputs, samples);
   for (const fs::path& entry : entries) {
     if (fs::is_directory(entry)) {
       add_arrays(entry, entries_of(entry), inputs, samples);
@@ -104,6 +113,8 @@ std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
       samples.push_back(read_archive(entry, names_for(inputs)));
     }
   }
+  // Beside other samples they are labels or the like. Alone, they get the error that says why not.
+  if (samples.empty()) add_arrays(path, entries, inputs, samples);
   if (samples.empty()) {
     fail("\"{}\" has no .npy or .npz file. Save samples with numpy.save or numpy.savez",
          path.string());

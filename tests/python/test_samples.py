@@ -110,6 +110,7 @@ def test_arrays_without_an_input_may_hold_anything(two_inputs, folder, other):
     expected = calibrated(two_inputs, [{"x": X, "ids": IDS}])
     assert calibrated(two_inputs, [{"x": X, "ids": IDS, "names": other}]) == expected
     np.savez_compressed(folder / "a.npz", X, IDS, other, phases=np.ones(2, complex))
+    np.save(folder / "names.npy", other)
     assert calibrated(two_inputs, folder) == expected
     (folder / "a.npz").unlink()
     for name, array in {"x": X, "ids": IDS, "names": other}.items():
