@@ -314,6 +314,11 @@ class Engine {
   std::vector<std::byte> serialize() const;
 
   const std::vector<TensorInfo>& inputs() const;
+  /// The initializers that the model also lists as inputs. This engine has them as constants.
+  std::vector<std::string> optional_inputs() const;
+  /// An engine that also takes these optional inputs, after the others and in the model's order.
+  /// The first call for a set of names builds it. `run` calls this if it is fed any.
+  Engine with_inputs(const std::vector<std::string>& names) const;
   const std::vector<TensorInfo>& outputs() const;
   /// As `outputs`, but an axis is also fixed if it has one size throughout the profiles.
   const std::vector<TensorInfo>& outputs_within_profiles() const;

@@ -97,6 +97,21 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("precision", [](const Engine& self) { return to_string(self.precision()); })
       .def_prop_ro("device", &Engine::device)
       .def_prop_ro("cuda_ordinal", &Engine::cuda_ordinal)
+      .def_prop_ro("optional_inputs",
+                   [](const Engine& self) {
+                     nb::list names;
+                     for (const std::string& name : self.optional_inputs())
+                       names.append(to_text(name));
+                     return names;
+                   })
+      .def(
+          "with_inputs",
+          [](const Engine& self, const std::vector<std::string>& names) {
+            Engine wider = self;
+            heeding_signals([&] { wider = self.with_inputs(names); });
+            return wider;
+          },
+          WithoutGil())
       .def("save", &Engine::save, WithoutGil())
       .def("serialize", serialize<Engine>)
       .def(

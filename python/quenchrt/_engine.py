@@ -41,11 +41,18 @@ class Engine:
         self._inputs = _describe(native.inputs)
         self._outputs = _describe(native.outputs)
         self._output_names = [info.name for info in self._outputs]
+        self._optional_inputs = native.optional_inputs
         self._types: dict[Framework, _Types] = {}
 
     @property
     def inputs(self) -> list[TensorInfo]:
         return list(self._inputs)
+
+    @property
+    def optional_inputs(self) -> list[str]:
+        """The inputs that have a default in the model. The first run that feeds a new set of them
+        builds kernels for it."""
+        return list(self._optional_inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
@@ -112,7 +119,7 @@ class Engine:
         framework = framework_of(next(iter(feeds.values()), None))
         types = self._types.get(framework) or self._learn(framework)
         if feeds.keys() != types.inputs.keys():
-            raise self._wrong_names(feeds)
+            return self._taking(feeds)._begin(feeds)
 
         inputs = []
         for name, dtype in types.inputs.items():
@@ -128,6 +135,13 @@ class Engine:
         call = _native.PendingCall(self._native, inputs, framework.stream())
         return call, framework, types.outputs
 
+    def _taking(self, feeds: Mapping[str, Any]) -> "Engine":
+        """The engine for feeds that have optional inputs beside all the others."""
+        optional = [name for name in self._optional_inputs if name in feeds]
+        if feeds.keys() != {*optional, *(info.name for info in self._inputs)}:
+            raise self._wrong_names([name for name in feeds if name not in optional])
+        return Engine(self._native.with_inputs(optional))
+
     def _learn(self, framework: Framework) -> _Types:
         if framework.gpu not in (None, self._native.cuda_ordinal):
             raise Error(
@@ -138,7 +152,7 @@ class Engine:
         outputs = [framework.dtype(info.dtype.name) for info in self._outputs]
         return self._types.setdefault(framework, _Types(inputs, outputs))
 
-    def _wrong_names(self, feeds: Mapping[str, Any]) -> Error:
+    def _wrong_names(self, feeds: list[str]) -> Error:
         names = [info.name for info in self._inputs]
         faults = [f'the model has no input "{name}"' for name in feeds if name not in names]
         faults += [f'input "{name}" is missing' for name in names if name not in feeds]

@@ -32,6 +32,7 @@ class BackendRep(base.BackendRep):
         self._options = options
         initialized = {tensor.name for tensor in model.graph.initializer}
         self._names = [entry.name for entry in model.graph.input if entry.name not in initialized]
+        self._optional = initialized & {entry.name for entry in model.graph.input}
         self._fixed: list[str] = []
         self._engines: dict[tuple[object, ...], Engine] = {}
         self._try_to_build({})
@@ -48,9 +49,8 @@ class BackendRep(base.BackendRep):
         while engine is None:
             fixed = {name: feeds[name] for name in self._fixed}
             engine = self._engines.get(_key(fixed)) or self._try_to_build(fixed)
-        results = engine.run(
-            {info.name: _as(feeds[info.name], info.dtype) for info in engine.inputs}
-        )
+        given = {info.name: _as(feeds[info.name], info.dtype) for info in engine.inputs}
+        results = engine.run(given | {name: feeds[name] for name in self._optional & feeds.keys()})
         outputs = self._model.graph.output
         arrays = [_as(results[entry.name], _declared_dtype(entry)) for entry in outputs]
         return base.namedtupledict("Outputs", [entry.name for entry in outputs])(*arrays)
@@ -61,7 +61,7 @@ class BackendRep(base.BackendRep):
             if len(arrays) != len(self._names):
                 raise Error(f"the model takes {len(self._names)} inputs, not {len(arrays)}")
             inputs = dict(zip(self._names, arrays, strict=True))
-        if set(inputs) != set(self._names):
+        if set(inputs) - self._optional != set(self._names):
             raise Error(f"the model takes the inputs {self._names}, not {list(inputs)}")
         return {name: np.asarray(value) for name, value in inputs.items()}
 

@@ -49,6 +49,7 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
       log_(options.log),
       dump_folder_(options.dump_folder),
       random_sequence_(options.seed),
+      wider_engines_(options),
       device_(std::move(device)),
       cache_(options.cache_folder.value_or(default_cache_folder()), log_) {
   check_settings(settings_);

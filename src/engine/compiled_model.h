@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/fork.h"
+#include "engine/optional_inputs.h"
 #include "engine/pipeline.h"
 #include "engine/plan.h"
 #include "engine/random_sequence.h"
@@ -31,6 +32,7 @@ class CompiledModel {
   const Ports& ports() const { return ports_; }
   const Ports& ports_within_profiles() const { return ports_within_profiles_; }
   RandomSequence& random_sequence() { return random_sequence_; }
+  WiderEngines& wider_engines() { return wider_engines_; }
   const Log& log() const { return log_; }
   Device& device() const { return *device_; }
   const std::shared_ptr<Device>& shared_device() const { return device_; }
@@ -60,6 +62,7 @@ class CompiledModel {
   Log log_;
   std::filesystem::path dump_folder_;
   RandomSequence random_sequence_;
+  WiderEngines wider_engines_;
   std::shared_ptr<Device> device_;
   Cache cache_;
   std::vector<Variant> variants_;

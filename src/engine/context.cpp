@@ -21,7 +21,10 @@ void check_position(size_t position, size_t count, std::string_view what) {
 std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* times = nullptr) {
   const Ports& ports = runner.model().ports();
   runner.forget_input_values();
-  for (const auto& [name, array] : feeds) input_position(ports.inputs, name);
+  const auto is_fed = [&](const TensorInfo& input) { return feeds.contains(input.name); };
+  if (std::ranges::count_if(ports.inputs, is_fed) != std::ssize(feeds)) {
+    for (const auto& [name, array] : feeds) input_position(ports.inputs, name);
+  }
 
   std::vector<const void*> inputs;
   bool are_generated = false;
