@@ -118,11 +118,25 @@ void Interpreter::take(const script::Loop& step) {
     // Before the state moves on, and its sizes with it.
     goes_on = step.goes_on.evaluate(symbols_) != 0;
     take(step.carry);
+    append(step.append);
   }
   symbols_[step.count] = trips;
   for (const int stack : step.stacks) {
     if (trips == 0) slots_[stack].dims.assign(script_.slots[stack].shape.size(), 0);
     set_open_sizes(stack);
+  }
+}
+
+void Interpreter::append(const script::Move& step) {
+  for (size_t i = 0; i < step.from.size(); ++i) {
+    const Slot& added = slots_[step.from[i]];
+    Slot& whole = slots_[step.to[i]];
+    const size_t kept = bytes_in(step.to[i]);
+    const size_t bytes = bytes_in(step.from[i]);
+    queue().copy(whole.buffer.reserve(queue(), kept + bytes, kept) + kept, added.buffer.data(),
+                 bytes);
+    whole.dims[0] += added.dims[0];
+    set_open_sizes(step.to[i]);
   }
 }
 

@@ -75,6 +75,7 @@ class Interpreter {
   /// `part_outputs_` holds its first outputs. The others go to their slots.
   void run_segment(int part);
   void call_on_host(int part);
+  void append(const script::Move& step);
   void add_layer(const script::Loop& loop, int stack, int layer, int64_t trip);
 
   Queue queue() const { return {device_, run_.stream, run_.capturing}; }

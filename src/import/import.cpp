@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/work.h"
+#include "import/cases.h"
 #include "import/input_sizes.h"
 #include "import/narrow_types.h"
 #include "import/operators.h"
@@ -14,7 +15,8 @@ namespace {
 using importer::Import;
 using importer::Item;
 
-Value output_value(const onnx::ValueInfo& declared, const Item& item) {
+Value output_value(Flow& flow, const onnx::ValueInfo& declared, const Item& given) {
+  const Item item = with_usual_rank(flow, given, fmt::format("output \"{}\"", declared.name));
   if (item.tensor == nullptr) {
     fail("output \"{}\" is not a tensor. Sequences and optionals are supported only inside a model",
          declared.name);
@@ -29,7 +31,7 @@ void import_graph(Import& import, const importer::InputSizes& sizes) {
       importer::Scope(import).run(source, sizes.declare(import.flow.graph));
   for (size_t i = 0; i < outputs.size(); ++i) {
     import.flow.graph.outputs.push_back(
-        {source.outputs[i].name, output_value(source.outputs[i], outputs[i])});
+        {source.outputs[i].name, output_value(import.flow, source.outputs[i], outputs[i])});
   }
 }
 
@@ -45,7 +47,7 @@ int64_t count_nodes(const onnx::Graph& graph) {
 
 std::unique_ptr<Flow> import_until_settled(const onnx::Model& model, const ImportOptions& options) {
   importer::InputSizes sizes(model.graph, options);
-  // Each round but the last removes a symbol.
+  // Each round but the last removes a symbol, or raises a hint.
   while (true) {
     auto flow = std::make_unique<Flow>();
     Import import{model, *flow, options};

@@ -3,11 +3,18 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "import/cases.h"
 #include "import/formulas.h"
 #include "import/packed_sequence.h"
 
 namespace quench::importer {
 namespace {
+
+Items stack_items(const Items& items) {
+  std::vector<Value> layers;
+  for (const Item& item : items) layers.push_back(item.as_tensor());
+  return {Item(stack(layers, 0), items[0].dtype)};
+}
 
 /// Gives nothing unless the loop is over in a few trips, and no run is needed to tell.
 std::optional<Items> unrolled(Flow& flow, int64_t limit, Items state, const ItemBody& body) {
@@ -28,20 +35,20 @@ std::optional<Items> unrolled(Flow& flow, int64_t limit, Items state, const Item
   if (!is_over) return std::nullopt;
   flow.adopt(std::move(block));
   for (size_t i = 0; i < trips[0].size(); ++i) {
-    std::vector<Value> layers;
-    for (const Items& trip : trips) layers.push_back(trip[i].as_tensor());
-    state.emplace_back(stack(layers, 0), trips[0][i].dtype);
+    Items layers;
+    for (const Items& trip : trips) layers.push_back(trip[i]);
+    state.push_back(for_each_case(flow, std::move(layers), stack_items)[0]);
   }
   return state;
 }
 
-Items at_run_time(Flow& flow, const Expr& limit, Items state, const ItemBody& body) {
+Items at_fixed_ranks(Flow& flow, const Expr& limit, Items state, const ItemBody& body) {
   ItemTrip last;
   const auto on_tensors = [&](const Expr& trip, const std::vector<Value>& tensors) {
     last = body(trip, with_tensors(state, tensors));
     last.state = packed(flow.graph, last.state);
     if (!std::ranges::equal(state, last.state, are_alike)) {
-      fail("what a loop carries must keep its type and rank, unless the loop is unrolled");
+      fail("what a loop carries must keep its type, unless the loop is unrolled");
     }
     for (const Item& layer : last.layers) layer.as_tensor();
     return Flow::Trip{tensors_of(last.state), tensors_of(last.layers), last.goes_on};
@@ -59,6 +66,39 @@ Items at_run_time(Flow& flow, const Expr& limit, Items state, const ItemBody& bo
   return with_tensors(state, flow.adopt(std::move(block)));
 }
 
+/// Imports the body again until no trip gives what it carries a new rank.
+Items at_run_time(Flow& flow, const Expr& limit, const Items& first, const ItemBody& body) {
+  Ranks wider;
+  wider.widen(first);
+  while (true) {
+    const Ranks ranks = wider;
+    Ranks layers;
+    bool is_settled = true;
+    const auto spread_body = [&](const Expr& trip, const Items& state) {
+      const ItemTrip next = body(trip, ranks.gather(flow, state));
+      if (wider.widen(next.state)) is_settled = false;
+      if (!is_settled) return ItemTrip{state};
+      layers = Ranks();
+      layers.widen(next.layers);
+      return ItemTrip{ranks.spread(flow, next.state), layers.spread(flow, next.layers),
+                      next.goes_on};
+    };
+    Items results;
+    Block block = flow.record([&] {
+      results =
+          at_fixed_ranks(flow, limit, packed(flow.graph, ranks.spread(flow, first)), spread_body);
+      return std::vector<Value>();
+    });
+    if (!is_settled) continue;
+    flow.adopt(std::move(block));
+    const Items stacks(results.begin() + static_cast<ptrdiff_t>(ranks.spread_size()),
+                       results.end());
+    results = ranks.gather(flow, results);
+    std::ranges::move(layers.gather(flow, stacks, true), std::back_inserter(results));
+    return results;
+  }
+}
+
 }  // namespace
 
 Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& body) {
@@ -68,7 +108,7 @@ Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& 
     if (std::optional<Items> results = unrolled(flow, most, state, body))
       return *std::move(results);
   }
-  return at_run_time(flow, limit, packed(flow.graph, state), body);
+  return at_run_time(flow, limit, state, body);
 }
 
 Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& state,

@@ -40,6 +40,7 @@ Item Item::sequence_of(std::vector<Item> elements) {
 }
 
 Value Item::as_tensor() const {
+  if (choice) fail("expected a tensor of a fixed rank. Give each Squeeze its axes");
   if (tensor == nullptr)
     fail("expected a tensor, but found {}", is_nothing() ? "nothing" : "a sequence");
   return tensor;

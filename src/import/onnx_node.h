@@ -13,11 +13,12 @@
 namespace quench::importer {
 
 class Scope;
+struct Choice;
 struct PackedSequence;
 
-/// What a name in an ONNX graph stands for: a tensor, a sequence, or nothing (an empty optional, or
-/// an input that is left out). Optionals exist only while importing, as do sequences that are
-/// not packed.
+/// What a name in an ONNX graph stands for: a tensor, a sequence, nothing (an empty optional, or
+/// an input that is left out), or a choice among those, which no operator's function sees.
+/// Optionals exist only while importing, as do sequences that are not packed.
 struct Item {
   Item() = default;
   // NOLINTNEXTLINE(google-explicit-constructor)
@@ -25,7 +26,7 @@ struct Item {
   Item(Value tensor, DType dtype) : tensor(tensor), dtype(dtype) {}
   static Item sequence_of(std::vector<Item> elements);
 
-  bool is_nothing() const { return tensor == nullptr && !sequence && !packed; }
+  bool is_nothing() const { return tensor == nullptr && !sequence && !packed && !choice; }
   /// These throw Error if the item is of another kind.
   Value as_tensor() const;
   const std::vector<Item>& as_sequence() const;
@@ -35,6 +36,7 @@ struct Item {
   DType dtype{};
   std::shared_ptr<const std::vector<Item>> sequence;
   std::shared_ptr<const PackedSequence> packed;
+  std::shared_ptr<const Choice> choice;
 };
 using Items = std::vector<Item>;
 

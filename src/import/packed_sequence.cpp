@@ -219,7 +219,7 @@ bool are_alike(const Item& a, const Item& b) {
   const auto agree = [](Value x, Value y) {
     return x->dtype == y->dtype && x->rank() == y->rank();
   };
-  return std::ranges::equal(tensors_of({a}), tensors_of({b}), agree);
+  return !a.choice && !b.choice && std::ranges::equal(tensors_of({a}), tensors_of({b}), agree);
 }
 
 bool widen_forms(Items& items, const Items& others) {

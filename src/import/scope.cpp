@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/limits.h"
 #include "base/work.h"
+#include "import/cases.h"
 #include "import/narrow_types.h"
 #include "import/node_order.h"
 #include "import/operators.h"
@@ -92,7 +93,16 @@ void Scope::import_node(const onnx::Node& node) {
       fail("the model has over {} nodes once its functions and loops are expanded",
            limits::expanded_nodes);
     }
-    const Items outputs = outputs_of(node);
+    Items inputs;
+    for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
+    const Items outputs = for_each_case(flow(), std::move(inputs), [&](Items in_one_case) {
+      Items results = outputs_of(node, std::move(in_one_case));
+      // A size's formula may otherwise double at every node.
+      for (Item& result : results) {
+        if (result.tensor != nullptr) result.tensor = flow().abbreviate(result.tensor);
+      }
+      return results;
+    });
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (node.outputs[i].empty()) continue;
       if (i >= outputs.size()) fail("the operator has no output {}", i);
@@ -117,9 +127,7 @@ void Scope::adapt_inputs(const onnx::Node& node, Items& inputs) const {
   }
 }
 
-Items Scope::outputs_of(const onnx::Node& node) {
-  Items inputs;
-  for (const std::string& name : node.inputs) inputs.push_back(look_up(name));
+Items Scope::outputs_of(const onnx::Node& node, Items inputs) {
   if (depth_ == 0 && import_.options.adapt_inputs) adapt_inputs(node, inputs);
   if (const onnx::Function* function = find_function(import_.model, node)) {
     return call(node, *function, std::move(inputs), attributes_of(node));

@@ -43,7 +43,7 @@ class Scope {
   int64_t default_opset() const;
   void import_node(const onnx::Node& node);
   void adapt_inputs(const onnx::Node& node, Items& inputs) const;
-  Items outputs_of(const onnx::Node& node);
+  Items outputs_of(const onnx::Node& node, Items inputs);
   Items call(const onnx::Node& caller, const onnx::Function& function, Items arguments,
              Attributes attributes);
 

@@ -307,7 +307,10 @@ class Cutter {
   }
 
   void add(Scope& scope, const action::Measure& measure, const OriginPtr& origin) {
-    Measure step = {.symbol = measure.symbol, .saturates = measure.saturates, .origin = origin};
+    Measure step = {.symbol = measure.symbol,
+                    .saturates = measure.saturates,
+                    .reading = measure.reading,
+                    .origin = origin};
     if (measure.on_host) {
       step.formula = formula_for(measure.value);
       for (const Value node : step.formula->live_nodes()) {
@@ -344,11 +347,18 @@ class Cutter {
     start_segment(scope);
     scope.steps.push_back({Move{give_soon(scope, loop.first_state), slots_of(loop.state)}});
     auto [body, results] = cut_block(scope, loop.body);
+    Move carry;
+    Move append;
+    for (size_t i = 0; i < loop.state.size(); ++i) {
+      Move& move = loop.grows[i] ? append : carry;
+      move.from.push_back(results[i]);
+      move.to.push_back(slot_of(loop.state[i]));
+    }
     const auto first_layer = results.begin() + std::ssize(loop.state);
     scope.steps.push_back(
-        {Loop{loop.limit, loop.goes_on, loop.counter, loop.count, std::move(body),
-              Move{{results.begin(), first_layer}, slots_of(loop.state)},
-              std::vector(first_layer, results.end()), slots_of(loop.stacks), origin}});
+        {Loop{loop.limit, loop.goes_on, loop.counter, loop.count, std::move(body), std::move(carry),
+              std::move(append), std::vector(first_layer, results.end()), slots_of(loop.stacks),
+              origin}});
   }
 
   /// Drops the segments that were given nothing to do, and builds and numbers the other parts.

@@ -45,10 +45,35 @@ bool suits_host(Value value) {
   return true;
 }
 
-std::vector<int64_t> hints_of(const Graph& graph) {
+std::optional<int64_t> hint_of(Value value, const Reading& reading) {
   std::vector<int64_t> hints;
-  for (const Expr& symbol : graph.symbols) hints.push_back(symbol.hint());
-  return hints;
+  for (const Expr& symbol : value->graph->symbols) hints.push_back(symbol.hint());
+  try {
+    return read_integer(evaluate_on_host(value, hints, {}), reading);
+  } catch (const Error&) {
+    return std::nullopt;  // The hints are only guesses.
+  }
+}
+
+/// The value, then each that it starts with along its first axis, down to the shortest.
+std::vector<Value> fronts_of(Value whole) {
+  std::vector<Value> fronts = {whole};
+  while (fronts.back()->is<op::Concat>() && fronts.back()->as<op::Concat>()->axis == 0) {
+    fronts.push_back(fronts.back()->operands[0]);
+  }
+  return fronts;
+}
+
+/// What follows one of its fronts.
+Value rest_after(Value front, Value whole) {
+  std::vector<Value> parts;
+  for (Value x = whole; x != front; x = x->operands[0]) {
+    parts.insert(parts.begin(), x->operands.begin() + 1, x->operands.end());
+  }
+  if (!parts.empty()) return ir::concat(parts, 0);
+  Shape none = front->shape;
+  none[0] = 0;
+  return ir::full(*front->graph, front->dtype, none, 0.0);
 }
 
 Value as_one_integer(Value value) { return ir::reshape(ir::cast(value, DType::i64), {}); }
@@ -155,17 +180,35 @@ Expr Flow::measure(Value value, const Expectation& expected) {
       found->second.range().max == expected.range.max) {
     return found->second;
   }
-  // TensorRT's users keep a condition on the device, so an input that gives one is no shape input.
-  const bool on_host = suits_host(value) && (!value->reads_inputs || expected.range.max > 1);
-  Expectation better = expected;
-  if (on_host && !value->reads_inputs) better.hint = evaluate_on_host(value, hints_of(graph), {});
-  found->second = add_symbol(better);
-  add(action::Measure{value, symbol_count() - 1, expected.saturates, on_host});
-  return found->second;
+  return found->second = add_measure(value, {}, expected);
 }
 
-Expr Flow::abbreviate(const Expr& size) {
-  if (size.complexity() <= 1 || ir::is_set_by_inputs(graph, size)) return size;
+Expr Flow::measure(Value value, const Reading& reading, const Expectation& expected) {
+  const std::optional<Tensor> tensor = ir::known_tensor(value);
+  return tensor ? reading(*tensor) : add_measure(value, reading, expected);
+}
+
+Expr Flow::add_measure(Value value, const Reading& reading, Expectation expected) {
+  // TensorRT's users keep a condition on the device, so an input that gives one is no shape input.
+  const bool on_host = suits_host(value) && (!value->reads_inputs || expected.range.max > 1);
+  if (on_host && !value->reads_inputs) {
+    expected.hint = hint_of(value, reading).value_or(expected.hint);
+  }
+  Expr symbol = add_symbol(expected);
+  add(action::Measure{value, symbol_count() - 1, expected.saturates, on_host, reading});
+  return symbol;
+}
+
+Value Flow::abbreviate(Value x, int64_t most_atoms) {
+  Shape shape = x->shape;
+  for (Expr& size : shape) {
+    if (size.complexity() > most_atoms) size = abbreviate(size, most_atoms);
+  }
+  return shape == x->shape ? x : ir::reindex(x, shape, variables_over(shape));
+}
+
+Expr Flow::abbreviate(const Expr& size, int64_t most_atoms) {
+  if (size.complexity() <= (ir::is_set_by_inputs(graph, size) ? most_atoms : 1)) return size;
   const Value value = ir::sizes(graph, {size}, {});
   const auto [found, is_new] = measured_.try_emplace({value, false});
   if (!is_new) return found->second;
@@ -193,20 +236,30 @@ std::vector<Value> Flow::call(HostFunction function, const std::vector<Value>& o
 }
 
 Block Flow::record(const std::function<std::vector<Value>()>& build) {
+  Block block = {block_count_++, symbol_count()};
+  extend(block, build);
+  return block;
+}
+
+void Flow::extend(Block& block, const std::function<std::vector<Value>()>& build) {
   note_new_nodes();
-  Block other = std::exchange(current_, {block_count_++, symbol_count()});
+  std::swap(current_, block);
   const auto outer_requirements = std::ssize(graph.requirements);
+  for (Requirement& own : current_.requirements) graph.add_requirement(std::move(own));
+  const int outer_symbols = symbol_count();
   const OriginPtr origin = graph.origin;
   const auto leave = [&] {
     note_new_nodes();
     std::vector<Requirement>& all = graph.requirements;
     current_.requirements.assign(all.begin() + outer_requirements, all.end());
     all.resize(outer_requirements);
-    std::erase_if(measured_, [&](const auto& entry) {
-      return ir::newest_symbol(entry.second) >= current_.symbols_before;
-    });
+    if (symbol_count() > outer_symbols) {
+      std::erase_if(measured_, [&](const auto& entry) {
+        return ir::newest_symbol(entry.second) >= outer_symbols;
+      });
+    }
     graph.origin = origin;
-    std::swap(current_, other);
+    std::swap(current_, block);
   };
   try {
     std::vector<Value> results = build();
@@ -216,20 +269,51 @@ Block Flow::record(const std::function<std::vector<Value>()>& build) {
     throw;
   }
   leave();
-  return other;
+}
+
+void Flow::add_checks(const Block& block) {
+  for (const Requirement& requirement : block.requirements) graph.add_requirement(requirement);
+  for (const Value codes : block.faults) {
+    if (std::ranges::count(current_.faults, codes) == 0) current_.faults.push_back(codes);
+  }
 }
 
 std::vector<Value> Flow::adopt(Block block) {
   count_work(std::ssize(blocks_of_nodes_) / 64);
   std::ranges::replace(blocks_of_nodes_, block.id, current_.id);
   std::ranges::move(block.actions, std::back_inserter(current_.actions));
-  std::ranges::move(block.requirements, std::back_inserter(graph.requirements));
-  std::ranges::copy(block.faults, std::back_inserter(current_.faults));
+  add_checks(block);
   return std::move(block.results);
+}
+
+/// A branch in a loop may append to what the loop carries. It then gives only what is new, so that
+/// the loop can see the appending. This gives what each result has lost, or null.
+std::vector<Value> Flow::take_common_fronts(Block& yes, Block& no) {
+  std::vector<Value> fronts;
+  for (size_t i = 0; i < yes.results.size(); ++i) {
+    const std::vector<Value> mine = fronts_of(yes.results[i]);
+    const std::vector<Value> others = fronts_of(no.results[i]);
+    const auto common = std::ranges::find_first_of(mine, others);
+    const auto* input = mine.back()->as<op::Input>();
+    const bool is_carried = input != nullptr && input->position >= std::ssize(graph.inputs);
+    const bool differ = mine.front() != others.front();
+    fronts.push_back(is_carried && differ && common != mine.end() ? *common : nullptr);
+  }
+  for (Block* side : {&yes, &no}) {
+    extend(*side, [&] {
+      std::vector<Value> results = current_.results;
+      for (size_t i = 0; i < results.size(); ++i) {
+        if (fronts[i] != nullptr) results[i] = rest_after(fronts[i], results[i]);
+      }
+      return results;
+    });
+  }
+  return fronts;
 }
 
 std::vector<Value> Flow::branch(const Expr& condition, Block yes, Block no) {
   ensure(yes.results.size() == no.results.size(), "both sides of a branch give as many results");
+  const std::vector<Value> fronts = take_common_fronts(yes, no);
   std::vector<Value> results;
   for (size_t i = 0; i < yes.results.size(); ++i) {
     const Value a = yes.results[i];
@@ -244,6 +328,9 @@ std::vector<Value> Flow::branch(const Expr& condition, Block yes, Block no) {
     results.push_back(add_placeholder(type));
   }
   add(action::Branch{condition, std::move(yes), std::move(no), results});
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (fronts[i] != nullptr) results[i] = ir::concat({fronts[i], results[i]}, 0);
+  }
   return results;
 }
 
@@ -279,6 +366,12 @@ Flow::Trip Flow::repeat(const Expr& limit, const std::vector<Value>& state, cons
       trip = body(counter, loop.state);
       ensure(trip.state.size() == state.size(), "a trip gives the whole state");
       std::vector<Value> results = trip.state;
+      loop.grows.clear();
+      for (size_t i = 0; i < state.size(); ++i) {
+        const Value before = loop.state[i];
+        loop.grows.push_back(results[i] != before && fronts_of(results[i]).back() == before);
+        if (loop.grows.back()) results[i] = rest_after(before, results[i]);
+      }
       results.insert(results.end(), trip.layers.begin(), trip.layers.end());
       return results;
     });
@@ -295,9 +388,8 @@ Flow::Trip Flow::repeat(const Expr& limit, const std::vector<Value>& state, cons
   return whole;
 }
 
-int64_t evaluate_on_host(Value value, std::span<const int64_t> symbols,
-                         const std::function<Tensor(int position)>& input) {
-  if (const auto* sizes = value->as<op::Sizes>()) return sizes->elements[0].evaluate(symbols);
+Tensor evaluate_on_host(Value value, std::span<const int64_t> symbols,
+                        const std::function<Tensor(int position)>& input) {
   std::unordered_map<Value, Tensor> tensors;
   for (const Value node : nodes_behind({value})) {
     std::vector<Tensor> operands;
@@ -306,7 +398,11 @@ int64_t evaluate_on_host(Value value, std::span<const int64_t> symbols,
     tensors[node] =
         given != nullptr ? input(given->position) : evaluate_node(*node, operands, symbols);
   }
-  return to_integer(tensors.at(value).get(0));
+  return tensors.at(value);
+}
+
+int64_t read_integer(const Tensor& tensor, const Reading& reading) {
+  return reading ? reading(tensor) : to_integer(tensor.get(0));
 }
 
 }  // namespace quench

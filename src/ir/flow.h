@@ -21,6 +21,9 @@ inline constexpr int64_t largest_size = std::numeric_limits<int32_t>::max();
 
 using HostFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
+/// Makes an integer of a small tensor. It may throw Error.
+using Reading = std::function<int64_t(const Tensor&)>;
+
 /// What is known beforehand of an integer that a run will find.
 struct Expectation {
   Range range = {0, largest_size};
@@ -56,10 +59,11 @@ struct Block {
 namespace action {
 
 struct Measure {
-  Value value = nullptr;  ///< One i64.
+  Value value = nullptr;  ///< One i64, unless there is a reading.
   int symbol = 0;
   bool saturates = false;
   bool on_host = false;  ///< A little arithmetic on sizes and shape inputs, which needs no kernel.
+  Reading reading;
 };
 
 struct Call {
@@ -84,6 +88,8 @@ struct Loop {
   std::vector<Value> state;
   std::vector<Value> stacks;
   Block body;  ///< Its results are the next state, then a layer for each stack.
+  /// By state: whether it only grows along its first axis. The result is then what is appended.
+  std::vector<bool> grows;
 };
 
 }  // namespace action
@@ -99,14 +105,21 @@ struct Action {
 /// A graph, and the builder of its actions.
 class Flow {
  public:
+  static constexpr int64_t long_formula = 256;
+
   Graph graph;
 
   /// An integer tensor of one element, as an expression. It is read during the run if it must be.
   Expr measure(Value value, const Expectation& expected = {});
   /// The same, if that needs no new action.
   std::optional<Expr> known(Value value) const;
-  /// A symbol in place of an intricate size that depends on data, to keep later indices simple.
-  Expr abbreviate(const Expr& size);
+  /// The same for a function of the value that the primitives cannot express.
+  Expr measure(Value value, const Reading& reading, const Expectation& expected);
+  /// A symbol in place of an intricate size, to keep later indices simple. One that the inputs'
+  /// shapes give is worth keeping as a formula until that has more than `most_atoms`.
+  Expr abbreviate(const Expr& size, int64_t most_atoms = long_formula);
+  /// The same for each size of a tensor that is such a formula.
+  Value abbreviate(Value x, int64_t most_atoms = long_formula);
 
   struct ResultType {
     DType dtype = DType::f32;
@@ -118,6 +131,10 @@ class Flow {
 
   /// What `build` adds, kept apart. A block that is then dropped leaves no trace.
   Block record(const std::function<std::vector<Value>()>& build);
+  /// Goes on with a recorded block, and gives it new results.
+  void extend(Block& block, const std::function<std::vector<Value>()>& build);
+  /// Adds the block's requirements and index checks to the current one.
+  void add_checks(const Block& block);
   /// Makes a recorded block part of the current one, and gives its results.
   std::vector<Value> adopt(Block block);
   /// The results of the two sides must agree in type and rank.
@@ -165,6 +182,8 @@ class Flow {
   int symbol_count() const { return static_cast<int>(graph.symbols.size()); }
   Expr add_symbol(const Expectation& expected);
   Value add_placeholder(const ResultType& type);
+  Expr add_measure(Value value, const Reading& reading, Expectation expected);
+  std::vector<Value> take_common_fronts(Block& yes, Block& no);
   void add(decltype(Action::what) what);
   void note_new_nodes() { blocks_of_nodes_.resize(graph.node_count(), current_.id); }
   std::vector<Value> add_stacks(const std::vector<Value>& layers, const Expr& count, int first_own);
@@ -181,7 +200,9 @@ class Flow {
 };
 
 /// The value of a measurement that is `on_host`. `input` gives the model's input at a position.
-int64_t evaluate_on_host(Value value, std::span<const int64_t> symbols,
-                         const std::function<Tensor(int position)>& input);
+Tensor evaluate_on_host(Value value, std::span<const int64_t> symbols,
+                        const std::function<Tensor(int position)>& input);
+/// What the reading makes of the tensor or, without one, its first element.
+int64_t read_integer(const Tensor& tensor, const Reading& reading);
 
 }  // namespace quench

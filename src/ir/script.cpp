@@ -68,6 +68,8 @@ class Printer {
                      step.goes_on, list(step.layers), list(step.stacks)));
     add_nested(step.body);
     add_nested({{step.carry}});
+    if (step.append.to.empty()) return;
+    line(fmt::format("  append {} to {}", list(step.append.from), list(step.append.to)));
   }
 
   const Script& script_;
@@ -94,9 +96,18 @@ void Script::set(int symbol, int64_t value, std::span<int64_t> values,
 }
 
 void Script::measure(const Measure& step, std::span<int64_t> values, const Fetch& fetch) const {
-  const int64_t value = step.formula
-                            ? evaluate_on_host(step.formula->outputs[0].value, values, fetch)
-                            : to_integer(fetch(step.slot).get(0));
+  const Value formula = step.formula ? step.formula->outputs[0].value : nullptr;
+  int64_t value = 0;
+  if (formula != nullptr && formula->is<op::Sizes>() && !step.reading) {
+    value = formula->as<op::Sizes>()->elements[0].evaluate(values);
+  } else {
+    const Tensor tensor = formula ? evaluate_on_host(formula, values, fetch) : fetch(step.slot);
+    try {
+      value = read_integer(tensor, step.reading);
+    } catch (const Error& error) {
+      fail("the model cannot take these inputs: {}{}", place_of(step.origin), error.what());
+    }
+  }
   const auto [least, most] = symbols[step.symbol].range();
   set(step.symbol, step.saturates ? std::clamp(value, least, most) : value, values, step.origin);
 }

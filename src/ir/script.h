@@ -42,6 +42,7 @@ struct Measure {
   bool saturates = false;
   int slot = 0;
   std::shared_ptr<const Graph> formula;
+  Reading reading;
   OriginPtr origin;
 };
 
@@ -69,6 +70,7 @@ struct Loop {
   int count = 0;
   Steps body;
   Move carry;
+  Move append;  ///< Along the first axis.
   std::vector<int> layers;
   std::vector<int> stacks;
   OriginPtr origin;

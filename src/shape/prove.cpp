@@ -93,10 +93,35 @@ bool provably_at_most(const Expr& a, const Expr& b) {
   return provably_nonnegative(b - a);
 }
 
+/// A size within min(size, bound) or max(size, bound), without an inner clamp that the bound makes
+/// idle: max(max(n - 1, 0) - 2, 0) is max(n - 3, 0).
+std::optional<Expr> without_idle_clamp(Atom::Kind kind, const Expr& size, int64_t bound) {
+  if (size.has_variables()) return std::nullopt;
+  const Atom::Kind opposite = kind == Atom::Kind::min ? Atom::Kind::max : Atom::Kind::min;
+  const auto is_idle = [&](const Expr& x) {
+    return kind == Atom::Kind::min ? x.range().min >= bound : x.range().max <= bound;
+  };
+  for (const Term& term : size.terms()) {
+    const Atom& inner = *term.factors[0];
+    if (term.factors.size() > 1 || inner.kind != (term.coefficient > 0 ? kind : opposite)) continue;
+    const Expr rest = size - to_expr(term);
+    const Expr one = rest + inner.a * term.coefficient;
+    const Expr other = rest + inner.b * term.coefficient;
+    if (is_idle(one)) return other;
+    if (is_idle(other)) return one;
+  }
+  return std::nullopt;
+}
+
 Expr extremum(Atom::Kind kind, Expr a, Expr b) {
   const bool least = kind == Atom::Kind::min;
   if (provably_at_most(a, b)) return least ? a : b;
   if (provably_at_most(b, a)) return least ? b : a;
+  if (a.is_constant()) std::swap(a, b);
+  if (const auto plain =
+          b.is_constant() ? without_idle_clamp(kind, a, b.constant()) : std::nullopt) {
+    return extremum(kind, *plain, b);
+  }
   if (b.hash() < a.hash()) std::swap(a, b);
   const auto pick = [&](int64_t x, int64_t y) { return least ? std::min(x, y) : std::max(x, y); };
   return make_atom(kind, 0, a, b,

@@ -59,6 +59,26 @@ Value attention_bias(const OnnxNode& node, const Expr& queries, const Expr& keys
   return bias;
 }
 
+/// A weight of 0 does not stop a NaN, and padding may hold anything. So where the mask is the same
+/// for all queries, the values that it hides become zeros.
+Value without_padding(const OnnxNode& node, Value values) {
+  const Expr& keys = values->shape[2];
+  if (node.has_input(6)) {
+    const Value key = along(count_up(node.graph(), keys, node.input(6)->dtype), 2, 4);
+    values = select(less(key, along(node.input(6), 0, 4)), values, 0);
+  }
+  if (!node.has_input(3)) return values;
+  const Value given = node.input(3, 1);
+  if (given->rank() > 4) return values;
+  const Value mask = reshape(given, joined({Shape(4 - given->rank(), 1), given->shape}));
+  const std::vector<bool> varies = varying_axes(mask);
+  if (varies[1] || varies[2] || !provably_less(0, mask->shape[1] * mask->shape[2])) return values;
+  const Value row = narrow(mask, {true, false, false, true});
+  const Value shows = row->dtype == DType::boolean ? row : inverted(equal(row, -infinity));
+  const Expr missing = at_least(node.graph(), keys - row->shape[3], 0);
+  return select(move_axis(pad(shows, Shape(4), {0, 0, 0, missing}), 3, 2), values, 0);
+}
+
 /// The result, and the scores at the stage that the node asks for.
 std::pair<Value, Value> attention_in_steps(const OnnxNode& node, Value q, Value k, Value v,
                                            Value scale, Value bias) {
@@ -68,7 +88,7 @@ std::pair<Value, Value> attention_in_steps(const OnnxNode& node, Value q, Value 
     scores = mul(tanh(div(scores, cap)), cap);
   stages.push_back(scores);
   bias = broadcast_to(bias, scores->shape);
-  stages.push_back(add(scores, bias));
+  stages.push_back(select(equal(bias, -infinity), bias, add(scores, bias)));
   const Value sees_nothing = equal(reduce(ReduceOp::max, bias, {3}, true), -infinity);
   stages.push_back(select(sees_nothing, 0, softmax(stages.back(), 3)));
   const int64_t stage = node.integer("qk_matmul_output_mode", 0);
@@ -88,7 +108,7 @@ Outputs attention_node(const OnnxNode& node) {
   if (node.has_input(4)) keys = concat({node.input_of_rank(4, 4), keys}, 2);
   if (node.has_input(5)) values = concat({node.input_of_rank(5, 4), values}, 2);
   const Value k = repeat_heads(keys, q->shape[1]);
-  const Value v = repeat_heads(values, q->shape[1]);
+  const Value v = repeat_heads(without_padding(node, values), q->shape[1]);
 
   const DType dtype = widen(q)->dtype;
   const Value scale = scale_of(node, q, dtype);

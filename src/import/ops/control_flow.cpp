@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "import/cases.h"
 #include "import/formulas.h"
 #include "import/loops.h"
 #include "import/operators.h"
@@ -22,31 +23,23 @@ Items run_branch(const OnnxNode& node, bool condition) {
   return node.run(node.subgraph(condition ? "then_branch" : "else_branch"), {});
 }
 
-/// A branch, imported apart.
-struct Side {
-  Block block;
-  Items outputs;
-  std::optional<std::string> problem;
-};
-
 /// A branch that sizes choose may make no sense for the sizes that the model is given.
-Side record_side(const OnnxNode& node, bool condition, bool may_fail) {
-  Side side;
-  try {
-    side.block = node.flow().record([&] {
-      side.outputs = packed(node.graph(), run_branch(node, condition));
-      return tensors_of(side.outputs);
-    });
-  } catch (const Error& error) {
-    if (!may_fail) throw;
-    side.problem = error.what();
-  }
-  return side;
+Side record_branch(const OnnxNode& node, bool condition, bool may_fail) {
+  const auto import = [&] { return packed(node.graph(), run_branch(node, condition)); };
+  return record_side(node.flow(), import, may_fail);
+}
+
+int total_rank(const Side& side) {
+  int total = 0;
+  for (const Value result : side.block.results) total += result->rank();
+  return total;
 }
 
 /// Whether the block is safe and cheap to compute when it is not wanted.
 bool is_light(const Flow& flow, const Block& block) {
-  if (!block.actions.empty() || !block.requirements.empty()) return false;
+  if (!block.actions.empty() || !std::ranges::all_of(block.requirements, &Requirement::assumed)) {
+    return false;
+  }
   std::unordered_set<Value> seen;
   std::vector<Value> pending = block.results;
   while (!pending.empty()) {
@@ -84,20 +77,16 @@ Outputs if_node(const OnnxNode& node) {
   if (known && graph.assume_equal(*known, known->hint())) {
     return run_branch(node, known->hint() != 0);
   }
-  Side yes = record_side(node, true, known.has_value());
-  Side no = record_side(node, false, known && !yes.problem);
-  const std::optional<std::string> problem = yes.problem ? yes.problem : no.problem;
-  if (!problem && std::ranges::equal(yes.outputs, no.outputs, are_alike)) {
+  Side yes = record_branch(node, true, known.has_value());
+  Side no = record_branch(node, false, known && !yes.problem);
+  if (!yes.problem && !no.problem && std::ranges::equal(yes.outputs, no.outputs, are_alike)) {
     widen_forms(yes.outputs, no.outputs);
     return with_tensors(yes.outputs,
                         results_of_either(node, std::move(yes.block), std::move(no.block)));
   }
-  if (!known) fail_unknown(node.input(0), "as the branches differ in type or rank, the condition");
-  const bool taken = problem ? !yes.problem : known->hint() != 0;
-  graph.require_equal(*known, taken ? 1 : 0,
-                      problem.value_or("the branches differ in type or rank, so the sizes must "
-                                       "choose the one that the engine was built for"));
-  return run_branch(node, taken);
+  // A side of lower rank is usually a squeeze of the other.
+  const bool usual = known ? known->hint() != 0 : total_rank(yes) > total_rank(no);
+  return join(node.flow(), truth_of(node, node.input(0)), std::move(yes), std::move(no), usual);
 }
 
 /// The body's outputs are the next state, then one trip's layers.
@@ -127,7 +116,10 @@ Outputs loop(const OnnxNode& node) {
     arguments.insert(arguments.end(), state.begin(), state.end());
     ItemTrip next =
         split_outputs(node.run(node.subgraph("body"), arguments, trip), 1 + state.size());
-    if (node.has_input(1)) next.goes_on = truth_of(node, next.state[0].as_tensor());
+    if (node.has_input(1)) {
+      const auto as_scalar = [](const Items& x) { return Items{as_condition(x[0].as_tensor())}; };
+      next.goes_on = truth_of(node, merge_cases(node.flow(), {next.state[0]}, as_scalar)[0].tensor);
+    }
     if (!node.has_input(0) && next.goes_on == 1 && !trip.is_constant()) {
       fail("the loop would never end: it has no trip count, and its condition always holds");
     }
@@ -181,7 +173,7 @@ Outputs batched_scan(const OnnxNode& node) {
     }
     Items outputs = scan_over(node, inputs, node.integers("directions", count, 0));
     for (size_t i = states; i < outputs.size(); ++i) {
-      Shape after(outputs[i].tensor->rank());
+      Shape after(outputs[i].as_tensor()->rank());
       after[0] = whole[1] - length;
       outputs[i].tensor = pad(outputs[i].tensor, Shape(after.size()), after);
     }
@@ -206,8 +198,11 @@ Outputs scan_node(const OnnxNode& node) {
   const Dims axes = node.integers("scan_output_axes", stacks, 0);
   const Dims backwards = node.integers("scan_output_directions", stacks, 0);
   for (int i = 0; i < stacks; ++i) {
-    Value& y = outputs[states + i].tensor;
-    y = move_axis(backwards[i] != 0 ? flip(y, 0) : y, 0, resolve_axis(axes[i], y->rank()));
+    outputs[states + i] = for_each_case(node.flow(), {outputs[states + i]}, [&](Items stack) {
+      Value& y = stack[0].tensor;
+      y = move_axis(backwards[i] != 0 ? flip(y, 0) : y, 0, resolve_axis(axes[i], y->rank()));
+      return stack;
+    })[0];
   }
   return outputs;
 }

@@ -11,7 +11,7 @@ Value conv_node(const OnnxNode& node) {
 }
 
 /// The pads crop the full result to the size that the attributes ask for.
-Sliding transposed_sliding(const OnnxNode& node, const Dims& kernel, const Shape& spatial) {
+Sliding transposed_sliding(const OnnxNode& node, const Shape& kernel, const Shape& spatial) {
   Sliding window = sliding_over(node, kernel, spatial);
   const int rank = window.rank();
   const Dims extra = node.integers("output_padding", rank, 0);
@@ -44,9 +44,11 @@ Value conv_transpose_node(const OnnxNode& node) {
 /// Each pixel sums, over the taps, the block (if there is one) that puts that tap on it.
 Value col_to_image(const OnnxNode& node) {
   const Shape image = node.sizes(1);
-  const Sliding window = sliding_over(node, node.known_integers(2), image);
+  const Sliding window = sliding_over(node, node.sizes(2), image);
   const int rank = window.rank();
-  const Shape kernel = to_shape(window.kernel);
+  const Shape& kernel = window.kernel;
+  for (const Expr& size : kernel)
+    node.graph().require_at_least(size, 1, "a block may not be empty");
   const Shape places = window.places(node.graph(), image);
   const Value columns = node.input_of_rank(0, 3);
   const Shape front = {columns->shape[0], floor_div(columns->shape[1], product(kernel))};
@@ -70,7 +72,7 @@ Outputs causal_conv_with_state(const OnnxNode& node) {
   const Value x = node.input_of_rank(0, 3);
   const Value weight = node.input_of_rank(1, 3);
   const Sliding window{{{1}, {node.integer("dilation", 1)}, {0}, {0}}, kernel_of(weight)};
-  const Expr history = Expr(window.kernel[0] - 1) * window.dilations[0];
+  const Expr history = (window.kernel[0] - 1) * window.dilations[0];
   node.graph().require_at_least(history, 0, "the dilation must be positive");
   const Value stream =
       node.has_input(3)
@@ -79,6 +81,7 @@ Outputs causal_conv_with_state(const OnnxNode& node) {
           : pad(x, {0, 0, history}, {0, 0, 0});
   const Value state = slice(stream, 2, x->shape[2], history);
   if (x->shape[2] == 0) return {x, state};
+  if (!weight->shape[0].is_constant()) fail("the weight's number of channels must be fixed");
   const Value sums =
       conv(move_axis(stream, 1, 2), move_axis(weight, 1, 2), window, weight->shape[0].constant());
   const Value y = widen(add_bias(node, 2, move_axis(sums, 2, 1)));

@@ -30,7 +30,9 @@ Value swapped(const OnnxNode& node) {
 template <ScalarOp op>
 Value variadic(const OnnxNode& node) {
   Value result = nullptr;
-  for (const Value x : node.inputs()) result = result == nullptr ? x : apply(op, {result, x});
+  for (const Value x : node.inputs()) {
+    result = result == nullptr ? x : node.flow().abbreviate(apply(op, {result, x}));
+  }
   return result;
 }
 

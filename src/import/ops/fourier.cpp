@@ -163,6 +163,15 @@ Value by_convolution(Flow& flow, Value x, const Expr& frequencies, const Expr& l
                     chirp(count_up(graph, frequencies), inverse));
 }
 
+/// A real signal's first and middle terms are real. A rounding error there could turn their phase
+/// by a whole circle.
+Value with_real_ends(Value spectrum, const Expr& length) {
+  Graph& graph = *spectrum->graph;
+  const Value twice = mul(unsqueeze(count_up(graph, spectrum->shape[1]), 1), 2);
+  const Value is_real = either(equal(twice, 0), equal(twice, size_value(graph, length)));
+  return select(both(is_real, equal(count_up(graph, 2), 1)), 0, spectrum);
+}
+
 }  // namespace
 
 Value fourier(Flow& flow, Value x, const Expr& frequencies, const Expr& length, bool inverse) {
@@ -180,10 +189,10 @@ Value fourier(Flow& flow, Value x, const Expr& frequencies, const Expr& length, 
   x = merge_axes(x, 0, axis);
   const std::optional<Shape> radices =
       length.is_constant() ? radices_of(length.constant()) : std::nullopt;
-  return reshape(radices
-                     ? slice(by_stages(filled_to(x, length), *radices, inverse), 1, 0, frequencies)
-                     : by_convolution(flow, x, frequencies, length, inverse),
-                 shape);
+  const Value y = radices
+                      ? slice(by_stages(filled_to(x, length), *radices, inverse), 1, 0, frequencies)
+                      : by_convolution(flow, x, frequencies, length, inverse);
+  return reshape(x->shape.back() == 1 ? with_real_ends(y, length) : y, shape);
 }
 
 }  // namespace quench::importer

@@ -16,13 +16,13 @@ class Pool {
   explicit Pool(const OnnxNode& node)
       : graph_(node.graph()),
         input_(node.input(0, 3)->shape),
-        window_(sliding_over(node, node.integers("kernel_shape"), part_of(input_, 2))),
+        window_(sliding_over(node, to_shape(node.integers("kernel_shape")), part_of(input_, 2))),
         places_(window_.places(graph_, part_of(input_, 2),
                                node.flag("ceil_mode") && auto_pad_of(node) == "NOTSET")) {}
 
   /// [batch, channels, places.., taps..] of a tensor of the input's shape.
   Value windows(Value x, Scalar fill) const {
-    const Shape shape = joined({part_of(input_, 0, 2), places_, to_shape(window_.kernel)});
+    const Shape shape = joined({part_of(input_, 0, 2), places_, window_.kernel});
     const Index at = variables_over(shape);
     Index index = part_of(at, 0, 2);
     Guard guard;
@@ -97,7 +97,8 @@ Outputs max_pool(const OnnxNode& node) {
 
 Value max_unpool(const OnnxNode& node) {
   const Value x = node.input(0, 3);
-  const Sliding window = sliding_over(node, node.integers("kernel_shape"), part_of(x->shape, 2));
+  const Sliding window =
+      sliding_over(node, to_shape(node.integers("kernel_shape")), part_of(x->shape, 2));
   Shape shape = x->shape;
   for (int axis = 0; axis < window.rank(); ++axis) {
     shape[2 + axis] =

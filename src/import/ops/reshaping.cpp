@@ -2,8 +2,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "import/cases.h"
 #include "import/formulas.h"
 #include "import/operators.h"
+#include "ir/symbols.h"
 
 namespace quench::importer {
 namespace {
@@ -111,32 +113,34 @@ Value flatten_node(const OnnxNode& node) {
   return reshape(x, {product(part_of(x->shape, 0, axis)), product(part_of(x->shape, axis))});
 }
 
-/// Without a list of axes, the rank depends on which dynamic sizes are 1. They are taken not to be.
-std::vector<int> unit_axes(Value x) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < x->rank(); ++axis) {
-    if (x->shape[axis] == 1) {
-      axes.push_back(axis);
-    } else if (!provably_differ(x->shape[axis], 1)) {
-      const Expr distance = max(x->shape[axis] - 1, 1 - x->shape[axis]);
-      x->graph->require_at_least(
-          distance, 1,
-          "a Squeeze without axes cannot remove a dynamic axis, so its size may not be 1");
-    }
-  }
-  return axes;
+Item without_axis(Item x, int axis) {
+  x.tensor->graph->require_equal(x.tensor->shape[axis], 1, "a squeezed axis must have the size 1");
+  x.tensor = pick(x.tensor, axis, 0);
+  return x;
 }
 
-Value squeeze(const OnnxNode& node) {
-  Value x = node.input(0);
-  const std::optional<Dims> listed = node.integers_from("axes", 1);
-  std::vector<int> axes =
-      listed && !listed->empty() ? resolve_axes(*listed, x->rank()) : unit_axes(x);
-  std::ranges::sort(axes, std::greater());
-  for (const int axis : axes) {
-    node.graph().require_equal(x->shape[axis], 1, "a squeezed axis must have the size 1");
-    x = pick(x, axis, 0);
+/// The rank depends on which dynamic sizes are 1.
+Item without_unit_axes(Flow& flow, Item x) {
+  const Shape shape = x.as_tensor()->shape;
+  for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
+    const Expr& size = shape[axis];
+    // A length that no profile bounds is seldom 1, and each case costs kernels.
+    if (is_open_ended(size) && flow.graph.assume_at_least(size, 2)) continue;
+    x = for_each_case(flow, {x}, [&](const Items& kept) {
+      const auto squeezed = [&] { return Items{without_axis(kept[0], axis)}; };
+      return choose(flow, is_one(size), squeezed, [&] { return kept; });
+    })[0];
   }
+  return x;
+}
+
+Item squeeze(const OnnxNode& node) {
+  const std::optional<Dims> listed = node.integers_from("axes", 1);
+  Item x = node.item(0);
+  if (!listed || listed->empty()) return without_unit_axes(node.flow(), x);
+  std::vector<int> axes = resolve_axes(*listed, x.as_tensor()->rank());
+  std::ranges::sort(axes, std::greater());
+  for (const int axis : axes) x = without_axis(x, axis);
   return x;
 }
 
@@ -177,8 +181,27 @@ Value tile(const OnnxNode& node) {
   return reindex(x, shape, index);
 }
 
+/// A part's offset is the sum of all the sizes before it. Where many are dynamic, the parts are
+/// joined in groups, each with a symbol for its size.
 Value concat_node(const OnnxNode& node) {
-  return concat(node.inputs(), node.axis(node.input(0)->rank()));
+  constexpr int64_t most_terms = 64;
+  const int axis = node.axis(node.input(0)->rank());
+  std::vector<Value> parts = node.inputs();
+  while (true) {
+    std::vector<Value> groups;
+    std::vector<Value> group;
+    Expr size = 0;
+    for (const Value part : parts) {
+      group.push_back(part);
+      if (axis < part->rank()) size = size + part->shape[axis];
+      if (std::ssize(size.terms()) <= most_terms) continue;
+      groups.push_back(node.flow().abbreviate(concat(std::exchange(group, {}), axis), most_terms));
+      size = 0;
+    }
+    if (groups.empty()) return concat(parts, axis);
+    groups.insert(groups.end(), group.begin(), group.end());
+    parts = std::move(groups);
+  }
 }
 
 int64_t block_size(const OnnxNode& node) {

@@ -7,6 +7,7 @@
 #include "import/formulas.h"
 #include "import/operators.h"
 #include "import/ops/interpolation.h"
+#include "ir/folding.h"
 
 namespace quench::importer {
 namespace {
@@ -52,39 +53,57 @@ struct ResizedAxis {
   Fraction end{1};
 };
 
-/// Those that are not constants are turned into fractions on the host, during the run. Their
-/// numerators are at least `least`.
-std::vector<Fraction> fractions_of(Flow& flow, Value list, int64_t least) {
-  const auto split_up = [](const std::vector<Tensor>& number) {
-    const auto [p, q] = to_fraction(to_double(number[0].get(0)));
-    return std::vector{Tensor::of_integers({2}, {p.constant(), q.constant()})};
-  };
+/// The elements of a list, each without axes.
+std::vector<Value> elements_of(Value list) {
   if (list->rank() != 1 || !list->size().is_constant() ||
       list->size().constant() > 2 * limits::rank) {
     fail("expected a short list of fixed length, but found the shape {}", to_string(list->shape));
   }
-  std::vector<Fraction> fractions;
-  for (int64_t i = 0; i < list->size().constant(); ++i) {
-    const Value terms = flow.call(split_up, {pick(list, 0, i)}, {{DType::i64, {Expr(2)}}})[0];
-    fractions.push_back({flow.measure(pick(terms, 0, 0), {{least, largest_size}, 1}),
-                         flow.measure(pick(terms, 0, 1), {{1, largest_size}, 1})});
-  }
-  return fractions;
+  std::vector<Value> elements;
+  for (int64_t i = 0; i < list->size().constant(); ++i) elements.push_back(pick(list, 0, i));
+  return elements;
 }
 
-/// Older exporters divide the wanted sizes by the input's, to get scales that depend on both.
-std::optional<Shape> sizes_from_dynamic_scales(Value scales, const Shape& from) {
-  if (scales->is_fixed()) return std::nullopt;
-  return known_sizes(
-      mul(scales, cast(sizes(*scales->graph, from, {std::ssize(from)}), scales->dtype)));
+/// One that is not a constant is found on the host, during the run. Its numerator is then at least
+/// `least`.
+Fraction fraction_of(Flow& flow, Value number, int64_t least) {
+  if (const std::optional<double> known = symbolic_constant(number)) return to_fraction(*known);
+  const auto term = [&](Expr Fraction::*member, int64_t low) {
+    const auto read = [member](const Tensor& x) {
+      return (to_fraction(to_double(x.get(0))).*member).constant();
+    };
+    return flow.measure(number, read, {{low, largest_size}, 1});
+  };
+  return {term(&Fraction::numerator, least), term(&Fraction::denominator, 1)};
 }
 
-void scale_axis(ResizedAxis& axis, const Fraction& scale) {
-  if (provably_less(scale.numerator, 1)) {
-    fail("a scale must be positive, but one is {}/{}", scale.numerator, scale.denominator);
+/// Whether it is a binary fraction of a few digits, such as 2 or 0.75.
+bool is_round(double scale) { return std::trunc(scale * 64) == scale * 64; }
+
+/// The size times the scale, rounded down. Unless the scale is round, the product is float32's.
+Expr scaled_size(Flow& flow, const Expr& size, Value scale) {
+  if (const std::optional<double> known = symbolic_constant(scale)) {
+    const auto [p, q] = to_fraction(*known);
+    if (is_round(*known)) return floor_div(size * p, q);
+    return flow.measure(mul(size_value(flow.graph, size, DType::f32), *known));
   }
-  axis.scale = scale;
-  axis.to = floor_div(axis.from * scale.numerator, scale.denominator);
+  const auto read = [](const Tensor& both) {
+    const double length = to_double(both.get(0));
+    const double factor = to_double(both.get(1));
+    return to_integer(is_round(factor) ? length * factor
+                                       : static_cast<float>(length) * static_cast<float>(factor));
+  };
+  const Value both = stack({size_value(flow.graph, size, DType::f64), cast(scale, DType::f64)}, 0);
+  return flow.measure(both, read, {.hint = size.hint()});
+}
+
+void scale_axis(Flow& flow, ResizedAxis& axis, Value scale) {
+  axis.scale = fraction_of(flow, scale, 1);
+  if (provably_less(axis.scale.numerator, 1)) {
+    fail("a scale must be positive, but one is {}/{}", axis.scale.numerator,
+         axis.scale.denominator);
+  }
+  axis.to = scaled_size(flow, axis.from, scale);
 }
 
 void keep_aspect_ratio(std::vector<ResizedAxis>& axes, bool not_larger) {
@@ -111,33 +130,26 @@ List with_length(List list, size_t length, std::string_view what) {
 std::vector<ResizedAxis> resized_axes(const OnnxNode& node) {
   const Value x = node.input(0, 1);
   std::vector<ResizedAxis> axes;
-  Shape from;
   for (const int axis : node.integers("axes").empty()
                             ? axes_between(0, x->rank())
                             : resolve_axes(node.integers("axes"), x->rank())) {
-    axes.push_back({.axis = axis, .from = from.emplace_back(x->shape[axis])});
+    axes.push_back({.axis = axis, .from = x->shape[axis]});
   }
-  std::optional<Shape> sizes;
-  if (node.has_input(3) && node.input(3)->size() != 0) {
-    sizes = node.sizes(3);
-  } else {
+  if (!node.has_input(3) || node.input(3)->size() == 0) {
     const std::vector<float> listed = node.reals("scales");
     const Value given =
         listed.empty() ? node.input(node.opset() < 11 ? 1 : 2)
                        : constant(node.graph(), Tensor::of_floats({std::ssize(listed)}, listed));
-    const Value scales = with_shape(given, {std::ssize(axes)}, "the scales");
-    sizes = sizes_from_dynamic_scales(scales, from);
-    if (!sizes) {
-      const std::vector<Fraction> fractions = fractions_of(node.flow(), scales, 1);
-      for (size_t i = 0; i < axes.size(); ++i) scale_axis(axes[i], fractions[i]);
-      return axes;
-    }
+    const std::vector<Value> scales =
+        elements_of(with_shape(given, {std::ssize(axes)}, "the scales"));
+    for (size_t i = 0; i < axes.size(); ++i) scale_axis(node.flow(), axes[i], scales[i]);
+    return axes;
   }
-  const Shape to = with_length(*sizes, axes.size(), "the sizes");
+  const Shape to = with_length(node.sizes(3), axes.size(), "the sizes");
   for (size_t i = 0; i < axes.size(); ++i) {
     node.graph().require_at_least(to[i], 0, "a size may not be negative");
     axes[i].to = to[i];
-    axes[i].scale = ratio(to[i], from[i]);
+    axes[i].scale = ratio(to[i], axes[i].from);
   }
   const std::string policy =
       node.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
@@ -190,11 +202,11 @@ class Resize {
   bool crops() const { return transformation_ == "tf_crop_and_resize"; }
 
   void read_region() {
-    const std::vector<Fraction> region = with_length(
-        fractions_of(node_.flow(), node_.input(1), -largest_size), 2 * axes_.size(), "the region");
+    const std::vector<Value> region =
+        with_length(elements_of(node_.input(1)), 2 * axes_.size(), "the region");
     for (size_t i = 0; i < axes_.size(); ++i) {
-      axes_[i].start = region[i];
-      axes_[i].end = region[axes_.size() + i];
+      axes_[i].start = fraction_of(node_.flow(), region[i], -largest_size);
+      axes_[i].end = fraction_of(node_.flow(), region[axes_.size() + i], -largest_size);
     }
   }
 

@@ -122,13 +122,14 @@ RegionSamples region_samples(const OnnxNode& node, int axis, int64_t bins) {
                                 : maximum(apply(ScalarOp::ceil, bin_length), 0);
   const Expr most = greatest_count(node, count, largest_size);
   const Value sample = along(count_up(graph, most, start->dtype), 4 + axis, 6);
-  const Value steps = add(along(count_up(graph, bins, start->dtype), 2 + axis, 6),
-                          div(add(sample, 0.5), maximum(count, 1)));
-  const Value at = add(start, mul(steps, bin_length));
+  // Grouped as the operator's definition is, since the last bit can decide whether a sample counts.
+  const Value bin = along(count_up(graph, bins, start->dtype), 2 + axis, 6);
+  const Value at = add(add(start, mul(bin, bin_length)),
+                       div(mul(add(sample, 0.5), bin_length), maximum(count, 1)));
   const Value is_near =
       both(less_equal(-1, at), less_equal(at, size_value(graph, extent, at->dtype)));
   Taps taps = linear_taps_at(clamp(at, 0, size_value(graph, extent - 1, at->dtype)));
-  for (Tap& tap : taps) tap.weight = select(is_near, tap.weight, 0);
+  for (Tap& tap : taps) tap.counts = is_near;
   return {taps, most, count, less(sample, count)};
 }
 
@@ -208,7 +209,7 @@ Value deformed_windows(const OnnxNode& node, const Sliding& window, const Shape&
   const int64_t groups = node.integer("offset_group", 1);
   if (groups < 1) fail("offset_group must be positive, but it is {}", groups);
   const Value grouped = split_axis(x, 1, {groups, floor_div(x->shape[1], groups)});
-  const Shape front = joined({{x->shape[0], groups, 1}, to_shape(window.kernel)});
+  const Shape front = joined({{x->shape[0], groups, 1}, window.kernel});
   const Shape per_tap = joined({front, places});
   const Value offsets = reshape(widen(node.input(2)), joined({front, {rank}, places}));
   const Index at = variables_over(per_tap);

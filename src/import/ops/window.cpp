@@ -19,18 +19,19 @@ Shape Sliding::places(Graph& graph, const Shape& spatial, bool ceil_mode) const 
   return counts;
 }
 
-Sliding explicit_sliding(const OnnxNode& node, Dims kernel) {
+Sliding explicit_sliding(const OnnxNode& node, Shape kernel) {
   const int rank = static_cast<int>(kernel.size());
   const Shape pads = to_shape(node.integers("pads", 2 * rank, 0));
   Sliding window{{node.integers("strides", rank, 1), node.integers("dilations", rank, 1),
                   part_of(pads, 0, rank), part_of(pads, rank)},
                  std::move(kernel)};
-  const auto is_valid = [](int64_t size) {
-    return size > 0 && size <= std::numeric_limits<int32_t>::max();
+  const auto is_valid = [](const Expr& size) {
+    return size.range().max > 0 && size.range().min <= largest_size;
   };
-  for (const Dims* list : {&window.kernel, &window.strides, &window.dilations}) {
-    if (!std::ranges::all_of(*list, is_valid))
-      fail("the kernel's sizes, the strides and the dilations must be positive 32-bit numbers");
+  if (!std::ranges::all_of(window.kernel, is_valid) ||
+      !std::ranges::all_of(window.strides, is_valid) ||
+      !std::ranges::all_of(window.dilations, is_valid)) {
+    fail("the kernel's sizes, the strides and the dilations must be positive 32-bit numbers");
   }
   return window;
 }
@@ -39,7 +40,7 @@ std::string auto_pad_of(const OnnxNode& node) {
   return node.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"});
 }
 
-Sliding sliding_over(const OnnxNode& node, Dims kernel, const Shape& spatial) {
+Sliding sliding_over(const OnnxNode& node, Shape kernel, const Shape& spatial) {
   if (kernel.size() != spatial.size()) {
     fail("the kernel has {} axes, but the input has {} spatial ones", kernel.size(),
          spatial.size());
@@ -56,13 +57,11 @@ Sliding sliding_over(const OnnxNode& node, Dims kernel, const Shape& spatial) {
   return window;
 }
 
-Dims kernel_of(Value weight) {
-  const std::optional<Dims> kernel = static_dims(part_of(weight->shape, 2));
-  if (!kernel || kernel->empty()) {
-    fail("the weight must have a fixed shape with 3 or more axes, but it has {}",
-         to_string(weight->shape));
+Shape kernel_of(Value weight) {
+  if (weight->rank() < 3) {
+    fail("the weight must have 3 or more axes, but its shape is {}", to_string(weight->shape));
   }
-  return *kernel;
+  return part_of(weight->shape, 2);
 }
 
 Value convolve(const OnnxNode& node, Value x, Value weight) {
