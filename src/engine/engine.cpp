@@ -209,7 +209,12 @@ Context Engine::borrow_context(std::optional<Stream> stream) const {
   return Context({&*loan, [state = state_, loan](Runner*) { state->pool.give_back(loan); }});
 }
 
-std::vector<Array> Engine::run(const Feeds& feeds) const { return borrow_context().run(feeds); }
+std::vector<Array> Engine::run(const Feeds& feeds) const {
+  if (feeds.size() <= inputs().size()) return borrow_context().run(feeds);
+  std::vector<std::string> fed = optional_inputs();
+  std::erase_if(fed, [&](const std::string& name) { return !feeds.contains(name); });
+  return with_inputs(fed).borrow_context().run(feeds);
+}
 
 std::vector<TracedRun> Engine::trace(const Feeds& feeds, const TraceOptions& options) const {
   return trace_runs(*this, state_->model.device(), feeds, options);

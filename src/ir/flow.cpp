@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/work.h"
+#include "ir/appending.h"
 #include "ir/builder.h"
 #include "ir/folding.h"
 #include "ir/reference.h"
@@ -55,27 +56,6 @@ std::optional<int64_t> hint_of(Value value, const Reading& reading) {
   }
 }
 
-/// The value, then each that it starts with along its first axis, down to the shortest.
-std::vector<Value> fronts_of(Value whole) {
-  std::vector<Value> fronts = {whole};
-  while (fronts.back()->is<op::Concat>() && fronts.back()->as<op::Concat>()->axis == 0) {
-    fronts.push_back(fronts.back()->operands[0]);
-  }
-  return fronts;
-}
-
-/// What follows one of its fronts.
-Value rest_after(Value front, Value whole) {
-  std::vector<Value> parts;
-  for (Value x = whole; x != front; x = x->operands[0]) {
-    parts.insert(parts.begin(), x->operands.begin() + 1, x->operands.end());
-  }
-  if (!parts.empty()) return ir::concat(parts, 0);
-  Shape none = front->shape;
-  none[0] = 0;
-  return ir::full(*front->graph, front->dtype, none, 0.0);
-}
-
 Value as_one_integer(Value value) { return ir::reshape(ir::cast(value, DType::i64), {}); }
 
 Flow::ResultType type_of(Value value) {
@@ -110,6 +90,19 @@ bool open_changing_axes(std::vector<Flow::ResultType>& types, const std::vector<
     }
   }
   return opened;
+}
+
+/// What only grows, and starts as something that an outer loop may carry, is left where it is. This
+/// loop then carries what it adds, and the outer one sees that appended. False if there is none.
+bool set_fronts_aside(action::Loop& loop, std::vector<Value>& fronts) {
+  bool any = false;
+  for (size_t i = 0; i < fronts.size(); ++i) {
+    Value& first = loop.first_state[i];
+    if (!loop.grows[i] || !ir::starts_with_placeholder(first)) continue;
+    fronts[i] = std::exchange(first, ir::rest_after(first, first));
+    any = true;
+  }
+  return any;
 }
 
 }  // namespace
@@ -291,19 +284,17 @@ std::vector<Value> Flow::adopt(Block block) {
 std::vector<Value> Flow::take_common_fronts(Block& yes, Block& no) {
   std::vector<Value> fronts;
   for (size_t i = 0; i < yes.results.size(); ++i) {
-    const std::vector<Value> mine = fronts_of(yes.results[i]);
-    const std::vector<Value> others = fronts_of(no.results[i]);
+    const std::vector<Value> mine = ir::fronts_of(yes.results[i]);
+    const std::vector<Value> others = ir::fronts_of(no.results[i]);
     const auto common = std::ranges::find_first_of(mine, others);
-    const auto* input = mine.back()->as<op::Input>();
-    const bool is_carried = input != nullptr && input->position >= std::ssize(graph.inputs);
-    const bool differ = mine.front() != others.front();
-    fronts.push_back(is_carried && differ && common != mine.end() ? *common : nullptr);
+    const bool appends = mine.front() != others.front() && common != mine.end();
+    fronts.push_back(appends && ir::starts_with_placeholder(*common) ? *common : nullptr);
   }
   for (Block* side : {&yes, &no}) {
     extend(*side, [&] {
       std::vector<Value> results = current_.results;
       for (size_t i = 0; i < results.size(); ++i) {
-        if (fronts[i] != nullptr) results[i] = rest_after(fronts[i], results[i]);
+        if (fronts[i] != nullptr) results[i] = ir::rest_after(fronts[i], results[i]);
       }
       return results;
     });
@@ -328,10 +319,7 @@ std::vector<Value> Flow::branch(const Expr& condition, Block yes, Block no) {
     results.push_back(add_placeholder(type));
   }
   add(action::Branch{condition, std::move(yes), std::move(no), results});
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (fronts[i] != nullptr) results[i] = ir::concat({fronts[i], results[i]}, 0);
-  }
-  return results;
+  return ir::with_fronts(fronts, std::move(results));
 }
 
 /// Sizes that only the loop's own symbols give are 0 if it makes no trip.
@@ -358,24 +346,28 @@ Flow::Trip Flow::repeat(const Expr& limit, const std::vector<Value>& state, cons
   const Expr counter = add_symbol({{0, std::max<int64_t>(trips.range.max - 1, 1)}, 0});
   std::vector<ResultType> types;
   std::ranges::transform(state, std::back_inserter(types), type_of);
+  std::vector<Value> fronts(state.size());
   Trip trip;
+  std::vector<Value> before;
   do {
     loop.state.clear();
     for (const ResultType& type : types) loop.state.push_back(add_placeholder(type));
     loop.body = record([&] {
-      trip = body(counter, loop.state);
+      before = ir::with_fronts(fronts, loop.state);
+      trip = body(counter, before);
       ensure(trip.state.size() == state.size(), "a trip gives the whole state");
       std::vector<Value> results = trip.state;
       loop.grows.clear();
       for (size_t i = 0; i < state.size(); ++i) {
-        const Value before = loop.state[i];
-        loop.grows.push_back(results[i] != before && fronts_of(results[i]).back() == before);
-        if (loop.grows.back()) results[i] = rest_after(before, results[i]);
+        const bool is_longer =
+            results[i] != before[i] && std::ranges::count(ir::fronts_of(results[i]), before[i]) > 0;
+        loop.grows.push_back(is_longer || fronts[i] != nullptr);
+        if (loop.grows.back()) results[i] = ir::rest_after(before[i], results[i]);
       }
       results.insert(results.end(), trip.layers.begin(), trip.layers.end());
       return results;
     });
-  } while (open_changing_axes(types, loop.state, trip.state));
+  } while (open_changing_axes(types, before, trip.state) || set_fronts_aside(loop, fronts));
   if (loop.limit == 0) return {state, add_stacks(trip.layers, 0, loop.counter)};
 
   loop.goes_on = trip.goes_on;
@@ -385,6 +377,7 @@ Flow::Trip Flow::repeat(const Expr& limit, const std::vector<Value>& state, cons
   loop.stacks = add_stacks(trip.layers, trip.goes_on == 1 ? loop.limit : count, loop.counter);
   Trip whole = {loop.state, loop.stacks};
   add(std::move(loop));
+  whole.state = ir::with_fronts(fronts, std::move(whole.state));
   return whole;
 }
 

@@ -59,6 +59,9 @@ GROWING_BODIES = {
     "now_and_then": """r = Mod(i, three) keep = Cast<to=9>(r) next = If(keep) <
         then_branch = t () => (a) { f = Cast<to=1>(i) t = Mul(x, f) a = SequenceInsert(s, t) },
         else_branch = e () => (b) { b = Identity(s) }>""",
+    "in_an_inner_loop": """r = Mod(i, three) u = SequenceInsert(s, x) next = Loop(r, , u) <
+        body = n (int64 j, bool e, seq(float) v) => (f, seq(float) more) { f = Identity(e)
+            last = SequenceAt(v, minus1) t = Sin(last) more = SequenceInsert(v, t) }>""",
 }
 
 
@@ -67,7 +70,8 @@ GROWING_BODIES = {
 def test_a_sequence_grows_in_place(name, axis, device, tmp_path):
     model = to_model(
         f"""(float[3,4] x, int64 k) => (y) {{ start = SequenceConstruct(x)
-            all = Loop(k, , start) <body = b (int64 i, bool c, seq(float) s) => (d, seq(float) next) {{
+            all = Loop(k, , start) <
+              body = b (int64 i, bool c, seq(float) s) => (d, seq(float) next) {{
                 d = Identity(c) {GROWING_BODIES[name]} }}>
             y = ConcatFromSequence<axis={axis}>(all) }}""",
         zero=[0],
@@ -78,4 +82,4 @@ def test_a_sequence_grows_in_place(name, axis, device, tmp_path):
     engine = quenchrt.build(model, "fp32", device=device, effort=0, dump=tmp_path)
     check_runs(engine, model, [{"x": normal(3, 4), "k": k} for k in (5, 0, 200, 1)])
     (script,) = tmp_path.rglob("*script*")
-    assert "append (" in script.read_text()
+    assert script.read_text().count("append (") == script.read_text().count("for s")

@@ -38,7 +38,8 @@ def rows_with_matches(count):
         "s = Squeeze(x) g = Gather(s, zero) y = ReduceSum<keepdims=0>(g)",
         "s = Squeeze(x) v, i = TopK(s, second) u = Unsqueeze(i, first) y = Flatten(u)",
         """s = Squeeze(x) t = ReduceSum<keepdims=0>(x) c = Greater(t, naught) z = If(c) <
-            then_branch = t () => (a) { a = MatMul(s, w) }, else_branch = e () => (b) { b = Neg(s) }>
+            then_branch = t () => (a) { a = MatMul(s, w) },
+            else_branch = e () => (b) { b = Neg(s) }>
         y = Reshape(z, flat)""",
     ],
 )
