@@ -59,6 +59,10 @@ HEADS = {
 
 @pytest.fixture
 def detector(write_model):
+    # Two classes differ by less than half precision shows, so near-ties are certain.
+    to_scores = normal(10, 32, CLASSES) / 8
+    to_scores[:, -1] = to_scores[:, 0] * (1 + 3e-4 * normal(12, 32))
+
     def write(head, logits):
         graph = f"""(float[n,{ANCHORS},32] x) => (y) {{
             {logits}
@@ -70,7 +74,7 @@ def detector(write_model):
         }}"""
         return write_model(
             graph,
-            to_scores=normal(10, 32, CLASSES) / 8,
+            to_scores=to_scores,
             to_boxes=normal(11, 32, 4) / 4,
             extent=np.float32([640, 640, 100, 100]),
             large=np.full(CLASSES, 1000, np.float32),
@@ -79,7 +83,7 @@ def detector(write_model):
             k=np.array([100]),
             classes=np.array(CLASSES),
             overlap=np.float32([0.5]),
-            least=np.float32([0.001]),
+            least=np.float32([0.75]),
             image_and_box=np.array([0, 2]),
         )
 
@@ -123,6 +127,6 @@ def test_wrong_values_are_reported_beside_near_ties(detector):
 
 
 def test_the_command_says_what_it_allowed_for(detector, quench):
-    path = detector(HEADS["two TopKs"], SOUND)
+    path = detector(HEADS["ArgMax"], SOUND)
     text = quench("check", path, "--precision=fp16", "--device=cpu").stdout
     assert "before allowing for near-ties" in text
