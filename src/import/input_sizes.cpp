@@ -57,6 +57,8 @@ Hints given_hints(const onnx::Graph& graph, const ImportOptions& options) {
   for (const onnx::ValueInfo& input : graph.inputs) inputs.emplace(input.name, &input);
   Hints hints;
   for (const auto& [name, ranges] : options.ranges) {
+    // That range is for the engine which is built when the input is fed.
+    if (std::ranges::count(graph.optional_inputs, name, &onnx::ValueInfo::name) > 0) continue;
     if (!inputs.contains(name))
       fail("a shape is given for \"{}\", which is not an input of the model", name);
     const onnx::ValueInfo* input = inputs.at(name);

@@ -32,6 +32,11 @@ def test_a_plan_keeps_them(device):
     check_runs(quenchrt.load(plan, device), MODEL, RUNS)
 
 
+def test_a_profile_may_name_them(device):
+    shapes = {"x": (3, 4), "w": ((4, 1), (4, 2), (4, 8))}
+    check_runs(quenchrt.build(MODEL, "fp32", shapes, device, effort=0), MODEL, RUNS)
+
+
 def test_the_backend_takes_them_by_name():
     prepared = backend.prepare(onnx.load_from_string(MODEL))
     (plain,) = prepared.run([X["x"]])
