@@ -180,14 +180,13 @@ class SharedContext {
  public:
   using Allocate = std::function<uintptr_t(size_t output, const Dims& shape)>;
 
-  /// With `log_error`, a bad index does not fail the run, as in TensorRT.
-  SharedContext(const Engine& engine, std::optional<nb::callable> log_error)
+  /// As in TensorRT, a bad index does not fail the run.
+  SharedContext(const Engine& engine, nb::callable log_error)
       : context_(engine.create_context()),
         inputs_(engine.inputs().size()),
         outputs_(engine.outputs().size()) {
-    if (!log_error) return;
     context_.on_bad_index(from_any_thread(
-        *std::move(log_error),
+        std::move(log_error),
         [](auto& function, std::string_view message) { function(to_text(message)); }));
   }
 
@@ -290,8 +289,7 @@ nb::list time_layers(SharedContext& context, const Addresses& addresses,
 
 void bind_context(nb::module_& module) {
   nb::class_<SharedContext>(module, "Context")
-      .def(nb::init<const Engine&, std::optional<nb::callable>>(), "engine"_a,
-           "log_error"_a = nb::none())
+      .def(nb::init<const Engine&, nb::callable>())
       .def("set_shapes", &SharedContext::set_shapes, "profile"_a.none(), "shapes"_a, "values"_a,
            WithoutGil())
       .def("largest_output_shape", &SharedContext::largest_output_shape, WithoutGil())
