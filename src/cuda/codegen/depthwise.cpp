@@ -10,10 +10,10 @@
 namespace quench::cuda {
 namespace {
 
-constexpr int most_threads = 512;
+constexpr int most_depthwise_threads = 512;
 
 /// One spatial axis, and the defaults of one that is absent.
-struct Axis {
+struct SpatialAxis {
   Expr size = 1;
   Expr input_size = 1;
   Expr pitch;
@@ -25,48 +25,46 @@ struct Axis {
 };
 
 /// A block's results: `lines` of `strips` x `strip` pixels.
-struct Tiles {
-  int lanes = 2;
+struct DepthwiseTiles {
+  int vector_width = 2;
   int strip = 1;
   int strips = 1;
   int lines = 1;
   int block_channels = 8;
 
   int threads() const {
-    return static_cast<int>(divide_up(block_channels / lanes * lines * strips, warp_size)) *
+    return static_cast<int>(divide_up(block_channels / vector_width * lines * strips, warp_size)) *
            warp_size;
   }
 };
 
-double real(int64_t count) { return static_cast<double>(count); }
-
-class Planner {
+class DepthwisePlanner {
  public:
-  explicit Planner(const TacticRequest& request)
+  explicit DepthwisePlanner(const TacticRequest& request)
       : request_(request),
         task_(std::get<ConvTask>(request.region.task)),
         channels_(static_cast<int>(task_.conv.groups)),
         element_bytes_(static_cast<int>(byte_size(buffer_of(task_.x).dtype))),
-        piece_bytes_(element_bytes_ * vector_width(access_of(task_.x),
-                                                   std::ssize(task_.x.shape) - 1, channels_,
-                                                   widest_access / element_bytes_)),
+        piece_bytes_(element_bytes_ * widest_vector(access_of(task_.x),
+                                                    std::ssize(task_.x.shape) - 1, channels_,
+                                                    widest_access / element_bytes_)),
         across_(axis(task_.x.shape.size() - 2)),
         // A batch of sequences is an image whose lines do not mix.
         down_(axis(task_.x.shape.size() - 3)),
-        images_(task_.x.shape.size() == 4 ? axis(0) : Axis()) {}
+        images_(task_.x.shape.size() == 4 ? axis(0) : SpatialAxis()) {}
 
   std::vector<KernelTactic> tactics() const {
-    std::vector<std::pair<double, Tiles>> ranked;
-    for_each_tiling([&](const Tiles& tiles) {
+    std::vector<std::pair<double, DepthwiseTiles>> ranked;
+    for_each_tiling([&](const DepthwiseTiles& tiles) {
       if (fits(tiles)) ranked.emplace_back(cycles(tiles), tiles);
     });
-    std::ranges::stable_sort(ranked, {}, &std::pair<double, Tiles>::first);
+    std::ranges::stable_sort(ranked, {}, &std::pair<double, DepthwiseTiles>::first);
     std::vector<KernelTactic> tactics;
     while (!ranked.empty() && std::ssize(tactics) <= std::min(request_.effort, 4)) {
-      const Tiles best = ranked.front().second;
+      const DepthwiseTiles best = ranked.front().second;
       tactics.push_back(write(best));
       std::erase_if(ranked, [&](const auto& other) {
-        return other.second.lanes == best.lanes && other.second.strip == best.strip;
+        return other.second.vector_width == best.vector_width && other.second.strip == best.strip;
       });
     }
     return tactics;
@@ -77,8 +75,8 @@ class Planner {
     return request_.schedule.buffers[operand.buffer];
   }
 
-  Axis axis(size_t i) const {
-    Axis axis = {task_.result[i], task_.x.shape[i], task_.x.strides[i]};
+  SpatialAxis axis(size_t i) const {
+    SpatialAxis axis = {task_.result[i], task_.x.shape[i], task_.x.strides[i]};
     if (i == 0) return axis;
     axis.pad = task_.conv.pads[i - 1];
     axis.window = static_cast<int>(task_.w.shape[i].constant());
@@ -89,11 +87,11 @@ class Planner {
   template <typename Visit>
   void for_each_tiling(Visit visit) const {
     for (const int block_channels : {8, 16, 24, 32, 40, 48, 64, 128}) {
-      for (const int lanes : {2, 4, 8}) {
+      for (const int vector_width : {2, 4, 8}) {
         for (const int strip : {1, 2, 4, 5, 7, 8}) {
           for (const int strips : {1, 2, 4, 8}) {
             for (const int lines : {1, 2, 4, 7, 8, 14, 16}) {
-              visit({lanes, strip, strips, lines, block_channels});
+              visit({vector_width, strip, strips, lines, block_channels});
             }
           }
         }
@@ -101,10 +99,12 @@ class Planner {
     }
   }
 
-  int pixel_bytes(const Tiles& tiles) const { return tiles.block_channels * element_bytes_; }
+  int pixel_bytes(const DepthwiseTiles& tiles) const {
+    return tiles.block_channels * element_bytes_;
+  }
 
-  /// Padded so that the lines which one warp reads follow each other through the banks.
-  int line_bytes(const Tiles& tiles) const {
+  /// Padded so that the lines which one warp reads have no bank conflicts.
+  int line_bytes(const DepthwiseTiles& tiles) const {
     const int used = across_.span(tiles.strips * tiles.strip) * pixel_bytes(tiles);
     for (int bytes = used; bytes < used + 128; bytes += widest_access) {
       if ((bytes * down_.stride - pixel_bytes(tiles)) % 128 == 0) return bytes;
@@ -112,54 +112,55 @@ class Planner {
     return used;
   }
 
-  int weights_offset(const Tiles& tiles) const {
+  int weights_offset(const DepthwiseTiles& tiles) const {
     return down_.span(tiles.lines) * line_bytes(tiles);
   }
-  static int weights_pitch(const Tiles& tiles) { return tiles.block_channels + 4; }
+  static int weights_pitch(const DepthwiseTiles& tiles) { return tiles.block_channels + 4; }
   int taps() const { return down_.window * across_.window; }
 
-  int shared_bytes(const Tiles& tiles) const {
+  int shared_bytes(const DepthwiseTiles& tiles) const {
     return weights_offset(tiles) + taps() * weights_pitch(tiles) * 4;
   }
 
-  int registers(const Tiles& tiles) const {
-    return (across_.span(tiles.strip) + 2 * tiles.strip) * tiles.lanes + 32;
+  int registers(const DepthwiseTiles& tiles) const {
+    return (across_.span(tiles.strip) + 2 * tiles.strip) * tiles.vector_width + 32;
   }
 
-  bool fits(const Tiles& tiles) const {
-    return tiles.threads() <= most_threads && registers(tiles) <= 128 &&
+  bool fits(const DepthwiseTiles& tiles) const {
+    return tiles.threads() <= most_depthwise_threads && registers(tiles) <= 128 &&
            tiles.threads() * piece_bytes_ >= pixel_bytes(tiles) &&
-           tiles.lanes * element_bytes_ <= widest_access &&
+           tiles.vector_width * element_bytes_ <= widest_access &&
            shared_bytes(tiles) <= std::min(request_.gpu.shared_bytes, 100 << 10);
   }
 
-  Expr blocks(const Tiles& tiles) const {
+  Expr blocks(const DepthwiseTiles& tiles) const {
     return images_.size * ceil_div(down_.size, tiles.lines) *
            ceil_div(across_.size, tiles.strips * tiles.strip) *
            divide_up(channels_, tiles.block_channels);
   }
 
   /// A guess, from the instructions and bytes of the busiest multiprocessor.
-  double cycles(const Tiles& tiles) const {
+  double cycles(const DepthwiseTiles& tiles) const {
     constexpr double latency = 1200;
     constexpr double bytes_per_cycle = 40;
-    const double turns =
+    const double waves =
         real(divide_up(typical(request_, blocks(tiles)), request_.gpu.multiprocessors));
-    const double residents = std::min({real(request_.gpu.shared_bytes / shared_bytes(tiles)),
-                                       real(65536 / registers(tiles) / tiles.threads()), turns});
+    const double blocks_per_sm =
+        std::min({real(request_.gpu.shared_bytes / shared_bytes(tiles)),
+                  real(65536 / registers(tiles) / tiles.threads()), waves});
     const double pixels = down_.span(tiles.lines) * across_.span(tiles.strips * tiles.strip);
     const double copies = pixels * pixel_bytes(tiles) / piece_bytes_;
-    const double line = across_.span(tiles.strip) * (tiles.lanes + 1) +
-                        across_.window * (tiles.strip * tiles.lanes + 2);
+    const double line = across_.span(tiles.strip) * (tiles.vector_width + 1) +
+                        across_.window * (tiles.strip * tiles.vector_width + 2);
     const double instructions =
-        80 + down_.window * line + tiles.strip * (10 + 3 * tiles.lanes) +
+        80 + down_.window * line + tiles.strip * (10 + 3 * tiles.vector_width) +
         (16 * copies + 10 * taps() * tiles.block_channels) / tiles.threads();
-    const double issue = instructions * turns * tiles.threads() / 128;
+    const double issue = instructions * waves * tiles.threads() / 128;
     // Memory moves in sectors, and best in whole lines.
     const double bytes = (pixels + 2 * tiles.lines * tiles.strips * tiles.strip) *
                          real(divide_up(pixel_bytes(tiles), 32) * 32 + 16);
-    return std::hypot(issue, turns * bytes / bytes_per_cycle) +
-           turns / std::max(residents, 1.0) * (latency + instructions);
+    return std::hypot(issue, waves * bytes / bytes_per_cycle) +
+           waves / std::max(blocks_per_sm, 1.0) * (latency + instructions);
   }
 
   void add_sizes(KernelWriter& writer) const {
@@ -192,13 +193,13 @@ class Planner {
                                   writer.text_of(across_.pitch)));
   }
 
-  KernelTactic write(const Tiles& tiles) const {
+  KernelTactic write(const DepthwiseTiles& tiles) const {
     KernelWriter writer(request_.schedule, request_.region);
     writer.include("depthwise.cuh");
     add_sizes(writer);
     add_operands(writer);
     writer.add_constant("threads", tiles.threads());
-    writer.add_constant("lanes", tiles.lanes);
+    writer.add_constant("vector_width", tiles.vector_width);
     writer.add_constant("strip", tiles.strip);
     writer.add_constant("strips", tiles.strips);
     writer.add_constant("lines", tiles.lines);
@@ -206,14 +207,14 @@ class Planner {
     writer.add_constant("line_bytes", line_bytes(tiles));
     writer.add_constant("weights_offset", weights_offset(tiles));
     writer.add_constant("weights_pitch", weights_pitch(tiles));
-    writer.add_epilogue(request_.region.body, tiles.lanes, /*hoists_constants=*/true);
+    writer.add_epilogue(request_.region.body, tiles.vector_width, /*hoists_constants=*/true);
 
     Kernel kernel = writer.finish("Depthwise<Problem>(problem).run();", tiles.threads());
     kernel.grid[0] = blocks(tiles);
     kernel.shared_bytes = shared_bytes(tiles);
     kernel.is_reversible = true;
     return {fmt::format("depthwise {}x{}x{} strip={}x{}", tiles.lines, tiles.strips * tiles.strip,
-                        tiles.block_channels, tiles.strip, tiles.lanes),
+                        tiles.block_channels, tiles.strip, tiles.vector_width),
             {std::move(kernel)}};
   }
 
@@ -222,9 +223,9 @@ class Planner {
   int channels_;
   int element_bytes_;
   int piece_bytes_;
-  Axis across_;
-  Axis down_;
-  Axis images_;
+  SpatialAxis across_;
+  SpatialAxis down_;
+  SpatialAxis images_;
 };
 
 }  // namespace
@@ -232,7 +233,7 @@ class Planner {
 std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request) {
   const auto* task = std::get_if<ConvTask>(&request.region.task);
   if (task == nullptr || !is_plain_depthwise(task->conv, task->w.shape)) return {};
-  return Planner(request).tactics();
+  return DepthwisePlanner(request).tactics();
 }
 
 }  // namespace quench::cuda

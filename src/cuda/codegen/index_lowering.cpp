@@ -48,13 +48,14 @@ bool values_fit_int(const Expr& expr) {
   });
 }
 
-std::string number(int64_t value) {
+std::string index_literal(int64_t value) {
   return fits_int(value) ? std::to_string(value) : literal(value, DType::i64);
 }
 
 /// " + 3" or " - 3", as it follows another term.
 std::string addend(int64_t value) {
-  return value < 0 && fits_int(value) ? " - " + number(-value) : " + " + number(value);
+  return value < 0 && fits_int(value) ? " - " + index_literal(-value)
+                                      : " + " + index_literal(value);
 }
 
 std::string_view index_type(bool wide) { return wide ? "long long" : "index_t"; }
@@ -73,9 +74,9 @@ Expr lowest_terms(const Expr& condition) {
 }
 
 Expr IndexLowering::variable(Id node, const Expr& extent) {
-  auto place = std::ranges::find(variables_, node);
-  if (place == variables_.end()) place = variables_.insert(place, node);
-  return Expr::variable(static_cast<int>(place - variables_.begin()), extent);
+  auto position = std::ranges::find(variables_, node);
+  if (position == variables_.end()) position = variables_.insert(position, node);
+  return Expr::variable(static_cast<int>(position - variables_.begin()), extent);
 }
 
 Id IndexLowering::index(const Expr& expr) {
@@ -104,7 +105,7 @@ Id IndexLowering::both(Id a, Id b) {
 
 // The constant stays apart from the other terms, so that neighbours share those.
 Id IndexLowering::polynomial(const Expr& expr, bool wide) {
-  if (expr.is_constant()) return graph_.leaf(number(expr.constant()));
+  if (expr.is_constant()) return graph_.leaf(index_literal(expr.constant()));
   if (expr.constant() != 0) {
     return graph_.phrase("($" + addend(expr.constant()) + ")",
                          {polynomial(expr.with_constant(0), wide)});
@@ -156,9 +157,11 @@ Id IndexLowering::condition(const Expr& nonnegative) {
   const Expr terms = reduced.with_constant(0);
   const bool wide = !literals_fit_int(reduced);
   if (terms.terms()[0].coefficient < 0) {
-    return graph_.phrase("($ <= " + number(reduced.constant()) + ")", {polynomial(-terms, wide)});
+    return graph_.phrase("($ <= " + index_literal(reduced.constant()) + ")",
+                         {polynomial(-terms, wide)});
   }
-  return graph_.phrase("($ >= " + number(-reduced.constant()) + ")", {polynomial(terms, wide)});
+  return graph_.phrase("($ >= " + index_literal(-reduced.constant()) + ")",
+                       {polynomial(terms, wide)});
 }
 
 }  // namespace quench::cuda

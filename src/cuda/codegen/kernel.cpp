@@ -8,7 +8,7 @@ std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
   if (std::holds_alternative<AttentionTask>(task)) return attention_tactics(request);
   if (std::holds_alternative<MatMulTask>(task) || std::holds_alternative<ConvTask>(task)) {
     const std::vector<KernelTactic> depthwise = depthwise_tactics(request);
-    return depthwise.empty() ? product_tactics(request) : depthwise;
+    return depthwise.empty() ? gemm_tactics(request) : depthwise;
   }
   return ordering_tactics(request);
 }

@@ -22,8 +22,8 @@ struct Gpu {
   bool launches_early() const { return architecture >= 90 && !portable; }
 };
 
-/// A tensor as Hopper's copy engine sees it: the arguments of cuTensorMapEncodeTiled, without
-/// interleaving and with zeros outside. The swizzle is as wide as the box: 32, 64 or 128 bytes.
+/// A tensor as TMA sees it: the arguments of cuTensorMapEncodeTiled, without interleaving and with
+/// zeros outside. The swizzle is as wide as the box: 32, 64 or 128 bytes.
 struct TensorMap {
   struct Axis {
     Expr size;           ///< Like the grid, it may be evaluated for greater sizes.
@@ -37,7 +37,7 @@ struct TensorMap {
   std::vector<Axis> axes;  ///< Two to five, the innermost first.
 };
 
-/// What a launch may do for the sake of its neighbours. No result depends on it.
+/// Cache hints, which speed up the kernels before and after a launch. No result depends on them.
 struct Hints {
   /// Each block starts bringing its share of these into the L2 cache. All are multiples of 16.
   uint64_t later_weights = 0;
@@ -88,9 +88,9 @@ struct TacticRequest {
 /// The tactics worth timing for any region, the likeliest first. Never empty. Deterministic.
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request);
 
-// Its parts.
+// By kind of task.
 std::vector<KernelTactic> loop_tactics(const TacticRequest& request);       ///< No task.
-std::vector<KernelTactic> product_tactics(const TacticRequest& request);    ///< MatMul and Conv.
+std::vector<KernelTactic> gemm_tactics(const TacticRequest& request);       ///< MatMul and Conv.
 std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request);  ///< May be empty.
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
 std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.

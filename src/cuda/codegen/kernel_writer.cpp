@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cuda/codegen/lowering.h"
+#include "cuda/codegen/vector_lowering.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
@@ -31,31 +31,33 @@ void declare_coordinates(IndexLowering& indices, int rank, ScalarGraph::Needs ne
   for (int axis = 0; axis < rank; ++axis) indices.variable(coordinate_name(axis), 1, needs);
 }
 
-/// Which group of `lanes` the coordinate called `name` starts.
-Id group_of(ScalarGraph& graph, const std::string& name, int lanes) {
+/// The index of the vector that starts at the coordinate called `name`.
+Id vector_index_of(ScalarGraph& graph, const std::string& name, int vector_width) {
   const Id first = graph.leaf(name);
-  if (lanes == 1) return first;
-  return graph.value("index_t", fmt::format("quotient<index_t>($, {})", lanes), {first});
+  if (vector_width == 1) return first;
+  return graph.value("index_t", fmt::format("quotient<index_t>($, {})", vector_width), {first});
 }
 
-/// The points of a method that takes the function's coordinates, and `inside`.
-std::vector<Point> lanes_of(const Function& function, int axis, int lanes, Lowering& lowering) {
+/// The elements of the vector that a method computes from the function's coordinates and `inside`.
+std::vector<ElementIndex> vector_elements(const Function& function, int axis, int vector_width,
+                                          VectorLowering& lowering) {
   ScalarGraph& graph = lowering.graph();
   IndexLowering& indices = lowering.indices();
-  const Expr groups = ceil_div(function.shape[axis], lanes);
-  const Id group = group_of(graph, coordinate_name(axis), lanes);
+  const Expr groups = ceil_div(function.shape[axis], vector_width);
+  const Id group = vector_index_of(graph, coordinate_name(axis), vector_width);
   lowering.enable_if(graph.value("bool", "inside & ($ < $)", {group, indices.index(groups)}));
 
-  Point point;
+  ElementIndex first;
   for (int i = 0; i < std::ssize(function.shape); ++i) {
-    point.push_back({i == axis ? indices.variable(group, groups)
+    first.push_back({i == axis ? indices.variable(group, groups)
                                : indices.variable(coordinate_name(i), function.shape[i])});
   }
-  std::vector<Point> points(lanes, point);
-  for (int lane = 0; lane < lanes; ++lane) {
-    points[lane][axis] = bounded(point[axis].value * lanes + lane, function.shape[axis]);
+  std::vector<ElementIndex> elements(vector_width, first);
+  for (int element = 0; element < vector_width; ++element) {
+    elements[element][axis] =
+        bounded(first[axis].value * vector_width + element, function.shape[axis]);
   }
-  return points;
+  return elements;
 }
 
 }  // namespace
@@ -98,69 +100,75 @@ void KernelWriter::add_address(std::string_view name, const Access& access, int 
 }
 
 void KernelWriter::add_function(std::string_view name, const Function& function, int axis,
-                                int lanes) {
-  Lowering lowering(*this);
+                                int vector_width) {
+  VectorLowering lowering(*this);
   ScalarGraph& graph = lowering.graph();
-  const std::vector<Point> points = lanes_of(function, axis, lanes, lowering);
+  const std::vector<ElementIndex> elements =
+      vector_elements(function, axis, vector_width, lowering);
   const DType dtype = function.code.back().dtype;
-  const std::vector<Id> values = lowering.expand(function, points).values.back();
+  const std::vector<Id> values = lowering.expand(function, elements).values.back();
   std::vector<Id> statements;
-  for (int lane = 0; lane < lanes; ++lane) {
+  for (int element = 0; element < vector_width; ++element) {
     // A load that is disabled gives 0 by itself.
-    const Id value = as_load(function) && function.code.back().access.offset.uses(axis)
-                         ? values[lane]
-                         : lowering.masked(lowering.exists(points[lane]), values[lane], 0.0, dtype);
-    statements.push_back(graph.effect(fmt::format("values[{}] = $", lane), {value}));
+    const Id value =
+        as_load(function) && function.code.back().access.offset.uses(axis)
+            ? values[element]
+            : lowering.masked(lowering.exists(elements[element]), values[element], 0.0, dtype);
+    statements.push_back(graph.effect(fmt::format("values[{}] = $", element), {value}));
   }
   Printer code(graph);
   code.write(statements);
-  add_method(fmt::format("void {}({}{} (&values)[{}], bool inside = true)", name,
-                         coordinate_parameters(function.shape.size()), value_type(dtype), lanes),
-             code.text());
+  add_method(
+      fmt::format("void {}({}{} (&values)[{}], bool inside = true)", name,
+                  coordinate_parameters(function.shape.size()), value_type(dtype), vector_width),
+      code.text());
 }
 
 void KernelWriter::add_prefetch(std::string_view name, const Function& function, int axis,
-                                int lanes) {
-  Lowering lowering(*this);
-  const std::vector<Point> points = lanes_of(function, axis, lanes, lowering);
+                                int vector_width) {
+  VectorLowering lowering(*this);
+  const std::vector<ElementIndex> elements =
+      vector_elements(function, axis, vector_width, lowering);
   Printer code(lowering.graph());
   for (const Instruction& instruction : function.code) {
     // Addresses from here on may depend on what has been read.
     if (instruction.kind == Instruction::Kind::bind) break;
     if (instruction.kind == Instruction::Kind::load &&
         schedule_.buffers[instruction.access.buffer].kind == Buffer::Kind::input) {
-      code.write(lowering.prefetch(instruction.access, points));
+      code.write(lowering.prefetch(instruction.access, elements));
     }
   }
-  add_method(fmt::format("void {}({}bool inside)", name, coordinate_parameters(points[0].size())),
+  add_method(fmt::format("void {}({}bool inside)", name, coordinate_parameters(elements[0].size())),
              code.text());
 }
 
-void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constants,
+void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_constants,
                                 Shape row_shape) {
-  Lowering lowering(*this, hoists_constants);
+  VectorLowering lowering(*this, hoists_constants);
   ScalarGraph& graph = lowering.graph();
   if (row_shape.empty()) row_shape = {body.rows};
   declare_coordinates(lowering.indices(), static_cast<int>(row_shape.size()), ScalarGraph::loop);
   const Expr row = flatten(variables_over(row_shape), row_shape);
-  const std::string place = coordinate_parameters(row_shape.size()) + "index_t column";
-  const Expr group =
-      lowering.indices().variable(group_of(graph, "column", lanes), ceil_div(body.columns, lanes));
-  std::vector<Point> points;
-  for (int lane = 0; lane < lanes; ++lane) {
-    points.push_back({{row}, bounded(group * lanes + lane, body.columns)});
+  const std::string coordinates = coordinate_parameters(row_shape.size()) + "index_t column";
+  const Expr group = lowering.indices().variable(vector_index_of(graph, "column", vector_width),
+                                                 ceil_div(body.columns, vector_width));
+  std::vector<ElementIndex> elements;
+  for (int element = 0; element < vector_width; ++element) {
+    elements.push_back({{row}, bounded(group * vector_width + element, body.columns)});
   }
-  const Lowering::Expansion expansion = lowering.expand(body, points, [&](int i, int lane) {
-    const bool is_moment = body.code[i].kind == Instruction::Kind::moment;
-    const int64_t place =
-        !is_moment
-            ? lane
-            : lanes +
-                  (body.code[i].number == Scalar(static_cast<int64_t>(Moment::elements)) ? 0 : 1);
-    return graph.leaf(fmt::format("result[{}]", place), ScalarGraph::results);
-  });
-  Lowering::Expansion row_start = expansion.subset({0});
-  row_start.points[0][column_variable].exists = {-group};
+  const VectorLowering::Expansion expansion =
+      lowering.expand(body, elements, [&](int i, int element) {
+        const bool is_moment = body.code[i].kind == Instruction::Kind::moment;
+        const int64_t position =
+            !is_moment
+                ? element
+                : vector_width +
+                      (body.code[i].number == Scalar(static_cast<int64_t>(Moment::elements)) ? 0
+                                                                                             : 1);
+        return graph.leaf(fmt::format("result[{}]", position), ScalarGraph::results);
+      });
+  VectorLowering::Expansion row_start = expansion.subset({0});
+  row_start.elements[0][column_variable].exists = {-group};
   std::vector<Id> stores;
   for (const Store& store : body.stores) {
     std::ranges::copy(lowering.write(body, store, store.per_row ? row_start : expansion),
@@ -193,7 +201,7 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
               "Constants", "hoisted", "constants(index_t column)");
   }
   add_loads(fetch, ScalarGraph::results, "Fetched", "fetched",
-            fmt::format("fetch({}{})", place, last));
+            fmt::format("fetch({}{})", coordinates, last));
   if (hoists_constants) {
     add_constant("fetch_uses_constants",
                  fetch.text().find("hoisted.") != std::string::npos ? 1 : 0);
@@ -205,9 +213,10 @@ void KernelWriter::add_epilogue(const Body& body, int lanes, bool hoists_constan
   const std::string parameter =
       result == body.code.end() ? "const auto& result"
                                 : fmt::format("const {} (&result)[{}]", value_type(result->dtype),
-                                              lanes + (has_moments(body) ? 2 : 0));
-  add_method(fmt::format("void finish({}, const Fetched& fetched, {}{})", place, parameter, last),
-             finish.text());
+                                              vector_width + (has_moments(body) ? 2 : 0));
+  add_method(
+      fmt::format("void finish({}, const Fetched& fetched, {}{})", coordinates, parameter, last),
+      finish.text());
 }
 
 std::string KernelWriter::add_tensor_map(TensorMap map) {
@@ -281,20 +290,20 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
           .threads = threads};
 }
 
-int vector_width(const Access& access, int variable, const Expr& extent, int limit) {
+int widest_vector(const Access& access, int variable, const Expr& extent, int limit) {
   const auto is_vector = [&](int width) {
     const auto groups = exact_div(extent, width);
     if (!groups) return false;
-    const auto at = [&](const Expr& expr, int lane) {
-      return substitute(expr, variable, Expr::variable(variable, *groups) * width + lane);
+    const auto at = [&](const Expr& expr, int element) {
+      return substitute(expr, variable, Expr::variable(variable, *groups) * width + element);
     };
     const Expr first = at(access.offset, 0);
     if (!exact_div(first, width)) return false;
-    for (int lane = 1; lane < width; ++lane) {
+    for (int element = 1; element < width; ++element) {
       const auto is_shared = [&](const Expr& condition) {
-        return lowest_terms(at(condition, lane)) == lowest_terms(at(condition, 0));
+        return lowest_terms(at(condition, element)) == lowest_terms(at(condition, 0));
       };
-      if (at(access.offset, lane) != first + lane) return false;
+      if (at(access.offset, element) != first + element) return false;
       if (!std::ranges::all_of(access.guard, is_shared)) return false;
     }
     return true;

@@ -28,25 +28,25 @@ class KernelWriter {
   /// `const T* name(index_t i0, .., bool& inside)` with `rank` coordinates, where T is the
   /// buffer's type. `inside` becomes the guard. Nothing is read, so any coordinates will do.
   void add_address(std::string_view name, const Access& access, int rank);
-  /// `void name(index_t i0, .., T (&values)[lanes], bool inside = true)`: `lanes` neighbours along
-  /// `axis`, from a coordinate that is a multiple of `lanes`. Lanes past the end of that axis give
-  /// 0. So do all unless `inside`, and then the other coordinates may be anything.
-  void add_function(std::string_view name, const Function& function, int axis, int lanes);
+  /// `void name(index_t i0, .., T (&values)[vector_width], bool inside = true)`: one vector along
+  /// `axis`, from a multiple of `vector_width`. Elements past the end of that axis are 0. All are 0
+  /// unless `inside`, and then the other coordinates may be anything.
+  void add_function(std::string_view name, const Function& function, int axis, int vector_width);
   /// `void name(index_t i0, .., bool inside)`: starts fetching what that function would read from
-  /// the model's inputs. It may be called before the wait.
-  void add_prefetch(std::string_view name, const Function& function, int axis, int lanes);
-  /// The body of a region with a task, for `lanes` columns from a multiple of `lanes`. It comes
-  /// in two halves, so that a kernel can have the loads of many calls in flight before any store:
+  /// the model's inputs. It may precede wait_for_inputs().
+  void add_prefetch(std::string_view name, const Function& function, int axis, int vector_width);
+  /// The body of a region with a task, for one aligned vector of columns. It comes in two halves,
+  /// so that a kernel can have the loads of many calls in flight before any store:
   ///   `Fetched fetch(index_t row, index_t column)`
-  ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[lanes])`
-  /// The row and first column must exist; lanes past the last column are skipped.
-  /// If the body has moments, Moment::elements and then the other follow the lanes in `result`.
+  ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[vector_width])`
+  /// The row and first column must exist; elements past the last column are skipped. If the body
+  /// has moments, Moment::elements and then the other follow the vector in `result`.
   ///
   /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
   /// move to `Constants constants(index_t column)`, and both halves take its result last.
   /// `fetch_uses_constants` is then 0 if the first half ignores it.
   /// With `row_shape` a row is given by its coordinates in that shape.
-  void add_epilogue(const Body& body, int lanes, bool hoists_constants = false,
+  void add_epilogue(const Body& body, int vector_width, bool hoists_constants = false,
                     Shape row_shape = {});
   /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.
   std::string add_tensor_map(TensorMap map);
@@ -75,8 +75,8 @@ class KernelWriter {
   std::vector<TensorMap> tensor_maps_;
 };
 
-/// The most elements, a power of two up to `limit`, that are adjacent and aligned as a group
-/// and share their guard when `variable`, whose extent is `extent`, runs from a multiple of it.
-int vector_width(const Access& access, int variable, const Expr& extent, int limit);
+/// The widest vector, a power of two up to `limit`, whose elements are contiguous, aligned and
+/// share their guard when `variable`, whose extent is `extent`, runs from a multiple of it.
+int widest_vector(const Access& access, int variable, const Expr& extent, int limit);
 
 }  // namespace quench::cuda

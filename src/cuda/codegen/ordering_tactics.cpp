@@ -6,27 +6,28 @@
 namespace quench::cuda {
 namespace {
 
-constexpr int most_threads = 1024;
+constexpr int most_sort_threads = 1024;
 
-KernelWriter writer_for(const TacticRequest& request, const Function& operand, int lanes) {
+KernelWriter ordering_writer(const TacticRequest& request, const Function& operand,
+                             int vector_width) {
   KernelWriter writer(request.schedule, request.region);
   writer.add_member(fmt::format("using Element = {};", value_type(operand.code.back().dtype)));
   writer.add_size("rows", operand.shape[0]);
   writer.add_size("columns", operand.shape[1]);
-  writer.add_function("operand", operand, 1, lanes);
+  writer.add_function("operand", operand, 1, vector_width);
   return writer;
 }
 
 KernelTactic scan_tactic(const TacticRequest& request, const ScanTask& task, int row_threads) {
-  constexpr int lanes = 4;
+  constexpr int vector_width = 4;
   const int threads = row_threads > warp_size ? row_threads : 128;
   const DType dtype = task.operand.code.back().dtype;
-  KernelWriter writer = writer_for(request, task.operand, lanes);
+  KernelWriter writer = ordering_writer(request, task.operand, vector_width);
   writer.include("scans.cuh");
-  writer.add_epilogue(request.region.body, lanes);
+  writer.add_epilogue(request.region.body, vector_width);
   Kernel kernel = writer.finish(
       fmt::format("scan_rows<{}, {}, {}, {}>(problem, {});", combiner_type(task.combine), threads,
-                  row_threads, lanes, literal(identity_of(task.combine, dtype), dtype)),
+                  row_threads, vector_width, literal(identity_of(task.combine, dtype), dtype)),
       threads);
   kernel.grid[0] = ceil_div(task.operand.shape[0], threads / row_threads);
   if (row_threads > warp_size) kernel.shared_bytes = row_threads / warp_size * 8;
@@ -39,7 +40,7 @@ std::vector<KernelTactic> scan_tactics(const TacticRequest& request, const ScanT
   const bool fills_chip = rows >= int64_t{request.gpu.multiprocessors} * 16;
   const int shared = fills_chip ? warp_size : power_of_two_for(columns / 4, warp_size, 512);
   if (columns <= 16) return {scan_tactic(request, task, 1)};
-  // A thread for each row is best where it is the rows that lie side by side.
+  // A thread for each row is best where the rows are contiguous in memory.
   if (rows >= 256) return {scan_tactic(request, task, shared), scan_tactic(request, task, 1)};
   return {scan_tactic(request, task, shared)};
 }
@@ -50,7 +51,7 @@ int entry_bytes_for(const TacticRequest& request, const SortTask& task) {
 
 Kernel sort_kernel(const TacticRequest& request, const SortTask& task, const std::string& call,
                    int threads, bool has_epilogue) {
-  KernelWriter writer = writer_for(request, task.operand, 1);
+  KernelWriter writer = ordering_writer(request, task.operand, 1);
   writer.include("sorts.cuh");
   writer.add_size("wanted", request.region.body.columns);
   if (has_epilogue) writer.add_epilogue(request.region.body, 1);
@@ -90,28 +91,29 @@ KernelTactic select_tactic(const TacticRequest& request, const SortTask& task) {
   const int64_t most_wanted = wanted.range().max;
   const int entry_bytes = entry_bytes_for(request, task);
   const int64_t spare_blocks = divide_up(request.gpu.multiprocessors, typical(request, rows));
-  // The more threads there are for each wanted entry, the closer the first bar.
-  const int threads = power_of_two_for(
-      std::max(most_wanted * 3 / 2, std::min<int64_t>(columns / 16, 256)), warp_size, most_threads);
-  const int each =
+  // The more threads there are for each wanted entry, the tighter the first threshold.
+  const int threads =
+      power_of_two_for(std::max(most_wanted * 3 / 2, std::min<int64_t>(columns / 16, 256)),
+                       warp_size, most_sort_threads);
+  const int per_thread =
       power_of_two_for(divide_up(columns, threads), 1, std::min(32768 / entry_bytes / threads, 16));
-  const int chunk = each * threads;
-  // Joining the parts costs about as much as one more chunk.
+  const int chunk = per_thread * threads;
+  // Merging the parts costs about as much as one more chunk.
   const int64_t chunks = divide_up(columns, chunk);
   const int64_t parts = chunks > 3 ? std::min({chunks, spare_blocks, int64_t{32}}) : 1;
 
   const auto kernel_for = [&](std::string_view method, int64_t blocks, bool has_epilogue) {
-    const std::string call = fmt::format("Selector<{}, {}, {}, {}, Problem>{{problem}}.{}();",
-                                         task.descending, each, threads, parts, method);
+    const std::string call = fmt::format("TopK<{}, {}, {}, {}, Problem>{{problem}}.{}();",
+                                         task.descending, per_thread, threads, parts, method);
     Kernel kernel = sort_kernel(request, task, call, threads, has_epilogue);
     kernel.grid[0] = rows * blocks;
     kernel.shared_bytes = static_cast<int>(1 + most_wanted + chunk) * entry_bytes;
     return kernel;
   };
-  KernelTactic tactic{fmt::format("select threads={}x{} parts={}", threads, each, parts),
+  KernelTactic tactic{fmt::format("select threads={}x{} parts={}", threads, per_thread, parts),
                       {kernel_for("select_part", parts, parts == 1)}};
   if (parts > 1) {
-    tactic.kernels.push_back(kernel_for("join_parts", 1, true));
+    tactic.kernels.push_back(kernel_for("merge_parts", 1, true));
     tactic.scratch_bytes = rows * parts * wanted * entry_bytes;
   }
   return tactic;
@@ -120,7 +122,7 @@ KernelTactic select_tactic(const TacticRequest& request, const SortTask& task) {
 bool wants_few(const TacticRequest& request, const SortTask& task) {
   const Expr& wanted = request.region.body.columns;
   const int64_t columns = typical(request, task.operand.shape[1]);
-  return wanted.range().max <= most_threads && columns > 4 * warp_size &&
+  return wanted.range().max <= most_sort_threads && columns > 4 * warp_size &&
          columns >= 4 * typical(request, wanted);
 }
 

@@ -9,7 +9,6 @@ namespace quench::cuda {
 namespace {
 
 using Id = ScalarGraph::Id;
-using Kind = ScalarGraph::Kind;
 
 template <typename TextOf>
 std::string fill_pattern(const ScalarGraph::Node& node, TextOf text_of) {
@@ -89,8 +88,8 @@ std::string Printer::use(Id id) {
   if (const auto known = names_.find(id); known != names_.end()) return known->second;
   const ScalarGraph::Node& node = graph_[id];
   std::string text = fill_pattern(node, [&](Id operand) { return use(operand); });
-  if (node.kind == Kind::phrase) return text;
-  if (node.kind == Kind::effect) {
+  if (node.kind == ScalarGraph::Kind::phrase) return text;
+  if (node.kind == ScalarGraph::Kind::effect) {
     line(text + ";");
     return "";
   }
@@ -114,7 +113,7 @@ std::vector<Id> Printer::issue_loads(std::span<const Id> roots, ScalarGraph::Nee
     if (!wanted[id] || names_.contains(id)) continue;
     const ScalarGraph::Node& node = graph_[id];
     for (const Id operand : node.operands) wanted[operand] = true;
-    if (node.kind == Kind::load && (node.needs & missing) == 0) loads.push_back(id);
+    if (node.kind == ScalarGraph::Kind::load && (node.needs & missing) == 0) loads.push_back(id);
   }
   std::ranges::sort(loads, {}, [&](Id id) { return std::tuple(graph_[id].depth, id); });
   std::erase_if(loads, [&](Id id) { return (budget -= std::max(graph_[id].bytes, 4)) < 0; });

@@ -10,8 +10,8 @@
 
 namespace quench::cuda {
 
-/// The C++ expressions of one thread. Equal ones are the same node, so what several lanes have in
-/// common is computed once. Where each is written out is for a Printer to decide.
+/// The C++ expressions of one thread. Equal ones are the same node, so what several elements have
+/// in common is computed once. Where each is written out is for a Printer to decide.
 class ScalarGraph {
  public:
   using Id = int;
@@ -23,7 +23,7 @@ class ScalarGraph {
   static constexpr Needs results = 4;  ///< A reduction, or the region's task.
 
   enum class Kind : std::uint8_t {
-    phrase,  ///< So cheap that it is spelled out at each use.
+    phrase,  ///< So cheap that it is inlined at each use.
     value,
     load,
     effect,

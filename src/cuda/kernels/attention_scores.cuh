@@ -1,19 +1,19 @@
 #pragma once
 
-// From one warp's dot products to their weights: scale, bias and a running softmax.
+// From one warp's dot products to attention weights: scale, bias and online softmax.
 
-#include "softmax.cuh"
+#include "online_softmax.cuh"
 
 /// What the bias and the scale change with.
 enum class Bias {
   none,
   by_key,       ///< Evaluated once for each block, into shared memory.
-  by_position,  ///< As a causal mask: the Problem's is_level() finds where it does not change.
+  by_position,  ///< As a causal mask: the Problem's is_uniform() finds where it does not change.
   by_score,     ///< Loaded for each score.
 };
 
-/// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as multiply_fragments()
-/// leaves its sums. See row_of_key() for the order of the keys.
+/// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as mma_sync()
+/// leaves its accumulators. See row_of_key() for the order of the keys.
 template <typename Problem>
 struct WarpSoftmax {
   using I = typename Problem::index_t;
@@ -23,7 +23,7 @@ struct WarpSoftmax {
   static constexpr Bias kind = Problem::bias_kind;
   static constexpr bool log2_units = kind != Bias::by_score;
   using Scores = float[row_tiles][tile_keys / 8][4];
-  using Output = float[row_tiles][Problem::width / 8][4];
+  using Output = float[row_tiles][Problem::value_dim / 8][4];
 
   const Problem& problem;
   I batch;
@@ -31,23 +31,23 @@ struct WarpSoftmax {
 
   int first_key = threadIdx.x % 4 * 4;  ///< This thread's, in each sixteen.
   bool scales_are_positive = true;
-  /// Whether some greatest score is so large that its own rounding error would show in a weight.
+  /// Whether some row maximum is so large that its own rounding error would show in a weight.
   bool has_huge_scores = false;
   float scales[rows] = {};
-  /// Not always the greatest score so far: that has to be 256 times as heavy to take its place,
-  /// which saves rescaling the output for most tiles.
-  float greatest[rows] = {};
-  float sums[rows] = {};  ///< Of this thread's keys alone.
+  /// Updated lazily: a score replaces it only if its weight would exceed 256. That saves rescaling
+  /// the output for most tiles.
+  float row_max[rows] = {};
+  float row_sums[rows] = {};  ///< Of this thread's keys alone.
 
   /// The least float is a common mask, and must stay finite.
   static QUENCH_INLINE float in_log2_units(float bias) {
     return bias == -infinity() ? bias : max_or_nan(bias * log2_e, no_score);
   }
 
-  static QUENCH_INLINE int place_of(int row) { return 8 * row + threadIdx.x % 32 / 4; }
-  /// Rows past the last query take its bias, so that they keep no masked tile alive.
+  static QUENCH_INLINE int row_in_warp(int row) { return 8 * row + threadIdx.x % 32 / 4; }
+  /// Rows past the last query take its bias, so that they do not stop a masked tile being skipped.
   QUENCH_INLINE I query_of(int row) const {
-    return lesser<I>(first_query + place_of(row), problem.queries() - 1);
+    return lesser<I>(first_query + row_in_warp(row), problem.queries() - 1);
   }
 
   /// This thread's `i`-th score in a row.
@@ -73,16 +73,16 @@ struct WarpSoftmax {
       problem.scale(batch, query_of(row), 0, scale);
       scales[row] = log2_units ? scale[0] * log2_e : scale[0];
       scales_are_positive &= scales[row] > 0;
-      greatest[row] = no_score;
+      row_max[row] = no_score;
     }
     scales_are_positive = !warp_any(!scales_are_positive);
   }
 
-  /// Whether a key with a faint bias could still count in one of this thread's rows.
-  QUENCH_INLINE bool is_faint() const {
+  /// Whether one of this thread's rows has seen only masked keys, so that more could still count.
+  QUENCH_INLINE bool has_fully_masked_row() const {
     bool any = false;
 #pragma unroll
-    for (const float score : greatest) any |= !(score > faint_bias / 8);
+    for (const float score : row_max) any |= !(score > masking_bias / 8);
     return any;
   }
 
@@ -129,13 +129,13 @@ struct WarpSoftmax {
     });
   }
 
-  /// Turns scores into weights. If `is_bare` they are still dot products, and have no bias.
-  /// With `may_skip` it gives up, and returns false, if every weight would be exactly 0.
+  /// Turns scores into weights. If `is_unbiased` they are still unscaled dot products. With
+  /// `may_skip` it returns false early if every weight would be exactly 0.
   template <bool may_skip>
-  QUENCH_INLINE bool weigh(Scores& scores, Output& output, bool is_bare) {
+  QUENCH_INLINE bool weigh(Scores& scores, Output& output, bool is_unbiased) {
     constexpr float unit = log2_units ? 1 : 1 / log2_e;
     float factors[rows];
-    float peaks[rows];
+    float tile_max[rows];
     float rise = -infinity();
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
@@ -144,32 +144,32 @@ struct WarpSoftmax {
       for (int i = 2; i < tile_keys / 4; ++i) {
         halves[i % 2] = max_or_nan(halves[i % 2], at(scores, row, i));
       }
-      factors[row] = is_bare ? scales[row] : 1;
-      peaks[row] = unfused_mul(max_or_nan(halves[0], halves[1]), factors[row]);
-      rise = max_or_nan(rise, peaks[row] - greatest[row]);
+      factors[row] = is_unbiased ? scales[row] : 1;
+      tile_max[row] = unfused_mul(max_or_nan(halves[0], halves[1]), factors[row]);
+      rise = max_or_nan(rise, tile_max[row] - row_max[row]);
     }
     if (may_skip && !warp_any(!(rise < -150 * unit))) return false;
     if (warp_any(!(rise <= 8 * unit))) {
-      raise_greatest(peaks, output);
+      update_row_max(tile_max, output);
       if (log2_units && has_huge_scores) apply_factors(scores, factors);
     }
 
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      float halves[2] = {sums[row], 0};
+      float halves[2] = {row_sums[row], 0};
 #pragma unroll
       for (int i = 0; i < tile_keys / 4; ++i) {
         float& score = at(scores, row, i);
-        score = log2_units ? approximate_exp2(fmaf(score, factors[row], -greatest[row]))
-                           : weight_of(score, greatest[row]);
+        score = log2_units ? approximate_exp2(fmaf(score, factors[row], -row_max[row]))
+                           : weight_of(score, row_max[row]);
         halves[i % 2] = i == 1 ? score : halves[i % 2] + score;
       }
-      sums[row] = halves[0] + halves[1];
+      row_sums[row] = halves[0] + halves[1];
     }
     return true;
   }
 
-  /// Rounds the scaled scores as their peaks were rounded, so that the greatest has weight 1.
+  /// Rounds the scaled scores as the tile's maxima were rounded, so that the maximum has weight 1.
   static QUENCH_INLINE void apply_factors(Scores& scores, float (&factors)[rows]) {
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
@@ -181,43 +181,44 @@ struct WarpSoftmax {
     }
   }
 
-  QUENCH_INLINE void raise_greatest(const float (&peaks)[rows], Output& output) {
+  QUENCH_INLINE void update_row_max(const float (&tile_max)[rows], Output& output) {
     bool is_huge = false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      const float next = max_or_nan(greatest[row], warp_reduce<scalar::Max, 4>(peaks[row]));
-      const float factor = weight_of<log2_units>(greatest[row], next);
-      greatest[row] = next;
+      const float next = max_or_nan(row_max[row], warp_reduce<scalar::Max, 4>(tile_max[row]));
+      const float factor = weight_of<log2_units>(row_max[row], next);
+      row_max[row] = next;
       is_huge |= fabsf(next) > 0x1p22F;
-      sums[row] *= factor;
+      row_sums[row] *= factor;
 #pragma unroll
-      for (int i = 0; i < Problem::width / 4; ++i) at(output, row, i) *= factor;
+      for (int i = 0; i < Problem::value_dim / 4; ++i) at(output, row, i) *= factor;
     }
     has_huge_scores = warp_any(is_huge);
   }
 
-  /// `is_turned` undoes the order that a TurningStager gave the columns.
-  template <bool is_turned>
-  QUENCH_INLINE void write_parts(Part<Problem::width>* parts, const Output& output) const {
-    constexpr int lanes = is_turned ? 4 : 2;
+  /// `is_transposed` undoes the order that a TransposingStager gave the columns.
+  template <bool is_transposed>
+  QUENCH_INLINE void write_partials(PartialSoftmax<Problem::value_dim>* partials,
+                                    const Output& output) const {
+    constexpr int vector_width = is_transposed ? 4 : 2;
     const int quarter = threadIdx.x % 4;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      Part<Problem::width>& part = parts[place_of(row)];
+      PartialSoftmax<Problem::value_dim>& partial = partials[row_in_warp(row)];
 #pragma unroll
-      for (int i = 0; i < Problem::width / 4; i += lanes) {
-        Vector<float, lanes> values;
+      for (int i = 0; i < Problem::value_dim / 4; i += vector_width) {
+        Vector<float, vector_width> values;
 #pragma unroll
-        for (int j = 0; j < lanes; ++j) {
-          values.at[j] = at(output, row, is_turned ? i / 8 * 8 + 2 * j + i / 4 % 2 : i + j);
+        for (int j = 0; j < vector_width; ++j) {
+          values.at[j] = at(output, row, is_transposed ? i / 8 * 8 + 2 * j + i / 4 % 2 : i + j);
         }
-        const int column = is_turned ? i / 8 * 32 + 8 * quarter + i % 8 : 4 * i + 2 * quarter;
-        *reinterpret_cast<Vector<float, lanes>*>(part.values + column) = values;
+        const int column = is_transposed ? i / 8 * 32 + 8 * quarter + i % 8 : 4 * i + 2 * quarter;
+        *reinterpret_cast<Vector<float, vector_width>*>(partial.values + column) = values;
       }
-      const float sum = warp_reduce<scalar::Sum, 4>(sums[row]);
+      const float sum = warp_reduce<scalar::Sum, 4>(row_sums[row]);
       if (quarter == 0) {
-        part.greatest = greatest[row];
-        part.sum = sum;
+        partial.row_max = row_max[row];
+        partial.row_sum = sum;
       }
     }
   }

@@ -9,11 +9,11 @@
 enum class Source {
   copied,      ///< The Problem gives addresses of 16 bytes, already in the right type.
   computed,    ///< It gives values.
-  transposed,  ///< It gives values, and it is rows that lie side by side.
+  transposed,  ///< It gives values, and the rows are contiguous in memory.
 };
 
-/// A product leaves a thread two columns of every eight. Keys are shuffled within each sixteen so
-/// that its four are neighbours, whose biases are one vector.
+/// An MMA leaves a thread two columns of every eight. Keys are permuted within each sixteen so that
+/// its four are consecutive, and their biases load as one vector.
 QUENCH_INLINE unsigned row_of_key(unsigned key) {
   return (key & ~14U) | (key & 2) << 2 | (key & 12) >> 1;
 }
@@ -44,43 +44,45 @@ QUENCH_INLINE void for_each_piece(Visit visit) {
   }
 }
 
-/// Each of these fills a tile of `rows` by `columns` with `threads` threads. `start` begins the
+/// Each stager fills a tile of `rows` by `columns` with `threads` threads. `start` begins the
 /// loads, and `finish` does what has to wait for them.
 ///
 /// `operand(row, column, ..)` is the Problem's method, and `exists(row, column)` tests the bounds.
-template <typename Products, Source source, int threads, int rows, int columns, bool is_keyed>
+template <typename Mma, Source source, int threads, int rows, int columns, bool is_keyed>
 struct DirectStager {
-  using T = typename Products::Element;
-  static constexpr int lanes = 16 / sizeof(T);
+  using T = typename Mma::Element;
+  static constexpr int vector_width = 16 / sizeof(T);
 
-  /// Gets the first address computed and translated while the kernel before still runs.
+  /// Prefetches the first line, which also warms the TLB, while the previous kernel still runs.
   template <typename Operand, typename Exists>
-  static QUENCH_INLINE void rehearse(Operand operand, Exists exists) {
+  static QUENCH_INLINE void prefetch_first(Operand operand, Exists exists) {
     if constexpr (source == Source::copied) {
-      for_each_piece<source, threads, rows, columns / lanes, 64>([&](int step, int row, int piece) {
-        bool inside;
-        const T* from = operand(row, piece * lanes, inside);
-        if (step == 0) prefetch(from, exists(row, piece * lanes) & inside);
-      });
+      for_each_piece<source, threads, rows, columns / vector_width, 64>(
+          [&](int step, int row, int piece) {
+            bool inside;
+            const T* from = operand(row, piece * vector_width, inside);
+            if (step == 0) prefetch(from, exists(row, piece * vector_width) & inside);
+          });
     }
   }
 
   template <typename Operand, typename Exists>
   QUENCH_INLINE void start(unsigned tile, Operand operand, Exists exists) {
     constexpr int unrolled = source == Source::copied ? 16 : 4;
-    for_each_piece<source, threads, rows, columns / lanes, unrolled>([&](int, int row, int piece) {
-      const unsigned to =
-          tile + Products::template offset<rows, columns>(is_keyed ? row_of_key(row) : row, piece);
-      if constexpr (source == Source::copied) {
-        bool inside;
-        const T* from = operand(row, piece * lanes, inside);
-        copy_async(to, from, exists(row, piece * lanes) & inside);
-      } else {
-        float values[lanes];
-        operand(row, piece * lanes, values, exists(row, piece * lanes));
-        *shared_pointer<Vector<T, lanes>>(to) = pack<T>(values);
-      }
-    });
+    for_each_piece<source, threads, rows, columns / vector_width, unrolled>(
+        [&](int, int row, int piece) {
+          const unsigned to =
+              tile + Mma::template offset<rows, columns>(is_keyed ? row_of_key(row) : row, piece);
+          if constexpr (source == Source::copied) {
+            bool inside;
+            const T* from = operand(row, piece * vector_width, inside);
+            cp_async(to, from, exists(row, piece * vector_width) & inside);
+          } else {
+            float values[vector_width];
+            operand(row, piece * vector_width, values, exists(row, piece * vector_width));
+            *shared_pointer<Vector<T, vector_width>>(to) = pack<T>(values);
+          }
+        });
   }
 
   QUENCH_INLINE void finish(unsigned) const {}
@@ -91,14 +93,14 @@ QUENCH_INLINE void store_as_tf32(unsigned to, float a, float b, float c, float d
       {round_to_tf32(a), round_to_tf32(b), round_to_tf32(c), round_to_tf32(d)}};
 }
 
-/// Holds floats in registers meanwhile, and rounds them to TF32.
-template <typename Products, Source source, int threads, int rows, int columns, bool is_keyed>
+/// Stages floats through registers, to round them to TF32.
+template <typename Mma, Source source, int threads, int rows, int columns, bool is_keyed>
 struct RoundingStager {
   static constexpr int steps = rows * columns / 4 / threads;
   float held[steps][4];
 
   template <typename Operand, typename Exists>
-  static QUENCH_INLINE void rehearse(Operand, Exists) {}
+  static QUENCH_INLINE void prefetch_first(Operand, Exists) {}
 
   template <typename Operand, typename Exists>
   QUENCH_INLINE void start(unsigned, Operand operand, Exists exists) {
@@ -111,22 +113,22 @@ struct RoundingStager {
     for_each_piece<source, threads, rows, columns / 4, steps>([&](int step, int row, int piece) {
       const float* four = held[step];
       store_as_tf32(
-          tile + Products::template offset<rows, columns>(is_keyed ? row_of_key(row) : row, piece),
+          tile + Mma::template offset<rows, columns>(is_keyed ? row_of_key(row) : row, piece),
           four[0], four[1], four[2], four[3]);
     });
   }
 };
 
-/// Also turns a tile of v, in squares of four, so that keys lie side by side in the order that
-/// threads hold their weights. Column 4 g + i of each 32 becomes row 8 i + g, which spares the
-/// banks.
-template <typename Products, int threads, int rows, int columns>
-struct TurningStager {
+/// Also transposes a tile of v, in 4 x 4 squares, so that keys are contiguous in the order that
+/// threads hold their weights. Column 4 g + i of each 32 becomes row 8 i + g, to avoid bank
+/// conflicts.
+template <typename Mma, int threads, int rows, int columns>
+struct TransposingStager {
   static constexpr int steps = rows * columns / 16 / threads;
   float held[steps][4][4];
 
   template <typename Operand, typename Exists>
-  static QUENCH_INLINE void rehearse(Operand, Exists) {}
+  static QUENCH_INLINE void prefetch_first(Operand, Exists) {}
 
   template <typename Visit>
   static QUENCH_INLINE void for_each_square(Visit visit) {
@@ -149,7 +151,7 @@ struct TurningStager {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = group / 8 * 32 + 8 * i + group % 8;
-        store_as_tf32(tile + Products::template offset<columns, rows>(row, keys), held[step][0][i],
+        store_as_tf32(tile + Mma::template offset<columns, rows>(row, keys), held[step][0][i],
                       held[step][1][i], held[step][2][i], held[step][3][i]);
       }
     });

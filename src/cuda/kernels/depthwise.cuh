@@ -1,8 +1,8 @@
 #pragma once
 
-// A depthwise convolution. A block brings a patch of some channels into shared memory, with its
-// halo. A thread then has `lanes` channels of a strip of neighbouring pixels, whose windows
-// overlap. P is the generated Problem (see depthwise.cpp).
+// A direct depthwise convolution. A block loads a patch of some channels into shared memory, with
+// its halo. A thread then computes `vector_width` channels of a strip of adjacent pixels, whose
+// windows overlap. P is the generated Problem (see codegen/depthwise.cpp).
 
 #include "prelude.cuh"
 #include "tensor_core.cuh"
@@ -11,9 +11,9 @@ template <typename P>
 struct Depthwise {
   using I = typename P::index_t;
   using Element = typename P::Element;
-  static constexpr int lanes = P::lanes;
-  static constexpr int groups = P::block_channels / lanes;
-  static constexpr int workers = groups * P::lines * P::strips;
+  static constexpr int vector_width = P::vector_width;
+  static constexpr int groups = P::block_channels / vector_width;
+  static constexpr int active_threads = groups * P::lines * P::strips;
   static constexpr int taps = P::window_height * P::window_width;
   static constexpr int pixel_bytes = P::block_channels * sizeof(Element);
 
@@ -30,12 +30,14 @@ struct Depthwise {
   int first_channel;
 
   QUENCH_INLINE explicit Depthwise(const P& problem) : problem(problem), image(problem.block) {
-    first_channel = take_digit(ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
-    left = take_digit(ceil_div<I>(problem.width(), P::strips * P::strip)) * P::strips * P::strip;
-    top = take_digit(ceil_div<I>(problem.height(), P::lines)) * P::lines;
+    first_channel =
+        peel_coordinate(ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
+    left =
+        peel_coordinate(ceil_div<I>(problem.width(), P::strips * P::strip)) * P::strips * P::strip;
+    top = peel_coordinate(ceil_div<I>(problem.height(), P::lines)) * P::lines;
   }
 
-  QUENCH_INLINE I take_digit(I base) {
+  QUENCH_INLINE I peel_coordinate(I base) {
     const I number = image;
     image = quotient(number, base);
     return number - image * base;
@@ -45,7 +47,7 @@ struct Depthwise {
     return reinterpret_cast<float*>(shared_memory() + P::weights_offset);
   }
 
-  /// As floats, with the channels of one position side by side.
+  /// As floats, with the channels of each filter tap contiguous.
   QUENCH_INLINE void stage_weights() const {
     const int count = lesser<int>(P::channels - first_channel, P::block_channels) * taps;
 #pragma unroll 8
@@ -76,34 +78,36 @@ struct Depthwise {
       if constexpr (P::piece_bytes < 4) {
         *shared_pointer<Element>(to) = read_global<Element>(from, inside);
       } else {
-        copy_async<P::piece_bytes>(to, from, inside);
+        cp_async<P::piece_bytes>(to, from, inside);
       }
     }
-    commit_copies();
-    wait_for_copies<0>();
+    cp_async_commit();
+    cp_async_wait<0>();
   }
 
   /// Adds one line of the window. `pixels` is where the strip's input starts on that line.
   static QUENCH_INLINE void add_line(const char* pixels, const float* line_weights,
-                                     float (&sums)[P::strip][lanes]) {
+                                     float (&accumulators)[P::strip][vector_width]) {
     constexpr int count = span(P::strip, P::stride_across, P::window_width);
-    float inputs[count][lanes];
+    float inputs[count][vector_width];
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const auto stored =
-          *reinterpret_cast<const Vector<Element, lanes>*>(pixels + i * pixel_bytes);
+          *reinterpret_cast<const Vector<Element, vector_width>*>(pixels + i * pixel_bytes);
 #pragma unroll
-      for (int lane = 0; lane < lanes; ++lane) inputs[i][lane] = widen(stored.at[lane]);
+      for (int element = 0; element < vector_width; ++element) {
+        inputs[i][element] = widen(stored.at[element]);
+      }
     }
 #pragma unroll
     for (int tap = 0; tap < P::window_width; ++tap) {
-      const auto weight =
-          *reinterpret_cast<const Vector<float, lanes>*>(line_weights + tap * P::weights_pitch);
+      const auto weight = *reinterpret_cast<const Vector<float, vector_width>*>(
+          line_weights + tap * P::weights_pitch);
 #pragma unroll
-      for (int i = 0; i < P::strip * lanes; ++i) {
-        float& sum = sums[i / lanes][i % lanes];
-        sum =
-            fmaf(inputs[i / lanes * P::stride_across + tap][i % lanes], weight.at[i % lanes], sum);
+      for (int i = 0; i < P::strip * vector_width; ++i) {
+        float& accumulator = accumulators[i / vector_width][i % vector_width];
+        accumulator = fmaf(inputs[i / vector_width * P::stride_across + tap][i % vector_width],
+                           weight.at[i % vector_width], accumulator);
       }
     }
   }
@@ -112,11 +116,11 @@ struct Depthwise {
     if (image >= problem.images() || problem.height() == 0 || problem.width() == 0) {
       return wait_for_inputs();
     }
-    const int in_block = threadIdx.x % groups * lanes;
+    const int in_block = threadIdx.x % groups * vector_width;
     const int line = threadIdx.x / groups % P::lines;
     const int pixel = threadIdx.x / (groups * P::lines) * P::strip;
     const int channel = first_channel + in_block;
-    const bool has_work = threadIdx.x < workers && channel < P::channels &&
+    const bool has_work = threadIdx.x < active_threads && channel < P::channels &&
                           top + line < problem.height() && left + pixel < problem.width();
 
     if constexpr (P::constant_weights) stage_weights();
@@ -134,17 +138,17 @@ struct Depthwise {
     for (int i = 0; i < P::strip; ++i) {
       fetched[i] = problem.fetch(first_row + (i < count ? i : 0), channel, constants);
     }
-    float sums[P::strip][lanes] = {};
+    float accumulators[P::strip][vector_width] = {};
     const char* pixels = shared_memory() + line * P::stride_down * P::line_bytes +
                          pixel * P::stride_across * pixel_bytes + in_block * sizeof(Element);
 #pragma unroll 1
     for (int y = 0; y < P::window_height; ++y) {
       add_line(pixels + y * P::line_bytes,
-               weights() + y * P::window_width * P::weights_pitch + in_block, sums);
+               weights() + y * P::window_width * P::weights_pitch + in_block, accumulators);
     }
 #pragma unroll
     for (int i = 0; i < P::strip; ++i) {
-      if (i < count) problem.finish(first_row + i, channel, fetched[i], sums[i], constants);
+      if (i < count) problem.finish(first_row + i, channel, fetched[i], accumulators[i], constants);
     }
   }
 };

@@ -6,7 +6,8 @@
 
 // Launching
 
-/// Blocks until earlier kernels have finished, and lets the next one start its preamble.
+/// Programmatic dependent launch: waits until earlier kernels have finished, and lets the next one
+/// start its prologue.
 QUENCH_INLINE void wait_for_inputs() {
 #ifdef QUENCH_EARLY_LAUNCH
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
@@ -35,9 +36,9 @@ QUENCH_INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
 }
 
-/// The same place in the shared memory of another block of the cluster.
+/// The same address in the shared memory of another block of the cluster.
 template <typename T>
-QUENCH_INLINE T* in_block(T* shared, int rank) {
+QUENCH_INLINE T* map_shared_rank(T* shared, int rank) {
   T* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
   return remote;
@@ -49,21 +50,21 @@ QUENCH_INLINE bool sync_block_any(bool condition) {
   return __syncthreads_or(condition) != 0;
 }
 
-// Barriers for part of a block: the `count` consecutive threads that are its `team`-th such group.
+// Named barriers, for the block's `group`-th set of `count` consecutive threads.
 
 template <int count>
-QUENCH_INLINE void sync_team(int team) {
-  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(count) : "memory");
+QUENCH_INLINE void named_barrier_sync(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(count) : "memory");
 }
 
 /// Also tells whether the condition holds in any of them.
 template <int count>
-QUENCH_INLINE bool sync_team_any(int team, bool condition) {
+QUENCH_INLINE bool named_barrier_any(int group, bool condition) {
   int any = condition;
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
       : "+r"(any)
-      : "r"(team + 1), "n"(count)
+      : "r"(group + 1), "n"(count)
       : "memory");
   return any != 0;
 }
@@ -161,8 +162,8 @@ QUENCH_INLINE void prefetch_range(const void* address, int bytes) {
 
 QUENCH_INLINE void atomic_add(float* address, float value) { atomicAdd(address, value); }
 
-/// Adds one, atomically, and gives the number that was there.
-QUENCH_INLINE int take_number(int* counter) { return atomicAdd(counter, 1); }
+/// Adds one, atomically, and returns the old value.
+QUENCH_INLINE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 
 /// *address = change(*address), atomically. A narrow element is swapped with its whole word.
 template <typename T, typename Change>
@@ -249,7 +250,7 @@ QUENCH_INLINE int add_byte(int sum, unsigned word) {
   return sum;
 }
 
-// Rounded as they stand: the compiler fuses none of these into a multiply-add.
+// Rounded separately: the compiler fuses none of these into a multiply-add.
 
 QUENCH_INLINE float unfused_add(float a, float b) { return __fadd_rn(a, b); }
 QUENCH_INLINE float unfused_mul(float a, float b) { return __fmul_rn(a, b); }
@@ -258,19 +259,19 @@ QUENCH_INLINE double unfused_mul(double a, double b) { return __dmul_rn(a, b); }
 
 // The special function unit: within two units in the last place.
 
-/// Results below the least normal number are 0.
+/// Flushes subnormal results to 0.
 QUENCH_INLINE float approximate_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-/// Dearer, as it gives those results too.
+/// Slower, as it keeps subnormal results.
 QUENCH_INLINE float gradual_exp2(float x) {
   float y;
   asm("ex2.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
-/// Takes numbers below the least normal one for 0, and gives none.
+/// Flushes subnormal operands and results to 0.
 QUENCH_INLINE float flushed_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

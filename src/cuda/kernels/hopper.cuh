@@ -1,48 +1,51 @@
 #pragma once
 
-// Hopper's barriers, copy engine (TMA) and warpgroup products (wgmma). The tests replace this file.
+// Hopper's mbarriers, TMA and wgmma. The tests replace this file.
 
 #include "tensor_core.cuh"
 
 /// True in one thread of the warp, and the compiler knows it. All 32 take part.
-QUENCH_INLINE bool is_elected() {
+QUENCH_INLINE bool elect_one() {
   int elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
 }
 
-/// Lets the copy engine and wgmma see what this thread wrote to shared memory.
-QUENCH_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// Makes this thread's writes to shared memory visible to TMA and wgmma.
+QUENCH_INLINE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
-// A warpgroup can leave registers to the others of its block. All 128 threads take part.
+// Moving registers between the warpgroups of a block. All 128 threads take part.
 
 template <int count>
-QUENCH_INLINE void lower_registers() {
+QUENCH_INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 template <int count>
-QUENCH_INLINE void raise_registers() {
+QUENCH_INLINE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-// Barriers take 8 bytes of shared memory. A phase ends when all arrivals and bytes have come.
+// An mbarrier takes 8 bytes of shared memory. A phase completes when all arrivals and all expected
+// bytes have come.
 
-QUENCH_INLINE void init_barrier(unsigned barrier, int arrivals) {
+QUENCH_INLINE void mbarrier_init(unsigned barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-QUENCH_INLINE void arrive(unsigned barrier) {
+QUENCH_INLINE void mbarrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-QUENCH_INLINE void arrive_and_expect(unsigned barrier, int bytes) {
+QUENCH_INLINE void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 
-/// Waits for the end of the current or the previous phase, whichever has this parity.
-QUENCH_INLINE void wait_for_phase(unsigned barrier, int parity) {
+/// Waits until the current or the previous phase, whichever has this parity, has completed.
+QUENCH_INLINE void mbarrier_wait(unsigned barrier, int parity) {
   asm volatile(
       "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }" ::
           "r"(barrier),
@@ -50,20 +53,20 @@ QUENCH_INLINE void wait_for_phase(unsigned barrier, int parity) {
       : "memory");
 }
 
-// Clusters. Their barrier orders nothing here but the opening of the barriers above, which spares
-// it the wait for this thread's stores. All threads take part, and each arrives before it waits.
+// Clusters. The relaxed arrival orders only the initialisation of mbarriers, and so does not wait
+// for this thread's stores. All threads take part, and each arrives before it waits.
 
-QUENCH_INLINE void publish_barriers() {
+QUENCH_INLINE void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
-QUENCH_INLINE void arrive_in_cluster() {
+QUENCH_INLINE void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
-QUENCH_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+QUENCH_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Starts a copy from this block's shared memory. `to` and `barrier` are those of block `rank`.
-QUENCH_INLINE void copy_to_block(int rank, unsigned to, unsigned from, int bytes,
-                                 unsigned barrier) {
+QUENCH_INLINE void copy_to_peer_block(int rank, unsigned to, unsigned from, int bytes,
+                                      unsigned barrier) {
   asm volatile(
       "{ .reg .b32 far_to, far_barrier;\n"
       "mapa.shared::cluster.u32 far_to, %1, %0;\n"
@@ -74,7 +77,7 @@ QUENCH_INLINE void copy_to_block(int rank, unsigned to, unsigned from, int bytes
       : "memory");
 }
 
-// The copy engine.
+// TMA, the Tensor Memory Accelerator.
 
 /// A CUtensorMap.
 struct alignas(64) TensorMap {
@@ -83,12 +86,12 @@ struct alignas(64) TensorMap {
 
 /// The box of a tensor that starts at `corner`, innermost coordinate first.
 template <int rank>
-struct Box {
+struct TmaBox {
   const TensorMap* map;
   int corner[rank];
 };
 
-QUENCH_INLINE void prefetch_map(const TensorMap* map) {
+QUENCH_INLINE void prefetch_tensor_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
@@ -107,7 +110,7 @@ QUENCH_INLINE void prefetch_map(const TensorMap* map) {
 
 /// Starts a copy whose bytes, the zeros from outside the tensor included, count on the barrier.
 template <int rank>
-QUENCH_INLINE void copy_box(unsigned to, const Box<rank>& box, unsigned barrier) {
+QUENCH_INLINE void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
   QUENCH_ON_BOX("cp.async.bulk.tensor",
                 ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, ", "], [%1];", to,
                 barrier);
@@ -115,32 +118,35 @@ QUENCH_INLINE void copy_box(unsigned to, const Box<rank>& box, unsigned barrier)
 
 /// Into the L2 cache.
 template <int rank>
-QUENCH_INLINE void prefetch_box(const Box<rank>& box) {
+QUENCH_INLINE void tma_prefetch(const TmaBox<rank>& box) {
   QUENCH_ON_BOX("cp.async.bulk.prefetch.tensor", ".L2.global [%2, ", "];", 0, 0);
 }
 
 #undef QUENCH_ASM
 #undef QUENCH_ON_BOX
 
-// Warpgroup products. All 128 threads take part.
+// Warpgroup MMA. All 128 threads take part.
 
-/// Where an operand lies in shared memory, and how.
-using Descriptor = unsigned long long;
+/// An operand's address, strides and swizzle in shared memory.
+using MatrixDescriptor = unsigned long long;
 
-/// sums[64, n] += left[64, k] * right[n, k], where k is 32 bytes and the operands are descriptors.
-/// Each n is an instruction of its own, so the generator spells out its text and registers.
-#define QUENCH_WGMMA(Type, sums, left, right, text, ...) \
+/// accumulators[64, n] += left[64, k] * right[n, k], where k is 32 bytes and the operands are
+/// descriptors. Each n is an instruction of its own, so the generator spells out its text and
+/// registers.
+#define QUENCH_WGMMA(Type, accumulators, left, right, text, ...) \
   asm volatile("wgmma.mma_async.sync.aligned." text ";" : __VA_ARGS__ : "l"(left), "l"(right))
 
-/// sums[64, 64] (+)= left[64, k] * right, where k is 32 bytes. Each warp holds 16 rows of `left`
-/// and of the sums, as for multiply_fragments(). `right` is [64, k], or for halves [k, 64] if
-/// `transposed`. Load `left` anew in each round of a loop: ptxas 13.0 can give registers that a
-/// loop carries for this operand alone to other values.
+/// accumulators[64, 64] (+)= left[64, k] * right, where k is 32 bytes. Each warp holds 16 rows of
+/// `left` and of the accumulators, as for mma_sync(). `right` is [64, k], or for halves
+/// [k, 64] if `transposed`. Load `left` anew in each round of a loop: ptxas 13.0 can give registers
+/// that a loop carries for this operand alone to other values.
 template <typename Type, bool transposed, bool accumulates>
-QUENCH_INLINE void multiply_from_registers(float (*sums)[4], const unsigned (&left)[4],
-                                           Descriptor right) {
-#define QUENCH_FOUR(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define QUENCH_PRODUCT(shape, last)                                                              \
+QUENCH_INLINE void wgmma_from_registers(float (*accumulators)[4], const unsigned (&left)[4],
+                                        MatrixDescriptor right) {
+#define QUENCH_FOUR(i)                                                          \
+  "+f"(accumulators[i][0]), "+f"(accumulators[i][1]), "+f"(accumulators[i][2]), \
+      "+f"(accumulators[i][3])
+#define QUENCH_WGMMA_64(shape, last)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned." shape                                             \
                " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "   \
                "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "    \
@@ -150,26 +156,30 @@ QUENCH_INLINE void multiply_from_registers(float (*sums)[4], const unsigned (&le
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right),             \
                  "n"(int{accumulates}), "n"(int{transposed}))
   if constexpr (is_same<Type, f16>) {
-    QUENCH_PRODUCT("m64n64k16.f32.f16.f16", ", %38;");
+    QUENCH_WGMMA_64("m64n64k16.f32.f16.f16", ", %38;");
   } else if constexpr (is_same<Type, bf16>) {
-    QUENCH_PRODUCT("m64n64k16.f32.bf16.bf16", ", %38;");
+    QUENCH_WGMMA_64("m64n64k16.f32.bf16.bf16", ", %38;");
   } else {
-    QUENCH_PRODUCT("m64n64k8.f32.tf32.tf32", ";");
+    QUENCH_WGMMA_64("m64n64k8.f32.tf32.tf32", ";");
   }
-#undef QUENCH_PRODUCT
+#undef QUENCH_WGMMA_64
 #undef QUENCH_FOUR
 }
 
-QUENCH_INLINE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-QUENCH_INLINE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+QUENCH_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+QUENCH_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits for all committed groups but the latest `pending`.
 template <int pending>
-QUENCH_INLINE void wait_for_wgmma() {
+QUENCH_INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 
-/// Keeps the compiler from moving a use of the sum across the instructions above.
-QUENCH_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
-QUENCH_INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
-QUENCH_INLINE void pin(unsigned& operand) { asm volatile("" : "+r"(operand)::"memory"); }
+/// Keeps the compiler from moving a use of the register across the instructions above.
+QUENCH_INLINE void fence_operand(float& accumulator) {
+  asm volatile("" : "+f"(accumulator)::"memory");
+}
+QUENCH_INLINE void fence_operand(int& accumulator) {
+  asm volatile("" : "+r"(accumulator)::"memory");
+}
+QUENCH_INLINE void fence_operand(unsigned& operand) { asm volatile("" : "+r"(operand)::"memory"); }

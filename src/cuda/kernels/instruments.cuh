@@ -92,7 +92,8 @@ inline float difference(float a, float b) {
 }
 
 inline void accumulate(float* total, float value) {
-  for (int lanes = 16; lanes > 0; lanes /= 2) value += __shfl_xor_sync(~0U, value, lanes);
+  for (int distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(~0U, value, distance);
   if (threadIdx.x % 32 == 0 && value != 0) atomicAdd(total, value);
 }
 

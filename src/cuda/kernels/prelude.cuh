@@ -6,7 +6,7 @@
 #include "scalar.cuh"
 #include "storage.cuh"
 
-// Global memory. An address is aligned as its Vector is; where `inside` is false it may be wild.
+// Global memory. An address is aligned as its Vector is; where `inside` is false it may be invalid.
 
 template <int N, bool constant = false, typename T>
 QUENCH_INLINE Vector<T, N> load(const T* address, bool inside = true) {
@@ -48,7 +48,7 @@ QUENCH_INLINE Vector<T, N> pack(const Wide<T> (&values)[N]) {
   }
 }
 
-/// Merges a value into memory that other threads may be changing.
+/// Combines a value into memory, atomically.
 template <typename Combine, typename T>
 QUENCH_INLINE void merge(T* address, Wide<T> value, bool inside) {
   if (!inside) return;

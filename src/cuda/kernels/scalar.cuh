@@ -33,7 +33,7 @@ template <typename T>
 inline constexpr bool is_signed = T(-1) < T(0);
 /// Floats as they are; integers in a type that wraps.
 template <typename T>
-using Ring = Either<is_float<T>, T, Unsigned<T>>;
+using Wrapping = Either<is_float<T>, T, Unsigned<T>>;
 
 template <typename To, typename From>
 QUENCH_INLINE Wide<To> cast(From x) {
@@ -117,7 +117,7 @@ QUENCH_INLINE T sigmoid(T x) {
 
 template <typename T>
 QUENCH_INLINE T neg(T x) {
-  return static_cast<T>(-static_cast<Ring<T>>(x));
+  return static_cast<T>(-static_cast<Wrapping<T>>(x));
 }
 template <typename T>
 QUENCH_INLINE T abs(T x) {
@@ -131,10 +131,10 @@ QUENCH_INLINE T abs(T x) {
     return x;
 }
 
-#define QUENCH_OPERATOR(name, sign)                                              \
-  template <typename T>                                                          \
-  QUENCH_INLINE T name(T a, T b) {                                               \
-    return static_cast<T>(static_cast<Ring<T>>(a) sign static_cast<Ring<T>>(b)); \
+#define QUENCH_OPERATOR(name, sign)                                                      \
+  template <typename T>                                                                  \
+  QUENCH_INLINE T name(T a, T b) {                                                       \
+    return static_cast<T>(static_cast<Wrapping<T>>(a) sign static_cast<Wrapping<T>>(b)); \
   }
 QUENCH_OPERATOR(add, +)
 QUENCH_OPERATOR(sub, -)

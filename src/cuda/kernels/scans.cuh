@@ -5,9 +5,9 @@
 
 #include "prelude.cuh"
 
-/// Each row belongs to one thread, one warp or the whole block, and is taken in pieces of `lanes`
-/// elements for each of its threads.
-template <typename Combine, int block_threads, int row_threads, int lanes, typename Problem>
+/// Each row belongs to one thread, one warp or the whole block, and is taken in pieces of
+/// `vector_width` elements for each of its threads.
+template <typename Combine, int block_threads, int row_threads, int vector_width, typename Problem>
 QUENCH_INLINE void scan_rows(const Problem& problem, typename Problem::Element identity) {
   using I = typename Problem::index_t;
   using T = typename Problem::Element;
@@ -20,15 +20,15 @@ QUENCH_INLINE void scan_rows(const Problem& problem, typename Problem::Element i
   if (row >= problem.rows()) return;
 
   T carry = identity;
-  for (I start = 0; start < problem.columns(); start += row_threads * lanes) {
-    const I column = start + threadIdx.x % row_threads * lanes;
-    T values[lanes];
+  for (I start = 0; start < problem.columns(); start += row_threads * vector_width) {
+    const I column = start + threadIdx.x % row_threads * vector_width;
+    T values[vector_width];
     problem.operand(row, column, values);
 #pragma unroll
-    for (int i = 1; i < lanes; ++i) values[i] = Combine::apply(values[i - 1], values[i]);
+    for (int i = 1; i < vector_width; ++i) values[i] = Combine::apply(values[i - 1], values[i]);
 
     T before = carry;
-    T through = values[lanes - 1];
+    T through = values[vector_width - 1];
     if constexpr (in_warp > 1) {
 #pragma unroll
       for (int distance = 1; distance < in_warp; distance *= 2) {

@@ -5,9 +5,10 @@
 
 #include "prelude.cuh"
 
-/// Bits that are in the order of the numbers. NaN is the greatest, and the zeros are equal.
+/// A radix key, whose unsigned order is that of the numbers. NaN is the greatest, and the zeros are
+/// equal.
 template <typename Key, typename T>
-QUENCH_INLINE Key ordered_bits(T x) {
+QUENCH_INLINE Key radix_key(T x) {
   constexpr Key sign = Key(1) << (8 * sizeof(Key) - 1);
   constexpr bool is_real = T(0.5) == 0.5;
   if constexpr (is_real) {
@@ -18,7 +19,7 @@ QUENCH_INLINE Key ordered_bits(T x) {
   }
 }
 
-/// An element and where it was. No two of a row are equal, so any way to sort them is stable.
+/// A key and its original position. No two of a row are equal, so any way to sort them is stable.
 /// It has 8 bytes, or 16 if either part has 8.
 template <bool descending, typename Problem>
 struct alignas(8) SortEntry {
@@ -27,13 +28,13 @@ struct alignas(8) SortEntry {
   Key key;
   Unsigned<I> position;
 
-  /// Follows every real entry.
+  /// Padding, which sorts after every real entry.
   static QUENCH_INLINE SortEntry none() { return {~Key(0), ~Unsigned<I>(0)}; }
 
   static QUENCH_INLINE SortEntry read(const Problem& problem, I row, I column) {
     typename Problem::Element element[1];
     problem.operand(row, column, element);
-    const Key bits = ordered_bits<Key>(element[0]);
+    const Key bits = radix_key<Key>(element[0]);
     return {descending ? ~bits : bits, Unsigned<I>(column)};
   }
 
@@ -41,7 +42,7 @@ struct alignas(8) SortEntry {
     return (key < other.key) | ((key == other.key) & (position < other.position));
   }
 
-  QUENCH_INLINE void place(const Problem& problem, I row, I column) const {
+  QUENCH_INLINE void emit(const Problem& problem, I row, I column) const {
     if (column >= problem.wanted()) return;
     const long long result[] = {static_cast<long long>(position)};
     problem.finish(row, column, problem.fetch(row, column), result);
@@ -100,7 +101,7 @@ struct Sorter {
     sort_in_block<threads>(entries, count);
     for (int i = threadIdx.x; i < count; i += threads) {
       if constexpr (is_whole_row) {
-        entries[i].place(problem, row, i);
+        entries[i].emit(problem, row, i);
       } else {
         stored_row()[start + i] = entries[i];
       }
@@ -128,28 +129,28 @@ struct Sorter {
       }
       column += low - first;
     }
-    entry.place(problem, row, column);
+    entry.emit(problem, row, column);
   }
 };
 
-/// For when no more than `threads` entries of a long row are wanted. A block sorts only those that
-/// pass a bar. Each of a row's `parts` has a block; where there are several, their best go to
-/// scratch, and `join_parts` selects among them.
+/// Top-k, for k up to `threads`. A block sorts only the entries that pass a threshold. Each of a
+/// row's `parts` has a block; where there are several, their best go to scratch, and `merge_parts`
+/// selects among them.
 ///
 /// Shared memory holds a counter, then room for the wanted entries and a chunk more.
-template <bool descending, int each, int threads, int parts, typename Problem>
-struct Selector {
+template <bool descending, int per_thread, int threads, int parts, typename Problem>
+struct TopK {
   using I = typename Problem::index_t;
   using Entry = SortEntry<descending, Problem>;
-  static constexpr int chunk = each * threads;
+  static constexpr int chunk = per_thread * threads;
 
   const Problem& problem;
   int wanted = problem.wanted();
   int* filled = reinterpret_cast<int*>(shared_memory());
   Entry* best = reinterpret_cast<Entry*>(shared_memory()) + 1;
 
-  /// Enough entries pass this: the best of as many threads as there are entries wanted.
-  QUENCH_INLINE Entry first_bar(const Entry (&mine)[each]) const {
+  /// A threshold that at least k entries pass: the k-th best of the threads' best entries.
+  QUENCH_INLINE Entry first_threshold(const Entry (&mine)[per_thread]) const {
     Entry least = mine[0];
 #pragma unroll
     for (const Entry& entry : mine) least = entry < least ? entry : least;
@@ -165,21 +166,21 @@ struct Selector {
     int kept = 0;
 #pragma unroll 1
     for (I start = first; start < end; start += lesser(stride, end - start)) {
-      Entry mine[each];
+      Entry mine[per_thread];
 #pragma unroll
-      for (int i = 0; i < each; ++i) {
-        const I place = I(i * threads + threadIdx.x);
-        const Entry entry = read(start + lesser(place, end - start - 1));
-        mine[i] = place < end - start ? entry : Entry::none();
+      for (int i = 0; i < per_thread; ++i) {
+        const I index = I(i * threads + threadIdx.x);
+        const Entry entry = read(start + lesser(index, end - start - 1));
+        mine[i] = index < end - start ? entry : Entry::none();
       }
-      const Entry bar = start == first   ? first_bar(mine)
-                        : kept == wanted ? best[wanted - 1]
-                                         : Entry::none();
+      const Entry threshold = start == first   ? first_threshold(mine)
+                              : kept == wanted ? best[wanted - 1]
+                                               : Entry::none();
       if (threadIdx.x == 0) *filled = kept;
       __syncthreads();
 #pragma unroll
       for (const Entry& entry : mine) {
-        if (!(bar < entry) && entry < Entry::none()) best[take_number(filled)] = entry;
+        if (!(threshold < entry) && entry < Entry::none()) best[atomic_increment(filled)] = entry;
       }
       __syncthreads();
       const int count = *filled;
@@ -201,18 +202,18 @@ struct Selector {
                             [&](I column) { return Entry::read(problem, row, column); });
     const int mine = threadIdx.x;
     if constexpr (parts == 1) {
-      if (mine < kept) best[mine].place(problem, row, mine);
+      if (mine < kept) best[mine].emit(problem, row, mine);
     } else if (mine < wanted) {
       stored(blockIdx.x)[mine] = mine < kept ? best[mine] : Entry::none();
     }
   }
 
-  QUENCH_INLINE void join_parts() const {
+  QUENCH_INLINE void merge_parts() const {
     const I row = blockIdx.x;
     wait_for_inputs();
     if (row >= problem.rows() || wanted == 0) return;
     const Entry* entries = stored(row * parts);
     const int kept = select(0, chunk, parts * wanted, [&](I i) { return entries[i]; });
-    if (int(threadIdx.x) < kept) best[threadIdx.x].place(problem, row, threadIdx.x);
+    if (int(threadIdx.x) < kept) best[threadIdx.x].emit(problem, row, threadIdx.x);
   }
 };

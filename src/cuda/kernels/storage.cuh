@@ -11,7 +11,7 @@ struct bf16 {
   unsigned short bits;
 };
 
-/// Neighbours in memory that move as one access, or as several of 16 bytes.
+/// Contiguous elements that move as one access, or as several of 16 bytes.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T at[N];
@@ -43,9 +43,9 @@ using Unsigned = Either<(sizeof(T) > 4), unsigned long long, unsigned>;
 /// The type that T computes in.
 template <typename T>
 using Wide = Either<is_half<T>, float, T>;
-/// What tensor cores sum products of T in, and the type of the weights that they multiply T by.
+/// The tensor cores' accumulator type for T, and the type of the weights that they multiply T by.
 template <typename T>
-using SumOf = Either<is_byte<T>, int, float>;
+using AccumulatorOf = Either<is_byte<T>, int, float>;
 template <typename T>
 using WeightOf = Either<is_byte<T>, signed char, T>;
 

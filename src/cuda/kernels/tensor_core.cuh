@@ -1,10 +1,10 @@
 #pragma once
 
-// Asynchronous copies and warp-wide matrix products, from Turing on. The tests replace this file.
+// cp.async, ldmatrix and mma.sync, from Turing on. The tests replace this file.
 
 #include "hardware.cuh"
 
-/// The type of a product whose operands are floats in memory and have 10 bits of fraction.
+/// The type of an MMA whose operands are floats in memory and have 10 bits of fraction.
 struct tf32 {};
 
 /// Shared memory is addressed with 32 bits here.
@@ -17,12 +17,12 @@ QUENCH_INLINE T* shared_pointer(unsigned address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// Copies from global to shared memory. Turing makes them at once.
+// Copies from global to shared memory. On Turing they are synchronous.
 
 /// Starts a copy of 4, 8 or 16 aligned bytes, or of zeros unless `inside`. If `reused`, other
 /// copies of this block will read the same bytes, so they stay in the L1 cache.
 template <int bytes = 16, bool reused = false>
-QUENCH_INLINE void copy_async(unsigned to, const void* from, bool inside = true) {
+QUENCH_INLINE void cp_async(unsigned to, const void* from, bool inside = true) {
 #if __CUDA_ARCH__ >= 800
   const int size = inside ? bytes : 0;
   if constexpr (bytes == 16 && !reused) {
@@ -40,7 +40,7 @@ QUENCH_INLINE void copy_async(unsigned to, const void* from, bool inside = true)
 }
 
 /// Closes a group of this thread's copies, which may be empty.
-QUENCH_INLINE void commit_copies() {
+QUENCH_INLINE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
@@ -48,7 +48,7 @@ QUENCH_INLINE void commit_copies() {
 
 /// Waits for all of this thread's groups but the latest `pending`.
 template <int pending>
-QUENCH_INLINE void wait_for_copies() {
+QUENCH_INLINE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 #endif
@@ -60,7 +60,7 @@ QUENCH_INLINE void wait_for_copies() {
 /// Word i of a thread is word q of row g of matrix i; or if `transposed`, its halves are
 /// element g of rows 2 q and 2 q + 1.
 template <bool transposed = false>
-QUENCH_INLINE void load_matrices(unsigned (&words)[4], unsigned row) {
+QUENCH_INLINE void ldmatrix(unsigned (&words)[4], unsigned row) {
   if constexpr (transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -86,20 +86,20 @@ QUENCH_INLINE unsigned round_to_tf32(float x) {
   return rounded;
 }
 
-/// sums[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone. If the type
+/// accumulators[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone. If the type
 /// is a byte, that of b is signed.
 ///
-///   a:     word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g + 8
-///   b0/b1: words q and q + 4 of row g
-///   sums:  columns 2 q and 2 q + 1 of row g, then of row g + 8
+///   a:            word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g +
+///   8 b0/b1:        words q and q + 4 of row g accumulators: columns 2 q and 2 q + 1 of row g,
+///   then of row g + 8
 template <typename Type>
-QUENCH_INLINE void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a)[4], unsigned b0,
-                                      unsigned b1) {
+QUENCH_INLINE void mma_sync(AccumulatorOf<Type> (&accumulators)[4], const unsigned (&a)[4],
+                            unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-#define QUENCH_MMA(shape, types, kind)                                   \
-  asm("mma.sync.aligned." shape ".row.col." types                        \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])       \
+#define QUENCH_MMA(shape, types, kind)                                                             \
+  asm("mma.sync.aligned." shape ".row.col." types                                                  \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+      : kind(accumulators[0]), kind(accumulators[1]), kind(accumulators[2]), kind(accumulators[3]) \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (is_same<Type, f16>) {
     QUENCH_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
@@ -119,7 +119,7 @@ QUENCH_INLINE void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a
   for (int half = 0; half < 2; ++half) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
   }
 #endif

@@ -69,7 +69,7 @@ struct Spec {
   Precision precision = Precision::fp16;
   int64_t queries = 1;
   int64_t keys = 0;  ///< If 0, as many as queries, and dynamic.
-  int64_t depth = 64;
+  int64_t head_dim = 64;
   int64_t width = 64;
   Masking masking = no_mask;
   bool transposed_keys = false;
@@ -107,8 +107,8 @@ Sample sample_of(const Spec& spec) {
                                      ? spec.queries
                                      : graph.add_symbol({1, 2 * spec.queries}, spec.queries);
             const Expr keys = spec.keys > 0 ? spec.keys : queries;
-            const Value q = heads_of(graph, spec, queries, spec.depth);
-            const Value k = heads_of(graph, spec, keys, spec.depth, spec.transposed_keys);
+            const Value q = heads_of(graph, spec, queries, spec.head_dim);
+            const Value k = heads_of(graph, spec, keys, spec.head_dim, spec.transposed_keys);
             attend(spec, q, k, heads_of(graph, spec, keys, spec.width));
           },
           spec.precision};
@@ -116,20 +116,20 @@ Sample sample_of(const Spec& spec) {
 
 /// One token, after a cache that has time as its first axis.
 Sample step_sample(const Spec& spec) {
-  return {
-      spec.name,
-      [=](Graph& graph) {
-        const Expr past = graph.add_symbol({0, 4096}, spec.keys);
-        const auto cached = [&] {
-          const Value cache = input(graph, storage_for(spec.precision), {past, 2, 1, spec.depth});
-          const Value token = heads_of(graph, spec, 1, spec.depth);
-          return ir::concat({ir::transpose(cache, {1, 2, 0, 3}), token}, 2);
-        };
-        const Value q = heads_of(graph, spec, 1, spec.depth);
-        const Value k = cached();
-        attend(spec, q, k, cached());
-      },
-      spec.precision};
+  return {spec.name,
+          [=](Graph& graph) {
+            const Expr past = graph.add_symbol({0, 4096}, spec.keys);
+            const auto cached = [&] {
+              const Value cache =
+                  input(graph, storage_for(spec.precision), {past, 2, 1, spec.head_dim});
+              const Value token = heads_of(graph, spec, 1, spec.head_dim);
+              return ir::concat({ir::transpose(cache, {1, 2, 0, 3}), token}, 2);
+            };
+            const Value q = heads_of(graph, spec, 1, spec.head_dim);
+            const Value k = cached();
+            attend(spec, q, k, cached());
+          },
+          spec.precision};
 }
 
 Sample shared_head_sample(const Spec& spec) {
@@ -137,7 +137,7 @@ Sample shared_head_sample(const Spec& spec) {
           [=](Graph& graph) {
             constexpr int64_t heads = 3;
             const Value all = ir::transpose(
-                input(graph, storage_for(spec.precision), {1, spec.keys, heads + 2, spec.depth}),
+                input(graph, storage_for(spec.precision), {1, spec.keys, heads + 2, spec.head_dim}),
                 {0, 2, 1, 3});
             const Shape scores = {1, heads, spec.keys, spec.keys};
             output(ir::attention(ir::slice(all, 1, 0, heads), ir::slice(all, 1, heads, 1),

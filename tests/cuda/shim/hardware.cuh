@@ -40,17 +40,17 @@ inline void __syncwarp(shim::Site site = shim::Site::current()) { shim::sync_gro
 inline void cluster_sync(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
 
 template <int count>
-void sync_team(int, shim::Site site = shim::Site::current()) {
+void named_barrier_sync(int, shim::Site site = shim::Site::current()) {
   shim::sync_group(count, site);
 }
 template <int count>
-bool sync_team_any(int, bool condition, shim::Site site = shim::Site::current()) {
+bool named_barrier_any(int, bool condition, shim::Site site = shim::Site::current()) {
   return std::memchr(shim::exchange(condition, count, site), 1, count) != nullptr;
 }
 
 template <int threads>
 bool sync_block_any(bool condition, shim::Site site = shim::Site::current()) {
-  return sync_team_any<threads>(0, condition, site);
+  return named_barrier_any<threads>(0, condition, site);
 }
 
 inline int opaque(int number) { return number; }
@@ -58,7 +58,7 @@ inline void wait_for_inputs() { shim::wait_for_inputs(); }
 inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
 
 template <typename T>
-T* in_block(T* shared, int rank) {
+T* map_shared_rank(T* shared, int rank) {
   const auto offset = reinterpret_cast<const char*>(shared) - shared_memory();
   return reinterpret_cast<T*>(shim::shared_memory(rank) + offset);
 }
@@ -88,7 +88,7 @@ inline void prefetch(const void*, bool) {}
 inline void prefetch_range(const void*, int) {}
 
 inline void atomic_add(float* address, float value) { *address += value; }
-inline int take_number(int* counter) { return (*counter)++; }
+inline int atomic_increment(int* counter) { return (*counter)++; }
 template <typename T, typename Change>
 void atomic_update(T* address, Change change) {
   *address = change(*address);

@@ -5,12 +5,12 @@
 
 #include "tensor_core.cuh"
 
-inline bool is_elected() { return threadIdx.x % 32 == 0; }
-inline void publish_shared() {}
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+inline void fence_async_proxy() {}
 template <int count>
-void lower_registers() {}
+void setmaxnreg_dec() {}
 template <int count>
-void raise_registers() {}
+void setmaxnreg_inc() {}
 
 namespace shim {
 
@@ -22,7 +22,7 @@ struct Barrier {
 };
 
 inline void count_on_barrier(unsigned address, int arrivals, int bytes, int rank = cluster_rank()) {
-  Barrier& barrier = *in_block(shared_pointer<Barrier>(address), rank);
+  Barrier& barrier = *map_shared_rank(shared_pointer<Barrier>(address), rank);
   if (barrier.missing < arrivals) fault("too many arrivals at a barrier");
   barrier.missing -= arrivals;
   barrier.bytes += bytes;
@@ -37,42 +37,42 @@ inline unsigned swizzled(unsigned address, unsigned row_bytes) {
 
 }  // namespace shim
 
-inline void init_barrier(unsigned barrier, int arrivals) {
+inline void mbarrier_init(unsigned barrier, int arrivals) {
   const auto count = static_cast<unsigned char>(arrivals);
   *shared_pointer<shim::Barrier>(barrier) = {count, count, 0, 0};
 }
-inline void arrive(unsigned barrier) { shim::count_on_barrier(barrier, 1, 0); }
-inline void arrive_and_expect(unsigned barrier, int bytes) {
+inline void mbarrier_arrive(unsigned barrier) { shim::count_on_barrier(barrier, 1, 0); }
+inline void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
   shim::count_on_barrier(barrier, 1, bytes);
 }
-inline void wait_for_phase(unsigned barrier, int parity) {
+inline void mbarrier_wait(unsigned barrier, int parity) {
   while (shared_pointer<shim::Barrier>(barrier)->parity == parity) shim::yield();
 }
 
-inline void publish_barriers() {}
-inline void arrive_in_cluster() {}
-inline void wait_for_cluster(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
-inline void copy_to_block(int rank, unsigned to, unsigned from, int bytes, unsigned barrier) {
+inline void fence_mbarrier_init() {}
+inline void cluster_arrive() {}
+inline void cluster_wait(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
+inline void copy_to_peer_block(int rank, unsigned to, unsigned from, int bytes, unsigned barrier) {
   if ((to | from | bytes) % 16 != 0) shim::fault("a misaligned copy");
-  std::memcpy(in_block(shared_pointer<char>(to), rank), shared_pointer<char>(from), bytes);
+  std::memcpy(map_shared_rank(shared_pointer<char>(to), rank), shared_pointer<char>(from), bytes);
   shim::count_on_barrier(barrier, 0, -bytes, rank);
 }
 
 using TensorMap = shim::TensorMap;
-using Descriptor = unsigned long long;
+using MatrixDescriptor = unsigned long long;
 
 template <int rank>
-struct Box {
+struct TmaBox {
   const TensorMap* map;
   int corner[rank];
 };
 
-inline void prefetch_map(const TensorMap*) {}
+inline void prefetch_tensor_map(const TensorMap*) {}
 template <int rank>
-void prefetch_box(const Box<rank>&) {}
+void tma_prefetch(const TmaBox<rank>&) {}
 
 template <int rank>
-void copy_box(unsigned to, const Box<rank>& box, unsigned barrier) {
+void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
   const TensorMap& map = *box.map;
   if (to % 128 != 0 || map.rank != rank) shim::fault("a bad copy of a box");
   int counts[rank];
@@ -92,9 +92,9 @@ void copy_box(unsigned to, const Box<rank>& box, unsigned barrier) {
     unsigned bits = 0;
     if (inside) std::memcpy(&bits, map.first + offset * map.element_bytes, map.element_bytes);
     if (map.rounds_to_tf32) bits = round_to_tf32(bit_cast<float>(bits));
-    const unsigned place =
+    const unsigned address =
         shim::swizzled(to + i * map.element_bytes, counts[0] * map.element_bytes);
-    std::memcpy(shared_pointer<char>(place), &bits, map.element_bytes);
+    std::memcpy(shared_pointer<char>(address), &bits, map.element_bytes);
   }
   shim::count_on_barrier(barrier, 0, -elements * map.element_bytes);
 }
@@ -113,7 +113,7 @@ inline Vector<unsigned, 8> described_row(unsigned long long descriptor, unsigned
 
 /// One thread's part of a wgmma.
 struct Wgmma {
-  void* sums;
+  void* accumulators;
   bool are_integers;
   unsigned count;
   unsigned long long left;
@@ -127,9 +127,9 @@ struct Wgmma {
       const auto column = described_row(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
       const float term = dot(&rows[i / 2 % 2], &column);
       if (are_integers) {
-        static_cast<int*>(sums)[i] += static_cast<int>(term);
+        static_cast<int*>(accumulators)[i] += static_cast<int>(term);
       } else {
-        static_cast<float*>(sums)[i] += term;
+        static_cast<float*>(accumulators)[i] += term;
       }
     }
   }
@@ -146,13 +146,15 @@ auto dot_for(const char* text) {
 
 }  // namespace shim
 
-#define QUENCH_WGMMA(Type, sums, left, right, text, ...) \
-  shim::queue_of_thread<shim::Wgmma>().push(             \
-      {sums, is_byte<Type>, sizeof(sums) / 4, left, right, shim::dot_for<Type>(text)})
+#define QUENCH_WGMMA(Type, accumulators, left, right, text, ...)                    \
+  shim::queue_of_thread<shim::Wgmma>().push({accumulators, is_byte<Type>,           \
+                                             sizeof(accumulators) / 4, left, right, \
+                                             shim::dot_for<Type>(text)})
 
 // Unlike the above this reads at once, as the warp's registers have to be exchanged.
 template <typename Type, bool transposed, bool accumulates>
-void multiply_from_registers(float (*sums)[4], const unsigned (&left)[4], Descriptor right) {
+void wgmma_from_registers(float (*accumulators)[4], const unsigned (&left)[4],
+                          MatrixDescriptor right) {
   const auto* lanes =
       shim::exchange(bit_cast<Vector<unsigned, 4>>(left), 128) + threadIdx.x % 128 / 4 * 4;
   unsigned rows[2][8];
@@ -170,18 +172,18 @@ void multiply_from_registers(float (*sums)[4], const unsigned (&left)[4], Descri
       column = bit_cast<decltype(column)>(shim::described_row(right, n));
     }
     for (unsigned half = 0; half < 2; ++half) {
-      float& sum = sums[i / 2][2 * half + i % 2];
-      sum = (accumulates ? sum : 0) + shim::dot_product<Type>(rows[half], &column);
+      float& accumulator = accumulators[i / 2][2 * half + i % 2];
+      accumulator = (accumulates ? accumulator : 0) + shim::dot_product<Type>(rows[half], &column);
     }
   }
 }
 
-inline void begin_wgmma() {}
-inline void commit_wgmma() { shim::queue_of_thread<shim::Wgmma>().commit(); }
+inline void wgmma_fence() {}
+inline void wgmma_commit() { shim::queue_of_thread<shim::Wgmma>().commit(); }
 template <int pending>
-void wait_for_wgmma() {
+void wgmma_wait() {
   shim::queue_of_thread<shim::Wgmma>().run_all_but(pending);
 }
-inline void pin(float&) {}
-inline void pin(int&) {}
-inline void pin(unsigned&) {}
+inline void fence_operand(float&) {}
+inline void fence_operand(int&) {}
+inline void fence_operand(unsigned&) {}

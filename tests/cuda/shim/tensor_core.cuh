@@ -1,7 +1,7 @@
 #pragma once
 
-// Stands in for src/cuda/kernels/tensor_core.cuh. A copy spoils its destination when it starts
-// and lands only when it is waited for, so that using it early or reusing its place shows.
+// Stands in for src/cuda/kernels/tensor_core.cuh. A copy spoils its destination when it starts and
+// lands only when it is waited for, so that using it early or reusing its destination shows.
 
 #include "hardware.cuh"
 
@@ -70,7 +70,7 @@ constexpr auto dot_product = is_same<Type, tf32>            ? dot_of_tf32
 }  // namespace shim
 
 template <int bytes = 16, bool reused = false>
-void copy_async(unsigned to, const void* from, bool inside = true) {
+void cp_async(unsigned to, const void* from, bool inside = true) {
   if (inside && reinterpret_cast<size_t>(from) % bytes != 0) shim::fault("a misaligned copy");
   shim::Copy copy = {shared_pointer<Vector<char, bytes>>(to), bytes, {}};
   if (inside) std::memcpy(copy.bytes, from, bytes);
@@ -78,15 +78,15 @@ void copy_async(unsigned to, const void* from, bool inside = true) {
   shim::queue_of_thread<shim::Copy>().push(copy);
 }
 
-inline void commit_copies() { shim::queue_of_thread<shim::Copy>().commit(); }
+inline void cp_async_commit() { shim::queue_of_thread<shim::Copy>().commit(); }
 
 template <int pending>
-void wait_for_copies() {
+void cp_async_wait() {
   shim::queue_of_thread<shim::Copy>().run_all_but(pending);
 }
 
 template <bool transposed = false>
-void load_matrices(unsigned (&words)[4], unsigned row, shim::Site site = shim::Site::current()) {
+void ldmatrix(unsigned (&words)[4], unsigned row, shim::Site site = shim::Site::current()) {
   const auto* rows = shim::exchange(*shared_pointer<Vector<unsigned short, 8>>(row), 32, site);
   const unsigned g = threadIdx.x % 32 / 4;
   const unsigned q = threadIdx.x % 4;
@@ -104,8 +104,8 @@ inline unsigned round_to_tf32(float x) {
 }
 
 template <typename Type>
-void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
-                        shim::Site site = shim::Site::current()) {
+void mma_sync(AccumulatorOf<Type> (&accumulators)[4], const unsigned (&a)[4], unsigned b0,
+              unsigned b1, shim::Site site = shim::Site::current()) {
   struct Fragments {
     unsigned a[4];
     unsigned b[2];
@@ -120,6 +120,6 @@ void multiply_fragments(SumOf<Type> (&sums)[4], const unsigned (&a)[4], unsigned
       left[word] = lanes[4 * g + word % 4].a[word / 4 * 2 + i / 2];
       right[word] = lanes[4 * (2 * q + i % 2) + word % 4].b[word / 4];
     }
-    sums[i] += static_cast<SumOf<Type>>(shim::dot_product<Type>(left, right));
+    accumulators[i] += static_cast<AccumulatorOf<Type>>(shim::dot_product<Type>(left, right));
   }
 }

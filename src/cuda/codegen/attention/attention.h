@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/codegen/kernel_writer.h"
+
+namespace quench::cuda {
+
+/// A request's AttentionTask with its batch axes joined, so that every function has three axes.
+struct Attention {
+  static constexpr int row_axis = 1;
+  static constexpr int column_axis = 2;
+
+  explicit Attention(const TacticRequest& request);
+
+  /// A writer whose Problem has the sizes.
+  KernelWriter writer() const;
+  /// Whether the rows of q, k or v are contiguous in memory, rather than the columns.
+  bool is_transposed(const Function& operand) const;
+
+  const TacticRequest& request;
+  Function q, k, v, scale, bias;
+  Math math;
+  Expr batches;
+  Expr queries;
+  Expr keys;
+  int key_columns;
+  int value_columns;
+};
+
+/// See kernels/attention_flash.cuh. None if a tile does not fit in shared memory.
+std::vector<KernelTactic> flash_attention_tactics(const Attention& attention);
+/// See kernels/attention_decode.cuh.
+std::vector<KernelTactic> decode_attention_tactics(const Attention& attention);
+
+}  // namespace quench::cuda

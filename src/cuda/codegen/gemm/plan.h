@@ -1,0 +1,140 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/codegen/gemm/gemm.h"
+#include "cuda/codegen/sizing.h"
+
+namespace quench::cuda {
+
+/// A GEMM at the sizes that it should be fast at, and what its epilogue asks of a kernel.
+struct GemmSizes {
+  int64_t batches = 1;
+  Dims row_dims;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int64_t channel_bytes = 0;
+  int64_t window = 1;
+
+  bool has_moments = false;
+  int vector_width = 8;
+  int constant_registers = 0;  ///< For a bias and the like.
+  /// For each call of the epilogue, that is for one vector.
+  int fetched_registers = 0;
+  int epilogue_instructions = 0;
+  int epilogue_bytes = 0;
+
+  int64_t k_bytes() const { return channel_bytes * window; }
+};
+
+/// The rows of a tile that TMA loads, as a box over the GEMM's row axes.
+struct Patch {
+  Dims extents;
+  /// If set, the patch is loaded once with its halo, rather than once for each position of the
+  /// window. wgmma then needs its rows in evenly spaced groups of 8: a group lies along the
+  /// innermost axis, and the groups of one instruction follow each other along this axis.
+  std::optional<int> group_axis;
+};
+
+inline constexpr int most_stages = 32;
+
+/// What a producer thread keeps after setmaxnreg.
+inline constexpr int producer_registers = 32;
+
+/// The part of a plan that only gemm_persistent.cuh has.
+struct PersistentPlan {
+  int blocks = 1;
+  int consumer_groups = 1;  ///< 2 for ping-pong.
+  int a_stages = 1;
+  bool stationary_weights = false;  ///< If so, B has a stage for each step.
+  /// Whether the producers fill a warpgroup, so that setmaxnreg can give consumers their registers.
+  bool reallocates_registers = false;
+};
+
+/// What does the multiplying.
+enum class MmaKind : std::uint8_t {
+  gemv,       ///< FMAs on operands in registers: gemv.cuh.
+  simt,       ///< FMAs on tiles in shared memory: gemm_mma.cuh.
+  warp,       ///< mma.sync: gemm_mma.cuh.
+  warpgroup,  ///< wgmma: gemm_wgmma.cuh.
+};
+
+/// How one kernel computes a GEMM.
+struct GemmPlan {
+  MmaKind mma = MmaKind::simt;
+  int tile_rows = 0;
+  int tile_columns = 0;
+  int consumer_threads = 128;  ///< Those that multiply one tile.
+  /// Whether the columns take the 64-wide side of wgmma.
+  bool swapped = false;
+  /// Set if TMA loads the operands. Otherwise the consumers do, with cp.async.
+  std::optional<Patch> patch;
+  int row_bytes = 128;  ///< The bytes of K in one step.
+  int stages = 1;
+  int split_k = 1;        ///< The blocks of a cluster, which divide K.
+  int blocks_per_sm = 1;  ///< The occupancy that the plan aims at.
+  std::optional<PersistentPlan> persistent;
+
+  bool has_halo() const { return patch && patch->group_axis; }
+  int threads() const {
+    if (persistent)
+      return persistent->consumer_groups * consumer_threads +
+             (persistent->reallocates_registers ? 128 : 64);
+    return consumer_threads + (patch ? 32 : 0);
+  }
+  /// The rows of A that one wgmma takes.
+  int slab_rows() const { return swapped ? tile_rows : 64; }
+};
+
+/// What follows from a plan.
+struct GemmLayout {
+  int64_t tiles = 1;
+  int64_t row_tiles = 1;
+  int64_t k_steps = 1;  ///< Of a whole tile.
+  int64_t block_k_steps = 1;
+  int a_reuse = 1;  ///< The steps that one tile of A serves.
+  int a_stages = 1;
+  int a_box_bytes = 0;  ///< What one load brings.
+  int b_box_bytes = 0;
+  int a_stage_bytes = 0;
+  int b_stage_bytes = 0;
+  int accumulator_pitch = 0;  ///< In floats, of the tile that the epilogue reads.
+  int received_offset = 0;    ///< Of the slices from the other splits.
+  int barrier_offset = 0;
+  int shared_bytes = 0;
+  int spare_registers = 0;  ///< Of a consumer, in the main loop. Negative if it would spill.
+  int accumulator_registers = 0;
+  int consumer_registers = 0;
+};
+
+GemmSizes sizes_of(const Gemm& gemm, const TacticRequest& request);
+GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& plan);
+/// Equal only for equal plans.
+std::string to_string(const GemmPlan& plan);
+
+/// The adjacent columns that one call of the epilogue takes.
+int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan);
+
+/// A warp's part of the tile, rows first, with MmaKind::warp.
+std::pair<int, int> warp_tile(const GemmPlan& plan);
+
+/// Every plan that is right for the GEMM and fits the GPU. Never empty.
+std::vector<GemmPlan> possible_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu);
+
+/// Those of them that are persistent.
+std::vector<GemmPlan> persistent_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu);
+
+/// A guess at the kernel's time in a chain of kernels, in clock cycles.
+double estimate_cycles(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& plan,
+                       const Gpu& gpu);
+
+/// Up to `count` plans that promise to be fast and are unlike each other, the best first.
+std::vector<GemmPlan> likeliest_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu,
+                                      int count);
+
+KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const GemmSizes& sizes,
+                        const GemmPlan& plan);
+
+}  // namespace quench::cuda
