@@ -12,8 +12,8 @@ namespace quench::cuda {
 /// Writes a kernel as a `struct Problem`, which holds the pointers and sizes and has a method for
 /// each piece of generated code, and an entry point that hands it to a template in a header.
 ///
-/// Every Problem has `index_t` (int or long long) and `char* scratch`. A reversible kernel takes
-/// `unsigned block` for blockIdx.x, or heeds `bool backwards`. Methods are const.
+/// kernels/problem.cuh declares what every Problem has, and the concepts that the templates require
+/// of it. Methods are const.
 class KernelWriter {
  public:
   KernelWriter(const Schedule& schedule, const Region& region);

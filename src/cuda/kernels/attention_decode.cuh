@@ -3,6 +3,7 @@
 // Attention for few queries, as in decoding, or for few keys. It uses no tensor cores: keys and
 // values are read once for each query, straight into registers, in any layout.
 
+#include "attention_problem.cuh"
 #include "online_softmax.cuh"
 
 /// A group of `group_threads` threads shares each dot product, and takes `unrolled_keys` keys at a
@@ -10,6 +11,7 @@
 /// results are combined in a cluster's shared memory, or else by a second kernel, through scratch.
 template <typename Problem>
 struct DecodeAttention {
+  static_assert(DecodeAttentionProblem<Problem>);
   using I = typename Problem::index_t;
   static constexpr int vector_width = Problem::vector_width;
   static constexpr int group_threads = Problem::group_threads;

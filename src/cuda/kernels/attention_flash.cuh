@@ -12,11 +12,12 @@
 /// `Mma` lays out the tiles, and computes Q K^T and P V.
 template <typename Problem, typename Mma>
 struct FlashAttention {
+  static_assert(FlashAttentionProblem<Problem, typename Mma::Element>);
   using I = typename Problem::index_t;
   using Softmax = WarpSoftmax<Problem>;
   using Scores = typename Softmax::Scores;
-  static constexpr int head_dim = Problem::head_dim;    ///< The columns of q and k, padded.
-  static constexpr int value_dim = Problem::value_dim;  ///< The columns of v in one block, padded.
+  static constexpr int head_dim = Problem::head_dim;
+  static constexpr int value_dim = Problem::value_dim;
   static constexpr int tile_keys = Problem::tile_keys;
   static constexpr int kv_splits = Problem::kv_splits;
   static constexpr int stages = Problem::stages;

@@ -2,15 +2,8 @@
 
 // From one warp's dot products to attention weights: scale, bias and online softmax.
 
+#include "attention_problem.cuh"
 #include "online_softmax.cuh"
-
-/// What the bias and the scale change with.
-enum class Bias {
-  none,
-  by_key,       ///< Evaluated once for each block, into shared memory.
-  by_position,  ///< As a causal mask: the Problem's is_uniform() finds where it does not change.
-  by_score,     ///< Loaded for each score.
-};
 
 /// A warp has `row_tiles` times 16 queries and `tile_keys` keys, laid out as mma_sync()
 /// leaves its accumulators. See row_of_key() for the order of the keys.

@@ -3,14 +3,9 @@
 // How tiles of q, k and v reach shared memory. Beyond an operand's rows and columns they hold
 // zeros.
 
+#include "attention_problem.cuh"
 #include "prelude.cuh"
 #include "tensor_core.cuh"
-
-enum class Source {
-  copied,      ///< The Problem gives addresses of 16 bytes, already in the right type.
-  computed,    ///< It gives values.
-  transposed,  ///< It gives values, and the rows are contiguous in memory.
-};
 
 /// An MMA leaves a thread two columns of every eight. Keys are permuted within each sixteen so that
 /// its four are consecutive, and their biases load as one vector.

@@ -2,13 +2,15 @@
 
 // A direct depthwise convolution. A block loads a patch of some channels into shared memory, with
 // its halo. A thread then computes `vector_width` channels of a strip of adjacent pixels, whose
-// windows overlap. P is the generated Problem (see codegen/depthwise.cpp).
+// windows overlap.
 
 #include "prelude.cuh"
+#include "problem.cuh"
 #include "tensor_core.cuh"
 
 template <typename P>
 struct Depthwise {
+  static_assert(DepthwiseProblem<P>);
   using I = typename P::index_t;
   using Element = typename P::Element;
   static constexpr int vector_width = P::vector_width;

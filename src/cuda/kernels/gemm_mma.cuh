@@ -9,6 +9,7 @@
 /// On tensor cores (mma.sync), with a rectangle of the tile for each warp.
 template <typename P>
 class WarpMma {
+  static_assert(WarpMmaProblem<P>);
   static constexpr int warps_across = P::tile_columns / P::warp_columns;
   static constexpr int height = P::warp_rows / 16;
   static constexpr int width = P::warp_columns / 16;

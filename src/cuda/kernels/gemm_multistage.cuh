@@ -6,14 +6,6 @@
 
 #include "gemm_tile.cuh"
 
-/// One term of an element's address: that of its row, or that of its K. Their sum gives the offset,
-/// and the coordinates that must be below the operand's limits, or else the element is padding.
-template <typename Index, int axes>
-struct OperandCoord {
-  Index offset;
-  Index at[axes + 1];
-};
-
 template <typename P, typename Operand, typename Coord>
 QUENCH_INLINE bool is_inside(const P& problem, Operand operand, const Coord& row,
                              const Coord& along_k) {
@@ -118,6 +110,7 @@ class TileLoader {
 
 template <template <typename> class MmaOf, typename P>
 QUENCH_INLINE void multistage_gemm(const P& problem) {
+  static_assert(MultistageGemmProblem<P>);
   using Mma = MmaOf<P>;
   using A = typename P::A;
   using B = typename P::B;

@@ -330,5 +330,6 @@ class PersistentGemm {
 
 template <typename P>
 QUENCH_INLINE void persistent_gemm(const P& problem) {
+  static_assert(PersistentGemmProblem<P>);
   PersistentGemm<P>(problem).run();
 }

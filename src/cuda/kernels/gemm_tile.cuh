@@ -1,8 +1,9 @@
 #pragma once
 
 // What the GEMM kernels share: which tile a block computes, the split-K reduction, and the epilogue
-// through shared memory. P is the generated Problem (see codegen/gemm/writer.cpp).
+// through shared memory.
 
+#include "gemm_problem.cuh"
 #include "hopper.cuh"
 #include "prelude.cuh"
 

@@ -161,6 +161,7 @@ class TmaMainloop {
 /// The block's last warp is the producer.
 template <typename P>
 QUENCH_INLINE void tma_gemm(const P& problem) {
+  static_assert(TmaGemmProblem<P>);
   const Tile<P> tile(problem, problem.block / P::split_k);
   if (!tile.exists) return wait_for_inputs();
   const TmaMainloop<P> mainloop(problem, tile);

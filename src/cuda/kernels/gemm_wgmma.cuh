@@ -9,6 +9,7 @@
 /// warpgroup takes some slabs of 64 rows of A and all of B; or, if swapped, the other way round.
 template <typename P>
 class WarpgroupMma {
+  static_assert(WarpgroupMmaProblem<P>);
   static constexpr int width = P::swapped ? P::tile_rows : P::tile_columns;
 
  public:

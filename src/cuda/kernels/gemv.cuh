@@ -61,6 +61,7 @@ struct GemvSlice {
 
 template <typename P>
 QUENCH_INLINE void gemv(const P& problem) {
+  static_assert(GemvProblem<P>);
   using index_t = typename P::index_t;
   using Weight = WeightOf<typename P::Element>;
   using Rows = GemvSlice<P, P::tile_rows>;

@@ -1,14 +1,15 @@
 #pragma once
 
-// Scans. Besides an epilogue, the Problem has the type Element, rows(), columns(), and
-// operand(row, column, values, inside).
+// Inclusive scans along rows.
 
 #include "prelude.cuh"
+#include "problem.cuh"
 
 /// Each row belongs to one thread, one warp or the whole block, and is taken in pieces of
 /// `vector_width` elements for each of its threads.
 template <typename Combine, int block_threads, int row_threads, int vector_width, typename Problem>
 QUENCH_INLINE void scan_rows(const Problem& problem, typename Problem::Element identity) {
+  static_assert(ScanProblem<Problem, vector_width>);
   using I = typename Problem::index_t;
   using T = typename Problem::Element;
   constexpr int in_warp = row_threads < 32 ? row_threads : 32;

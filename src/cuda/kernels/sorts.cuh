@@ -1,9 +1,9 @@
 #pragma once
 
-// Sorts. Besides an epilogue, the Problem has the type Element, rows(), columns(), wanted() and
-// operand(row, column, values, inside). Only the first wanted() positions of a row are given.
+// Stable sorts and top-k along rows. Their results are positions.
 
 #include "prelude.cuh"
+#include "problem.cuh"
 
 /// A radix key, whose unsigned order is that of the numbers. NaN is the greatest, and the zeros are
 /// equal.
@@ -43,6 +43,7 @@ struct alignas(8) SortEntry {
   }
 
   QUENCH_INLINE void emit(const Problem& problem, I row, I column) const {
+    static_assert(HasEpilogue<Problem, long long, 1>);
     if (column >= problem.wanted()) return;
     const long long result[] = {static_cast<long long>(position)};
     problem.finish(row, column, problem.fetch(row, column), result);
@@ -77,6 +78,7 @@ QUENCH_INLINE void sort_in_block(Entry* entries, int count) {
 /// `merge_chunks` places each element by counting those before it.
 template <bool descending, int chunk, int threads, typename Problem>
 struct Sorter {
+  static_assert(SortProblem<Problem>);
   using I = typename Problem::index_t;
   using Entry = SortEntry<descending, Problem>;
 
@@ -140,6 +142,7 @@ struct Sorter {
 /// Shared memory holds a counter, then room for the wanted entries and a chunk more.
 template <bool descending, int per_thread, int threads, int parts, typename Problem>
 struct TopK {
+  static_assert(SortProblem<Problem>);
   using I = typename Problem::index_t;
   using Entry = SortEntry<descending, Problem>;
   static constexpr int chunk = per_thread * threads;

@@ -1,4 +1,4 @@
-// Writes the Problem that the templates of kernels/gemm_*.cuh and gemv.cuh expect.
+// Writes the Problem that kernels/gemm_problem.cuh declares.
 
 #include <fmt/format.h>
 
@@ -12,7 +12,7 @@
 namespace quench::cuda {
 namespace {
 
-/// As OperandCoord in gemm_multistage.cuh.
+/// As OperandCoord in gemm_problem.cuh.
 struct OperandCoord {
   Expr offset;
   Index at;
