@@ -37,16 +37,6 @@ void bind_options(nb::class_<BuildOptions>& options) {
            [](BuildOptions& self, std::string_view name) {
              self.calibration = parse_calibration(name);
            })
-      .def("set_float_precision",
-           [](BuildOptions& self, std::string_view name) {
-             self.float_precision = parse_precision(name);
-           })
-      .def("set_scale", [](BuildOptions& self, const nb::bytes& tensor,
-                           float scale) { self.scales[from_bytes(tensor)] = scale; })
-      .def("read_calibration_cache",
-           [](BuildOptions& self, const nb::bytes& text) {
-             self.scales = parse_calibration_cache(from_bytes(text));
-           })
       .def(
           "set_node_precision",
           [](BuildOptions& self, const nb::bytes& node,
@@ -58,36 +48,12 @@ void bind_options(nb::class_<BuildOptions>& options) {
           "node"_a, "arithmetic"_a.none(), "result"_a.none());
 }
 
-void bind_calibrator(nb::module_& module) {
-  nb::class_<Calibrator>(module, "Calibrator")
-      .def(nb::init<const Model&, const BuildOptions&>(), WithoutGil())
-      .def(
-          "add",
-          [](Calibrator& self, const std::vector<uintptr_t>& addresses, const Shapes& shapes) {
-            std::vector<const void*> inputs;
-            for (const uintptr_t address : addresses)
-              inputs.push_back(reinterpret_cast<const void*>(address));
-            self.add(inputs, self.engine().complete_shapes(shapes));
-          },
-          WithoutGil())
-      .def("cache", [](const Calibrator& self, std::string_view name) {
-        const Calibration method = parse_calibration(name);
-        const Scales scales = [&] {
-          const nb::gil_scoped_release released;
-          return self.scales(method);
-        }();
-        return to_bytes(calibration_cache_text(scales, method));
-      });
-}
-
 }  // namespace
 
 void bind_accuracy(nb::module_& module, nb::class_<BuildOptions>& options) {
   nb::class_<Sample>(module, "Sample").def(nb::init<>()).def("add", add_array);
   bind_options(options);
-  bind_calibrator(module);
   module.def("read_samples", cli::read_samples, WithoutGil());
-  module.def("is_quantized", is_quantized);
   module.def("model_of", [](const Engine& engine) { return engine.model(); });
   module.def(
       "check",

@@ -5,6 +5,7 @@
 #include <quench/quench.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -36,13 +37,26 @@ inline std::span<const std::byte> bytes_of(const Buffer& buffer) {
   return std::as_bytes(std::span(buffer.data(), buffer.size()));
 }
 
+inline void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+inline uintptr_t to_address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+template <typename Items, typename Convert>
+nb::list list_of(const Items& items, Convert convert) {
+  nb::list list;
+  for (const auto& item : items) list.append(convert(item));
+  return list;
+}
+
+template <typename Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 template <typename T>
 nb::bytes serialize(const T& object) {
-  std::vector<std::byte> bytes;
-  {
-    const nb::gil_scoped_release released;
-    bytes = object.serialize();
-  }
+  const std::vector<std::byte> bytes = without_gil([&] { return object.serialize(); });
   return nb::bytes(bytes.data(), bytes.size());
 }
 

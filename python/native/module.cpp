@@ -9,6 +9,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <quench/errors.h>
 #include <quench/quench.h>
 
 #include "accuracy.h"
@@ -16,6 +17,7 @@
 #include "cli/cli.h"
 #include "cli/trtexec/trtexec.h"
 #include "conversions.h"
+#include "model.h"
 #include "signals.h"
 #include "tensorrt.h"
 
@@ -41,16 +43,37 @@ nb::list describe(const std::vector<TensorInfo>& ports) {
   return list;
 }
 
+const char* kind_name(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::null_pointer:
+      return "null_pointer";
+    case ErrorKind::needs_constant_input:
+      return "needs_constant_input";
+    default:
+      return "other";
+  }
+}
+
+void set_details(nb::handle error, const ErrorDetails& details) {
+  error.attr("kind") = kind_name(details.kind);
+  error.attr("node") = details.node;
+  error.attr("tensors") = nb::tuple(list_of(details.tensors, to_text));
+}
+
 void bind_error(nb::module_& module) {
   PyObject* type = PyErr_NewExceptionWithDoc(
       "quenchrt.Error", "A refusal or failure. The message names the cause.", nullptr, nullptr);
   module.attr("Error") = nb::handle(type);
+  set_details(type, {});
   nb::register_exception_translator(
       [](const std::exception_ptr& thrown, void* error_type) {
         try {
           std::rethrow_exception(thrown);
         } catch (const Error& error) {
-          PyErr_SetObject(static_cast<PyObject*>(error_type), to_text(error.what()).ptr());
+          const nb::handle raised = static_cast<PyObject*>(error_type);
+          const nb::object instance = raised(to_text(error.what()));
+          set_details(instance, details_of(error));
+          PyErr_SetObject(raised.ptr(), instance.ptr());
         }
       },
       type);
@@ -156,7 +179,9 @@ NB_MODULE(_native, module) {
   nb::class_<BuildOptions> options = bind_options(module);
   bind_engine(module);
   bind_sources(module);
-  bind_for_tensorrt(module, options);
+  bind_model(module);
+  bind_tensorrt_runtime(module);
+  bind_tensorrt_builder(module);
   bind_accuracy(module, options);
 }
 

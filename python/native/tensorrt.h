@@ -3,9 +3,24 @@
 #include <nanobind/nanobind.h>
 #include <quench/quench.h>
 
+#include <optional>
+
+#include "base/log.h"
+
+/// Bindings of src/tensorrt, for the package quenchrt.tensorrt. Enumerations cross as integers.
 namespace quench::python {
 
-/// Adds what only quenchrt.tensorrt needs: editable models, timing caches, callbacks and contexts.
-void bind_for_tensorrt(nanobind::module_& module, nanobind::class_<BuildOptions>& options);
+/// Networks, the parser, configs and the build.
+void bind_tensorrt_builder(nanobind::module_& module);
+/// Engines, execution contexts and the inspector.
+void bind_tensorrt_runtime(nanobind::module_& module);
+
+/// Calls `logger(severity, message)`. Any thread may call, copy or drop the result.
+Log::Sink to_log_sink(nanobind::callable logger);
+/// Options that log there, and heed Ctrl-C. Call it with the GIL.
+LoadOptions tensorrt_options(nanobind::callable logger);
+
+/// Min, opt and max, or an empty list.
+nanobind::list corners_of(const std::optional<ShapeRange>& range);
 
 }  // namespace quench::python

@@ -3,7 +3,6 @@
 outputs = quenchrt.backend.prepare(model, "CPU").run([x])
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from . import Engine, Error, build
 
 Array = NDArray[Any]
 
-_NEEDS_INPUTS = re.compile(r'depends on the values of the model\'s input (".*")\. ')
 _MOST_ENGINES = 16
 
 
@@ -75,12 +73,8 @@ class BackendRep(base.BackendRep):
         try:
             engine = build(model.SerializeToString(), **self._options)
         except Error as error:
-            listed = _NEEDS_INPUTS.search(str(error))
-            needed = [
-                name
-                for name in self._names
-                if listed and name not in fixed and f'"{name}"' in listed[1]
-            ]
+            listed = error.tensors if error.kind == "needs_constant_input" else ()
+            needed = [name for name in self._names if name in listed and name not in fixed]
             if not needed:
                 raise
             self._fixed += needed

@@ -127,11 +127,10 @@ class Trt:
         if mode not in _PRECISIONS:
             raise Error(f"there is no mode {mode}. Use 0 (FP32), 1 (FP16) or 2 (INT8)")
         model = _native.Model.read(path)
-        inputs = [key for key, _, _ in model.inputs()]
         outputs = dict.fromkeys(
             [key for key, _, _ in model.outputs()] + [*map(str.encode, extra_outputs)]
         )
-        model.set_ports(*([(key, key, None, None) for key in keys] for keys in (inputs, outputs)))
+        model.set_outputs(list(outputs))
         options = _native.Options()
         options.device, options.precision = self._device, _PRECISIONS[mode]
         profile = {

@@ -1,5 +1,7 @@
 #include "engine/devices.h"
 
+#include <quench/devices.h>
+
 #include <charconv>
 #include <cstdlib>
 
@@ -20,12 +22,22 @@ std::optional<int> gpu_number(std::string_view name) {
   return number;
 }
 
+/// Empty if QUENCH_DEVICE is not set.
+std::string_view device_in_environment() {
+  const char* setting = std::getenv("QUENCH_DEVICE");
+  return setting != nullptr ? setting : "";
+}
+
 }  // namespace
+
+std::optional<std::string> cpu_fallback_reason() {
+  return device_in_environment().empty() ? cuda::unavailable_reason() : std::nullopt;
+}
 
 std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log) {
   std::string choice = lower_case(name);
-  const char* setting = std::getenv("QUENCH_DEVICE");
-  const bool from_environment = choice == "auto" && setting != nullptr && *setting != '\0';
+  const std::string_view setting = device_in_environment();
+  const bool from_environment = choice == "auto" && !setting.empty();
   if (from_environment) choice = lower_case(setting);
   const std::string_view source = from_environment ? " (from QUENCH_DEVICE)" : "";
 

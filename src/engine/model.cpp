@@ -1,5 +1,6 @@
 #include "onnx/model.h"
 
+#include <quench/errors.h>
 #include <quench/model.h>
 
 #include <algorithm>
@@ -91,16 +92,6 @@ void find_unsupported_operators(const onnx::Model& model, Survey& survey) {
   }
 }
 
-/// The importer's messages start with the node that they are about.
-std::optional<size_t> node_named_in(std::string_view message, const onnx::Graph& graph) {
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    const onnx::Node& node = graph.nodes[i];
-    if (message.starts_with(fmt::format("{} {}:", node.op_type, importer::label_of(node))))
-      return i;
-  }
-  return std::nullopt;
-}
-
 void find_types(const onnx::Model& model, Survey& survey) {
   ImportOptions options = {.may_assume = false};
   options.observe = [&](const std::string& name, DType dtype, const Shape& shape) {
@@ -172,7 +163,7 @@ Survey Model::survey() const {
   } catch (const Error& error) {
     // With dynamic inputs, what cannot be imported for all sizes may still be within a profile.
     if (is_static && survey.problems.empty()) {
-      survey.problems.push_back({node_named_in(error.what(), graph), false, error.what()});
+      survey.problems.push_back({details_of(error).node, false, error.what()});
     }
   }
   return survey;

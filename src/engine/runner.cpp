@@ -1,5 +1,7 @@
 #include "engine/runner.h"
 
+#include <quench/errors.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -13,7 +15,8 @@ bool is_known(const Dims& shape) { return std::ranges::count(shape, -1) == 0; }
 
 void check_pointer(const CallerBuffer& buffer, std::string_view side, const TensorInfo& port) {
   if (buffer.pointer == nullptr && buffer.bytes > 0) {
-    fail("the pointer for {} \"{}\" is null", side, port.name);
+    throw DetailedError(fmt::format("the pointer for {} \"{}\" is null", side, port.name),
+                        {.kind = ErrorKind::null_pointer, .tensors = {port.name}});
   }
 }
 

@@ -102,9 +102,9 @@ void change_outputs(Flow& flow, Side& side, const CaseFunction& change) {
 
 /// Like `join`, but gives no choices.
 Items merge(Flow& flow, const Expr& condition, Side yes, Side no, bool usual) {
-  if (yes.problem && no.problem) throw Error(usual ? *yes.problem : *no.problem);
-  if (yes.problem) return insist_on(flow, condition, false, std::move(no), *yes.problem);
-  if (no.problem) return insist_on(flow, condition, true, std::move(yes), *no.problem);
+  if (yes.problem && no.problem) throw DetailedError(usual ? *yes.problem : *no.problem);
+  if (yes.problem) return insist_on(flow, condition, false, std::move(no), yes.problem->what());
+  if (no.problem) return insist_on(flow, condition, true, std::move(yes), no.problem->what());
   if (merge_if_same(flow, condition, yes, no)) return yes.outputs;
 
   for (Side* side : {&yes, &no}) {
@@ -148,7 +148,7 @@ Items in_cases(Flow& flow, Items inputs, const CaseFunction& function, decltype(
       }
       const auto side = [&](bool holds) {
         if (decisions.size() >= most_conditions && holds != choice->usual) {
-          return Side{.problem = std::string(only_usual_case)};
+          return Side{.problem = DetailedError(std::string(only_usual_case), {})};
         }
         Decisions more = decisions;
         more.emplace_back(choice->condition, holds);
@@ -211,7 +211,7 @@ Side record_side(Flow& flow, const std::function<Items()>& import, bool may_fail
     });
   } catch (const Error& error) {
     if (!may_fail) throw;
-    side.problem = error.what();
+    side.problem = DetailedError(error.what(), details_of(error));
   }
   return side;
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <quench/errors.h>
+
 #include <functional>
 #include <optional>
 #include <string>
@@ -32,7 +34,7 @@ Expr is_one(const Expr& size);
 struct Side {
   Block block;
   Items outputs;
-  std::optional<std::string> problem;  ///< Why it could not be imported.
+  std::optional<DetailedError> problem;  ///< Why it could not be imported.
 };
 Side record_side(Flow& flow, const std::function<Items()>& import, bool may_fail = true);
 

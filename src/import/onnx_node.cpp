@@ -1,6 +1,7 @@
 #include "import/onnx_node.h"
 
 #include <fmt/format.h>
+#include <quench/errors.h>
 
 #include <algorithm>
 
@@ -25,7 +26,7 @@ std::vector<std::string> inputs_behind(Value value) {
   for (const Value node : nodes_behind({value})) {
     const auto* input = node->as<op::Input>();
     if (input != nullptr && input->position < std::ssize(node->graph->inputs)) {
-      names.push_back('"' + node->graph->inputs[input->position].name + '"');
+      names.push_back(node->graph->inputs[input->position].name);
     }
   }
   return names;
@@ -68,10 +69,11 @@ std::vector<int> resolve_axes(const Dims& axes, int rank) {
 
 void fail_unknown(Value value, std::string_view what) {
   if (const std::vector<std::string> inputs = inputs_behind(value); !inputs.empty()) {
-    fail(
+    const std::string message = fmt::format(
         "{} must be known when the engine is built, but it depends on the values of the model's "
-        "input {}. Make that input a constant",
-        what, fmt::join(inputs, ", "));
+        "input \"{}\". Make that input a constant",
+        what, fmt::join(inputs, "\", \""));
+    throw DetailedError(message, {.kind = ErrorKind::needs_constant_input, .tensors = inputs});
   }
   if (value->reads_inputs) {
     fail(

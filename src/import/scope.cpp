@@ -1,5 +1,7 @@
 #include "import/scope.h"
 
+#include <quench/errors.h>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/limits.h"
@@ -112,7 +114,10 @@ void Scope::import_node(const onnx::Node& node) {
       }
     }
   } catch (const Error& error) {
-    fail("{} {}: {}", node.op_type, label_of(node), error.what());
+    ErrorDetails details = details_of(error);
+    if (depth_ == 0) details.node = &node - import_.model.graph.nodes.data();
+    throw DetailedError(fmt::format("{} {}: {}", node.op_type, label_of(node), error.what()),
+                        std::move(details));
   }
 }
 

@@ -16,13 +16,11 @@ VERSION = _native.tensorrt_version()
 ACTS_AS_8 = VERSION.startswith("8")
 
 Shape = tuple[int, ...]
-Corners = tuple[Shape, Shape, Shape]
-"""Min, opt and max."""
 ShapeLike = Iterable[SupportsIndex]
 
 _Self = TypeVar("_Self")
 
-NUMPY_NAMES = {
+_NUMPY_NAMES = {
     DataType.FLOAT: "float32",
     DataType.HALF: "float16",
     DataType.INT8: "int8",
@@ -30,11 +28,7 @@ NUMPY_NAMES = {
     DataType.INT64: "int64",
     DataType.BOOL: "bool",
     DataType.UINT8: "uint8",
-    DataType.BF16: "bfloat16",
-    DataType.FP8: "float8_e4m3fn",
-    DataType.E8M0: "float8_e8m0fnu",
 }
-DATA_TYPES = {name: dtype for dtype, name in NUMPY_NAMES.items()}
 
 
 class Scoped:
@@ -155,9 +149,9 @@ def volume(iterable: Iterable[int]) -> int:
 
 
 def nptype(trt_type: DataType) -> type[np.generic]:
-    if trt_type.name in ("BF16", "FP8", "E8M0", "INT4", "FP4"):
+    if trt_type not in _NUMPY_NAMES:
         raise TypeError(f"NumPy has no type for {trt_type}")
-    scalar_type: type[np.generic] = np.dtype(NUMPY_NAMES[trt_type]).type
+    scalar_type: type[np.generic] = np.dtype(_NUMPY_NAMES[trt_type]).type
     return scalar_type
 
 
@@ -170,14 +164,6 @@ def to_dims(shape: Iterable[int] | None) -> Dims:
     dims = Dims.__new__(Dims)
     dims._sizes = None if shape is None else list(shape)
     return dims
-
-
-def is_within(shape: Shape, least: Shape, most: Shape) -> bool:
-    return (
-        len(least) == len(shape) == len(most)
-        and all(map(operator.le, least, shape))
-        and all(map(operator.le, shape, most))
-    )
 
 
 def to_address(value: Any) -> int:

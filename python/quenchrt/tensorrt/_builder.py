@@ -1,36 +1,14 @@
 """From a network and a config to an engine."""
 
-import json
-import time
-from contextlib import ExitStack
-
 from .. import _native
-from .._arguments import to_count
 from .._native import Error
 from ._basics import IHostMemory, Scoped
-from ._callbacks import IInt8Calibrator, Phases
+from ._callbacks import CalibratorAdapter, IInt8Calibrator
 from ._config import IBuilderConfig, IOptimizationProfile
-from ._engine import NAME_KEY, SHAPE_VALUES_KEY, ICudaEngine
-from ._enums import (
-    BuilderFlag,
-    DeviceType,
-    ProfilingVerbosity,
-    Severity,
-)
+from ._engine import ICudaEngine
+from ._enums import BuilderFlag
 from ._logging import ILogger, Log
 from ._network import INetworkDefinition
-from ._precision import choose_precisions
-
-_NO_REFITTING = "the engine will not be refittable"
-# Flags whose promise a script may go on to rely on.
-_UNKEPT = {
-    BuilderFlag.REFIT: _NO_REFITTING,
-    BuilderFlag.REFIT_IDENTICAL: _NO_REFITTING,
-    BuilderFlag.REFIT_INDIVIDUAL: _NO_REFITTING,
-    BuilderFlag.STRIP_PLAN: "the plan will hold its weights",
-    BuilderFlag.WEIGHT_STREAMING: "all the weights will stay on the device",
-    BuilderFlag.SAFETY_SCOPE: "the network is not checked for safety",
-}
 
 
 class Builder(Scoped):
@@ -85,15 +63,16 @@ class Builder(Scoped):
     def build_engine(
         self, network: INetworkDefinition, config: IBuilderConfig
     ) -> ICudaEngine | None:
-        start = time.monotonic()
+        log, calibrator = self._log, config.int8_calibrator
+        adapter = None if calibrator is None else CalibratorAdapter(calibrator, log)
         try:
-            engine = ICudaEngine(_build(network, config, self._log), self._log)
+            engine = _native.build_network(
+                network._native, config._to_native(), log.write, adapter, config.progress_monitor
+            )
         except Error as error:
-            self._log.error(f"cannot build the engine: {error}")
+            log.error(f"cannot build the engine: {error}")
             return None
-        seconds = time.monotonic() - start
-        self._log.write(Severity.INFO, f"Engine generation completed in {seconds:.3g} seconds.")
-        return engine
+        return ICudaEngine(engine, log)
 
     build_engine_with_config = build_engine
 
@@ -106,63 +85,3 @@ class Builder(Scoped):
         if self.int8_mode:
             config.set_flag(BuilderFlag.INT8)
         return self.build_engine(network, config)
-
-
-def _build(network: INetworkDefinition, config: IBuilderConfig, log: Log) -> _native.Engine:
-    model = network._edited_model()
-    model.set_metadata(NAME_KEY, network.name)
-    model.set_metadata(_native.verbosity_key, ProfilingVerbosity(config.profiling_verbosity).name)
-    model.set_metadata(SHAPE_VALUES_KEY, json.dumps([each._values for each in config._profiles]))
-
-    options = log.engine_options()
-    options.effort = to_count(config.builder_optimization_level, "builder_optimization_level", 6)
-    options.workspace_limit = min(config.max_workspace_size, 1 << 62)
-    profiles = config._profiles or [IOptimizationProfile(log)]
-    options.profiles = [_ranges(network, each, i, log) for i, each in enumerate(profiles)]
-    _warn_of_unkept_promises(config, log)
-    choose_precisions(network, config, model, options, log)
-
-    cache = config.get_timing_cache()
-    if config.get_flag(BuilderFlag.DISABLE_TIMING_CACHE):
-        options.forgo_cache_folder()
-    elif cache is not None:
-        options.timing_cache = cache._native
-    known = cache._native.size() if cache else 0
-
-    with ExitStack() as stack:
-        if config.progress_monitor is not None:
-            options.set_progress(stack.enter_context(Phases(config.progress_monitor)).report)
-        engine = _native.build_model(model, options)
-    missed = cache._native.size() - known if cache else 0
-    if missed and config.get_flag(BuilderFlag.ERROR_ON_TIMING_CACHE_MISS):
-        raise Error(f"the timing cache lacked {missed} entries. Clear ERROR_ON_TIMING_CACHE_MISS")
-    return engine
-
-
-def _ranges(
-    network: INetworkDefinition, profile: IOptimizationProfile, index: int, log: Log
-) -> dict[str, _native.ShapeRange]:
-    ranges = {}
-    for tensor in network._inputs:
-        shape = tensor.shape
-        if tensor.name in profile._shapes:
-            ranges[tensor.name] = _native.ShapeRange(*profile._shapes[tensor.name])
-        elif shape.__len__() < 0 or -1 in shape:
-            raise Error(
-                f'input "{tensor.name}" is dynamic, {shape}, but optimization profile {index} has '
-                f"no shapes for it (it has {list(profile._shapes) or 'none'}). Call "
-                "profile.set_shape(name, min, opt, max) and config.add_optimization_profile"
-            )
-    names = [tensor.name for tensor in network._inputs]
-    for name in profile._shapes | profile._values:
-        if name not in names:
-            log.warning(f'optimization profile {index} names "{name}", but the inputs are {names}')
-    return ranges
-
-
-def _warn_of_unkept_promises(config: IBuilderConfig, log: Log) -> None:
-    for flag, consequence in _UNKEPT.items():
-        if config.get_flag(flag):
-            log.warning(f"{flag} has no effect: {consequence}")
-    if config.default_device_type is DeviceType.DLA:
-        log.warning("there is no DLA, so no layer will run on one")

@@ -1,11 +1,13 @@
 """The interfaces that scripts implement."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from .._native import Error
-from ._basics import Dims
+from ._basics import Dims, to_address, to_dims
 from ._enums import CalibrationAlgoType
+from ._logging import Log
 
 
 class IOutputAllocator:
@@ -60,54 +62,6 @@ class IProgressMonitor:
         raise NotImplementedError("an IProgressMonitor must define phase_finish")
 
 
-class Phases:
-    """Turns a build's reports into the nested phases that a monitor expects."""
-
-    _ROOT = "Building engine"
-
-    def __init__(self, monitor: IProgressMonitor) -> None:
-        self._monitor = monitor
-        self._phase: str | None = None
-        self._done = self._total = 0
-
-    def __enter__(self) -> "Phases":
-        self._monitor.phase_start(self._ROOT, None, 1)
-        return self
-
-    def __exit__(self, kind: object, *details: object) -> None:
-        try:
-            if kind is None:
-                self._advance(self._total)
-                self._step(self._ROOT, 0)
-        finally:
-            self._finish_phase()
-            self._monitor.phase_finish(self._ROOT)
-
-    def report(self, phase: str, done: int, total: int) -> None:
-        """A phase of unknown length is one step."""
-        done, total = (done, total) if total > 0 else (0, 1)
-        if (phase, total) != (self._phase, self._total) or done < self._done:
-            self._advance(self._total)
-            self._finish_phase()
-            self._phase, self._done, self._total = phase, 0, total
-            self._monitor.phase_start(phase, self._ROOT, total)
-        self._advance(min(done, total))
-
-    def _advance(self, done: int) -> None:
-        while self._phase is not None and self._done < done:
-            self._done += 1
-            self._step(self._phase, self._done - 1)
-
-    def _step(self, phase: str, step: int) -> None:
-        if self._monitor.step_complete(phase, step) is False:
-            raise Error("the progress monitor cancelled the build")
-
-    def _finish_phase(self) -> None:
-        phase, self._phase = self._phase, None
-        if phase is not None:
-            self._monitor.phase_finish(phase)
-
-
 class IInt8Calibrator:
     """Gives an INT8 build its batches, as device addresses, or a cache of their scales."""
 
@@ -145,3 +99,59 @@ class IInt8EntropyCalibrator2(IInt8Calibrator):
 class IInt8MinMaxCalibrator(IInt8Calibrator):
     def get_algorithm(self) -> CalibrationAlgoType:
         return CalibrationAlgoType.MINMAX_CALIBRATION
+
+
+# The forms in which the native code calls these.
+
+
+class ContextCallbacks:
+    def __init__(self) -> None:
+        self.allocators: dict[str, IOutputAllocator | None] = {}
+        self.profiler: IProfiler | None = None
+
+    def allocate(
+        self, name: str, memory: int, size: int, alignment: int, stream: int, shape: list[int]
+    ) -> int:
+        allocator = self.allocators.get(name)
+        if allocator is None:
+            return memory
+        try:
+            given = allocator.reallocate_output_async(name, memory, size, alignment, stream)
+            allocator.notify_shape(name, to_dims(shape))
+        except Exception as error:
+            raise Error(f'the allocator of output "{name}" raised {error!r}') from error
+        return to_address(given)
+
+    def report_layer_time(self, layer: str, milliseconds: float) -> None:
+        if self.profiler is not None:
+            self.profiler.report_layer_time(layer, milliseconds)
+
+
+class CalibratorAdapter:
+    def __init__(self, calibrator: IInt8Calibrator, log: Log) -> None:
+        self._calibrator, self._log = calibrator, log
+
+    def algorithm(self) -> int:
+        return int(self._calibrator.get_algorithm())
+
+    def batch_size(self) -> int:
+        return int(self._calibrator.get_batch_size())
+
+    def next_batch(self, names: list[str]) -> list[int]:
+        try:
+            batch = self._calibrator.get_batch(names)
+        except StopIteration:
+            return []
+        except Exception:
+            self._log.error(f"get_batch raised, which ends calibration:\n{traceback.format_exc()}")
+            return []
+        return [] if batch is None else [to_address(address) for address in batch]
+
+    def read_cache(self) -> bytes:
+        cache = self._calibrator.read_calibration_cache()
+        if cache is None:
+            return b""
+        return cache.encode() if isinstance(cache, str) else bytes(cache)
+
+    def write_cache(self, cache: bytes) -> None:
+        self._calibrator.write_calibration_cache(memoryview(cache))

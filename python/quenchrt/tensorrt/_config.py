@@ -4,19 +4,8 @@ import operator
 from typing import Any
 
 from .. import _native
-from .._native import Error
-from ._basics import (
-    Corners,
-    Dims,
-    IHostMemory,
-    Scoped,
-    ShapeLike,
-    bit,
-    is_within,
-    to_buffer,
-    to_dims,
-    to_shape,
-)
+from .._arguments import to_count
+from ._basics import Dims, IHostMemory, Scoped, ShapeLike, bit, to_buffer, to_dims, to_shape
 from ._callbacks import IInt8Calibrator, IProgressMonitor
 from ._enums import (
     BuilderFlag,
@@ -35,45 +24,26 @@ from ._logging import Log
 class IOptimizationProfile:
     """Names are checked when building, since scripts fill profiles before they parse."""
 
-    __slots__ = ("__weakref__", "_log", "_shapes", "_values", "extra_memory_target")
+    __slots__ = ("__weakref__", "_log", "_native", "extra_memory_target")
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._shapes: dict[str, Corners] = {}
-        self._values: dict[str, Corners] = {}
+        self._native = _native.OptimizationProfile()
         self.extra_memory_target = 1.0
 
     def set_shape(self, input: str, min: ShapeLike, opt: ShapeLike, max: ShapeLike) -> None:
-        corners = to_shape(min), to_shape(opt), to_shape(max)
-        if not _is_ordered(corners) or any(size < 0 for size in corners[0]):
-            raise self._inconsistent(input, corners, "0 <= min <= opt <= max")
-        self._shapes[input] = corners
+        with self._log.raising():
+            self._native.set_shape(input, _native.ShapeRange(*map(to_shape, (min, opt, max))))
 
     def get_shape(self, input: str) -> list[Dims]:
-        return [to_dims(shape) for shape in self._shapes.get(input, ())]
+        return [to_dims(shape) for shape in self._native.shapes(input)]
 
     def set_shape_input(self, input: str, min: ShapeLike, opt: ShapeLike, max: ShapeLike) -> None:
-        corners = to_shape(min), to_shape(opt), to_shape(max)
-        if not _is_ordered(corners):
-            raise self._inconsistent(input, corners, "min <= opt <= max")
-        self._values[input] = corners
+        with self._log.raising():
+            self._native.set_values(input, _native.ShapeRange(*map(to_shape, (min, opt, max))))
 
     def get_shape_input(self, input: str) -> list[list[int]]:
-        return [list(values) for values in self._values.get(input, ())]
-
-    def _inconsistent(self, name: str, corners: Corners, rule: str) -> RuntimeError:
-        least, opt, most = corners
-        message = (
-            f'the profile of "{name}" is inconsistent: min {least}, opt {opt}, max {most}. '
-            f"Give all three one length, with {rule} throughout"
-        )
-        self._log.error(message)
-        return RuntimeError(message)
-
-
-def _is_ordered(corners: Corners) -> bool:
-    least, opt, most = corners
-    return is_within(opt, least, most)
+        return self._native.values(input)
 
 
 class ITimingCache(Scoped):
@@ -128,13 +98,14 @@ class IBuilderConfig(Scoped):
         self.reset()
 
     def reset(self) -> None:
-        self.flags = bit(BuilderFlag.TF32)
-        self.builder_optimization_level = 3
+        defaults = _native.BuilderConfig()
+        self.flags = defaults.flags
+        self.builder_optimization_level = defaults.optimization_level
         self.profiling_verbosity = ProfilingVerbosity.LAYER_NAMES_ONLY
         self.progress_monitor: IProgressMonitor | None = None
         self.int8_calibrator: IInt8Calibrator | None = None
         self._pool_limits = dict.fromkeys(MemoryPoolType, 0)
-        self.max_workspace_size = _native.Options().workspace_limit
+        self.max_workspace_size = defaults.workspace_limit
         self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._timing_cache: ITimingCache | None = None
@@ -197,12 +168,7 @@ class IBuilderConfig(Scoped):
 
     def create_timing_cache(self, serialized_timing_cache: Any) -> ITimingCache:
         content = to_buffer(serialized_timing_cache, "a timing cache")
-        if content.size > 0:
-            try:
-                return ITimingCache(_native.TimingCache.deserialize(content))
-            except Error as error:
-                self._log.warning(f"starting with an empty timing cache: {error}")
-        return ITimingCache(_native.TimingCache())
+        return ITimingCache(_native.create_timing_cache(content, self._log.write))
 
     def get_timing_cache(self) -> ITimingCache | None:
         return self._timing_cache
@@ -226,3 +192,18 @@ class IBuilderConfig(Scoped):
 
     def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
         self._preview_features[feature] = enable
+
+    def _to_native(self) -> _native.BuilderConfig:
+        config = _native.BuilderConfig()
+        config.flags = int(self.flags) % 2**64
+        level = self.builder_optimization_level
+        config.optimization_level = to_count(level, "builder_optimization_level", 6)
+        config.workspace_limit = min(self.max_workspace_size, 2**64 - 1)
+        config.prefers_dla = self.default_device_type is DeviceType.DLA
+        config.set_verbosity(int(ProfilingVerbosity(self.profiling_verbosity)))
+        config.profiles = [profile._native for profile in self._profiles]
+        if self._calibration_profile is not None:
+            config.calibration_profile = self._calibration_profile._native
+        if self._timing_cache is not None:
+            config.timing_cache = self._timing_cache._native
+        return config

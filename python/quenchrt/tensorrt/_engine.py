@@ -1,15 +1,14 @@
 """Engines, and the runtime that opens their plans."""
 
-import json
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from .. import _native
 from .._native import Error
-from ._basics import ACTS_AS_8, Corners, Dims, IHostMemory, Scoped, to_buffer, to_dims
+from ._basics import ACTS_AS_8, Dims, IHostMemory, Scoped, to_buffer, to_dims
 from ._callbacks import IStreamReader, IStreamReaderV2
-from ._context import ALIGNMENT, IExecutionContext
+from ._context import IExecutionContext
 from ._enums import (
     DataType,
     EngineCapability,
@@ -22,14 +21,21 @@ from ._enums import (
 )
 from ._inspector import EngineInspector
 from ._logging import ILogger, Log
-from ._tensors import Tensor, describe
-
-# What TensorRT keeps in a plan and Quench does not goes in the model's metadata.
-NAME_KEY = "tensorrt.name"
-SHAPE_VALUES_KEY = "tensorrt.shape_values"
 
 Binding = int | str
 """In release 8, each profile has a binding for each tensor, with an index and a name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """An input or output. Scripts ask about these on every run, so they are read once."""
+
+    index: int
+    name: str
+    is_input: bool
+    dtype: DataType
+    shape: list[int]
+    is_shape_input: bool
 
 
 class ICudaEngine(Scoped):
@@ -37,15 +43,10 @@ class ICudaEngine(Scoped):
         "__weakref__",
         "_bindings",
         "_by_name",
-        "_input_count",
-        "_layers",
+        "_inspector",
         "_log",
-        "_memory_sizes",
-        "_metadata",
         "_native",
-        "_shape_values",
         "_tensors",
-        "_tuned",
     )
     refittable = False
     has_implicit_batch_dimension = False
@@ -54,38 +55,32 @@ class ICudaEngine(Scoped):
     engine_capability = EngineCapability.STANDARD
     hardware_compatibility_level = HardwareCompatibilityLevel.NONE
 
-    def __init__(self, native: _native.Engine, log: Log) -> None:
+    def __init__(self, native: _native.CudaEngine, log: Log) -> None:
         self._native, self._log = native, log
-        inputs, outputs, profiles, self._metadata = _native.describe_engine(native)
-        self._tensors = describe(inputs, outputs, profiles)
-        self._input_count = len(inputs)
-        self._tuned = len(profiles)  # A plan from `quench build` may have no profile.
-        self._by_name = {tensor.name: tensor for tensor in self._tensors}
-        self._bindings = [
-            f"{tensor.name} [profile {profile}]" if profile else tensor.name
-            for profile in range(self.num_optimization_profiles)
-            for tensor in self._tensors
+        self._tensors = [
+            Tensor(index, name, is_input, DataType(dtype), shape, is_shape_input)
+            for index, (name, is_input, dtype, shape, is_shape_input) in enumerate(native.tensors())
         ]
-        self._shape_values = json.loads(self._metadata.get(SHAPE_VALUES_KEY, "[]"))
-        self._memory_sizes: dict[int, int] = {}
-        self._layers: dict[str, list[Any]] | None = None
+        self._by_name = {tensor.name: tensor for tensor in self._tensors}
+        self._bindings = native.binding_names()
+        self._inspector: _native.Inspector | None = None
 
     @property
     def name(self) -> str:
-        return self._metadata.get(NAME_KEY, "Unnamed Network 0")
+        return self._native.name()
 
     @property
     def profiling_verbosity(self) -> ProfilingVerbosity:
-        return ProfilingVerbosity[self._metadata.get(_native.verbosity_key, "LAYER_NAMES_ONLY")]
+        return ProfilingVerbosity(self._native.verbosity())
 
     @property
     def num_optimization_profiles(self) -> int:
-        return max(self._tuned, 1)
+        return self._native.profile_count()
 
     @property
     def num_layers(self) -> int:
         """The fused steps of all the profiles."""
-        return len(self._layer_information()["Layers"])
+        return self._inspect().layer_count()
 
     def serialize(self) -> IHostMemory:
         return IHostMemory(self._native.serialize())
@@ -95,11 +90,9 @@ class ICudaEngine(Scoped):
         strategy: ExecutionContextAllocationStrategy = ExecutionContextAllocationStrategy.STATIC,
     ) -> IExecutionContext | None:
         """Whatever the strategy, a context allocates what it is not given, on first need."""
-        try:
+        with self._log.catching():
             return IExecutionContext(self)
-        except Error as error:
-            self._log.error(error)
-            return None
+        return None
 
     def create_execution_context_without_device_memory(self) -> IExecutionContext | None:
         return self.create_execution_context(ExecutionContextAllocationStrategy.USER_MANAGED)
@@ -117,18 +110,9 @@ class ICudaEngine(Scoped):
     device_memory_size_v2 = device_memory_size
 
     def get_device_memory_size_for_profile(self, profile_index: int) -> int:
-        if not self._has_profile(profile_index):
-            return 0
-        if profile_index not in self._memory_sizes:
-            context, sizes = _native.Context(self._native, self._log.error), [0]
-            ranges = [self._corners(x, profile_index) for x in self._tensors if x.is_input]
-            for corner in 1, 2:
-                with suppress(Error):  # The model may not allow every input its max at once.
-                    shapes = [corners[corner] for corners in ranges]
-                    context.set_shapes(profile_index if self._tuned else None, shapes, {})
-                    sizes.append(context.arena_bytes())
-            self._memory_sizes[profile_index] = max(sizes) + ALIGNMENT
-        return self._memory_sizes[profile_index]
+        with self._log.catching():
+            return self._native.device_memory_size(profile_index)
+        return 0
 
     get_device_memory_size_for_profile_v2 = get_device_memory_size_for_profile
 
@@ -139,10 +123,11 @@ class ICudaEngine(Scoped):
         return len(self._tensors)
 
     def get_tensor_name(self, index: int) -> str | None:
-        if 0 <= index < len(self._tensors):
-            return self._tensors[index].name
-        self._log.error(f"there is no tensor {index}: the engine has {len(self._tensors)}")
-        return None
+        try:
+            return self._native.tensor_name(index)
+        except Error as error:
+            self._log.error(error)
+            return None
 
     def get_tensor_mode(self, name: str) -> TensorIOMode:
         tensor = self._by_name.get(name)
@@ -184,16 +169,14 @@ class ICudaEngine(Scoped):
 
     def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
         """Min, opt and max. All three are invalid if there is no such input or profile."""
-        tensor = self._input_named(name)
-        if tensor is None or not self._has_profile(profile_index):
-            return [to_dims(None) for _ in range(3)]
-        return [to_dims(shape) for shape in self._corners(tensor, profile_index)]
+        if tensor := self._named(name):
+            with self._log.catching():
+                return list(map(to_dims, self._native.profile_shapes(tensor.index, profile_index)))
+        return [to_dims(None) for _ in range(3)]
 
     def get_tensor_profile_values(self, profile_index: int, name: str) -> list[list[int]]:
         """Min, opt and max of a shape input, if the profile gave them."""
-        if not 0 <= profile_index < len(self._shape_values):
-            return []
-        return [list(values) for values in self._shape_values[profile_index].get(name, ())]
+        return self._native.profile_values(name, profile_index)
 
     # Bindings, as release 8 had them
 
@@ -262,46 +245,28 @@ class ICudaEngine(Scoped):
         tensor = self._bound(binding)
         return self.get_tensor_profile_values(profile_index, tensor.name) if tensor else []
 
+    def _inspect(self) -> _native.Inspector:
+        if self._inspector is None:
+            self._inspector = self._native.inspect()
+        return self._inspector
+
     # Each look-up logs what it does not find.
 
     def _named(self, name: str) -> Tensor | None:
-        tensor = self._by_name.get(name)
-        if tensor is None:
-            self._log.error(f"the engine has no tensor {name!r}. It has {list(self._by_name)}")
-        return tensor
-
-    def _input_named(self, name: str) -> Tensor | None:
-        tensor = self._named(name)
-        if tensor is None or tensor.is_input:
+        if tensor := self._by_name.get(name):
             return tensor
-        self._log.error(f'"{name}" is an output, whose shape follows from those of the inputs')
+        with self._log.catching():
+            return self._tensors[self._native.index_of(str(name))]
         return None
 
     def _bound(self, binding: Binding) -> Tensor | None:
-        index = self.get_binding_index(binding) if isinstance(binding, str) else binding
-        if 0 <= index < len(self._bindings):
-            return self._tensors[index % len(self._tensors)]
-        self._log.error(f"the engine has no binding {binding!r}. It has {self._bindings}")
-        return None
-
-    def _has_profile(self, index: int) -> bool:
-        count = self.num_optimization_profiles
-        return 0 <= index < count or self._log.error(
-            f"there is no optimization profile {index}: the engine has {count}, numbered from 0"
-        )
-
-    def _corners(self, tensor: Tensor, profile: int) -> Corners:
-        """With no profile any shape runs, and all three are the one that was tuned for."""
-        if bounds := tensor.bounds[profile]:
-            return bounds
-        shape = tuple(_native.typical_shapes(self._native, profile)[tensor.index])
-        return shape, shape, shape
-
-    def _layer_information(self) -> dict[str, list[Any]]:
-        if self._layers is None:
-            detailed = self.profiling_verbosity is ProfilingVerbosity.DETAILED
-            self._layers = json.loads(_native.layers_json(self._native, detailed))
-        return self._layers
+        if isinstance(binding, str) and binding in self._by_name:
+            return self._by_name[binding]
+        try:
+            return self._tensors[self._native.tensor_of_binding(binding)]
+        except Error as error:
+            self._log.error(error)
+            return None
 
 
 class Runtime(Scoped):
@@ -326,11 +291,10 @@ class Runtime(Scoped):
         if isinstance(serialized_engine, IStreamReader | IStreamReaderV2):
             serialized_engine = _read_all(serialized_engine)
         plan = to_buffer(serialized_engine, "the plan (None if its build failed: see the log)")
-        options = self._log.engine_options()
-        if self.engine_host_code_allowed:
-            options.ignore_code = False
+        trusts_code = bool(self.engine_host_code_allowed)
         try:
-            return ICudaEngine(_native.load(plan, options), self._log)
+            engine = _native.CudaEngine.deserialize(plan, self._log.write, trusts_code)
+            return ICudaEngine(engine, self._log)
         except Error as error:
             self._log.error(f"cannot deserialize the engine: {error}")
             return None

@@ -1,11 +1,13 @@
 """Loggers, through which failures are reported."""
 
-import os
 import re
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .. import _native
+from .._native import Error
 from . import _enums
 from ._basics import Scoped
 from ._enums import Severity
@@ -50,9 +52,9 @@ class Log:
             raise TypeError(f"expected a Logger or an ILogger, not {type(logger).__name__}")
         self.logger = logger
 
-    def write(self, severity: Severity, message: object) -> None:
+    def write(self, severity: Severity | int, message: object) -> None:
         try:
-            self.logger.log(severity, str(message))
+            self.logger.log(Severity(severity), str(message))
         except Exception:  # A faulty logger should not undo a build.
             traceback.print_exc()
 
@@ -61,22 +63,33 @@ class Log:
         self.write(Severity.ERROR, message)
         return False
 
-    def warning(self, message: object) -> None:
-        self.write(Severity.WARNING, message)
+    def catching(self) -> "_Catching":
+        """Logs an Error, after which the code that follows the block gives the failure's result."""
+        return _Catching(self)
+
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        """For the few calls that in TensorRT also raise RuntimeError."""
+        try:
+            yield
+        except Error as error:
+            self.error(error)
+            raise RuntimeError(str(error)) from None
 
     def introduce(self) -> None:
         self.write(Severity.INFO, _native.tensorrt_introduction())
 
-    def engine_options(self) -> _native.Options:
-        """Options whose messages come here."""
-        options = _native.Options()
-        options.set_log(self._write_native)
-        return options
 
-    def _write_native(self, level: int, message: str) -> None:
-        severity = Severity(level + 1)
-        # A script that passes device pointers cannot survive this, so it must not go unseen.
-        if message.startswith("using the CPU") and not os.environ.get("QUENCH_DEVICE"):
-            severity = Severity.WARNING
-            message += ". Addresses must be of host memory. QUENCH_DEVICE=cpu silences this"
-        self.write(severity, message)
+class _Catching:
+    """A class, since type checkers take it that a generator's block swallows no exception."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, Error):
+            self._log.error(error)
+        return isinstance(error, Error)

@@ -1,13 +1,11 @@
 """Reads ONNX into a network."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import _native
 from .._arguments import PathLike
-from .._native import Error
 from ._basics import Scoped, bit, to_buffer
 from ._enums import ErrorCode, OnnxParserFlag
 from ._logging import ILogger, Log
@@ -16,9 +14,9 @@ from ._network import INetworkDefinition
 
 class ParserError:
     def __init__(
-        self, code: ErrorCode, desc: str, node: int = -1, name: str = "", operator: str = ""
+        self, code: int, desc: str, node: int, name: str, operator: str, text: str
     ) -> None:
-        self._code, self._desc = code, desc
+        self._code, self._desc, self._text = ErrorCode(code), desc, text
         self._node, self._name, self._operator = node, name, operator
 
     def code(self) -> ErrorCode:
@@ -49,10 +47,7 @@ class ParserError:
         return "parse"
 
     def __repr__(self) -> str:
-        return (
-            f"In node {self._node} with name: {self._name} and operator: {self._operator} "
-            f"({self.func()}): {self._code.name}: {self._desc}"
-        )
+        return self._text
 
 
 class OnnxParser(Scoped):
@@ -67,13 +62,10 @@ class OnnxParser(Scoped):
     def parse(self, model: Any, path: PathLike | None = None) -> bool:
         """External weights are looked for beside `path`, or else in the working directory."""
         content = to_buffer(model, "the model (unless parse_from_file reads it)")
-        folder = Path(path or Path.cwd())
-        if not folder.is_dir():
-            folder = folder.parent
-        return self._take(lambda: _native.Model.parse(content, folder))
+        return self._take(self._network._native.parse(content, Path(path or "")))
 
     def parse_from_file(self, model: PathLike) -> bool:
-        return self._take(lambda: _native.Model.read(Path(os.fsdecode(model))))
+        return self._take(self._network._native.parse_file(Path(os.fsdecode(model))))
 
     @property
     def num_errors(self) -> int:
@@ -94,29 +86,9 @@ class OnnxParser(Scoped):
     def clear_flag(self, flag: OnnxParserFlag) -> None:
         self.flags &= ~bit(flag)
 
-    def _take(self, read: Callable[[], _native.Model]) -> bool:
-        if self._network._model is not None:
-            message = "the network holds a model already. Create another network"
-            return self._fail(ParserError(ErrorCode.INVALID_VALUE, message))
-        try:
-            model = read()
-            model.own_weights()  # Scripts export to one file name again and again.
-        except Error as error:
-            return self._fail(ParserError(ErrorCode.MODEL_DESERIALIZE_FAILED, str(error)))
-
-        problems, types = model.survey()
-        if not problems:
-            self._network._fill(model, types)
-            return True
-        nodes = model.nodes()
-        for node, unsupported, message in problems:
-            if node is None:
-                self._fail(ParserError(ErrorCode.INVALID_GRAPH, message))
-            else:
-                code = ErrorCode.UNSUPPORTED_NODE if unsupported else ErrorCode.INVALID_NODE
-                self._fail(ParserError(code, message, node, *nodes[node][:2]))
-        return False
-
-    def _fail(self, error: ParserError) -> bool:
-        self._errors.append(error)
-        return self._log.error(error)
+    def _take(self, errors: "list[_native._ParserError]") -> bool:
+        self._network._wrap_additions()
+        for facts in errors:
+            self._errors.append(ParserError(*facts))
+            self._log.error(self._errors[-1])
+        return not errors

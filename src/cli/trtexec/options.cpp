@@ -14,6 +14,8 @@ namespace {
 
 using cli::split;
 using cli::trim;
+using tensorrt::BuilderFlag;
+using tensorrt::ProfilingVerbosity;
 using Text = std::string_view;
 
 constexpr size_t nowhere = Text::npos;
@@ -81,10 +83,15 @@ void parse_shapes(Text text, Shapes& shapes) {
   }
 }
 
-std::vector<DType> parse_formats(Text text) {
+const std::map<Text, DType>& binding_types() {
   static const std::map<Text, DType> types = {
       {"fp32", DType::f32},  {"fp16", DType::f16}, {"bf16", DType::bf16},   {"int32", DType::i32},
       {"int64", DType::i64}, {"uint8", DType::u8}, {"bool", DType::boolean}};
+  return types;
+}
+
+std::vector<DType> parse_formats(Text text) {
+  const std::map<Text, DType>& types = binding_types();
   std::vector<DType> parsed;
   for (const auto& [type, layouts] : parse_pairs(text, "fp16:chw")) {
     if (!types.contains(type)) {
@@ -99,16 +106,34 @@ std::vector<DType> parse_formats(Text text) {
   return parsed;
 }
 
-/// Of several outputs' types, joined by `+`, the first stands for all.
-void parse_layer_types(Text text, std::map<std::string, std::optional<Precision>>& layers) {
-  for (const auto& [name, types] : parse_pairs(text, "conv_1:fp32,*:fp16")) {
-    const Text type = types.substr(0, types.find('+'));
-    const bool is_whole = type == "int32" || type == "int64" || type == "uint8" || type == "bool";
-    layers[name] = is_whole ? std::nullopt : std::optional(parse_precision(type));
+DType parse_layer_type(Text text) {
+  if (binding_types().contains(text)) return binding_types().at(text);
+  switch (parse_precision(text)) {
+    case Precision::fp16:
+      return DType::f16;
+    case Precision::bf16:
+      return DType::bf16;
+    case Precision::int8:
+      return DType::i8;
+    default:
+      return DType::f32;
   }
 }
 
-void parse_pools(Text text, BuildOptions& build) {
+/// Of several outputs' types, joined by `+`, the first stands for all.
+void parse_layer_types(Text text, LayerTypes& layers) {
+  for (const auto& [name, types] : parse_pairs(text, "conv_1:fp32,*:fp16")) {
+    layers[name] = parse_layer_type(types.substr(0, types.find('+')));
+  }
+}
+
+/// Whether they must be obeyed.
+bool parse_constraints(Text text) {
+  if (text != "obey" && text != "prefer" && text != "none") fail("use obey, prefer or none");
+  return text == "obey";
+}
+
+void parse_pools(Text text, tensorrt::BuilderConfig& build) {
   for (const auto& [pool, size] : parse_pairs(text, "workspace:2048")) {
     const size_t bytes = parse_memory(size);
     if (pool == "workspace") {
@@ -119,9 +144,10 @@ void parse_pools(Text text, BuildOptions& build) {
   }
 }
 
-bool parse_verbosity(Text text) {
-  if (text == "detailed" || text == "verbose") return true;
-  if (text == "layer_names_only" || text == "default" || text == "none") return false;
+ProfilingVerbosity parse_verbosity(Text text) {
+  if (text == "detailed" || text == "verbose") return ProfilingVerbosity::detailed;
+  if (text == "layer_names_only" || text == "default") return ProfilingVerbosity::layer_names_only;
+  if (text == "none") return ProfilingVerbosity::none;
   fail("use layer_names_only, detailed or none");
 }
 
@@ -162,23 +188,32 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       parse_shapes(value, o.profiles[profile].*corner);
     };
   };
+  const auto allow = [&](uint64_t flags) {
+    return [&, flags](Text /*value*/) { o.build.flags |= flags; };
+  };
+  using tensorrt::bit;
   return {
       {"onnx", "FILE", "The model to build", store(o.onnx)},
       {"saveEngine", "FILE", "Write the plan", store(o.save_engine)},
       {"loadEngine", "FILE", "Open a plan instead of building", store(o.load_engine)},
       {"trustCode", "", "Run the machine code in that plan, rather than compile it",
-       [&](Text /*value*/) { o.build.ignore_code = false; }},
-      {"fp16", "", "Allow FP16", turn_on(o.fp16)},
-      {"bf16", "", "Allow BF16", turn_on(o.bf16)},
-      {"int8", "", "Allow INT8", turn_on(o.int8)},
-      {"best", "", "Allow FP16 and INT8", turn_on(o.best)},
+       [&](Text /*value*/) { o.setting.ignore_code = false; }},
+      {"fp16", "", "Allow FP16", allow(bit(BuilderFlag::fp16))},
+      {"bf16", "", "Allow BF16", allow(bit(BuilderFlag::bf16))},
+      {"int8", "", "Allow INT8", allow(bit(BuilderFlag::int8))},
+      {"best", "", "Allow FP16 and INT8", allow(bit(BuilderFlag::fp16) | bit(BuilderFlag::int8))},
       {"calib", "FILE", "A calibration cache, with the scales for INT8",
        store(o.calibration_cache)},
       {"layerPrecisions", "LAYERS", "As conv_1:fp32,*:fp16",
        [&](Text value) { parse_layer_types(value, o.layer_precisions); }},
       {"layerOutputTypes", "LAYERS", "The same for what layers store",
        [&](Text value) { parse_layer_types(value, o.layer_output_types); }},
-      {"noTF32", "", "Multiply in full float32", turn_on(o.no_tf32)},
+      {"precisionConstraints", "MODE", "With obey, a layer type whose flag is not set fails",
+       [&](Text value) {
+         o.build.set(BuilderFlag::obey_precision_constraints, parse_constraints(value));
+       }},
+      {"noTF32", "", "Multiply in full float32",
+       [&](Text /*value*/) { o.build.set(BuilderFlag::tf32, false); }},
       {"stronglyTyped", "", "Keep the model's own types", turn_on(o.strongly_typed)},
       {"minShapes", "SHAPES", "As x:1x3x224x224,'y:0':1x8,z:scalar", shapes(&ProfileFlags::min)},
       {"optShapes", "SHAPES", "Alone, it sets all three", shapes(&ProfileFlags::opt)},
@@ -192,14 +227,15 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       {"memPoolSize", "POOLS", "As workspace:2048, in MiB or with B, K, M or G",
        [&](Text value) { parse_pools(value, o.build); }},
       {"workspace", "MIB", "", [&](Text value) { o.build.workspace_limit = parse_memory(value); }},
-      {"builderOptimizationLevel", "N", "From 0 to 5; 3 by default", store(o.build.effort, 0, 5)},
+      {"builderOptimizationLevel", "N", "From 0 to 5; 3 by default",
+       store(o.build.optimization_level, 0, 5)},
       {"timingCacheFile", "FILE", "Tuning results to use and update", store(o.timing_cache)},
       {"noBuilderCache", "", "Do not use the cache folder",
-       [&](Text /*value*/) { o.build.cache_folder = ""; }},
+       [&](Text /*value*/) { o.setting.cache_folder = ""; }},
       {"device", "N", "The GPU's number",
        [&](Text value) {
          const int number = parse_number(value, 0, INT32_MAX);
-         o.build.device = number == 0 ? "auto" : fmt::format("cuda:{}", number);
+         o.setting.device = number == 0 ? "auto" : fmt::format("cuda:{}", number);
        }},
   };
 }
@@ -229,7 +265,7 @@ std::vector<Flag> inference_flags(Options& o) {
 }
 
 std::vector<Flag> report_flags(Options& o) {
-  const auto verbosity = [&](Text value) { o.detailed = parse_verbosity(value); };
+  const auto verbosity = [&](Text value) { o.build.verbosity = parse_verbosity(value); };
   return {
       {"avgRuns", "N", "Runs in each printed average; 10 by default", store(o.average_runs, 1)},
       {"percentile", "P,...", "90,95,99 by default",
@@ -280,7 +316,6 @@ constexpr Text ignored_flags[] = {"allocationStrategy",
                                   "noCompilationCache",
                                   "noCudaGraph",
                                   "noSpinWait",
-                                  "precisionConstraints",
                                   "preview",
                                   "refit",
                                   "separateProfileRun",
@@ -356,6 +391,16 @@ bool matches(Text pattern, Text name) {
   if (star == nowhere) return pattern == name;
   return name.size() + 1 >= pattern.size() && name.starts_with(pattern.substr(0, star)) &&
          name.ends_with(pattern.substr(star + 1));
+}
+
+std::optional<std::string> describe_stray_name(const std::vector<std::string>& patterns,
+                                               const std::vector<std::string>& inputs) {
+  for (const std::string& pattern : patterns) {
+    if (std::ranges::any_of(inputs, std::bind_front(matches, pattern))) continue;
+    return fmt::format("the model has no input \"{}\". Its inputs are \"{}\"", pattern,
+                       fmt::join(inputs, "\", \""));
+  }
+  return std::nullopt;
 }
 
 }  // namespace quench::trtexec

@@ -3,8 +3,11 @@
 #include <quench/quench.h>
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "tensorrt/config.h"
 
 namespace quench::trtexec {
 
@@ -14,6 +17,9 @@ struct ProfileFlags {
   Shapes opt;
   Shapes max;
 };
+
+/// By layer name, which may hold one `*`.
+using LayerTypes = std::map<std::string, DType>;
 
 /// The command line. What was left out is empty.
 struct Options {
@@ -25,17 +31,12 @@ struct Options {
   std::string save_engine;
   std::string load_engine;
   std::string timing_cache;
-  BuildOptions build;  ///< But for the precision and the profiles.
-  bool fp16 = false;
-  bool bf16 = false;
-  bool int8 = false;
-  bool best = false;
-  bool no_tf32 = false;
+  LoadOptions setting;
+  tensorrt::BuilderConfig build;  ///< But for the profiles and the caches.
   bool strongly_typed = false;
   std::string calibration_cache;
-  // By node name, which may hold one `*`. Absent for the types that are not floats.
-  std::map<std::string, std::optional<Precision>> layer_precisions;
-  std::map<std::string, std::optional<Precision>> layer_output_types;
+  LayerTypes layer_precisions;
+  LayerTypes layer_output_types;
   std::vector<ProfileFlags> profiles;
   std::vector<DType> input_types;
   std::vector<DType> output_types;
@@ -47,7 +48,6 @@ struct Options {
   int average_runs = 10;
   std::vector<double> percentiles = {90, 95, 99};
 
-  bool detailed = false;
   bool dump_output = false;
   bool dump_profile = false;
   bool dump_layers = false;
@@ -72,6 +72,17 @@ const T* find_for(const std::map<std::string, T>& entries, const std::string& na
     if (matches(pattern, name)) return &value;
   }
   return nullptr;
+}
+
+/// Describes the first of the patterns that no input's name matches.
+std::optional<std::string> describe_stray_name(const std::vector<std::string>& patterns,
+                                               const std::vector<std::string>& inputs);
+
+template <typename T>
+std::vector<std::string> patterns_of(const std::map<std::string, T>& entries) {
+  std::vector<std::string> patterns;
+  for (const auto& entry : entries) patterns.push_back(entry.first);
+  return patterns;
 }
 
 }  // namespace quench::trtexec

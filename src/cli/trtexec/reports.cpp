@@ -10,8 +10,8 @@
 #include "base/files.h"
 #include "cli/feeds.h"
 #include "cli/printing.h"
-#include "cli/tensorrt.h"
-#include "cli/tensorrt_json.h"
+#include "cli/trtexec/json.h"
+#include "tensorrt/inspector.h"
 
 namespace quench::trtexec {
 namespace {
@@ -70,7 +70,7 @@ double wall_seconds(Runs runs) {
   return (end - runs.front().upload.start) / 1000;
 }
 
-std::vector<tensorrt::LayerTime> time_layers(Context& context, const Feeds& feeds, int runs) {
+std::vector<LayerTime> time_layers(Context& context, const Feeds& feeds, int runs) {
   std::vector<Step> steps;
   std::vector<Times> samples;
   for (int run = 0; run < runs; ++run) {
@@ -83,7 +83,7 @@ std::vector<tensorrt::LayerTime> time_layers(Context& context, const Feeds& feed
   double whole = 0;
   for (const Times& times : samples) whole += sum(times);
 
-  std::vector<tensorrt::LayerTime> layers;
+  std::vector<LayerTime> layers;
   for (const std::string& name : tensorrt::layer_names(steps)) {
     Times& times = samples[layers.size()];
     std::ranges::sort(times);
@@ -113,10 +113,12 @@ std::string shape_text(const Dims& shape) {
   return shape.empty() ? "scalar" : fmt::format("{}", fmt::join(shape, "x"));
 }
 
-void report_layers(const Engine& engine, const Options& options, const Log& log) {
+void report_layers(const tensorrt::CudaEngine& engine, const Options& options, const Log& log) {
   if (!options.dump_layers && options.export_layers.empty()) return;
-  const bool detailed = options.detailed || tensorrt::was_built_detailed(engine);
-  const std::string json = tensorrt::layers_json(engine, detailed);
+  const bool is_asked = options.build.verbosity == tensorrt::ProfilingVerbosity::detailed;
+  const tensorrt::Inspector inspector(
+      engine, is_asked ? options.build.verbosity : engine.metadata().verbosity);
+  const std::string json = inspector.engine_information(tensorrt::InformationFormat::json);
   if (options.dump_layers) log(info, "Layer Information:\n{}", json);
   if (!options.export_layers.empty()) write_file(options.export_layers, json);
 }
@@ -137,13 +139,13 @@ void report_times(const std::vector<TracedRun>& runs, const Options& options, co
   }
   log(info, "Total Host Walltime: {:g} s", seconds);
   log(info, "Total GPU Compute Time: {:g} s", sum(lengths(runs, &TracedRun::compute)) / 1000);
-  if (!options.export_times.empty()) write_file(options.export_times, tensorrt::times_json(runs));
+  if (!options.export_times.empty()) write_file(options.export_times, times_json(runs));
 }
 
 void report_outputs(const Engine& engine, const std::vector<Array>& outputs, const Options& options,
                     const Log& log) {
   if (!options.export_output.empty()) {
-    write_file(options.export_output, tensorrt::outputs_json(engine, outputs));
+    write_file(options.export_output, outputs_json(engine, outputs));
   }
   if (!options.dump_output) return;
   log(info, "Output Tensors:");
@@ -162,14 +164,14 @@ void report_outputs(const Engine& engine, const std::vector<Array>& outputs, con
 void report_profile(Context& context, const Feeds& feeds, const Options& options, const Log& log) {
   if (!options.dump_profile && options.export_profile.empty()) return;
   const int runs = std::max(options.trace.least_runs, 1);
-  std::vector<tensorrt::LayerTime> layers = time_layers(context, feeds, runs);
+  std::vector<LayerTime> layers = time_layers(context, feeds, runs);
   if (!options.export_profile.empty()) {
-    write_file(options.export_profile, tensorrt::profile_json(layers, runs));
+    write_file(options.export_profile, profile_json(layers, runs));
   }
   if (!options.dump_profile) return;
 
-  tensorrt::LayerTime whole = {.name = "Total", .percentage = 100};
-  for (const tensorrt::LayerTime& layer : layers) {
+  LayerTime whole = {.name = "Total", .percentage = 100};
+  for (const LayerTime& layer : layers) {
     whole.total += layer.total;
     whole.median += layer.median;
   }

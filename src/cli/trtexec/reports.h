@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "cli/trtexec/options.h"
+#include "tensorrt/engine.h"
 
 /// What `trtexec` prints and exports. Scripts search for these lines, so their wording is fixed.
 namespace quench::trtexec {
@@ -14,7 +15,7 @@ Log::Sink stamped_lines(bool verbose, std::string_view prefix = "");
 std::string shape_text(const Dims& shape);  ///< "1x3x224x224"
 
 // Each does as much as the options ask for.
-void report_layers(const Engine& engine, const Options& options, const Log& log);
+void report_layers(const tensorrt::CudaEngine& engine, const Options& options, const Log& log);
 void report_times(const std::vector<TracedRun>& runs, const Options& options, const Log& log);
 void report_outputs(const Engine& engine, const std::vector<Array>& outputs, const Options& options,
                     const Log& log);

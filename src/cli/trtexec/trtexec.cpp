@@ -2,39 +2,32 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <chrono>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "cli/feeds.h"
 #include "cli/files.h"
-#include "cli/tensorrt.h"
 #include "cli/trtexec/options.h"
-#include "cli/trtexec/precision.h"
 #include "cli/trtexec/reports.h"
+#include "cli/trtexec/setup.h"
 #include "engine/file_uses.h"
+#include "tensorrt/builder.h"
 
 namespace quench::trtexec {
 namespace {
 
+using tensorrt::CudaEngine;
 using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-/// The first of the entries' names that no input has.
-template <typename Entries, typename Inputs>
-std::optional<std::string> describe_stray_name(const Entries& entries, const Inputs& inputs) {
+std::vector<std::string> input_names(const Engine& engine) {
   std::vector<std::string> names;
-  for (const auto& input : inputs) names.push_back(input.name);
-  for (const auto& entry : entries) {
-    if (std::ranges::any_of(names, std::bind_front(matches, entry.first))) continue;
-    return fmt::format("the model has no input \"{}\". Its inputs are \"{}\"", entry.first,
-                       fmt::join(names, "\", \""));
-  }
-  return std::nullopt;
+  for (const TensorInfo& input : engine.inputs()) names.push_back(input.name);
+  return names;
 }
 
 FileUses files_named_by(const Options& options) {
@@ -57,125 +50,46 @@ FileUses files_named_by(const Options& options) {
 
 // Building
 
-std::vector<ModelPort> with_types(std::vector<ModelPort> ports, const std::vector<DType>& types,
-                                  std::string_view side) {
-  if (types.size() > 1 && types.size() != ports.size()) {
-    fail("--{0}IOFormats has {1} formats for {2} {0}s. Give one for each, or one for all", side,
-         types.size(), ports.size());
-  }
-  for (size_t i = 0; i < ports.size(); ++i) {
-    std::optional<DType>& dtype = ports[i].dtype;
-    if (dtype) dtype = tensorrt::binding_type(*dtype);
-    if (!types.empty()) dtype = types[i % types.size()];
-  }
-  return ports;
-}
-
-/// A corner that is left out is the same as `opt`, which in turn is `max` or `min`.
-std::optional<ShapeRange> range_for(const ProfileFlags& flags, const std::string& input) {
-  const Dims* min = find_for(flags.min, input);
-  const Dims* max = find_for(flags.max, input);
-  const Dims* opt = find_for(flags.opt, input);
-  if (opt == nullptr) opt = max != nullptr ? max : min;
-  if (opt == nullptr) return std::nullopt;
-  return ShapeRange{min != nullptr ? *min : *opt, *opt, max != nullptr ? *max : *opt};
-}
-
-Profile make_profile(const ProfileFlags& flags, const std::vector<ModelPort>& inputs,
-                     const Log& log) {
-  std::optional<std::string> stray;
-  for (const Shapes* shapes : {&flags.min, &flags.opt, &flags.max}) {
-    if (!stray) stray = describe_stray_name(*shapes, inputs);
-  }
-  Profile profile;
-  for (const ModelPort& input : inputs) {
-    if (const std::optional<ShapeRange> range = range_for(flags, input.name)) {
-      profile[input.name] = *range;
-    } else if (input.shape && std::ranges::count(*input.shape, -1) > 0) {
-      // A stray name is harmless where the exporter dropped an input. Here it is a slip.
-      if (stray) fail("{}", *stray);
-      Dims shape = *input.shape;
-      std::ranges::replace(shape, -1, 1);
-      log(Severity::warning, "input \"{}\" is dynamic, but has no shapes. It is built as {}",
-          input.name, shape_text(shape));
-      profile[input.name] = {shape, shape, shape};
-    }
-  }
-  if (stray) log(Severity::warning, "{}", *stray);
-  return profile;
-}
-
-std::vector<Profile> make_profiles(const Options& options, const Model& model, const Log& log) {
-  std::vector<ProfileFlags> all = options.profiles;
-  if (all.empty()) all.push_back({.opt = options.shapes});
-  std::vector<Profile> profiles;
-  for (const ProfileFlags& flags : all)
-    profiles.push_back(make_profile(flags, model.inputs(), log));
-  return profiles;
-}
-
-Engine build_engine(const Options& options, FileUses files, const Log& log) {
-  Model model = Model::read(options.onnx);
+CudaEngine build_engine(const Options& options, FileUses files, const Log& log) {
+  const Model model = Model::read(options.onnx);
   add_model(files, model);
-  model.set_ports(with_types(model.inputs(), options.input_types, "input"),
-                  with_types(model.outputs(), options.output_types, "output"));
-  if (options.detailed) model.set_metadata(tensorrt::verbosity_key, "DETAILED");
-
-  BuildOptions build = options.build;
-  build.profiles = make_profiles(options, model, log);
-  if (!options.timing_cache.empty()) {
-    build.timing_cache = cli::read_timing_cache(options.timing_cache, log);
-  }
-  choose_precisions(options, model, build, log);
+  const tensorrt::Network network = make_network(model, options, log);
+  const tensorrt::BuilderConfig config = make_config(network, options, log);
   const Clock::time_point start = Clock::now();
-  Engine engine = Engine::build(model, build);
+  CudaEngine engine = tensorrt::build_engine(network, config, options.setting);
   log(Severity::info, "Engine built in {:g} sec.", seconds_since(start));
-  if (build.timing_cache) cli::write_timing_cache(options.timing_cache, *build.timing_cache);
+  if (config.timing_cache) cli::write_timing_cache(options.timing_cache, *config.timing_cache);
   return engine;
 }
 
-Engine load_engine(const Options& options, const Log& log) {
+CudaEngine load_engine(const Options& options, const Log& log) {
   const Clock::time_point start = Clock::now();
-  Engine engine = Engine::load(options.load_engine, options.build);
+  CudaEngine engine(Engine::load(options.load_engine, options.setting), Log(options.setting.log));
   log(Severity::info, "Engine deserialized in {:g} sec.", seconds_since(start));
   return engine;
 }
 
 // Running
 
-void check_within(const ShapeRange& range, const std::string& name, const Dims& shape) {
-  if (!std::ranges::equal(range.min, shape, std::less_equal()) ||
-      !std::ranges::equal(shape, range.max, std::less_equal())) {
-    fail(
-        "input \"{}\" is given the shape {}, but the profile allows {} to {}. Build for a wider "
-        "one",
-        name, shape_text(shape), shape_text(range.min), shape_text(range.max));
-  }
-}
-
-std::vector<Dims> shapes_to_run(const Engine& engine, const Options& options) {
-  const size_t count = std::max<size_t>(engine.profiles().size(), 1);
-  const size_t chosen = options.trace.profile.value_or(0);
-  if (chosen >= count) fail("--useProfile={}: the engine has {}, numbered from 0", chosen, count);
-  if (const auto stray = describe_stray_name(options.shapes, engine.inputs());
+std::vector<Dims> shapes_to_run(const CudaEngine& engine, int64_t profile, const Options& options) {
+  const std::vector<std::string> names = input_names(engine.compiled());
+  if (const auto stray = describe_stray_name(patterns_of(options.shapes), names);
       stray && !options.load_engine.empty()) {
     fail("--shapes: {}", *stray);
   }
-  std::vector<Dims> shapes = tensorrt::typical_shapes(engine, chosen);
-  const Profile profile = engine.profiles().empty() ? Profile() : engine.profiles()[chosen];
+  std::vector<Dims> shapes = engine.typical_shapes(profile);
   for (size_t i = 0; i < shapes.size(); ++i) {
-    const std::string& name = engine.inputs()[i].name;
-    if (const Dims* given = find_for(options.shapes, name)) shapes[i] = *given;
-    if (profile.contains(name)) check_within(profile.at(name), name, shapes[i]);
+    if (const Dims* given = find_for(options.shapes, names[i])) shapes[i] = *given;
+    engine.check_shape(i, profile, shapes[i], shape_text);
   }
   return shapes;
 }
 
-Feeds make_feeds(const Engine& engine, const Options& options) {
-  if (const auto stray = describe_stray_name(options.input_files, engine.inputs())) {
+Feeds make_feeds(const Engine& engine, const std::vector<Dims>& shapes, const Options& options) {
+  if (const auto stray =
+          describe_stray_name(patterns_of(options.input_files), input_names(engine))) {
     fail("--loadInputs: {}", *stray);
   }
-  const std::vector<Dims> shapes = shapes_to_run(engine, options);
   Feeds feeds;
   for (size_t i = 0; i < shapes.size(); ++i) {
     const TensorInfo& input = engine.inputs()[i];
@@ -192,13 +106,13 @@ Feeds make_feeds(const Engine& engine, const Options& options) {
   return feeds;
 }
 
-void run_engine(const Engine& engine, const Options& options, const Log& log) {
-  const Feeds feeds = make_feeds(engine, options);
+void run_engine(const CudaEngine& cuda_engine, const Options& options, const Log& log) {
+  const Engine& engine = cuda_engine.compiled();
+  const int64_t profile = options.trace.profile.value_or(0);
+  const Feeds feeds = make_feeds(engine, shapes_to_run(cuda_engine, profile, options), options);
   TraceOptions trace = options.trace;
-  trace.profile =
-      engine.profiles().empty() ? std::nullopt : std::optional(trace.profile.value_or(0));
-  Context context = engine.create_context();
-  context.prefer_profile(trace.profile);
+  trace.profile = cuda_engine.tuned_profile(profile);
+  Context context = cuda_engine.create_context(profile);
   context.on_bad_index([&log, is_first = true](std::string_view message) mutable {
     if (std::exchange(is_first, false)) log.write(Severity::error, message);
   });
@@ -220,17 +134,17 @@ void run_engine(const Engine& engine, const Options& options, const Log& log) {
 
 void execute(Options options) {
   const Log log(stamped_lines(options.verbose));
-  options.build.log = stamped_lines(options.verbose, "[TRT] ");
+  options.setting.log = stamped_lines(options.verbose, "[TRT] ");
   log(Severity::info, "{}", tensorrt::introduction());
   if (!options.ignored.empty()) {
     log(Severity::info, "These have no effect here: --{}", fmt::join(options.ignored, " --"));
   }
   const FileUses files = files_named_by(options);
 
-  const Engine engine =
+  const CudaEngine engine =
       options.load_engine.empty() ? build_engine(options, files, log) : load_engine(options, log);
-  log(Severity::info, "Selected Device: {}", engine.device_description());
-  if (!options.save_engine.empty()) engine.save(options.save_engine);
+  log(Severity::info, "Selected Device: {}", engine.compiled().device_description());
+  if (!options.save_engine.empty()) engine.compiled().save(options.save_engine);
   report_layers(engine, options, log);
   if (!options.skip_inference) run_engine(engine, options, log);
 }

@@ -1,23 +1,17 @@
-#include "cli/tensorrt_json.h"
+#include "tensorrt/inspector.h"
 
 #include <fmt/format.h>
 
-#include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cli/feeds.h"
-#include "cli/tensorrt.h"
+#include "base/error.h"
 
 namespace quench::tensorrt {
 namespace {
 
 using Json = nlohmann::ordered_json;
-
-/// Names from a model need not be UTF-8.
-std::string text_of(const Json& json) {
-  return json.dump(1, ' ', true, Json::error_handler_t::replace) + "\n";
-}
 
 std::string type_label(DType dtype) {
   static const std::map<DType, std::string> labels = {
@@ -92,11 +86,10 @@ class Borders {
   std::set<std::string> data_;  ///< Neither weights nor sizes.
 };
 
-std::vector<Step> steps_of(const Engine& engine, size_t profile) {
-  Context context = engine.create_context();
-  if (!engine.profiles().empty()) context.prefer_profile(profile);
+std::vector<Step> steps_of(const CudaEngine& engine, int64_t profile) {
+  Context context = engine.create_context(profile);
   size_t input = 0;
-  for (const Dims& shape : typical_shapes(engine, profile)) context.set_input_shape(input++, shape);
+  for (const Dims& shape : engine.typical_shapes(profile)) context.set_input_shape(input++, shape);
   return context.inspect().steps;
 }
 
@@ -110,69 +103,86 @@ Json layer_json(const std::string& name, const Step& step, const Borders& border
   return layer;
 }
 
+/// Names from a model need not be UTF-8.
+std::string json_text(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', true, Json::error_handler_t::replace);
+}
+
+/// In either format. ONELINE has no quotes, nor braces around the whole.
+std::string single_line(const Json& json, InformationFormat format, bool is_nested = false) {
+  const bool as_json = format == InformationFormat::json;
+  if (json.is_string() && !as_json) return json.get<std::string>();
+  if (!json.is_structured()) return json_text(json);
+  std::vector<std::string> parts;
+  for (const auto& item : json.items()) {
+    const std::string key = json.is_object() ? single_line(item.key(), format) + ": " : "";
+    parts.push_back(key + single_line(item.value(), format, true));
+  }
+  const std::string text = fmt::format("{}", fmt::join(parts, ", "));
+  if (json.is_array()) return "[" + text + "]";
+  if (as_json) return "{" + text + "}";
+  return is_nested ? "{ " + text + " }" : text;
+}
+
 }  // namespace
 
-std::string layers_json(const Engine& engine, bool detailed) {
-  std::optional<Borders> borders;
-  if (detailed) borders.emplace(engine);
+std::vector<std::string> layer_names(const std::vector<Step>& steps) {
+  constexpr size_t most_nodes = 6;
+  std::vector<std::string> names;
+  std::set<std::string> taken;
+  for (const Step& step : steps) {
+    std::vector<std::string> parts = step.nodes;
+    if (parts.empty()) parts = {step.kind};
+    if (parts.size() > most_nodes) parts = {parts.front(), "...", parts.back()};
+    const std::string stem = fmt::format("{}", fmt::join(parts, " + "));
+    std::string name = stem;
+    for (int copy = 2; !taken.insert(name).second; ++copy) name = fmt::format("{} #{}", stem, copy);
+    names.push_back(std::move(name));
+  }
+  return names;
+}
+
+struct Inspector::Content {
   Json layers = Json::array();
-  for (size_t profile = 0; profile < std::max<size_t>(engine.profiles().size(), 1); ++profile) {
+  Json bindings = Json::array();
+};
+
+Inspector::Inspector(const CudaEngine& engine, ProfilingVerbosity verbosity) {
+  std::optional<Borders> borders;
+  if (verbosity == ProfilingVerbosity::detailed) borders.emplace(engine.compiled());
+  Content content;
+  for (int64_t profile = 0; profile < engine.profile_count(); ++profile) {
     const std::vector<Step> steps = steps_of(engine, profile);
     size_t position = 0;
-    for (std::string name : layer_names(steps)) {
-      if (profile > 0) name += fmt::format(" [profile {}]", profile);
-      layers.push_back(borders ? layer_json(name, steps[position++], *borders) : Json(name));
+    for (const std::string& stem : layer_names(steps)) {
+      const std::string name = name_in_profile(stem, profile);
+      content.layers.push_back(borders ? layer_json(name, steps[position++], *borders)
+                                       : Json(name));
     }
   }
-  Json bindings = Json::array();
-  for (const TensorInfo& input : engine.inputs()) bindings.push_back(input.name);
-  for (const TensorInfo& output : engine.outputs()) bindings.push_back(output.name);
-  return text_of({{"Layers", layers}, {"Bindings", bindings}});
+  for (const IoTensor& tensor : engine.tensors()) content.bindings.push_back(tensor.name);
+  content_ = std::make_shared<const Content>(std::move(content));
 }
 
-std::string times_json(const std::vector<TracedRun>& runs) {
-  Json list = Json::array();
-  for (const auto& [enqueue, upload, compute, download] : runs) {
-    Json& times = list.emplace_back();
-    for (const auto& [label, span] : {std::pair{"Enq", enqueue}, std::pair{"H2d", upload},
-                                      std::pair{"Compute", compute}, std::pair{"D2h", download}}) {
-      times[fmt::format("start{}Ms", label)] = span.start;
-      times[fmt::format("end{}Ms", label)] = span.start + span.length;
-    }
-    times["h2dMs"] = upload.length;
-    times["computeMs"] = compute.length;
-    times["d2hMs"] = download.length;
-    times["latencyMs"] = upload.length + compute.length + download.length;
+int64_t Inspector::layer_count() const { return std::ssize(content_->layers); }
+
+std::string Inspector::layer_information(int64_t layer, InformationFormat format) const {
+  if (layer < 0 || layer >= layer_count()) {
+    fail("there is no layer {} among {}", layer, layer_count());
   }
-  return text_of(list);
+  return single_line(content_->layers[layer], format) + "\n";
 }
 
-std::string outputs_json(const Engine& engine, const std::vector<Array>& outputs) {
-  Json list = Json::array();
-  for (const Array& output : outputs) {
-    const Tensor tensor = to_tensor(output);
-    Json values = Json::array();
-    for (int64_t i = 0, count = tensor.size(); i < count; ++i) {
-      std::visit([&](auto value) { values.push_back(value); }, tensor.get(i));
-    }
-    list.push_back({{"name", engine.outputs()[list.size()].name},
-                    {"dimensions", fmt::format("{}", fmt::join(output.shape, "x"))},
-                    {"values", values}});
+std::string Inspector::engine_information(InformationFormat format) const {
+  const auto& [layers, bindings] = *content_;
+  if (format == InformationFormat::json) {
+    return json_text({{"Layers", layers}, {"Bindings", bindings}}, 1) + "\n";
   }
-  return text_of(list);
-}
-
-std::string profile_json(const std::vector<LayerTime>& layers, int runs) {
-  Json list = Json::array();
-  list.emplace_back()["count"] = runs;
-  for (const LayerTime& layer : layers) {
-    list.push_back({{"name", layer.name},
-                    {"timeMs", layer.total},
-                    {"averageMs", layer.total / runs},
-                    {"medianMs", layer.median},
-                    {"percentage", layer.percentage}});
-  }
-  return text_of(list);
+  std::string text = "Layers:\n";
+  for (const Json& layer : layers) text += single_line(layer, format) + "\n";
+  text += "\nBindings:\n";
+  for (const Json& binding : bindings) text += single_line(binding, format) + "\n";
+  return text;
 }
 
 }  // namespace quench::tensorrt

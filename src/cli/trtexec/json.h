@@ -5,11 +5,9 @@
 #include <string>
 #include <vector>
 
-/// The JSON that TensorRT's inspector and `trtexec` write.
-namespace quench::tensorrt {
+/// The JSON that `trtexec` exports.
+namespace quench::trtexec {
 
-/// The steps of each profile in turn: in full, or only their names.
-std::string layers_json(const Engine& engine, bool detailed);
 std::string times_json(const std::vector<TracedRun>& runs);
 std::string outputs_json(const Engine& engine, const std::vector<Array>& outputs);
 
@@ -22,4 +20,4 @@ struct LayerTime {
 };
 std::string profile_json(const std::vector<LayerTime>& layers, int runs);
 
-}  // namespace quench::tensorrt
+}  // namespace quench::trtexec

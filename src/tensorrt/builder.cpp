@@ -1,0 +1,119 @@
+#include "tensorrt/builder.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "base/error.h"
+#include "tensorrt/precision.h"
+#include "tensorrt/progress.h"
+
+namespace quench::tensorrt {
+namespace {
+
+std::vector<std::string> names_in(const Profile& profile) {
+  std::vector<std::string> names;
+  for (const auto& entry : profile) names.push_back(entry.first);
+  return names;
+}
+
+Profile input_ranges(const Network& network, const OptimizationProfile& given, size_t index,
+                     const Log& log) {
+  Profile profile;
+  std::vector<std::string> inputs;
+  for (const TensorId id : network.inputs()) {
+    const std::string& name = inputs.emplace_back(network.name_in_model(id));
+    const std::optional<Dims> shape = network.shape_of(id);
+    if (given.shapes().contains(name)) {
+      profile[name] = given.shapes().at(name);
+    } else if (!shape || is_dynamic(*shape)) {
+      fail(
+          "input \"{}\" is dynamic, {}, but optimization profile {} has no shapes for it (it has "
+          "{}). Call profile.set_shape(name, min, opt, max) and config.add_optimization_profile",
+          name, shape ? tuple_text(*shape) : "of unknown rank", index,
+          given.shapes().empty() ? "none" : list_text(names_in(given.shapes())));
+    }
+  }
+  // Only a warning, since exporters drop the inputs that a model does not use.
+  Profile named = given.shapes();
+  named.insert(given.values().begin(), given.values().end());
+  for (const std::string& name : names_in(named)) {
+    if (std::ranges::count(inputs, name) > 0) continue;
+    log(Severity::warning, "optimization profile {} names \"{}\", but the inputs are {}", index,
+        name, list_text(inputs));
+  }
+  return profile;
+}
+
+/// Of the options that have no effect, those whose promise a script may go on to rely on.
+void warn_of_unkept_promises(const BuilderConfig& config, const Log& log) {
+  const auto warn = [&](BuilderFlag flag, std::string_view name, std::string_view consequence) {
+    if (!config.has(flag)) return;
+    log(Severity::warning, "BuilderFlag.{} has no effect: {}", name, consequence);
+  };
+  constexpr std::string_view no_refitting = "the engine will not be refittable";
+  warn(BuilderFlag::refit, "REFIT", no_refitting);
+  warn(BuilderFlag::refit_identical, "REFIT_IDENTICAL", no_refitting);
+  warn(BuilderFlag::refit_individual, "REFIT_INDIVIDUAL", no_refitting);
+  warn(BuilderFlag::strip_plan, "STRIP_PLAN", "the plan will hold its weights");
+  warn(BuilderFlag::weight_streaming, "WEIGHT_STREAMING",
+       "all the weights will stay on the device");
+  warn(BuilderFlag::safety_scope, "SAFETY_SCOPE", "the network is not checked for safety");
+  if (config.prefers_dla) log(Severity::warning, "there is no DLA, so no layer will run on one");
+}
+
+Model model_to_build(const Network& network, const BuilderConfig& config) {
+  Model model = network.to_model();
+  PlanMetadata metadata = {network.name, config.verbosity};
+  for (const OptimizationProfile& profile : config.profiles) {
+    metadata.shape_values.push_back(profile.values());
+  }
+  write_metadata(metadata, model);
+  return model;
+}
+
+BuildOptions build_options(const Network& network, const BuilderConfig& config, const Model& model,
+                           const LoadOptions& setting) {
+  const Log log(setting.log);
+  BuildOptions options = {setting};
+  options.effort = config.optimization_level;
+  options.workspace_limit = std::min(config.workspace_limit, size_t{1} << 62U);
+  for (const OptimizationProfile& profile : config.profiles) {
+    options.profiles.push_back(input_ranges(network, profile, options.profiles.size(), log));
+  }
+  if (config.profiles.empty()) options.profiles = {input_ranges(network, {}, 0, log)};
+  warn_of_unkept_promises(config, log);
+  choose_precisions(network, config, model, options);
+  // Last, so that what calibration tunes does not enter the caller's cache.
+  if (config.has(BuilderFlag::disable_timing_cache)) {
+    options.cache_folder = "";
+  } else {
+    options.timing_cache = config.timing_cache;
+  }
+  return options;
+}
+
+}  // namespace
+
+CudaEngine build_engine(const Network& network, const BuilderConfig& config,
+                        const LoadOptions& setting) {
+  const auto start = std::chrono::steady_clock::now();
+  const Model model = model_to_build(network, config);
+  const BuildOptions options = build_options(network, config, model, setting);
+
+  const auto cached = [&] { return config.timing_cache ? config.timing_cache->size() : 0; };
+  const size_t known = cached();
+  Engine compiled = config.progress_monitor != nullptr
+                        ? build_monitored(model, options, *config.progress_monitor)
+                        : Engine::build(model, options);
+  if (config.has(BuilderFlag::error_on_timing_cache_miss) && cached() > known) {
+    fail("the timing cache lacked {} entries. Clear ERROR_ON_TIMING_CACHE_MISS", cached() - known);
+  }
+
+  const Log log(setting.log);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  log(Severity::info, "Engine generation completed in {:.3g} seconds.", elapsed.count());
+  return {std::move(compiled), log};
+}
+
+}  // namespace quench::tensorrt
