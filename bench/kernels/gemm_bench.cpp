@@ -42,7 +42,7 @@ struct Bench {
 /// One GEMM's buffers. As in a model, each link of a chain has weights of its own.
 class Trial {
  public:
-  Trial(const Bench& bench, const GemmCase& gemm) : bench_(bench), gemm_(gemm) {
+  Trial(const Bench& bench, const GemmCase& gemm) : bench_(bench) {
     for (const Buffer& buffer : gemm.schedule.buffers) {
       const Elements elements = allocate(buffer, buffers_.size());
       buffers_.push_back(elements);
@@ -139,7 +139,6 @@ class Trial {
   }
 
   const Bench& bench_;
-  const GemmCase& gemm_;
   std::vector<DeviceMemory> memory_;
   std::vector<Elements> buffers_;
   std::vector<Tensor> contents_;
