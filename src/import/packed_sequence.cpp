@@ -139,8 +139,10 @@ Value element_at(Flow& flow, const PackedSequence& sequence, const Expr& positio
 
 PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Expr& position,
                             Value element) {
-  return joined_sequences({front_of(flow, sequence, position), pack_layers(unsqueeze(element, 0)),
-                           back_of(flow, sequence, position)});
+  const PackedSequence added = pack_layers(unsqueeze(element, 0));
+  if (position == sequence.length()) return joined_sequences({sequence, added});
+  return joined_sequences(
+      {front_of(flow, sequence, position), added, back_of(flow, sequence, position)});
 }
 
 PackedSequence without_element(Flow& flow, const PackedSequence& sequence, const Expr& position) {

@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "ir/appending.h"
 #include "ir/query.h"
 #include "ir/script.h"
 #include "ir/symbols.h"
@@ -256,8 +257,9 @@ class Cutter {
       const auto [user, node] = pending.back();
       pending.pop_back();
       if (!node->reads_inputs || node->is<op::Input>()) continue;
-      if (node->is<op::Reindex>()) {
-        pending.emplace_back(user, node->operands[0]);
+      // What a loop appends to would be copied whole, were it passed from one segment to another.
+      if (node->is<op::Reindex>() || ir::starts_with_placeholder(node)) {
+        for (const Value operand : node->operands) pending.emplace_back(user, operand);
         continue;
       }
       Scope& home = home_of(*user, node);

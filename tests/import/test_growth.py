@@ -1,5 +1,7 @@
 """Large ordinary models, whose cost must grow no faster than they do."""
 
+import re
+
 import numpy as np
 import pytest
 from small_models import check_runs, normal, to_model
@@ -82,4 +84,6 @@ def test_a_sequence_grows_in_place(name, axis, device, tmp_path):
     engine = quenchrt.build(model, "fp32", device=device, effort=0, dump=tmp_path)
     check_runs(engine, model, [{"x": normal(3, 4), "k": k} for k in (5, 0, 200, 1)])
     (script,) = tmp_path.rglob("*script*")
-    assert script.read_text().count("append (") == script.read_text().count("for s")
+    # Each loop appends the elements, the shapes and the offsets.
+    appends = re.findall(r"append \(\w+, \w+, \w+\)", script.read_text())
+    assert len(appends) == script.read_text().count("for s")
