@@ -1,6 +1,7 @@
 #include "engine/signature.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "engine/names.h"
@@ -23,18 +24,20 @@ std::vector<PortInfo> port_infos(const std::vector<Port>& ports) {
 class AxisNames {
  public:
   std::string name_for(const Expr& size, const onnx::ValueInfo& declared, size_t axis) {
-    const auto known = std::ranges::find(names_, size, &Entry::first);
+    const auto known = names_.find(size);
     if (!size.is_constant() && known != names_.end()) return known->second;
     std::string name;
     if (declared.shape && axis < declared.shape->size()) name = (*declared.shape)[axis].name;
     if (name.empty()) name = fmt::format("{}_{}", declared.name, axis);
-    names_.emplace_back(size, name);
+    names_.emplace(size, name);
     return name;
   }
 
  private:
-  using Entry = std::pair<Expr, std::string>;
-  std::vector<Entry> names_;
+  struct Hash {
+    size_t operator()(const Expr& size) const { return size.hash(); }
+  };
+  std::unordered_map<Expr, std::string, Hash> names_;
 };
 
 std::vector<TensorInfo> describe(std::vector<PortInfo> Signature::*side,

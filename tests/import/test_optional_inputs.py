@@ -1,5 +1,8 @@
 """An initializer that is also an input has a default, and can be fed."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -35,6 +38,17 @@ def test_a_plan_keeps_them(device):
 def test_a_profile_may_name_them(device):
     shapes = {"x": (3, 4), "w": ((4, 1), (4, 2), (4, 8))}
     check_runs(quenchrt.build(MODEL, "fp32", shapes, device, effort=0), MODEL, RUNS)
+
+
+def test_the_command_takes_them(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(MODEL)
+    np.save(tmp_path / "x.npy", X["x"])
+    np.save(tmp_path / "gain.npy", np.float32(3))
+    line = "run m.onnx --device cpu --input x=x.npy --input gain=gain.npy -o out"
+    command = "import sys; from quenchrt._cli import main; sys.exit(main())"
+    subprocess.run([sys.executable, "-c", command, *line.split()], cwd=tmp_path, check=True)
+    expected = (X["x"] @ normal(4, 6) * 3).reshape(-1, 2)
+    np.testing.assert_allclose(np.load(tmp_path / "out/y.npy"), expected, 1e-4, 1e-5)
 
 
 def test_the_backend_takes_them_by_name():
