@@ -62,7 +62,7 @@ class IExecutionContext(Scoped):
     # Shapes
 
     def set_input_shape(self, name: str, shape: ShapeLike) -> bool:
-        return self._set_shape(self._engine._named(name), shape)
+        return self._set_shape(self._engine._by_name.get(name) or self._engine._named(name), shape)
 
     def get_tensor_shape(self, name: str) -> Dims:
         """Has -1 where a size depends on data, or on an input whose shape is not yet set."""
@@ -113,8 +113,9 @@ class IExecutionContext(Scoped):
     def _set_shape(self, tensor: "Tensor | None", shape: ShapeLike) -> bool:
         if tensor is None:
             return False
+        sizes = shape if isinstance(shape, tuple) else to_shape(shape)
         try:
-            self._native.set_input_shape(tensor.index, to_shape(shape))
+            self._native.set_input_shape(tensor.index, sizes)
         except Error as error:
             return self._log.error(error)
         return True
