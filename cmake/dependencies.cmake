@@ -1,4 +1,4 @@
-# Finds the libraries that Quench builds with. All but GoogleTest are used as headers only.
+# Finds the libraries that Quench builds with. None is needed at run time.
 
 find_package(Threads REQUIRED)
 
@@ -52,6 +52,15 @@ quench_require(hwy/highway.h libhwy-dev)
 quench_require(nlohmann/json.hpp nlohmann-json3-dev)
 quench_require(CLI/CLI.hpp libcli11-dev)
 quench_require(zlib.h zlib1g-dev)
+quench_require(minizip/unzip.h libminizip-dev)
+
+# Static where they can be, as a wheel may depend on nothing but glibc.
+add_library(quench_minizip INTERFACE)
+foreach(library minizip z)
+  find_library(QUENCH_${library} NAMES lib${library}.a ${library}
+    PATHS ${QUENCH_UNPACKED}/lib/${CMAKE_LIBRARY_ARCHITECTURE} REQUIRED)
+  target_link_libraries(quench_minizip INTERFACE ${QUENCH_${library}})
+endforeach()
 
 # Debian ships fmt as a shared library only, which a wheel cannot depend on. For the versions whose
 # instantiations cmake/fmt.cpp knows, it is compiled once; others are used as headers.

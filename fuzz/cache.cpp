@@ -3,7 +3,7 @@
 #include <quench/accuracy.h>
 
 #include "checksums.h"
-#include "cuda/verdict.h"
+#include "cuda/tune/tuning_record.h"
 #include "fuzzing.h"
 
 void quench::fuzzing::try_input(const Bytes& input) {

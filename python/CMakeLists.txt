@@ -7,6 +7,7 @@ quench_sources(sources ${CMAKE_CURRENT_SOURCE_DIR}/native "")
 nanobind_add_module(quench_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN quench
   ${sources})
 target_link_libraries(quench_python PRIVATE quench_cli)
+quench_unite(quench_python)
 
 # The module shares a process with torch and others, which may need a later C++ library than the
 # system's. So it brings its own, and shows none of it.

@@ -21,6 +21,13 @@ stop() {
   exit 2
 }
 
+# Runs the command that follows a name, and says how long it took.
+stage() {
+  local name=$1 start=$SECONDS
+  "${@:2}"
+  echo "== $name: $((SECONDS - start)) s"
+}
+
 make_environment() {
   [ -x "$venv/bin/pip" ] && return
   local python=${PYTHON:-python3}
@@ -43,6 +50,18 @@ subprocess.check_call(["pip", "install", "--quiet", "pip", *builder.get_requires
 PYTHON
 }
 
+# The extra `lint` alone, which needs no build.
+install_linters() {
+  make_environment
+  sed -n 's/^lint = \[\(.*\)\]$/\1/p' "$root/pyproject.toml" | tr -d , | xargs pip install --quiet
+}
+
+# Shows the compiler's progress and pip's stages from the log that it reads.
+show_progress() {
+  sed -un -e 's/^ *\(\[[0-9]*\/[0-9]*\]\) Building CXX object .*\/\([^/]*\)\.cpp\.o$/\1 compiled \2/p' \
+    -e 's/^Installing collected packages.*/Installing packages./p'
+}
+
 # Builds and installs Quench with the extras in $1, unless that is done and no source has changed.
 install_quench() {
   local extras=${1:-} sources=(CMakeLists.txt pyproject.toml cmake include python src)
@@ -54,12 +73,17 @@ install_quench() {
   command -v "$CXX" >/dev/null ||
     stop "Quench needs a C++20 compiler. On Debian and Ubuntu, install g++."
 
-  echo "Building Quench into $venv. The first time, this takes some minutes." >&2
+  echo "Building Quench into $venv. The first time, this takes a few minutes." >&2
   mkdir -p "$build"
   touch "$stamp.started"
   make_environment
   install_build_requirements
-  pip install --quiet --no-build-isolation --config-settings build-dir="$build" "$root$extras"
+  local log=$build/install.log
+  if ! pip install --verbose --no-build-isolation --config-settings build-dir="$build" \
+    "$root$extras" 2>&1 | tee "$log" | show_progress >&2; then
+    grep -m 20 'error' "$log" >&2 || true
+    stop "The build failed. All its messages are in $log."
+  fi
   mv "$stamp.started" "$stamp"
 }
 

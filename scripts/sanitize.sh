@@ -12,7 +12,7 @@ run_tests() {
   local folder=build/$1 sanitizers=$2 exempt=$3 tests=("${@:4}")
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$venv/bin/python" \
     -DCMAKE_PREFIX_PATH="$build/packages/root/usr" \
-    -DQUENCH_SANITIZE="$sanitizers" -DQUENCH_UNSANITIZED="$exempt"
+    -DQUENCH_UNITY=ON -DQUENCH_SANITIZE="$sanitizers" -DQUENCH_UNSANITIZED="$exempt"
   cmake --build "$folder" --target "${tests[@]/%/_tests}"
   ctest --test-dir "$folder" --parallel "$(nproc)" --output-on-failure \
     --tests-regex "^($(IFS='|' && echo "${tests[*]}"))\$"

@@ -1,4 +1,4 @@
-"""Runs clang-tidy on each source of a finished build that has not yet passed as it is."""
+"""Runs clang-tidy on each source of a configured build that has not yet passed as it is."""
 
 import argparse
 import hashlib
@@ -9,23 +9,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from includes import ROOT, with_includes
+
 CLANG_TIDY = os.environ.get("CLANG_TIDY", "clang-tidy-22")
 
 
 def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def own_dependencies(build: Path) -> dict[Path, list[Path]]:
-    """For each compiled source of the project's, itself and the project's headers that it reads."""
-    dependencies = {}
-    for record in output_of("ninja", "-C", build, "-t", "deps").strip().split("\n\n"):
-        files = [Path(os.path.normpath(build / line.strip())) for line in record.splitlines()[1:]]
-        own = [file for file in files if file.is_relative_to(ROOT) and file.is_file()]
-        if own and own[0] == files[0] and not own[0].is_relative_to(build):
-            dependencies[own[0]] = own
-    return dependencies
 
 
 def fingerprint(configuration: str, files: list[Path]) -> str:
@@ -37,7 +27,7 @@ def fingerprint(configuration: str, files: list[Path]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", type=Path, help="a Ninja build folder")
+    parser.add_argument("build", type=Path, help="a build folder that is not unity")
     parser.add_argument("passed", type=Path, help="a folder to remember clean files in")
     arguments = parser.parse_args()
     build = arguments.build.resolve()
@@ -47,9 +37,9 @@ def main() -> int:
     commands = json.loads((build / "compile_commands.json").read_text())
     current = {Path(command["file"]) for command in commands}
     marks = {
-        source: arguments.passed / fingerprint(configuration, files)
-        for source, files in own_dependencies(build).items()
-        if source in current
+        source: arguments.passed / fingerprint(configuration, with_includes(source))
+        for source in sorted(current)
+        if source.is_relative_to(ROOT) and not source.is_relative_to(ROOT / "build")
     }
     stale = [source for source, mark in marks.items() if not mark.exists()]
 

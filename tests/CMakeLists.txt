@@ -17,6 +17,7 @@ quench_sources(support_sources ${CMAKE_CURRENT_SOURCE_DIR}/support "")
 add_library(quench_support STATIC ${support_sources})
 target_link_libraries(quench_support PUBLIC quench_passes quench_cpu quench_gtest)
 quench_include_extra(${CMAKE_CURRENT_SOURCE_DIR}/support)
+quench_unite(quench_support)
 
 # Makes the program <name>_tests of tests/<folder>.
 function(quench_tests folder)
@@ -28,6 +29,7 @@ function(quench_tests folder)
   target_compile_definitions(${name}_tests PRIVATE QUENCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
   quench_include_extra(${CMAKE_CURRENT_SOURCE_DIR}/${folder})
+  quench_unite(${name}_tests)
 endfunction()
 
 quench_tests(base)

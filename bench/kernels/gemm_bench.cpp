@@ -11,9 +11,9 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "cuda/codegen/gemm/plan.h"
-#include "cuda/instruments.h"
 #include "cuda/libraries/library_tactics.h"
-#include "cuda/tactic.h"
+#include "cuda/run/instruments.h"
+#include "cuda/run/tactic.h"
 #include "gemm_shapes.h"
 
 namespace quench::cuda {

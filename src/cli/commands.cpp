@@ -13,7 +13,7 @@
 #include "cli/flags.h"
 #include "cli/printing.h"
 #include "cli/samples.h"
-#include "engine/file_uses.h"
+#include "engine/settings/file_uses.h"
 
 namespace quench::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 namespace quench::cli {
 namespace {

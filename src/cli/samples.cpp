@@ -8,7 +8,7 @@
 #include "cli/npy.h"
 #include "cli/npz.h"
 #include "engine/accuracy/samples.h"
-#include "engine/names.h"
+#include "engine/settings/names.h"
 
 namespace quench::cli {
 namespace {

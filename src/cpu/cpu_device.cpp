@@ -4,7 +4,7 @@
 
 #include "base/parallel.h"
 #include "cpu/program.h"
-#include "cpu/simd.h"
+#include "cpu/simd/simd.h"
 
 namespace quench::cpu {
 namespace {
@@ -21,6 +21,7 @@ class CpuDevice : public Device {
   Target target() const override { return Target::cpu(); }
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
+    if (options.dump) options.dump("schedule.txt", to_string(schedule));
     return compile_program(std::move(schedule), options, weights_);
   }
 

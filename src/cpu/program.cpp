@@ -6,8 +6,8 @@
 #include <set>
 #include <utility>
 
-#include "cpu/loops.h"
-#include "cpu/tasks.h"
+#include "cpu/ops/tasks.h"
+#include "cpu/tiles/loops.h"
 #include "runtime/nvtx.h"
 #include "schedule/arena.h"
 
@@ -42,7 +42,7 @@ class CpuProgram : public Program {
                          static_cast<int>(schedule.regions.size()));
       }
       std::visit([](auto& task) { forgo_tf32(task); }, region.task);
-      anatomy_.push_back({.demand = {region, list.buffers()}, .after = region.after});
+      step_infos_.push_back({.cost = {region, list.buffers()}, .after = region.after});
       const size_t before = list.size();
       std::visit([&](const auto& task) { add_task(list, task, region.body); }, region.task);
       regions_.push_back({.kind = std::move(region.kind),
@@ -64,7 +64,7 @@ class CpuProgram : public Program {
     return regions_;
   }
 
-  Anatomy anatomy(std::span<const int64_t> symbols) const override {
+  ProgramInfo info(std::span<const int64_t> symbols) const override {
     std::vector<int> region_of_step;
     for (int region = 0; region < std::ssize(regions_); ++region) {
       region_of_step.insert(region_of_step.end(), regions_[region].kernels, region);
@@ -72,14 +72,14 @@ class CpuProgram : public Program {
     std::vector<Allocation> allocations = lifetimes_;
     enlarge(allocations, symbols);
     const ArenaPlan plan = plan_arena(allocations);
-    Anatomy anatomy = {.steps = anatomy_};
+    ProgramInfo info = {.steps = step_infos_};
     for (size_t i = 0; i < allocations.size(); ++i) {
       const auto& [bytes, steps] = allocations[i];
       if (bytes == 0 || steps.empty()) continue;
-      anatomy.arena.push_back({parts_.buffers[i].origin, plan.offsets[i], bytes,
-                               region_of_step[steps.front()], region_of_step[steps.back()]});
+      info.arena.push_back({parts_.buffers[i].origin, plan.offsets[i], bytes,
+                            region_of_step[steps.front()], region_of_step[steps.back()]});
     }
-    return anatomy;
+    return info;
   }
 
   size_t weight_bytes() const override {
@@ -125,7 +125,7 @@ class CpuProgram : public Program {
 
   StepList::Result parts_;
   std::vector<StepInfo> regions_;
-  std::vector<Anatomy::Step> anatomy_;
+  std::vector<ProgramInfo::Step> step_infos_;
   std::vector<Allocation> lifetimes_;  ///< Of each buffer, without a size.
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/weights.h"
+#include "cpu/step/weights.h"
 #include "runtime/device.h"
 
 namespace quench::cpu {

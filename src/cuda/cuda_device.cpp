@@ -1,16 +1,11 @@
 #include "cuda/cuda_device.h"
 
-#include <charconv>
-#include <cstdlib>
-
 #include "base/error.h"
 #include "cuda/program.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
-
-constexpr int most_lanes = 16;
 
 CUstream as_cuda(Stream stream) { return static_cast<CUstream>(stream); }
 
@@ -46,7 +41,9 @@ class GpuEvent final : public TimedEvent {
 class GpuDevice final : public Device {
  public:
   explicit GpuDevice(std::shared_ptr<Resources> resources)
-      : resources_(std::move(resources)), context_(resources_->context) {}
+      : resources_(std::move(resources)),
+        libraries_(std::make_shared<Libraries>(resources_)),
+        context_(resources_->context) {}
 
   std::string name() const override { return fmt::format("cuda:{}", context_.ordinal); }
   std::string description() const override { return context_.name; }
@@ -56,7 +53,8 @@ class GpuDevice final : public Device {
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);
     absorb_moments(schedule);
-    return compile_program(schedule, options, resources_);
+    if (options.dump) options.dump("schedule.txt", to_string(schedule));
+    return compile_program(schedule, options, resources_, libraries_);
   }
 
   std::shared_ptr<void> allocate(size_t bytes) override {
@@ -113,41 +111,11 @@ class GpuDevice final : public Device {
 
  private:
   std::shared_ptr<Resources> resources_;
+  std::shared_ptr<Libraries> libraries_;
   const Context& context_;
 };
 
-std::string_view variable(const char* name) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? text : "";
-}
-
-int parse_number(const char* name, std::string_view text, int least, int most) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end() || number < least || number > most) {
-    fail("{} has \"{}\" where a number from {} to {} belongs", name, text, least, most);
-  }
-  return number;
-}
-
 }  // namespace
-
-Switches Switches::from_environment() {
-  Switches switches;
-  if (const std::string_view text = variable("QUENCH_PORTABLE"); !text.empty()) {
-    switches.portable = parse_number("QUENCH_PORTABLE", text, 0, 1) == 1;
-  }
-  if (const std::string_view text = variable("QUENCH_BRANCHES"); !text.empty()) {
-    switches.lanes = parse_number("QUENCH_BRANCHES", text, 1, most_lanes);
-  }
-  const std::string_view tactic = variable("QUENCH_TACTIC");
-  const size_t mark = tactic.find('#');
-  switches.tactic_prefix = tactic.substr(0, mark);
-  if (mark != std::string_view::npos) {
-    switches.tactic_turn = parse_number("QUENCH_TACTIC", tactic.substr(mark + 1), 0, INT32_MAX);
-  }
-  return switches;
-}
 
 std::optional<std::string> unavailable_reason() { return gpu_problem(); }
 

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <set>
 
-#include "base/error.h"
-#include "cuda/executor.h"
-#include "cuda/layout.h"
-#include "cuda/rematch.h"
-#include "cuda/run_tuner.h"
+#include "cuda/run/executor.h"
+#include "cuda/run/launch_plan.h"
+#include "cuda/tune/retime.h"
+#include "cuda/tune/run_tuner.h"
+#include "cuda/tune/tuner.h"
 
 namespace quench::cuda {
 namespace {
-
-/// They travel as one kernel's parameters, which may have 32,764 bytes.
-constexpr size_t most_argument_words = 4080;
 
 std::vector<Point> tuning_points(const Schedule& schedule, const CompileOptions& options) {
   if (!options.tuning_points.empty()) return options.tuning_points;
@@ -22,9 +19,11 @@ std::vector<Point> tuning_points(const Schedule& schedule, const CompileOptions&
   return {hints};
 }
 
-std::vector<int> symbols_in_use(const Schedule& schedule, const std::vector<LoneRegion>& regions) {
+std::vector<int> symbols_in_use(const Schedule& schedule,
+                                const std::vector<CanonicalRegion>& regions) {
   std::set<int> used;
-  for (const LoneRegion& lone : regions) used.insert(lone.symbols.begin(), lone.symbols.end());
+  for (const CanonicalRegion& canonical : regions)
+    used.insert(canonical.symbols.begin(), canonical.symbols.end());
   std::vector<int> symbols(used.begin(), used.end());
   for (const Buffer& buffer : schedule.buffers) {
     if (buffer.kind == Buffer::Kind::temporary) add_symbols(symbols, buffer.size);
@@ -40,12 +39,6 @@ size_t constant_bytes(const Schedule& schedule) {
 
 ArgumentBlock make_argument_block(const Schedule& schedule, KernelStore& kernels) {
   ArgumentBlock block = {schedule.symbols.size(), schedule.inputs.size(), schedule.outputs.size()};
-  if (block.words() > most_argument_words) {
-    fail(
-        "the model has {} inputs, {} outputs and {} dynamic sizes, and a GPU takes fewer than {} "
-        "in all",
-        block.inputs, block.outputs, block.symbols, most_argument_words);
-  }
   const std::string source = block.writer_source();
   kernels.load({&source});
   block.writer = kernels.at(source);
@@ -82,14 +75,14 @@ void upload_weights(const Schedule& schedule, Compiled& compiled) {
 }
 
 Compiled compile(const Schedule& schedule, const CompileOptions& options,
-                 std::shared_ptr<Resources> resources) {
+                 std::shared_ptr<Resources> resources, Libraries& libraries) {
   Compiled compiled = {std::move(resources), schedule.buffers};
   for (Buffer& buffer : compiled.buffers) buffer.constant = {};
-  std::vector<LoneRegion> regions;
+  std::vector<CanonicalRegion> regions;
   for (const Region& region : schedule.regions) {
-    const LoneRegion& lone = regions.emplace_back(cut_out(schedule, region));
-    compiled.steps.push_back({lone.buffers, lone.symbols, region.after, region.kind, region.origins,
-                              Demand(region, schedule.buffers)});
+    const CanonicalRegion& canonical = regions.emplace_back(canonicalise(schedule, region));
+    compiled.steps.push_back({canonical.buffers, canonical.symbols, region.after, region.kind,
+                              region.origins, RegionCost(region, schedule.buffers)});
   }
   const std::vector<Point> points = tuning_points(schedule, options);
   compiled.buckets = Buckets(schedule.symbols, symbols_in_use(schedule, regions), points);
@@ -97,73 +90,79 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
   KernelStore kernels(compiled.context(), options);
   compiled.arguments = make_argument_block(schedule, kernels);
   std::vector<std::vector<Choice>> choices =
-      tune({regions, points, options, constant_bytes(schedule)}, *compiled.resources, kernels);
+      tune({regions, points, options, libraries, constant_bytes(schedule)}, *compiled.resources,
+           kernels);
   for (size_t i = 0; i < points.size(); ++i) {
     compiled.tunings.push_back({points[i], std::move(choices[i])});
   }
   upload_weights(schedule, compiled);
   tune_prefetching(compiled, options);
-  hold_rematches(compiled, options);
+  retime_in_model(compiled, options);
   for (const Tuning& tuning : compiled.tunings) {
     remember(tuning.choices, options, *compiled.resources, kernels);
   }
-  tune_lanes(compiled, options);
+  tune_branches(compiled, options);
   return compiled;
 }
 
 class GpuProgram final : public Program {
  public:
-  explicit GpuProgram(Compiled compiled) : compiled_(std::move(compiled)) {}
+  GpuProgram(Compiled compiled, std::shared_ptr<Libraries> libraries)
+      : libraries_(std::move(libraries)), compiled_(std::move(compiled)) {}
 
   std::unique_ptr<Executor> create_executor() const override { return make_executor(compiled_); }
 
   std::vector<StepInfo> steps(std::span<const int64_t> symbols) const override {
     const Bucket bucket = compiled_.buckets.bucket_of(symbols);
     const std::vector<const Tactic*> tactics = compiled_.tactics_for(bucket);
-    std::vector<StepInfo> infos = {{"arguments", "sizes and pointers", 1, {}}};
+    std::vector<StepInfo> infos = {
+        {"arguments", "sizes and pointers", static_cast<int>(compiled_.arguments.launches()), {}}};
     for (size_t i = 0; i < tactics.size(); ++i) {
-      const Step& step = compiled_.steps[i];
+      const CompiledStep& step = compiled_.steps[i];
       infos.push_back(
           {step.kind, tactics[i]->name, tactics[i]->launch_count(bucket), step.origins});
     }
     return infos;
   }
 
-  Anatomy anatomy(std::span<const int64_t> symbols) const override {
+  ProgramInfo info(std::span<const int64_t> symbols) const override {
     const Bucket bucket = compiled_.buckets.bucket_of(symbols);
     const Branches& branches = compiled_.tuning_for(bucket).branches;
     // The step that writes the arguments comes first, and moves the others' numbers up by one.
-    Anatomy anatomy = {.steps = {{}}, .arena = Layout(compiled_, bucket, branches).blocks()};
+    ProgramInfo info = {.steps = {{}}, .arena = LaunchPlan(compiled_, bucket, branches).blocks()};
     for (size_t i = 0; i < compiled_.steps.size(); ++i) {
-      const Step& step = compiled_.steps[i];
+      const CompiledStep& step = compiled_.steps[i];
       std::vector<int> after = step.after;
       for (int& earlier : after) ++earlier;
       if (after.empty()) after = {0};
-      anatomy.steps.push_back({step.demand, branches[i].lane, std::move(after)});
+      info.steps.push_back({step.cost, branches[i].branch, std::move(after)});
     }
-    for (Anatomy::Block& block : anatomy.arena) {
+    for (ProgramInfo::Block& block : info.arena) {
       ++block.first_step;
       ++block.last_step;
     }
-    return anatomy;
+    return info;
   }
 
   size_t weight_bytes() const override { return compiled_.weight_bytes; }
 
   size_t arena_bytes(std::span<const int64_t> symbols) const override {
     const Bucket bucket = compiled_.buckets.bucket_of(symbols);
-    return Layout(compiled_, bucket, compiled_.tuning_for(bucket).branches).bytes();
+    return LaunchPlan(compiled_, bucket, compiled_.tuning_for(bucket).branches).bytes();
   }
 
  private:
+  std::shared_ptr<Libraries> libraries_;
   Compiled compiled_;
 };
 
 }  // namespace
 
 std::unique_ptr<Program> compile_program(const Schedule& schedule, const CompileOptions& options,
-                                         std::shared_ptr<Resources> resources) {
-  return std::make_unique<GpuProgram>(compile(schedule, options, std::move(resources)));
+                                         std::shared_ptr<Resources> resources,
+                                         std::shared_ptr<Libraries> libraries) {
+  Compiled compiled = compile(schedule, options, std::move(resources), *libraries);
+  return std::make_unique<GpuProgram>(std::move(compiled), std::move(libraries));
 }
 
 }  // namespace quench::cuda

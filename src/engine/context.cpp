@@ -5,10 +5,10 @@
 #include <set>
 
 #include "base/error.h"
-#include "engine/dissection.h"
-#include "engine/internals.h"
-#include "engine/names.h"
-#include "engine/runner.h"
+#include "engine/build/internals.h"
+#include "engine/report/step_details.h"
+#include "engine/run/runner.h"
+#include "engine/settings/names.h"
 
 namespace quench {
 namespace {
@@ -106,7 +106,7 @@ Report report_on(Runner& runner, const PartTimes* times = nullptr) {
       if (times != nullptr) step.milliseconds = (*times)[part].empty() ? 0 : (*times)[part].at(i);
     }
     if (times != nullptr && !(*times)[part].empty()) {
-      dissect(variant, part, symbols, first_step, report);
+      add_step_details(variant, part, symbols, first_step, report);
     }
     if (program == nullptr) continue;
     report.weight_bytes += program->weight_bytes();

@@ -12,19 +12,19 @@
 #include "engine/accuracy/means.h"
 #include "engine/accuracy/repair.h"
 #include "engine/accuracy/samples.h"
-#include "engine/devices.h"
-#include "engine/file_uses.h"
-#include "engine/internals.h"
-#include "engine/interruption.h"
-#include "engine/runner_pool.h"
-#include "engine/trace.h"
+#include "engine/build/internals.h"
+#include "engine/build/interruption.h"
+#include "engine/report/trace.h"
+#include "engine/run/runner_pool.h"
+#include "engine/settings/devices.h"
+#include "engine/settings/file_uses.h"
 
 namespace quench {
 
 struct Engine::State {
   State(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
-        const Variation& variation) try
-      : model(std::move(plan), std::move(device), options, variation), pool(model) {
+        const PipelineHooks& hooks) try
+      : model(std::move(plan), std::move(device), options, hooks), pool(model) {
   } catch (const std::bad_alloc&) {
     fail("out of host memory while building the engine");
   }
@@ -35,9 +35,9 @@ struct Engine::State {
 };
 
 Engine Internals::make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
-                              const Variation& variation) {
+                              const PipelineHooks& hooks) {
   return Engine(
-      std::make_shared<Engine::State>(std::move(plan), std::move(device), options, variation));
+      std::make_shared<Engine::State>(std::move(plan), std::move(device), options, hooks));
 }
 
 CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_->model; }

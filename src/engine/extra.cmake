@@ -1,2 +1,1 @@
-set_source_files_properties(src/engine/names.cpp
-  PROPERTIES COMPILE_DEFINITIONS QUENCH_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(quench_engine PRIVATE QUENCH_VERSION="${PROJECT_VERSION}")

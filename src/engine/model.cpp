@@ -7,11 +7,11 @@
 #include <set>
 
 #include "base/error.h"
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 #include "import/import.h"
 #include "import/node_order.h"
 #include "import/operators.h"
-#include "ir/script.h"
+#include "ir/host_program.h"
 
 namespace quench {
 namespace {
@@ -100,7 +100,7 @@ void find_types(const onnx::Model& model, Survey& survey) {
     survey.tensors[name] = {dtype, std::move(sizes)};
   };
   const std::vector<bool> gives_sizes =
-      script::cut(import_model(model, options)).script.shape_inputs;
+      host::cut(import_model(model, options)).host_program.shape_inputs;
   for (size_t i = 0; i < gives_sizes.size(); ++i) {
     survey.tensors[model.graph.inputs[i].name].is_shape_input = gives_sizes[i];
   }

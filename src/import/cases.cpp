@@ -40,14 +40,15 @@ bool have_converged(const Item& a, const Item& b) {
   return have_one_type(a, b) && (a.tensor->reads_inputs || b.tensor->reads_inputs);
 }
 
-Items insist_on(Flow& flow, const Expr& condition, bool holds, Side side, std::string_view why) {
+Items insist_on(ControlFlow& flow, const Expr& condition, bool holds, Side side,
+                std::string_view why) {
   flow.graph.require_equal(condition, holds ? 1 : 0, why);
   flow.adopt(std::move(side.block));
   return std::move(side.outputs);
 }
 
 /// Sides that give the same values need no branch.
-bool merge_if_same(Flow& flow, const Expr& condition, const Side& yes, const Side& no) {
+bool merge_if_same(ControlFlow& flow, const Expr& condition, const Side& yes, const Side& no) {
   const auto only_requires = [](const Block& x) { return x.actions.empty() && x.faults.empty(); };
   const auto same = [](const Item& a, const Item& b) {
     return have_one_type(a, b) && a.tensor == b.tensor;
@@ -93,7 +94,7 @@ bool make_alike(Side& yes, const Side& no) {
   }
 }
 
-void change_outputs(Flow& flow, Side& side, const CaseFunction& change) {
+void change_outputs(ControlFlow& flow, Side& side, const CaseFunction& change) {
   flow.extend(side.block, [&] {
     side.outputs = change(side.outputs);
     return tensors_of(side.outputs);
@@ -101,7 +102,7 @@ void change_outputs(Flow& flow, Side& side, const CaseFunction& change) {
 }
 
 /// Like `join`, but gives no choices.
-Items merge(Flow& flow, const Expr& condition, Side yes, Side no, bool usual) {
+Items merge(ControlFlow& flow, const Expr& condition, Side yes, Side no, bool usual) {
   if (yes.problem && no.problem) throw DetailedError(usual ? *yes.problem : *no.problem);
   if (yes.problem) return insist_on(flow, condition, false, std::move(no), yes.problem->what());
   if (no.problem) return insist_on(flow, condition, true, std::move(yes), no.problem->what());
@@ -134,8 +135,8 @@ bool can_wait(const Side& yes, const Side& no) {
 
 using Decisions = std::vector<std::pair<Expr, bool>>;
 
-Items in_cases(Flow& flow, Items inputs, const CaseFunction& function, decltype(&join) combine,
-               const Decisions& decisions) {
+Items in_cases(ControlFlow& flow, Items inputs, const CaseFunction& function,
+               decltype(&join) combine, const Decisions& decisions) {
   for (Item& input : inputs) {
     while (const std::shared_ptr<const Choice> choice = input.choice) {
       const auto decided =
@@ -184,7 +185,7 @@ Items one_for_each_rank(const Item& item, const Items& examples) {
   return all;
 }
 
-Items present_among(Flow& flow, std::span<const Item> candidates, bool stacked) {
+Items present_among(ControlFlow& flow, std::span<const Item> candidates, bool stacked) {
   const Item& last = candidates.back();
   const Expr& count = last.tensor->shape[stacked ? 1 : 0];
   const auto take_last = [&]() -> Items {
@@ -202,7 +203,7 @@ Items present_among(Flow& flow, std::span<const Item> candidates, bool stacked) 
 
 Expr is_one(const Expr& size) { return 1 - less_than(size, 1) - less_than(1, size); }
 
-Side record_side(Flow& flow, const std::function<Items()>& import, bool may_fail) {
+Side record_side(ControlFlow& flow, const std::function<Items()>& import, bool may_fail) {
   Side side;
   try {
     side.block = flow.record([&] {
@@ -216,7 +217,7 @@ Side record_side(Flow& flow, const std::function<Items()>& import, bool may_fail
   return side;
 }
 
-Items join(Flow& flow, const Expr& condition, Side yes, Side no, bool usual) {
+Items join(ControlFlow& flow, const Expr& condition, Side yes, Side no, bool usual) {
   if (yes.problem || no.problem)
     return merge(flow, condition, std::move(yes), std::move(no), usual);
   if (yes.outputs.size() != no.outputs.size()) {
@@ -240,22 +241,22 @@ Items join(Flow& flow, const Expr& condition, Side yes, Side no, bool usual) {
   return ranks.gather(flow, merge(flow, condition, std::move(yes), std::move(no), usual));
 }
 
-Items choose(Flow& flow, const Expr& condition, const std::function<Items()>& yes,
+Items choose(ControlFlow& flow, const Expr& condition, const std::function<Items()>& yes,
              const std::function<Items()>& no) {
   if (condition.is_constant()) return condition != 0 ? yes() : no();
   Side first = record_side(flow, yes);
   return join(flow, condition, std::move(first), record_side(flow, no), false);
 }
 
-Items for_each_case(Flow& flow, Items inputs, const CaseFunction& function) {
+Items for_each_case(ControlFlow& flow, Items inputs, const CaseFunction& function) {
   return in_cases(flow, std::move(inputs), function, join, {});
 }
 
-Items merge_cases(Flow& flow, Items inputs, const CaseFunction& function) {
+Items merge_cases(ControlFlow& flow, Items inputs, const CaseFunction& function) {
   return in_cases(flow, std::move(inputs), function, merge, {});
 }
 
-Item with_usual_rank(Flow& flow, const Item& item, std::string_view what) {
+Item with_usual_rank(ControlFlow& flow, const Item& item, std::string_view what) {
   const Value usual = cases_of(item).back().tensor;
   return merge_cases(flow, {item}, [&](Items items) {
     const Value x = items[0].tensor;
@@ -289,7 +290,7 @@ bool Ranks::widen(const Items& items) {
   return is_wider;
 }
 
-Items Ranks::spread(Flow& flow, const Items& items) const {
+Items Ranks::spread(ControlFlow& flow, const Items& items) const {
   Items all;
   for (size_t i = 0; i < items.size(); ++i) {
     const Items tensors = merge_cases(flow, {items[i]}, [&](const Items& item) {
@@ -300,7 +301,7 @@ Items Ranks::spread(Flow& flow, const Items& items) const {
   return all;
 }
 
-Items Ranks::gather(Flow& flow, const Items& spread, bool stacked) const {
+Items Ranks::gather(ControlFlow& flow, const Items& spread, bool stacked) const {
   Items items;
   std::span<const Item> rest = spread;
   for (const Items& examples : examples_) {

@@ -36,21 +36,21 @@ struct Side {
   Items outputs;
   std::optional<DetailedError> problem;  ///< Why it could not be imported.
 };
-Side record_side(Flow& flow, const std::function<Items()>& import, bool may_fail = true);
+Side record_side(ControlFlow& flow, const std::function<Items()>& import, bool may_fail = true);
 
 /// The outputs of whichever side a run takes. One with a problem is refused.
-Items join(Flow& flow, const Expr& condition, Side yes, Side no, bool usual);
+Items join(ControlFlow& flow, const Expr& condition, Side yes, Side no, bool usual);
 /// Imports both sides and joins them. The second is the usual one.
-Items choose(Flow& flow, const Expr& condition, const std::function<Items()>& yes,
+Items choose(ControlFlow& flow, const Expr& condition, const std::function<Items()>& yes,
              const std::function<Items()>& no);
 
 using CaseFunction = std::function<Items(Items)>;
 /// Calls the function with each combination of the inputs' cases, and joins what it gives.
-Items for_each_case(Flow& flow, Items inputs, const CaseFunction& function);
+Items for_each_case(ControlFlow& flow, Items inputs, const CaseFunction& function);
 /// The same, but no output is a choice. Where the ranks still differ, the usual case is required.
-Items merge_cases(Flow& flow, Items inputs, const CaseFunction& function);
+Items merge_cases(ControlFlow& flow, Items inputs, const CaseFunction& function);
 /// Requires the rank that the item has in its usual case. `what` names it.
-Item with_usual_rank(Flow& flow, const Item& item, std::string_view what);
+Item with_usual_rank(ControlFlow& flow, const Item& item, std::string_view what);
 
 /// Lets branches and loops carry items whose ranks vary. Each becomes one tensor for every rank
 /// that it may have, with a new first axis whose size is 1 for the true one and 0 for the others.
@@ -58,10 +58,10 @@ class Ranks {
  public:
   /// Adds the ranks that the items may have, and makes theirs the usual ones. False if none is new.
   bool widen(const Items& items);
-  Items spread(Flow& flow, const Items& items) const;
+  Items spread(ControlFlow& flow, const Items& items) const;
   /// Undoes `spread`, or with `stacked`, does so for the stacks that a loop has made of its
   /// results.
-  Items gather(Flow& flow, const Items& spread, bool stacked = false) const;
+  Items gather(ControlFlow& flow, const Items& spread, bool stacked = false) const;
   size_t spread_size() const;
 
  private:

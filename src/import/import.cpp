@@ -15,7 +15,7 @@ namespace {
 using importer::Import;
 using importer::Item;
 
-Value output_value(Flow& flow, const onnx::ValueInfo& declared, const Item& given) {
+Value output_value(ControlFlow& flow, const onnx::ValueInfo& declared, const Item& given) {
   const Item item = with_usual_rank(flow, given, fmt::format("output \"{}\"", declared.name));
   if (item.tensor == nullptr) {
     fail("output \"{}\" is not a tensor. Sequences and optionals are supported only inside a model",
@@ -45,11 +45,12 @@ int64_t count_nodes(const onnx::Graph& graph) {
   return count;
 }
 
-std::unique_ptr<Flow> import_until_settled(const onnx::Model& model, const ImportOptions& options) {
+std::unique_ptr<ControlFlow> import_until_settled(const onnx::Model& model,
+                                                  const ImportOptions& options) {
   importer::InputSizes sizes(model.graph, options);
   // Each round but the last removes a symbol, or raises a hint.
   while (true) {
-    auto flow = std::make_unique<Flow>();
+    auto flow = std::make_unique<ControlFlow>();
     Import import{model, *flow, options};
     try {
       import_graph(import, sizes);
@@ -66,12 +67,12 @@ std::unique_ptr<Flow> import_until_settled(const onnx::Model& model, const Impor
 
 }  // namespace
 
-std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options) {
+std::unique_ptr<ControlFlow> import_model(const onnx::Model& model, const ImportOptions& options) {
   if (model.graph.outputs.empty()) fail("the model has no outputs");
   int64_t nodes = count_nodes(model.graph);
   for (const onnx::Function& function : model.functions) nodes += count_nodes(function.body);
   const int64_t steps = limits::steps + limits::import_steps_per_node * nodes;
-  std::unique_ptr<Flow> flow;
+  std::unique_ptr<ControlFlow> flow;
   if (!finishes_within(steps, [&] { flow = import_until_settled(model, options); })) {
     fail(
         "the model expands beyond the limit for its {} nodes, which is {} steps of work. Look for "

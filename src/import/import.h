@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "ir/flow.h"
+#include "ir/control_flow.h"
 
 namespace quench {
 
@@ -35,6 +35,6 @@ struct ImportOptions {
 };
 
 /// Throws Error; every unsupported operator is listed in one message.
-std::unique_ptr<Flow> import_model(const onnx::Model& model, const ImportOptions& options);
+std::unique_ptr<ControlFlow> import_model(const onnx::Model& model, const ImportOptions& options);
 
 }  // namespace quench

@@ -45,7 +45,7 @@ bool are_evenly_spaced(Value integers) {
 }
 
 /// Has the host check a short list that the sizes give. False if it is not one.
-bool require_between(Flow& flow, Value integers, const Expr& least, const Expr& most,
+bool require_between(ControlFlow& flow, Value integers, const Expr& least, const Expr& most,
                      std::string_view noun) {
   constexpr int64_t longest_list = 64;
   const auto known = has_at_most(integers, longest_list) ? known_sizes(integers) : std::nullopt;
@@ -73,7 +73,7 @@ Value in_wide_type(Value integers, const Expr& most) {
 }
 
 /// Null if nothing is left for a run to check.
-Value validity(Flow& flow, Value integers, const Bounds& bounds, const Expr& least,
+Value validity(ControlFlow& flow, Value integers, const Bounds& bounds, const Expr& least,
                const Expr& most, std::string_view noun) {
   Graph& graph = flow.graph;
   if (integers->size() == 0 || are_between(bounds, least, most) ||
@@ -102,14 +102,14 @@ Value validity(Flow& flow, Value integers, const Bounds& bounds, const Expr& lea
 
 }  // namespace
 
-Positions checked_between(Flow& flow, Value integers, const Expr& least, const Expr& most,
+Positions checked_between(ControlFlow& flow, Value integers, const Expr& least, const Expr& most,
                           std::string_view noun) {
   integers = in_wide_type(integers, most);
   return {integers,
           validity(flow, integers, best_bounds(integers, least, most), least, most, noun)};
 }
 
-Positions checked_positions(Flow& flow, Value indices, const Expr& size) {
+Positions checked_positions(ControlFlow& flow, Value indices, const Expr& size) {
   indices = in_wide_type(indices, size - 1);
   const Bounds bounds = best_bounds(indices, -size, size - 1);
   return {provably_nonnegative(bounds.low) ? indices : wrap_negative(indices, size),

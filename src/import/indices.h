@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "ir/flow.h"
+#include "ir/control_flow.h"
 
 /// Indices that the model supplies. One that is out of range is an error that names the node. Where
 /// only a run can tell, the run goes on: it reads zero there, or drops the update.
@@ -15,10 +15,10 @@ struct Positions {
 };
 
 /// Checks that the integers are from `least` to `most`. `noun` is for the message.
-Positions checked_between(Flow& flow, Value integers, const Expr& least, const Expr& most,
+Positions checked_between(ControlFlow& flow, Value integers, const Expr& least, const Expr& most,
                           std::string_view noun);
 /// Places on an axis of that size, of which the negative ones count from its end.
-Positions checked_positions(Flow& flow, Value indices, const Expr& size);
+Positions checked_positions(ControlFlow& flow, Value indices, const Expr& size);
 
 /// `x`, with zeros where `is_valid` is given and false. The axes of that are the first of those of
 /// `x` that start at `axis`.

@@ -17,7 +17,7 @@ Items stack_items(const Items& items) {
 }
 
 /// Gives nothing unless the loop is over in a few trips, and no run is needed to tell.
-std::optional<Items> unrolled(Flow& flow, int64_t limit, Items state, const ItemBody& body) {
+std::optional<Items> unrolled(ControlFlow& flow, int64_t limit, Items state, const ItemBody& body) {
   std::vector<Items> trips;
   bool is_over = false;
   Block block = flow.record([&] {
@@ -42,7 +42,7 @@ std::optional<Items> unrolled(Flow& flow, int64_t limit, Items state, const Item
   return state;
 }
 
-Items at_fixed_ranks(Flow& flow, const Expr& limit, Items state, const ItemBody& body) {
+Items at_fixed_ranks(ControlFlow& flow, const Expr& limit, Items state, const ItemBody& body) {
   ItemTrip last;
   const auto on_tensors = [&](const Expr& trip, const std::vector<Value>& tensors) {
     last = body(trip, with_tensors(state, tensors));
@@ -51,12 +51,12 @@ Items at_fixed_ranks(Flow& flow, const Expr& limit, Items state, const ItemBody&
       fail("what a loop carries must keep its type, unless the loop is unrolled");
     }
     for (const Item& layer : last.layers) layer.as_tensor();
-    return Flow::Trip{tensors_of(last.state), tensors_of(last.layers), last.goes_on};
+    return ControlFlow::Trip{tensors_of(last.state), tensors_of(last.layers), last.goes_on};
   };
   Block block;
   do {
     block = flow.record([&] {
-      const Flow::Trip whole = flow.repeat(limit, tensors_of(state), on_tensors);
+      const ControlFlow::Trip whole = flow.repeat(limit, tensors_of(state), on_tensors);
       std::vector<Value> results = whole.state;
       results.insert(results.end(), whole.layers.begin(), whole.layers.end());
       return results;
@@ -67,7 +67,7 @@ Items at_fixed_ranks(Flow& flow, const Expr& limit, Items state, const ItemBody&
 }
 
 /// Imports the body again until no trip gives what it carries a new rank.
-Items at_run_time(Flow& flow, const Expr& limit, const Items& first, const ItemBody& body) {
+Items at_run_time(ControlFlow& flow, const Expr& limit, const Items& first, const ItemBody& body) {
   Ranks wider;
   wider.widen(first);
   while (true) {
@@ -101,7 +101,7 @@ Items at_run_time(Flow& flow, const Expr& limit, const Items& first, const ItemB
 
 }  // namespace
 
-Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& body) {
+Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body) {
   const int64_t most = limit.is_constant() ? limit.constant() : 0;
   // Without a limit, a condition on constants may still end it early.
   if ((most > 0 && most <= most_unrolled_trips) || most >= largest_size) {
@@ -111,20 +111,21 @@ Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& 
   return at_run_time(flow, limit, state, body);
 }
 
-Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& state,
-                   const Flow::Body& body) {
+ControlFlow::Trip iterate(ControlFlow& flow, const Expr& trips, const std::vector<Value>& state,
+                          const ControlFlow::Body& body) {
   const auto items_of = [](const std::vector<Value>& x) { return Items(x.begin(), x.end()); };
   const std::vector<Value> results =
       tensors_of(repeat(flow, trips, items_of(state), [&](const Expr& trip, const Items& before) {
-        const Flow::Trip after = body(trip, tensors_of(before));
+        const ControlFlow::Trip after = body(trip, tensors_of(before));
         return ItemTrip{items_of(after.state), items_of(after.layers)};
       }));
   const auto first_stack = results.begin() + std::ssize(state);
   return {{results.begin(), first_stack}, {first_stack, results.end()}};
 }
 
-Flow::Trip iterate_in_bursts(Flow& flow, const Expr& trips, const std::vector<Value>& state,
-                             const Flow::Body& body) {
+ControlFlow::Trip iterate_in_bursts(ControlFlow& flow, const Expr& trips,
+                                    const std::vector<Value>& state,
+                                    const ControlFlow::Body& body) {
   constexpr int64_t burst = 8;
   if (trips.range().max <= most_unrolled_trips) return iterate(flow, trips, state, body);
   const auto starting_at = [&](const Expr& first) {
@@ -136,11 +137,12 @@ Flow::Trip iterate_in_bursts(Flow& flow, const Expr& trips, const std::vector<Va
     return iterate(flow, burst, before, starting_at(number * burst));
   };
   const Expr bursts = floor_div(trips, burst);
-  Flow::Trip whole = flow.repeat(bursts, state, one_burst);
+  ControlFlow::Trip whole = flow.repeat(bursts, state, one_burst);
   for (Value& stack : whole.layers) stack = merge_axes(stack, 0, 2);
   if (trips == bursts * burst) return whole;
 
-  Flow::Trip rest = iterate(flow, mod(trips, burst), whole.state, starting_at(bursts * burst));
+  ControlFlow::Trip rest =
+      iterate(flow, mod(trips, burst), whole.state, starting_at(bursts * burst));
   for (size_t i = 0; i < rest.layers.size(); ++i) {
     rest.layers[i] = slice(concat({whole.layers[i], rest.layers[i]}, 0), 0, 0, trips);
   }

@@ -7,16 +7,16 @@ namespace quench::importer {
 /// Unrolled trips fuse with each other and need no host, but each has kernels of its own.
 constexpr int64_t most_unrolled_trips = 16;
 
-/// Flow::repeat for a body that never ends the loop, but unrolled if it is short.
-Flow::Trip iterate(Flow& flow, const Expr& trips, const std::vector<Value>& state,
-                   const Flow::Body& body);
+/// ControlFlow::repeat for a body that never ends the loop, but unrolled if it is short.
+ControlFlow::Trip iterate(ControlFlow& flow, const Expr& trips, const std::vector<Value>& state,
+                          const ControlFlow::Body& body);
 
 /// The same for a body so small that launching it costs more than running it, and that has no
 /// actions. Each launch takes several trips.
-Flow::Trip iterate_in_bursts(Flow& flow, const Expr& trips, const std::vector<Value>& state,
-                             const Flow::Body& body);
+ControlFlow::Trip iterate_in_bursts(ControlFlow& flow, const Expr& trips,
+                                    const std::vector<Value>& state, const ControlFlow::Body& body);
 
-/// Flow::Trip, with sequences and optionals among the state.
+/// ControlFlow::Trip, with sequences and optionals among the state.
 struct ItemTrip {
   Items state;
   Items layers;
@@ -25,6 +25,6 @@ struct ItemTrip {
 using ItemBody = std::function<ItemTrip(const Expr& trip, const Items& state)>;
 
 /// Gives the last state, then the stacks.
-Items repeat(Flow& flow, const Expr& limit, const Items& state, const ItemBody& body);
+Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body);
 
 }  // namespace quench::importer

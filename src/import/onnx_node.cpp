@@ -86,7 +86,7 @@ void fail_unknown(Value value, std::string_view what) {
       what);
 }
 
-Flow& OnnxNode::flow() const { return scope_.flow(); }
+ControlFlow& OnnxNode::flow() const { return scope_.flow(); }
 
 uint64_t OnnxNode::identity() const { return scope_.identity_of(node_); }
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/flow.h"
+#include "ir/control_flow.h"
 #include "onnx/model.h"
 
 namespace quench::importer {
@@ -60,7 +60,7 @@ class OnnxNode {
         opset_(opset),
         scope_(scope) {}
 
-  Flow& flow() const;
+  ControlFlow& flow() const;
   Graph& graph() const { return flow().graph; }
   int64_t opset() const { return opset_; }
   /// Differs for each node, and for each call of the function that it is in. It follows from names

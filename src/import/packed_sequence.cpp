@@ -54,7 +54,7 @@ PackedSequence joined_sequences(const std::vector<PackedSequence>& parts) {
 }
 
 /// Where the elements of the tensor at that position begin. It may be the one after the last.
-Expr offset_of(Flow& flow, const PackedSequence& sequence, const Expr& position) {
+Expr offset_of(ControlFlow& flow, const PackedSequence& sequence, const Expr& position) {
   Expr total = sequence.elements->size();
   if (position == sequence.length()) return total;
   if (position == 0) return 0;
@@ -64,12 +64,12 @@ Expr offset_of(Flow& flow, const PackedSequence& sequence, const Expr& position)
   return offset;
 }
 
-PackedSequence front_of(Flow& flow, const PackedSequence& sequence, const Expr& end) {
+PackedSequence front_of(ControlFlow& flow, const PackedSequence& sequence, const Expr& end) {
   return {slice(sequence.elements, 0, 0, offset_of(flow, sequence, end)),
           slice(sequence.shapes, 0, 0, end), slice(sequence.starts, 0, 0, end), sequence.form};
 }
 
-PackedSequence back_of(Flow& flow, const PackedSequence& sequence, const Expr& start) {
+PackedSequence back_of(ControlFlow& flow, const PackedSequence& sequence, const Expr& start) {
   const auto rest = [](Value x, const Expr& first) {
     return slice(x, 0, first, max(x->shape[0] - first, 0));
   };
@@ -79,7 +79,7 @@ PackedSequence back_of(Flow& flow, const PackedSequence& sequence, const Expr& s
 }
 
 /// The size that all the tensors must have on that axis.
-Expr common_size(Flow& flow, const PackedSequence& sequence, int axis) {
+Expr common_size(ControlFlow& flow, const PackedSequence& sequence, int axis) {
   if (const std::optional<Expr>& size = sequence.form.value()[axis]) return *size;
   const Value all = pick(sequence.shapes, 1, axis);
   const auto extreme = [&](ReduceOp op) {
@@ -123,7 +123,7 @@ Item item_of(PackedSequence sequence) {
   return item;
 }
 
-Value element_at(Flow& flow, const PackedSequence& sequence, const Expr& position) {
+Value element_at(ControlFlow& flow, const PackedSequence& sequence, const Expr& position) {
   if (!sequence.form) fail("the sequence is empty");
   Shape shape;
   for (const std::optional<Expr>& common : *sequence.form) {
@@ -137,7 +137,7 @@ Value element_at(Flow& flow, const PackedSequence& sequence, const Expr& positio
   return reshape(slice(sequence.elements, 0, offset, product(shape)), shape);
 }
 
-PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Expr& position,
+PackedSequence with_element(ControlFlow& flow, const PackedSequence& sequence, const Expr& position,
                             Value element) {
   const PackedSequence added = pack_layers(unsqueeze(element, 0));
   if (position == sequence.length()) return joined_sequences({sequence, added});
@@ -145,12 +145,13 @@ PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Ex
       {front_of(flow, sequence, position), added, back_of(flow, sequence, position)});
 }
 
-PackedSequence without_element(Flow& flow, const PackedSequence& sequence, const Expr& position) {
+PackedSequence without_element(ControlFlow& flow, const PackedSequence& sequence,
+                               const Expr& position) {
   return joined_sequences(
       {front_of(flow, sequence, position), back_of(flow, sequence, position + 1)});
 }
 
-Value stacked(Flow& flow, const PackedSequence& sequence) {
+Value stacked(ControlFlow& flow, const PackedSequence& sequence) {
   Shape shape = {sequence.length()};
   for (int axis = 0; axis < std::ssize(sequence.form.value()); ++axis) {
     shape.push_back(common_size(flow, sequence, axis));
@@ -158,7 +159,7 @@ Value stacked(Flow& flow, const PackedSequence& sequence) {
   return reshape(sequence.elements, shape);
 }
 
-Value concatenated(Flow& flow, const PackedSequence& sequence, int axis) {
+Value concatenated(ControlFlow& flow, const PackedSequence& sequence, int axis) {
   Graph& graph = flow.graph;
   const Value lengths = pick(sequence.shapes, 1, axis);
   const std::optional<Expr>& each = sequence.form.value()[axis];

@@ -28,14 +28,15 @@ PackedSequence pack_layers(Value layers);
 Item item_of(PackedSequence sequence);
 
 // Positions must be in range.
-Value element_at(Flow& flow, const PackedSequence& sequence, const Expr& position);
-PackedSequence with_element(Flow& flow, const PackedSequence& sequence, const Expr& position,
+Value element_at(ControlFlow& flow, const PackedSequence& sequence, const Expr& position);
+PackedSequence with_element(ControlFlow& flow, const PackedSequence& sequence, const Expr& position,
                             Value element);
-PackedSequence without_element(Flow& flow, const PackedSequence& sequence, const Expr& position);
+PackedSequence without_element(ControlFlow& flow, const PackedSequence& sequence,
+                               const Expr& position);
 
 // These join the tensors, of which there is at least one: along a new first axis, or another.
-Value stacked(Flow& flow, const PackedSequence& sequence);
-Value concatenated(Flow& flow, const PackedSequence& sequence, int axis);
+Value stacked(ControlFlow& flow, const PackedSequence& sequence);
+Value concatenated(ControlFlow& flow, const PackedSequence& sequence, int axis);
 
 // Branches and loops carry only tensors.
 

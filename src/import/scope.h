@@ -11,7 +11,7 @@ namespace quench::importer {
 /// What all the scopes of one import share.
 struct Import {
   const onnx::Model& model;
-  Flow& flow;
+  ControlFlow& flow;
   const ImportOptions& options;
   bool met_unsupported_operator = false;
   int64_t nodes_imported = 0;
@@ -24,7 +24,7 @@ class Scope {
   /// Of the main graph.
   explicit Scope(Import& import) : Scope(import, import.model.opsets, {}, nullptr, 0) {}
 
-  Flow& flow() const { return import_.flow; }
+  ControlFlow& flow() const { return import_.flow; }
   Graph& graph() const { return flow().graph; }
   /// See OnnxNode::identity.
   uint64_t identity_of(const onnx::Node& node) const;

@@ -1,4 +1,4 @@
-// Cuts a flow into a script and its segments.
+// Cuts a flow into a host program and its segments.
 
 #include <algorithm>
 #include <deque>
@@ -7,11 +7,11 @@
 #include <unordered_map>
 
 #include "ir/appending.h"
+#include "ir/host_program.h"
 #include "ir/query.h"
-#include "ir/script.h"
 #include "ir/symbols.h"
 
-namespace quench::script {
+namespace quench::host {
 namespace {
 
 /// A part in the making.
@@ -32,7 +32,7 @@ struct Scope {
   int symbols_set = 0;
   std::multimap<int, const Requirement*> unchecked;  ///< By their newest symbols.
   std::vector<const Requirement*> broken;
-  Steps steps;
+  Statements steps;
   int segment = -1;            ///< The latest.
   int symbols_at_segment = 0;  ///< How many were set when it ran; -1 if it takes no more work.
   std::unordered_map<Value, int> segments_of_values;
@@ -100,36 +100,37 @@ std::set<int> symbols_in(const Graph& graph) {
 
 class Cutter {
  public:
-  explicit Cutter(const std::shared_ptr<Flow>& flow)
+  explicit Cutter(const std::shared_ptr<ControlFlow>& flow)
       : whole_(flow, &flow->graph),
         flow_(*flow),
         graph_(flow->graph),
-        script_(pieces_.script),
+        host_program_(pieces_.host_program),
         newest_symbols_(graph_) {
     for (const Port& input : graph_.inputs) {
       add_slot(input.value);
       for (const Expr& size : input.value->shape) {
-        script_.input_symbols = std::max(script_.input_symbols, ir::newest_symbol(size) + 1);
+        host_program_.input_symbols =
+            std::max(host_program_.input_symbols, ir::newest_symbol(size) + 1);
       }
     }
     for (const auto& [value, open_axes] : flow_.placeholders()) {
-      script_.slots.push_back({value->dtype, value->shape, open_axes});
+      host_program_.slots.push_back({value->dtype, value->shape, open_axes});
     }
-    script_.symbols = graph_.symbols;
-    script_.limits = flow_.limits();
-    script_.index_checks = flow_.index_checks();
-    script_.foreseeable.assign(script_.input_symbols, true);
-    script_.foreseeable.resize(graph_.symbols.size());
-    script_.shape_inputs.resize(graph_.inputs.size());
+    host_program_.symbols = graph_.symbols;
+    host_program_.limits = flow_.limits();
+    host_program_.index_checks = flow_.index_checks();
+    host_program_.foreseeable.assign(host_program_.input_symbols, true);
+    host_program_.foreseeable.resize(graph_.symbols.size());
+    host_program_.shape_inputs.resize(graph_.inputs.size());
   }
 
   Pieces cut() && {
     if (flow_.actions().empty() && flow_.faults().empty() && !flow_.randomness()) {
       return std::move(*this).keep_whole();
     }
-    Scope model = {.symbols_set = script_.input_symbols};
+    Scope model = {.symbols_set = host_program_.input_symbols};
     for (const Requirement& requirement : graph_.requirements) {
-      if (ir::newest_symbol(requirement.expr) < script_.input_symbols) {
+      if (ir::newest_symbol(requirement.expr) < host_program_.input_symbols) {
         pieces_.requirements.push_back(requirement);
         if (!holds_at_hints(requirement)) model.broken.push_back(&requirement);
       } else {
@@ -140,12 +141,12 @@ class Cutter {
     start_segment(model);
     for (const Port& output : graph_.outputs) give(model, output.value);
     if (const auto& random = flow_.randomness()) {
-      script_.randomness = {slot_of(random->state), give(model, random->next_state)};
+      host_program_.randomness = {slot_of(random->state), give(model, random->next_state)};
     }
     add_faults(model, flow_.faults());
     finish(model.steps);
     model.steps.pop_back();
-    script_.steps = std::move(model.steps);
+    host_program_.steps = std::move(model.steps);
     return std::move(pieces_);
   }
 
@@ -153,7 +154,7 @@ class Cutter {
   Pieces keep_whole() && {
     std::vector<int> inputs(graph_.inputs.size());
     std::iota(inputs.begin(), inputs.end(), 0);
-    script_.parts.push_back({std::move(inputs)});
+    host_program_.parts.push_back({std::move(inputs)});
     pieces_.segments.push_back({whole_});
     pieces_.requirements = graph_.requirements;
     return std::move(pieces_);
@@ -165,8 +166,8 @@ class Cutter {
   }
 
   int add_slot(Value value) {
-    script_.slots.push_back({value->dtype, value->shape, {}});
-    return static_cast<int>(script_.slots.size()) - 1;
+    host_program_.slots.push_back({value->dtype, value->shape, {}});
+    return static_cast<int>(host_program_.slots.size()) - 1;
   }
 
   /// Among all that the value depends on.
@@ -297,7 +298,7 @@ class Cutter {
   }
 
   /// Gives the block's steps, and the slots of its results.
-  std::pair<Steps, std::vector<int>> cut_block(Scope& outer, const Block& block) {
+  std::pair<Statements, std::vector<int>> cut_block(Scope& outer, const Block& block) {
     Scope scope = {block.id, &outer, block.symbols_before, {}, outer.broken};
     for (const Requirement& requirement : block.requirements) {
       scope.unchecked.emplace(ir::newest_symbol(requirement.expr), &requirement);
@@ -316,11 +317,11 @@ class Cutter {
     if (measure.on_host) {
       step.formula = formula_for(measure.value);
       for (const Value node : step.formula->live_nodes()) {
-        if (node->is<op::Input>()) script_.shape_inputs[slot_of(node)] = true;
+        if (node->is<op::Input>()) host_program_.shape_inputs[slot_of(node)] = true;
       }
-      script_.foreseeable[measure.symbol] =
+      host_program_.foreseeable[measure.symbol] =
           scope.outer == nullptr && std::ranges::all_of(symbols_in(*step.formula), [&](int id) {
-            return static_cast<bool>(script_.foreseeable[id]);
+            return static_cast<bool>(host_program_.foreseeable[id]);
           });
     } else {
       step.slot = give_soon(scope, {measure.value})[0];
@@ -364,18 +365,18 @@ class Cutter {
   }
 
   /// Drops the segments that were given nothing to do, and builds and numbers the other parts.
-  void finish(Steps& steps) {
-    std::erase_if(steps, [&](const Step& step) {
+  void finish(Statements& steps) {
+    std::erase_if(steps, [&](const Statement& step) {
       const auto* run = std::get_if<Run>(&step.what);
       return run != nullptr && drafts_[run->part].part.outputs.empty() &&
              !drafts_[run->part].part.checks_indices;
     });
-    for (Step& step : steps) {
+    for (Statement& step : steps) {
       if (auto* run = std::get_if<Run>(&step.what)) {
         Draft& draft = drafts_[run->part];
-        run->part = static_cast<int>(script_.parts.size());
+        run->part = static_cast<int>(host_program_.parts.size());
         pieces_.segments.push_back(draft.part.function ? Segment() : build(draft));
-        script_.parts.push_back(draft.part);
+        host_program_.parts.push_back(draft.part);
       } else if (auto* branch = std::get_if<Branch>(&step.what)) {
         finish(branch->yes);
         finish(branch->no);
@@ -414,7 +415,7 @@ class Cutter {
     const std::set<int> symbols = symbols_in(*graph);
     Segment segment = {std::move(graph)};
     segment.follows_inputs =
-        draft.always_runs && (symbols.empty() || *symbols.rbegin() < script_.input_symbols);
+        draft.always_runs && (symbols.empty() || *symbols.rbegin() < host_program_.input_symbols);
     for (const Requirement* broken : draft.broken) {
       ir::for_each_symbol(broken->expr,
                           [&](int id) { segment.runs_at_hints &= !symbols.contains(id); });
@@ -423,16 +424,16 @@ class Cutter {
   }
 
   std::shared_ptr<Graph> whole_;
-  const Flow& flow_;
+  const ControlFlow& flow_;
   const Graph& graph_;
   Pieces pieces_;
-  Script& script_;
+  HostProgram& host_program_;
   std::deque<Draft> drafts_;
   ir::NodeMap<std::optional<int>> newest_symbols_;
 };
 
 }  // namespace
 
-Pieces cut(const std::shared_ptr<Flow>& flow) { return Cutter(flow).cut(); }
+Pieces cut(const std::shared_ptr<ControlFlow>& flow) { return Cutter(flow).cut(); }
 
-}  // namespace quench::script
+}  // namespace quench::host

@@ -11,10 +11,10 @@ namespace {
 /// A set of slots. Those between which a branch or a loop moves tensors count as one.
 class SlotSet {
  public:
-  explicit SlotSet(const script::Script& script)
-      : parents_(script.slots.size()), is_marked_(script.slots.size()) {
+  explicit SlotSet(const host::HostProgram& host_program)
+      : parents_(host_program.slots.size()), is_marked_(host_program.slots.size()) {
     std::iota(parents_.begin(), parents_.end(), 0);
-    join(script.steps);
+    join(host_program.steps);
   }
 
   /// Returns whether it is new.
@@ -43,14 +43,14 @@ class SlotSet {
     for (size_t i = 0; i < from.size(); ++i) parents_[root(from[i])] = root(to[i]);
   }
 
-  void join(const script::Steps& steps) {
-    for (const script::Step& step : steps) {
-      if (const auto* move = std::get_if<script::Move>(&step.what)) {
+  void join(const host::Statements& steps) {
+    for (const host::Statement& step : steps) {
+      if (const auto* move = std::get_if<host::Move>(&step.what)) {
         join(move->from, move->to);
-      } else if (const auto* branch = std::get_if<script::Branch>(&step.what)) {
+      } else if (const auto* branch = std::get_if<host::Branch>(&step.what)) {
         join(branch->yes);
         join(branch->no);
-      } else if (const auto* loop = std::get_if<script::Loop>(&step.what)) {
+      } else if (const auto* loop = std::get_if<host::Loop>(&step.what)) {
         join(loop->body);
         join(loop->carry.from, loop->carry.to);
         join(loop->layers, loop->stacks);
@@ -63,13 +63,13 @@ class SlotSet {
 };
 
 /// Backwards from the decisions. A function on the host, such as NMS, is one.
-void find_decisions(const script::Pieces& pieces, Precisions& precisions,
+void find_decisions(const host::Pieces& pieces, Precisions& precisions,
                     std::vector<Boundary>& boundaries) {
-  SlotSet slots(pieces.script);
+  SlotSet slots(pieces.host_program);
   for (bool is_first = true, has_grown = true; has_grown; is_first = false) {
     has_grown = false;
     for (size_t i = boundaries.size(); i-- > 0;) {
-      const script::Part& part = pieces.script.parts[i];
+      const host::Part& part = pieces.host_program.parts[i];
       const Graph* graph = pieces.segments[i].graph.get();
       std::vector<int> outputs = slots.positions_in(part.outputs);
       if (!is_first && outputs == boundaries[i].outputs_feeding_decisions) continue;
@@ -86,13 +86,13 @@ void find_decisions(const script::Pieces& pieces, Precisions& precisions,
 }
 
 /// Forwards from what leaves the range of FP16.
-void find_ranges(const script::Pieces& pieces, Precisions& precisions,
+void find_ranges(const host::Pieces& pieces, Precisions& precisions,
                  std::vector<Boundary>& boundaries) {
-  SlotSet slots(pieces.script);
+  SlotSet slots(pieces.host_program);
   for (bool is_first = true, has_grown = true; has_grown; is_first = false) {
     has_grown = false;
     for (size_t i = 0; i < boundaries.size(); ++i) {
-      const script::Part& part = pieces.script.parts[i];
+      const host::Part& part = pieces.host_program.parts[i];
       const Graph* graph = pieces.segments[i].graph.get();
       std::vector<int> inputs = slots.positions_in(part.inputs);
       if (graph == nullptr || (!is_first && inputs == boundaries[i].inputs_beyond_half)) continue;
@@ -109,7 +109,7 @@ void find_ranges(const script::Pieces& pieces, Precisions& precisions,
 
 }  // namespace
 
-std::vector<Boundary> find_boundaries(const script::Pieces& pieces, Precisions precisions) {
+std::vector<Boundary> find_boundaries(const host::Pieces& pieces, Precisions precisions) {
   std::vector<Boundary> boundaries(pieces.segments.size());
   if (boundaries.size() == 1) return boundaries;
   find_decisions(pieces, precisions, boundaries);

@@ -12,7 +12,7 @@ namespace {
 using ir::is_op;
 
 /// Bounds the search. No activation has a longer formula.
-constexpr int deepest = 6;
+constexpr int longest_activation = 6;
 
 /// What `node` gives, in float32, where x has this value.
 std::optional<float> value_where(Value node, Value x, float value, int depth) {
@@ -64,7 +64,8 @@ bool is_continuous_select(Value node) {
   const auto threshold = ir::known_uniform(sides[1 - side]);
   if (!threshold) return false;
   const auto at_threshold = [&](Value formula) {
-    return value_where(formula, sides[side], static_cast<float>(to_double(*threshold)), deepest);
+    return value_where(formula, sides[side], static_cast<float>(to_double(*threshold)),
+                       longest_activation);
   };
   const std::optional<float> first = at_threshold(node->operands[1]);
   return first && first == at_threshold(node->operands[2]);

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "ir/query.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 

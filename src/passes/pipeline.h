@@ -6,7 +6,7 @@
 
 #include "base/target.h"
 #include "ir/graph.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 

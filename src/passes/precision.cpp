@@ -56,6 +56,7 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
                                      return facts_[x].long_sum;
                                    }));
     facts_[node].beyond_half = is_float(node->dtype) && is_beyond_half(node);
+    facts_[node].is_normalised = is_normalised(node);
     facts_[node].kept_wide = is_kept_wide(node);
     if (precisions_.may_use_integers(node->origin) && multiplies_codes(node)) {
       const bool is_signed = code_type(node->operands[0]) == DType::i8;
@@ -87,6 +88,13 @@ bool PrecisionPolicy::normalises(Value node) const {
   const auto is_spread = [&](Value x) { return facts_[x].statistic && ir::repeats(x); };
   return ir::is_any_op(node, {ScalarOp::mul, ScalarOp::div}) &&
          is_spread(node->operands[0]) != is_spread(node->operands[1]);
+}
+
+bool PrecisionPolicy::is_normalised(Value node) const {
+  if (normalises(node) || is_bounded(node)) return true;
+  const auto qualifies = [&](Value x) { return facts_[x].is_normalised || !x->reads_inputs; };
+  return (node->is<op::Pointwise>() || moves(node)) &&
+         std::ranges::all_of(node->operands, qualifies);
 }
 
 bool PrecisionPolicy::is_beyond_half(Value node) const {
@@ -166,7 +174,7 @@ Math PrecisionPolicy::math(Value product) const {
   const auto must_stay_wide = [&](Value x) {
     const bool is_free = !pinned || x->is_fixed();
     return is_free && ((asked == Precision::fp16 && needs_range(x)) ||
-                       (x->reads_inputs && facts_[x].kept_wide));
+                       (x->reads_inputs && facts_[x].kept_wide && !facts_[x].is_normalised));
   };
   if (std::ranges::any_of(factors, must_stay_wide)) return Math::tf32;
   return asked == Precision::fp16 ? Math::f16 : Math::bf16;

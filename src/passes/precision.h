@@ -4,9 +4,9 @@
 
 #include "ir/query.h"
 #include "passes/decisions.h"
-#include "passes/precisions.h"
+#include "passes/product_math.h"
 #include "passes/ranges.h"
-#include "schedule/schedule.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 
@@ -29,6 +29,7 @@ class PrecisionPolicy {
     bool repeated = false;       ///< Broadcast, and so small enough to be wide at no cost.
     bool kept_wide = false;      ///< Was asked to be float32, or only moves what was.
     bool is_used_whole = false;  ///< Something other than a sum reads it.
+    bool is_normalised = false;  ///< A norm's or a bounded function's result, but for constants.
     bool long_sum = false;       ///< Accumulates many terms, or only moves what does.
     std::optional<Math> integer_math;
     std::optional<DType> codes;  ///< The type in which an integer product reads it.
@@ -36,6 +37,7 @@ class PrecisionPolicy {
 
   bool normalises(Value node) const;
   bool is_statistic(Value node) const;
+  bool is_normalised(Value node) const;
   bool is_beyond_half(Value node) const;
   bool is_kept_wide(Value node) const;
   bool needs_range(Value factor) const;

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 using ir::is_op;
 
 /// Bounds the search for an interval.
-constexpr int deepest = 6;
+constexpr int deepest_interval = 6;
 /// Larger constants are not read to find one.
 constexpr int64_t small_constant = 4096;
 
@@ -61,7 +61,7 @@ Interval magnitude_of(const Interval& a) {
 /// Interval arithmetic on a formula, where one value may be known to lie in an interval.
 class Intervals {
  public:
-  Interval of(Value node, int depth = deepest) const {
+  Interval of(Value node, int depth = deepest_interval) const {
     if (node == known_) return known_interval_;
     if (is_bounded(node)) return {is_op(node, ScalarOp::sigmoid) ? 0.0 : -2.0, 2};
     if (const auto* constant = node->as<op::Constant>()) return interval_of(constant->tensor);
@@ -84,7 +84,7 @@ class Intervals {
   }
 
   /// Of the first (1) or second (2) choice of a select, where it is the one taken.
-  Interval of_choice(Value choice, size_t position, int depth = deepest) const {
+  Interval of_choice(Value choice, size_t position, int depth = deepest_interval) const {
     const Value condition = choice->operands[0];
     if (!ir::is_any_op(condition, {ScalarOp::less, ScalarOp::less_equal}))
       return of(choice->operands[position], depth);

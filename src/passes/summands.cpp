@@ -15,7 +15,7 @@ struct Summand {
   Value bias = nullptr;  ///< Of the sum's shape; may be null.
 };
 
-Value unshaped(Value value) {
+Value with_same_rows(Value value) {
   const bool keeps_rows = ir::is_reshape(value) && ir::source_of(value)->rank() > 0 &&
                           ir::source_of(value)->shape.back() == value->shape.back();
   return keeps_rows ? ir::source_of(value) : value;
@@ -37,11 +37,11 @@ Value picked_pixels(Value node, const op::Conv& conv) {
 
 std::optional<Summand> as_summand(Value value, const Users& users, const Precisions& precisions) {
   Summand summand;
-  Value node = unshaped(value);
+  Value node = with_same_rows(value);
   if (ir::is_op(node, ScalarOp::add) && users.is_sole(node) &&
       ir::source_of(node->operands[1])->is_fixed()) {
     summand.bias = ir::reshape(node->operands[1], value->shape);
-    node = unshaped(node->operands[0]);
+    node = with_same_rows(node->operands[0]);
   }
   const auto* conv = node->as<op::Conv>();
   if ((conv == nullptr && !(node->is<op::MatMul>() && node->rank() == 2)) || !users.is_sole(node) ||

@@ -9,8 +9,8 @@
 
 #include "base/log.h"
 #include "base/target.h"
-#include "runtime/anatomy.h"
 #include "runtime/cache.h"
+#include "runtime/program_info.h"
 #include "schedule/schedule.h"
 
 /// The interface of a back end.
@@ -53,7 +53,7 @@ class Program {
   virtual ~Program() = default;
   virtual std::unique_ptr<Executor> create_executor() const = 0;
   virtual std::vector<StepInfo> steps(std::span<const int64_t> symbols) const = 0;
-  virtual Anatomy anatomy(std::span<const int64_t> /*symbols*/) const { return {}; }
+  virtual ProgramInfo info(std::span<const int64_t> /*symbols*/) const { return {}; }
   virtual size_t weight_bytes() const = 0;
   virtual size_t arena_bytes(std::span<const int64_t> symbols) const = 0;
 };

@@ -1,2 +1,1 @@
-set_source_files_properties(src/runtime/nvtx.cpp
-  PROPERTIES COMPILE_OPTIONS "-isystem;${QUENCH_nvtx3_nvToolsExt_h}")
+target_include_directories(quench_runtime SYSTEM PRIVATE ${QUENCH_nvtx3_nvToolsExt_h})

@@ -118,7 +118,8 @@ class Fuser {
                          [&](int g) { return g != chosen; });
     std::ranges::sort(group.after);
     group.after.erase(std::unique(group.after.begin(), group.after.end()), group.after.end());
-    writers_[work.place].push_back(chosen);
+    std::vector<int>& writers = writers_[work.place];
+    if (writers.empty() || writers.back() != chosen) writers.push_back(chosen);
     for (const Work::Read& read : work.reads) {
       if (group.kind != Work::Kind::task && is_main_read(work, read)) readers_[read.place] = chosen;
     }

@@ -99,7 +99,7 @@ class BoundFinder {
  private:
   void add(const Expr& expr) {
     if (interval_bound(expr) <= std::numeric_limits<int32_t>::max()) return;
-    if (!seen_.insert(expr.hash()).second) return;
+    if (!seen_.insert(expr).second) return;
     try {
       const Expr bound = symbolic_bound(expr);
       bounds_.push_back(bound.hint() <= largest_narrow_index ? bound : too_large);
@@ -109,7 +109,7 @@ class BoundFinder {
   }
 
   std::vector<Expr> bounds_;
-  std::unordered_set<uint64_t> seen_;
+  std::unordered_set<Expr, ExprHash> seen_;
 };
 
 }  // namespace

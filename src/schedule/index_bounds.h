@@ -12,6 +12,10 @@ namespace quench {
 /// end.
 inline constexpr int64_t largest_narrow_index = (int64_t{1} << 31) - (int64_t{1} << 26);
 
+struct ExprHash {
+  size_t operator()(const Expr& expr) const { return expr.hash(); }
+};
+
 /// Upper bounds, over the symbols alone, for the magnitudes of intermediate results in the region's
 /// index arithmetic: the operands of divisions, minima and maxima, and the conditions of guards.
 /// These can far exceed any tensor's size, as i * input_size does in a resize. `sizes` are the

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "passes/product_math.h"
 
 /// What a back end compiles: buffers, and fused regions lowered to scalar code over index
 /// expressions. Offsets and strides count elements.
@@ -94,17 +95,6 @@ struct Strided {
   Shape shape;
   std::vector<Expr> strides;
 };
-
-/// How products multiply. They accumulate in float32, or else exactly. With i8 and u8 that is the
-/// type of the first operand, and the second is i8.
-enum class Math : std::uint8_t { f32, tf32, f16, bf16, i8, u8 };
-
-inline bool is_integer(Math math) { return math == Math::i8 || math == Math::u8; }
-/// Of the buffer of a MatMul's or Conv's first or second operand.
-inline DType operand_type(Math math, int position) {
-  if (is_integer(math)) return math == Math::u8 && position == 0 ? DType::u8 : DType::i8;
-  return math == Math::f16 ? DType::f16 : math == Math::bf16 ? DType::bf16 : DType::f32;
-}
 
 /// See op::MatMul. Rows are batch x m and columns are n. A constant `b` is dense.
 struct MatMulTask {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <unordered_set>
 
 #include "schedule/fusion.h"
 #include "schedule/index_bounds.h"
@@ -203,20 +204,18 @@ class Assembler {
 
   /// Without a profile no size has a bound, so the common case is assumed and checked.
   bool is_narrow(const Expr& extent) {
-    if (extent.range().max <= largest_narrow_index) return true;
+    if (extent.range().max <= largest_narrow_index || assumed_narrow_.contains(extent)) return true;
     bool unbounded = false;
     for_each_atom(extent, [&](const Atom& atom) {
       unbounded |= atom.kind == Atom::Kind::symbol && atom.range.max > largest_narrow_index;
     });
     if (!may_assume_ || !unbounded || extent.hint() > largest_narrow_index) return false;
-    if (std::ranges::find(assumed_narrow_, extent) == assumed_narrow_.end()) {
-      assumed_narrow_.push_back(extent);
-      schedule_.requirements.push_back({Requirement::Kind::nonnegative,
-                                        largest_narrow_index - extent,
-                                        true,
-                                        "indices were taken to fit in 32 bits",
-                                        {}});
-    }
+    assumed_narrow_.insert(extent);
+    schedule_.requirements.push_back({Requirement::Kind::nonnegative,
+                                      largest_narrow_index - extent,
+                                      true,
+                                      "indices were taken to fit in 32 bits",
+                                      {}});
     return true;
   }
 
@@ -225,7 +224,7 @@ class Assembler {
   bool may_assume_;
   Schedule schedule_;
   std::map<Place, int> buffers_;
-  std::vector<Expr> assumed_narrow_;
+  std::unordered_set<Expr, ExprHash> assumed_narrow_;
 
   // The region in the making.
   Region region_;

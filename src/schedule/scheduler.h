@@ -2,7 +2,7 @@
 
 #include "base/target.h"
 #include "ir/graph.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 #include "schedule/schedule.h"
 
 namespace quench {

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "cpu/cpu_device.h"
-#include "cpu/simd.h"
-#include "cpu/weights.h"
+#include "cpu/simd/simd.h"
+#include "cpu/step/weights.h"
 #include "ir/builder.h"
 #include "schedule/scheduler.h"
 #include "support/compare.h"

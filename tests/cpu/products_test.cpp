@@ -14,7 +14,7 @@
 namespace quench::testing {
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
+constexpr double unbounded = std::numeric_limits<double>::infinity();
 
 Value weight(Graph& graph, const Dims& dims) {
   return ir::constant(graph, Dice(7).tensor(DType::f32, dims, 0.125));
@@ -149,7 +149,7 @@ void check_attention(const std::function<Expr(const Expr&, const Expr&)>& distan
   const Value v = graph.add_input("v", DType::f32, {2, n, 35});
   const Index at = variables_over({m, n});
   const Value visible = ir::less_equal(ir::iota(graph, {m, n}, distance(at[0], at[1])), 0);
-  const Value bias = ir::select(visible, ir::scalar(graph, DType::f32, 0.0), -infinity);
+  const Value bias = ir::select(visible, ir::scalar(graph, DType::f32, 0.0), -unbounded);
   graph.outputs = {{"y", ir::attention(q, k, v, ir::scalar(graph, DType::f32, 0.5), bias)}};
   EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false, .sizes = sizes}));
 }

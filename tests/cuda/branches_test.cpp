@@ -1,4 +1,4 @@
-#include "cuda/branches.h"
+#include "cuda/run/branches.h"
 
 #include <gtest/gtest.h>
 
@@ -13,23 +13,23 @@ std::vector<BranchStep> diamond(double microseconds) {
   return {{{}, 5}, {{0}, microseconds}, {{0}, microseconds}, {{1, 2}, 5}};
 }
 
-TEST(Branches, AChainStaysInOneLane) {
+TEST(Branches, AChainStaysInOneBranch) {
   const Branches branches({{{}, 9}, {{0}, 9}, {{0, 1}, 9}}, 4);
-  EXPECT_EQ(branches.lanes(), 1);
+  EXPECT_EQ(branches.count(), 1);
   EXPECT_EQ(branches[2].previous, 1);
   EXPECT_TRUE(branches[2].others.empty());
 }
 
 TEST(Branches, IndependentStepsRunSideBySide) {
   const Branches branches(diamond(10), 4);
-  EXPECT_EQ(branches.lanes(), 2);
+  EXPECT_EQ(branches.count(), 2);
   EXPECT_FALSE(branches.finishes_before(1, 2));
   EXPECT_TRUE(branches.finishes_before(1, 3));
   EXPECT_TRUE(branches.finishes_before(2, 3));
 }
 
-TEST(Branches, StepsTooShortToPayForAnotherLaneDoNot) {
-  EXPECT_EQ(Branches(diamond(1), 4).lanes(), 1);
+TEST(Branches, StepsTooShortToPayForAnotherBranchDoNot) {
+  EXPECT_EQ(Branches(diamond(1), 4).count(), 1);
 }
 
 TEST(Branches, FinishesBeforeIsJustWhatTheEdgesEnsureAndCoversEveryNeed) {
@@ -40,9 +40,9 @@ TEST(Branches, FinishesBeforeIsJustWhatTheEdgesEnsureAndCoversEveryNeed) {
       steps[i].microseconds = dice.between(1, 30);
       for (int k = dice.below(3); k > 0; --k) steps[i].after.push_back(dice.below(i));
     }
-    const int most_lanes = dice.between(1, 4);
-    const Branches branches(steps, most_lanes);
-    EXPECT_LE(branches.lanes(), most_lanes);
+    const int most_branches = dice.between(1, 4);
+    const Branches branches(steps, most_branches);
+    EXPECT_LE(branches.count(), most_branches);
 
     std::vector<std::set<int>> ancestors(steps.size());
     for (int i = 0; i < std::ssize(steps); ++i) {

@@ -1,4 +1,4 @@
-#include "cuda/buckets.h"
+#include "cuda/run/buckets.h"
 
 #include <gtest/gtest.h>
 

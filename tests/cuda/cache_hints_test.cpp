@@ -1,4 +1,4 @@
-#include "cuda/cache_hints.h"
+#include "cuda/run/cache_hints.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "cuda/compile_budget.h"
+#include "cuda/tune/compile_budget.h"
 
 #include <gmock/gmock.h>
 

@@ -7,7 +7,7 @@
 
 #include "cuda/gpu_fixture.h"
 #include "cuda/layers.h"
-#include "cuda/weights.h"
+#include "cuda/run/weights.h"
 #include "ir/reference.h"
 #include "support/compare.h"
 
@@ -80,7 +80,7 @@ class GpuExecution : public testing::GpuTest {
  protected:
   /// The tuned sizes then run through cuBLASLt, and the others through generated kernels.
   static std::shared_ptr<Device> open_mixed() {
-    return open({.tactic_prefix = "cublaslt", .tactic_turn = 0, .lanes = 2});
+    return open({.tactic_prefix = "cublaslt", .tactic_turn = 0, .most_branches = 2});
   }
 
   std::unique_ptr<Program> compile(Device& device) {

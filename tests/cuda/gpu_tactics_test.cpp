@@ -4,9 +4,9 @@
 
 #include <set>
 
+#include "cuda/driver/shared_library.h"
 #include "cuda/gpu_fixture.h"
 #include "cuda/layers.h"
-#include "cuda/shared_library.h"
 #include "support/compare.h"
 
 namespace quench::cuda {
@@ -89,7 +89,7 @@ TEST_P(GpuTactics, LargeRandomGraphsWhenTuned) {
 
 TEST_P(GpuTactics, RandomGraphsWithEachTacticInTurnAndBranches) {
   Switches switches = Switches::from_environment();
-  switches.lanes = 3;
+  switches.most_branches = 3;
   for (size_t turn = 0; turn < 6; ++turn) {
     switches.tactic_turn = turn;
     const std::shared_ptr<Device> device = open(switches);

@@ -1,11 +1,11 @@
-#include "cuda/nvrtc.h"
+#include "cuda/jit/nvrtc.h"
 
 #include <gmock/gmock.h>
 
 #include <csignal>
 
-#include "cuda/compiled.h"
-#include "cuda/compilers.h"
+#include "cuda/jit/compilers.h"
+#include "cuda/run/compiled.h"
 
 namespace quench::cuda {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "base/expect_error.h"
 #include "engine/accuracy/histogram.h"
-#include "engine/internals.h"
+#include "engine/build/internals.h"
 #include "engine/models.h"
 #include "engine/pretend_gpu.h"
 

@@ -1,4 +1,4 @@
-#include "engine/interruption.h"
+#include "engine/build/interruption.h"
 
 #include <gtest/gtest.h>
 

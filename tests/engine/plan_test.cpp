@@ -1,11 +1,11 @@
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 #include <fstream>
 
 #include "base/expect_error.h"
 #include "base/files.h"
 #include "base/scratch_folder.h"
-#include "engine/internals.h"
+#include "engine/build/internals.h"
 #include "engine/models.h"
 
 namespace quench {

@@ -7,7 +7,7 @@
 #include "base/expect_error.h"
 #include "engine/models.h"
 #include "engine/pretend_gpu.h"
-#include "engine/runner.h"
+#include "engine/run/runner.h"
 
 namespace quench {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/expect_error.h"
 #include "engine/models.h"
 #include "engine/pretend_gpu.h"
-#include "engine/runner_pool.h"
+#include "engine/run/runner_pool.h"
 
 namespace quench {
 namespace {

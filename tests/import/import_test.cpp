@@ -63,7 +63,7 @@ class Import : public testing::Test {
   onnx::Model model_{.opsets = {{"", 18}}, .graph = {.outputs = {{.name = "y"}}}};
 
  private:
-  std::unique_ptr<Flow> flow_;
+  std::unique_ptr<ControlFlow> flow_;
 };
 
 TEST_F(Import, ShapeArithmeticLeavesNoNodes) {

@@ -79,12 +79,12 @@ Value GraphGrower::slice(Value x) {
     case 2:
       return ir::slice(x, axis, half, size - half);
     case 3:
-      return ir::slice(x, axis, 0, min(size, dice_.between(1, 8)));
+      return ir::slice(x, axis, 0, quench::min(size, dice_.between(1, 8)));
     case 4:  // A gate.
       return ir::mul(ir::slice(x, axis, 0, half),
                      ir::apply(ScalarOp::sigmoid, ir::slice(x, axis, half, half)));
     default: {
-      const Expr start = min(size, 1);
+      const Expr start = quench::min(size, 1);
       return ir::slice(x, axis, start, size - start);
     }
   }
@@ -115,7 +115,7 @@ Value GraphGrower::repeat(Value x) {
   const Expr size = x->shape[axis];
   const Shape shape = with_size(x->shape, axis, style == 1 ? size + 3 : size * 2);
   Index index = variables_over(shape);
-  index[axis] = style == 1   ? min(max(index[axis] - 1, 0), size - 1)
+  index[axis] = style == 1   ? quench::min(quench::max(index[axis] - 1, 0), size - 1)
                 : style == 2 ? floor_div(index[axis], 2)
                              : mod(index[axis], size);
   return ir::reindex(x, shape, index);
@@ -186,7 +186,7 @@ Value GraphGrower::sort(Value x) {
   x = long_enough(x, axis, 1);
   const Value keys = dice_.one_in(2) ? leaf(dtype_, x->shape) : integers(x->shape);
   const bool descending = dice_.one_in(2);
-  const Expr count = dice_.one_in(2) ? x->shape[axis] : min(x->shape[axis], 3);
+  const Expr count = dice_.one_in(2) ? x->shape[axis] : quench::min(x->shape[axis], 3);
   const Value top = ir::argsort(ir::broadcast_to(keys, x->shape), axis, descending, count);
   Index index = variables_over(top->shape);
   index[axis] = Expr::variable(x->rank(), x->shape[axis]);

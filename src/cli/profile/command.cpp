@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include <chrono>
 
 #include "base/files.h"

@@ -11,7 +11,7 @@
 #include "cli/trtexec/options.h"
 #include "cli/trtexec/reports.h"
 #include "cli/trtexec/setup.h"
-#include "engine/file_uses.h"
+#include "engine/settings/file_uses.h"
 #include "tensorrt/builder.h"
 
 namespace quench::trtexec {

@@ -129,8 +129,7 @@ class CublasLt final : public Library {
   }
 
   Descriptors describe(const LibraryProblem& problem, const Matrices& matrices) const {
-    const auto layout = [&](const MatrixLayout& matrix, DType dtype, int64_t first,
-                            int64_t second) {
+    const auto plan = [&](const MatrixLayout& matrix, DType dtype, int64_t first, int64_t second) {
       if (matrix.transposed) std::swap(first, second);
       cublasLtMatrixLayout_t result = nullptr;
       check(api_.cublasLtMatrixLayoutCreate(&result, data_type(dtype), second, first,
@@ -142,10 +141,10 @@ class CublasLt final : public Library {
     };
     const Epilogue& epilogue = problem.epilogue;
     Descriptors descriptors = {
-        .b = layout(matrices.b, problem.second.dtype, matrices.n, matrices.k),
-        .a = layout(matrices.a, problem.first.dtype, matrices.m, matrices.k),
-        .residual = layout(matrices.residual, epilogue.result.dtype, matrices.m, matrices.n),
-        .result = layout(matrices.result, epilogue.result.dtype, matrices.m, matrices.n)};
+        .b = plan(matrices.b, problem.second.dtype, matrices.n, matrices.k),
+        .a = plan(matrices.a, problem.first.dtype, matrices.m, matrices.k),
+        .residual = plan(matrices.residual, epilogue.result.dtype, matrices.m, matrices.n),
+        .result = plan(matrices.result, epilogue.result.dtype, matrices.m, matrices.n)};
     cublasLtMatmulDesc_t operation = nullptr;
     check(api_.cublasLtMatmulDescCreate(
         &operation, problem.math == Math::tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,

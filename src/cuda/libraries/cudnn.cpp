@@ -20,7 +20,7 @@ using TensorPtr = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 constexpr size_t greatest_useful_alignment = 16;
 
-struct Api {
+struct CudnnApi {
   SharedLibrary library;
   QUENCH_FUNCTION(cudnnGetErrorString);
   QUENCH_FUNCTION(cudnnCreate);
@@ -42,7 +42,7 @@ void require_its_cublaslt(const SharedLibrary& library) {
   }
 }
 
-SharedLibrary find_library() {
+SharedLibrary find_cudnn() {
   static const std::optional<SharedLibrary> library = []() -> std::optional<SharedLibrary> {
     // cuDNN and its front end open these by name, which finds a wheel's only once it is loaded.
     SharedLibrary::open(toolkit_sonames("libcublasLt"));
@@ -56,7 +56,7 @@ SharedLibrary find_library() {
   return *library;
 }
 
-fe::DataType_t data_type(DType dtype) {
+fe::DataType_t cudnn_type(DType dtype) {
   return dtype == DType::f16    ? fe::DataType_t::HALF
          : dtype == DType::bf16 ? fe::DataType_t::BFLOAT16
                                 : fe::DataType_t::FLOAT;
@@ -74,7 +74,7 @@ Dims at_least_two_axes(Dims values, int64_t for_new_axis) {
   return values;
 }
 
-/// cuDNN tells the layout from the strides, so axes of size 1 get those of a dense tensor.
+/// cuDNN tells the plan from the strides, so axes of size 1 get those of a dense tensor.
 Dims strides_for_cudnn(const View& view) {
   Dims strides = view.strides;
   int64_t dense = 1;
@@ -162,7 +162,7 @@ class Convolution {
   void describe(fe::graph::Tensor_attributes& tensor, const View& view) {
     views_.push_back(view);
     tensor.set_uid(std::ssize(views_))
-        .set_data_type(data_type(view.dtype))
+        .set_data_type(cudnn_type(view.dtype))
         .set_dim(reordered(view.dims, 1))
         .set_stride(strides_for_cudnn(view))
         .set_alignment(std::min(alignment_of(view), greatest_useful_alignment));
@@ -185,7 +185,7 @@ void narrow_engines(fe::graph::Graph& graph, Math math, size_t workspace_limit) 
 
 class Cudnn final : public Library {
  public:
-  explicit Cudnn(const Context& context) : context_(context), api_{find_library()} {}
+  explicit Cudnn(const Context& context) : context_(context), api_{find_cudnn()} {}
 
   std::vector<LibraryCall> plan(const LibraryProblem& problem,
                                 const Selection& selection) const override {
@@ -257,7 +257,7 @@ class Cudnn final : public Library {
   }
 
   const Context& context_;
-  Api api_;
+  CudnnApi api_;
   mutable std::mutex mutex_;
   mutable std::vector<Owned<cudnnHandle_t>> idle_handles_;
 };

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cuda/libraries/epilogue.h"
-#include "cuda/tactic.h"
+#include "cuda/run/tactic.h"
 
 namespace quench::cuda {
 

@@ -187,17 +187,17 @@ class Composer {
 
 }  // namespace
 
-std::vector<Tactic> library_tactics(const Library& library, const LoneRegion& lone,
+std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegion& canonical,
                                     const Point& point, const Gpu& gpu,
                                     const Selection& selection) {
-  if (has_moments(lone.region().body)) return {};
+  if (has_moments(canonical.region().body)) return {};
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
-  const auto* conv = std::get_if<ConvTask>(&lone.region().task);
+  const auto* conv = std::get_if<ConvTask>(&canonical.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};
-  const auto* matmul = std::get_if<MatMulTask>(&lone.region().task);
+  const auto* matmul = std::get_if<MatMulTask>(&canonical.region().task);
   if (is_integer(conv != nullptr ? conv->math : matmul != nullptr ? matmul->math : Math::f32))
     return {};
-  const Schedule schedule = with_fixed_sizes(lone, point);
+  const Schedule schedule = with_fixed_sizes(canonical, point);
   const auto compose = [&](const Form& form) {
     return Composer(schedule, point, gpu).compose(library, form, selection);
   };

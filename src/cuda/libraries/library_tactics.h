@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cuda/libraries/library.h"
-#include "cuda/lone_region.h"
+#include "schedule/canonical_region.h"
 
 namespace quench::cuda {
 
@@ -12,7 +12,7 @@ namespace quench::cuda {
 /// The library does the body too where that is an Epilogue; otherwise a generated kernel follows
 /// it. A generated kernel first copies an operand that is the caller's, or that the library cannot
 /// take as it lies. Here `selection.name` is a tactic's name.
-std::vector<Tactic> library_tactics(const Library& library, const LoneRegion& lone,
+std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegion& canonical,
                                     const Point& point, const Gpu& gpu, const Selection& selection);
 
 }  // namespace quench::cuda

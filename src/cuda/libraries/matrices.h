@@ -21,7 +21,7 @@ struct Matrices {
 };
 
 /// Merges a product's batch axes into one, and into m where they share b. Nothing if more than
-/// one is left, or an operand has no adjacent axis. Without a residual its layout is the result's.
+/// one is left, or an operand has no adjacent axis. Without a residual its plan is the result's.
 std::optional<Matrices> as_matrices(const View& a, const View& b, const Epilogue& epilogue);
 
 }  // namespace quench::cuda

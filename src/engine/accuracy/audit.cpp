@@ -234,7 +234,7 @@ std::optional<BadStep> audit_steps(const Engine& engine, const Feeds& feeds,
                                    const LoadOptions& options) {
   const CompiledModel& compiled = Internals::compiled(engine);
   std::optional<BadStep> finding;
-  const Variation audited = {.compile = [&](Schedule schedule, const CompileOptions& settings) {
+  const PipelineHooks audited = {.compile = [&](Schedule schedule, const CompileOptions& settings) {
     return std::make_unique<AuditedProgram>(compiled.device(), std::move(schedule), settings,
                                             finding);
   }};

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/internals.h"
-#include "passes/precisions.h"
+#include "engine/build/internals.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 

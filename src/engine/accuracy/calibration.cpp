@@ -10,10 +10,10 @@
 #include "engine/accuracy/histogram.h"
 #include "engine/accuracy/samples.h"
 #include "engine/accuracy/screening.h"
-#include "engine/devices.h"
-#include "engine/internals.h"
-#include "engine/names.h"
-#include "engine/quantization.h"
+#include "engine/build/internals.h"
+#include "engine/build/quantization.h"
+#include "engine/settings/devices.h"
+#include "engine/settings/names.h"
 
 namespace quench {
 namespace {

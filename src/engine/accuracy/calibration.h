@@ -2,7 +2,7 @@
 
 #include <quench/quench.h>
 
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 namespace quench {
 

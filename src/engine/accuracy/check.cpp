@@ -10,9 +10,9 @@
 #include "engine/accuracy/audit.h"
 #include "engine/accuracy/ranges.h"
 #include "engine/accuracy/samples.h"
-#include "engine/interruption.h"
+#include "engine/build/interruption.h"
 #include "import/operators.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 namespace {

@@ -9,7 +9,7 @@
 #include "engine/accuracy/samples.h"
 #include "import/node_order.h"
 #include "import/operators.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 namespace {

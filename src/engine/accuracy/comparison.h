@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "engine/accuracy/selections.h"
-#include "engine/internals.h"
+#include "engine/build/internals.h"
 
 namespace quench {
 

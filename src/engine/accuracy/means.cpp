@@ -7,7 +7,7 @@
 #include "base/parallel.h"
 #include "engine/accuracy/calibration.h"
 #include "engine/accuracy/samples.h"
-#include "engine/internals.h"
+#include "engine/build/internals.h"
 #include "import/operators.h"
 
 namespace quench {

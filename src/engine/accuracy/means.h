@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 namespace quench {
 

@@ -14,7 +14,7 @@
 #include "engine/accuracy/ranges.h"
 #include "engine/accuracy/samples.h"
 #include "import/operators.h"
-#include "passes/precisions.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 namespace {
@@ -62,11 +62,10 @@ std::vector<Work> work_of(const Engine& engine, const Feeds& feeds) {
   for (const CompiledPart& part : Internals::compiled(engine).select(shapes, {}, symbols).parts) {
     if (!part.program) continue;
     const std::vector<StepInfo> steps = part.program->steps(symbols);
-    const Anatomy anatomy = part.program->anatomy(symbols);
+    const ProgramInfo info = part.program->info(symbols);
     for (size_t i = 0; i < steps.size(); ++i) {
-      const Demand demand = i < anatomy.steps.size() ? anatomy.steps[i].demand : Demand();
-      work.push_back(
-          {steps[i].origins, demand.operations(symbols), std::string(demand.precision())});
+      const RegionCost cost = i < info.steps.size() ? info.steps[i].cost : RegionCost();
+      work.push_back({steps[i].origins, cost.operations(symbols), std::string(cost.precision())});
     }
   }
   return work;

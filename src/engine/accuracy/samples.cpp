@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "engine/names.h"
+#include "engine/settings/names.h"
 
 namespace quench {
 namespace {

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "engine/internals.h"
+#include "engine/build/internals.h"
 
 /// A few layers cause most of INT8's error, and nothing about them shows it but trying.
 namespace quench {

@@ -171,9 +171,9 @@ Outputs linear_attention(const OnnxNode& node) {
                                         : full(graph, node.input(0)->dtype, state_shape, 0.0);
   const auto step = [&](const Expr& time, const std::vector<Value>& state) {
     const Value next = linear_attention_step(node, state[0], k, v, time);
-    return Flow::Trip{{next}, {next}};
+    return ControlFlow::Trip{{next}, {next}};
   };
-  const Flow::Trip steps = iterate(node.flow(), q->shape[2], {widen(first)}, step);
+  const ControlFlow::Trip steps = iterate(node.flow(), q->shape[2], {widen(first)}, step);
   const Value history = move_axis(steps.layers[0], 0, 2);
   const Expr readers = max(q->shape[1], heads);
   const Value read =

@@ -36,7 +36,7 @@ int total_rank(const Side& side) {
 }
 
 /// Whether the block is safe and cheap to compute when it is not wanted.
-bool is_light(const Flow& flow, const Block& block) {
+bool is_light(const ControlFlow& flow, const Block& block) {
   if (!block.actions.empty() || !std::ranges::all_of(block.requirements, &Requirement::assumed)) {
     return false;
   }
@@ -54,7 +54,7 @@ bool is_light(const Flow& flow, const Block& block) {
 
 /// Computing both sides keeps the model in one segment, so that the host need not wait.
 std::vector<Value> results_of_either(const OnnxNode& node, Block yes, Block no) {
-  Flow& flow = node.flow();
+  ControlFlow& flow = node.flow();
   if (!is_light(flow, yes) || !is_light(flow, no) ||
       !std::ranges::equal(yes.results, no.results, {}, &Node::shape, &Node::shape)) {
     const Expr condition = truth_of(node, node.input(0));

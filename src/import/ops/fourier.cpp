@@ -110,7 +110,7 @@ std::optional<Shape> radices_of(int64_t length) {
 }
 
 /// Radices whose product is at least `least`, and less than twice that.
-Shape radices_covering(Flow& flow, const Expr& least) {
+Shape radices_covering(ControlFlow& flow, const Expr& least) {
   constexpr int most_dynamic_stages = 4;
   constexpr int64_t bits = 32;
   const bool is_fixed = least.is_constant();
@@ -138,7 +138,7 @@ Value filled_to(Value x, const Expr& length) {
 
 /// As 2jk = j^2 + k^2 - (k - j)^2, the transform is a convolution with a chirp, between two
 /// multiplications by the opposite one. The convolution may be of any greater length.
-Value by_convolution(Flow& flow, Value x, const Expr& frequencies, const Expr& length,
+Value by_convolution(ControlFlow& flow, Value x, const Expr& frequencies, const Expr& length,
                      bool inverse) {
   Graph& graph = flow.graph;
   const int axis = x->rank() - 2;
@@ -174,7 +174,8 @@ Value with_real_ends(Value spectrum, const Expr& length) {
 
 }  // namespace
 
-Value fourier(Flow& flow, Value x, const Expr& frequencies, const Expr& length, bool inverse) {
+Value fourier(ControlFlow& flow, Value x, const Expr& frequencies, const Expr& length,
+              bool inverse) {
   const int axis = x->rank() - 2;
   const Expr& parts = x->shape.back();
   if (parts != 1 && parts != 2) {

@@ -56,7 +56,7 @@ Value count_of_steps(Value span, Value delta) {
 
 Value range(const OnnxNode& node) {
   Graph& graph = node.graph();
-  Flow& flow = node.flow();
+  ControlFlow& flow = node.flow();
   const DType dtype = node.input(0)->dtype;
   const auto operand = [&](int i) {
     return cast(node.scalar_input(i), is_float(dtype) ? dtype : DType::i64);

@@ -46,7 +46,7 @@ struct Places {
 };
 
 /// The last axis of `indices` holds coordinates, for the axes of `x` that follow the batch axes.
-Places places_of_tuples(Flow& flow, Value x, Value indices, int64_t batch_axes) {
+Places places_of_tuples(ControlFlow& flow, Value x, Value indices, int64_t batch_axes) {
   const int last = indices->rank() - 1;
   const Expr& depth = indices->shape[last];
   if (!depth.is_constant() || batch_axes < 0 || batch_axes > last ||
@@ -212,7 +212,7 @@ Value compress(const OnnxNode& node) {
 
 }  // namespace
 
-Value true_positions(Flow& flow, Value x) {
+Value true_positions(ControlFlow& flow, Value x) {
   Graph& graph = flow.graph;
   const Value is_set = reshape(cast(x, DType::boolean), {x->size()});
   if (const std::optional<Tensor> known = known_tensor(is_set)) {

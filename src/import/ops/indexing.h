@@ -5,7 +5,7 @@
 namespace quench::importer {
 
 /// The row-major positions of the elements that are not zero.
-Value true_positions(Flow& flow, Value x);
+Value true_positions(ControlFlow& flow, Value x);
 
 /// A copy of the vector, with each update at its position.
 Value put(Value vector, const Positions& positions, Value updates);

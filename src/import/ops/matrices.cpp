@@ -57,8 +57,8 @@ Value determinant(const OnnxNode& node) {
     const Value below = slice(x, rows, 1, size - 1);
     const Value pivot = slice(top, columns, 0, 1);
     const Value factors = div(slice(below, columns, 0, 1), select(equal(pivot, 0), 1, pivot));
-    return Flow::Trip{{slice(sub(below, mul(factors, top)), columns, 1, size - 1),
-                       mul(state[1], select(equal(best, 0), pivot, neg(pivot)))}};
+    return ControlFlow::Trip{{slice(sub(below, mul(factors, top)), columns, 1, size - 1),
+                              mul(state[1], select(equal(best, 0), pivot, neg(pivot)))}};
   };
   const Expr& size = matrices->shape[rows];
   graph.require_equal(size, matrices->shape[columns], "the matrices must be square");

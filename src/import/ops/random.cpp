@@ -44,8 +44,8 @@ Value seeded_uniform(const OnnxNode& node, Value seed, const Shape& shape, int s
 }
 
 Value uniform(const OnnxNode& node, const Shape& shape, int stream = 0) {
-  const auto own = node.has("seed") ? std::optional(node.real("seed")) : std::nullopt;
-  return seeded_uniform(node, seed_of(node, own), shape, stream);
+  const Value seed = node.has("seed") ? seed_of(node, node.real("seed")) : seed_of(node, {});
+  return seeded_uniform(node, seed, shape, stream);
 }
 
 Value uniform_between(const OnnxNode& node, const Shape& shape) {

@@ -125,7 +125,7 @@ struct Kind {
 };
 
 /// The state after one more step, and the output for that step.
-Flow::Trip advance(const Kind& kind, const Cell& cell, const Expr& trip, State state) {
+ControlFlow::Trip advance(const Kind& kind, const Cell& cell, const Expr& trip, State state) {
   Graph& graph = cell.node.graph();
   const Shape shape = {state[0]->shape[0], state[0]->shape[1], cell.inputs->shape[3]};
   const Index at = variables_over(shape);
@@ -189,7 +189,7 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
   for (int i = 0; i < kind.states; ++i) {
     first.push_back(move_axis(input_or_zeros(5 + i, state_shape), batch_axis, 1));
   }
-  const Flow::Trip last = iterate_in_bursts(
+  const ControlFlow::Trip last = iterate_in_bursts(
       node.flow(), x->shape[0], first,
       [&](const Expr& trip, const State& before) { return advance(kind, cell, trip, before); });
 

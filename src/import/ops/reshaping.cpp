@@ -30,7 +30,7 @@ Expr remaining_size(Shape have, const Shape& taken) {
 /// The shape that a Reshape is given. Where data gives a size, 0 and -1 are resolved before it is
 /// read.
 Shape wanted_shape(const OnnxNode& node) {
-  Flow& flow = node.flow();
+  ControlFlow& flow = node.flow();
   const Value x = node.input(0);
   std::vector<Value> elements = node.elements(1);
   std::vector<std::optional<Expr>> known;
@@ -120,7 +120,7 @@ Item without_axis(Item x, int axis) {
 }
 
 /// The rank depends on which dynamic sizes are 1.
-Item without_unit_axes(Flow& flow, Item x) {
+Item without_unit_axes(ControlFlow& flow, Item x) {
   const Shape shape = x.as_tensor()->shape;
   for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
     const Expr& size = shape[axis];

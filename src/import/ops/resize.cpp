@@ -66,7 +66,7 @@ std::vector<Value> elements_of(Value list) {
 
 /// One that is not a constant is found on the host, during the run. Its numerator is then at least
 /// `least`.
-Fraction fraction_of(Flow& flow, Value number, int64_t least) {
+Fraction fraction_of(ControlFlow& flow, Value number, int64_t least) {
   if (const std::optional<double> known = symbolic_constant(number)) return to_fraction(*known);
   const auto term = [&](Expr Fraction::*member, int64_t low) {
     const auto read = [member](const Tensor& x) {
@@ -81,7 +81,7 @@ Fraction fraction_of(Flow& flow, Value number, int64_t least) {
 bool is_round(double scale) { return std::trunc(scale * 64) == scale * 64; }
 
 /// The size times the scale, rounded down. Unless the scale is round, the product is float32's.
-Expr scaled_size(Flow& flow, const Expr& size, Value scale) {
+Expr scaled_size(ControlFlow& flow, const Expr& size, Value scale) {
   if (const std::optional<double> known = symbolic_constant(scale)) {
     const auto [p, q] = to_fraction(*known);
     if (is_round(*known)) return floor_div(size * p, q);
@@ -97,7 +97,7 @@ Expr scaled_size(Flow& flow, const Expr& size, Value scale) {
   return flow.measure(both, read, {.hint = size.hint()});
 }
 
-void scale_axis(Flow& flow, ResizedAxis& axis, Value scale) {
+void scale_axis(ControlFlow& flow, ResizedAxis& axis, Value scale) {
   axis.scale = fraction_of(flow, scale, 1);
   if (provably_less(axis.scale.numerator, 1)) {
     fail("a scale must be positive, but one is {}/{}", axis.scale.numerator,

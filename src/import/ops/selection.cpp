@@ -155,7 +155,7 @@ Outputs unique(const OnnxNode& node) {
   const int axis = node.axis(x->rank(), 0);
   const Value rows = merge_axes(move_axis(x, axis, 0), 1, x->rank());
   const bool sorted = node.flag("sorted", true);
-  const Flow::ResultType distinct = {DType::i64, {Expectation::up_to(rows->shape[0])}};
+  const ControlFlow::ResultType distinct = {DType::i64, {Expectation::up_to(rows->shape[0])}};
   const std::vector<Value> found =
       node.flow().call([sorted](const Tensors& given) { return distinct_rows(given[0], sorted); },
                        {rows}, {distinct, distinct, {DType::i64, {rows->shape[0]}}});

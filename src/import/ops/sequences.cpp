@@ -163,7 +163,7 @@ Item split_to_sequence(const OnnxNode& node) {
 }
 
 Value concat_packed(const OnnxNode& node, const PackedSequence& sequence) {
-  Flow& flow = node.flow();
+  ControlFlow& flow = node.flow();
   node.graph().require_at_least(sequence.length(), 1, "the sequence may not be empty");
   if (!sequence.form) fail("the sequence is empty");
   const int rank = static_cast<int>(sequence.form->size());

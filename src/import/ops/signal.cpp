@@ -21,7 +21,7 @@ void keep_float32(Graph& graph) {
 }
 
 /// The real signal whose spectrum starts with `x`: each inner term counts for its conjugate too.
-Value real_inverse(Flow& flow, Value x, const Expr& length) {
+Value real_inverse(ControlFlow& flow, Value x, const Expr& length) {
   const int axis = x->rank() - 2;
   x = slice(x, axis, 0, min(x->shape[axis], floor_div(length, 2) + 1));
   const Expr term = Expr::variable(0, x->shape[axis]);

@@ -30,7 +30,8 @@ bool is_clamped(const Expr& size) {
   return found;
 }
 
-Value slice_axis(Flow& flow, Value x, int axis, const Expr& start, const Expr& end, int64_t step) {
+Value slice_axis(ControlFlow& flow, Value x, int axis, const Expr& start, const Expr& end,
+                 int64_t step) {
   constexpr int64_t longest_step = int64_t{1} << 40;
   if (step == 0) fail("a step may not be 0");
   step = std::clamp(step, -longest_step, longest_step);

@@ -74,6 +74,7 @@ struct Spec {
   Masking masking = no_mask;
   bool transposed_keys = false;
   bool scale_by_score = false;
+  bool hides_nan = false;  ///< In the keys that the first query may not see.
 };
 
 DType storage_for(Precision precision) {
@@ -86,10 +87,15 @@ void attend(const Spec& spec, Value q, Value k, Value v) {
   const Shape scores = {q->shape[0], q->shape[1], q->shape[2], k->shape[2]};
   const Value scale =
       input(graph, DType::f32, spec.scale_by_score ? scores : Shape{scores[0], 1, 1, 1});
+  const Value bias = spec.masking(graph, scores);
+  if (spec.hides_nan) {
+    const Value by_key = ir::transpose(ir::slice(bias, 2, 0, 1), {0, 1, 3, 2});
+    k = ir::select(ir::less(by_key, -1e30), std::numeric_limits<double>::quiet_NaN(), k);
+  }
   const Value y = ir::attention(
       q, k, v,
       ir::broadcast_to(ir::mul(spec.scale_by_score ? scale : ir::add(scale, 1.5), 0.0625), scores),
-      spec.masking(graph, scores));
+      bias);
   output(ir::transpose(y, {0, 2, 1, 3}));
 }
 
@@ -175,6 +181,8 @@ std::vector<Sample> attention_samples() {
       sample_of({"causal within padding by the least float", fp16, 200, 0, 40, 40,
                  causal_within_padding(least_float)}),
       sample_of({"causal by the least float", fp16, 200, 200, 40, 40, causal(least_float)}),
+      sample_of(
+          {"NaN behind padding", fp16, 40, 90, 64, 64, padding(least_float), false, false, true}),
       sample_of({"learned bias", fp16, 64, 64, 32, 32, learned}),
       sample_of({"no mask", fp16, 130, 140, 64, 64}),
       sample_of({"heads of 7", fp16, 33, 35, 7, 7, no_mask, false, true}),
@@ -190,6 +198,8 @@ std::vector<Sample> decoding_samples() {
       step_sample({"step", tf32, 1, 200, 64}),
       step_sample({"step after a long cache", fp16, 1, 1200, 32, 32, padding(-infinity)}),
       sample_of({"transposed cache", fp32, 1, 128, 64, 64, padding(-1e10), true}),
+      sample_of(
+          {"NaN behind padding", fp32, 1, 90, 16, 16, padding(-infinity), false, false, true}),
       sample_of({"four tokens", fp16, 4, 4, 7, 7, causal(-infinity)}),
       sample_of({"wide heads", fp32, 3, 5, 600, 600, learned}),
   };

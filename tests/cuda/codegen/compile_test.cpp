@@ -3,7 +3,7 @@
 #include "base/parallel.h"
 #include "cuda/codegen/ptx_hazards.h"
 #include "cuda/codegen/samples.h"
-#include "cuda/nvrtc.h"
+#include "cuda/jit/nvrtc.h"
 
 namespace quench::testing {
 namespace {

@@ -4,7 +4,7 @@ target_compile_definitions(codegen_tests PRIVATE
 
 # NVRTC needs no GPU, so they also compile them for one.
 target_sources(codegen_tests PRIVATE
-  ${PROJECT_SOURCE_DIR}/src/cuda/nvrtc.cpp ${PROJECT_SOURCE_DIR}/src/cuda/shared_library.cpp)
+  ${PROJECT_SOURCE_DIR}/src/cuda/jit/nvrtc.cpp ${PROJECT_SOURCE_DIR}/src/cuda/driver/shared_library.cpp)
 target_link_libraries(codegen_tests PRIVATE quench_cuda_headers)
 
 # Users' torch may pin CUDA 12. Quench takes the NVRTC that the process has loaded already.

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "schedule/moments.h"
+
 namespace quench::testing {
 namespace {
 
@@ -26,12 +28,10 @@ Body body_of(const Expr& rows, const Expr& columns, const Expr& k_size, Tail tai
 
   int value = add({.kind = Kind::result});
   if (tail == Tail::norm) {
-    const auto mean_of = [&](int64_t power) {
-      return apply(ScalarOp::mul, {add({.kind = Kind::moment, .number = power}),
-                                   number(1 / static_cast<double>(k_size.constant()))});
-    };
-    const int mean = mean_of(1);
-    const int variance = apply(ScalarOp::sub, {mean_of(2), apply(ScalarOp::mul, {mean, mean})});
+    const int deviations =
+        add({.kind = Kind::moment, .number = static_cast<int64_t>(Moment::deviations)});
+    const int variance =
+        apply(ScalarOp::mul, {deviations, number(1 / static_cast<double>(k_size.constant()))});
     value = apply(ScalarOp::mul,
                   {value, apply(ScalarOp::div, {number(1), apply(ScalarOp::sqrt, {variance})})});
   }

@@ -33,6 +33,7 @@ struct GemmTrial {
   std::vector<std::string> patterns;
   /// Values of `length`. The plans are made for the first.
   std::vector<int64_t> lengths = {0};
+  double mean_of_a = 0;
 };
 
 Tensor random_tensor(const Buffer& buffer, int64_t size, std::mt19937& random) {
@@ -107,6 +108,9 @@ void expect_right(const std::vector<GemmTrial>& trials) {
       for (const Buffer& buffer : trial.gemm.schedule.buffers) {
         contents.push_back(random_tensor(buffer, size, random));
       }
+      const Tensor& a = contents[GemmCase::a];
+      for (int64_t i = 0; trial.mean_of_a != 0 && i < a.size(); ++i)
+        a.set(i, to_double(a.get(i)) + trial.mean_of_a);
       std::vector<double> result(contents[GemmCase::result].size());
       for (size_t i = 0; i < result.size(); ++i) {
         result[i] = trial.gemm.expected(contents, {&size, 1}, static_cast<int64_t>(i));
@@ -247,6 +251,15 @@ TEST(Gemm, SumsTheRowsThatItMultiplies) {
        {"48x64 swapped.*residents=.$", "64x72.*splits=3"}},
       {linear(Math::f16, 20, 28, 16, Tail::norm), small_turing, {"mma"}},
       {linear(Math::tf32, 2, 264, 12, Tail::norm), small_hopper, {"gemv"}},
+  });
+}
+
+TEST(Gemm, ALargeMeanLeavesTheDeviationsOfARow) {
+  constexpr double mean = 600;
+  expect_right({
+      {linear(Math::f16, 700, 128, 32, Tail::norm), small_hopper, {"64x32 .*kept=2"}, {0}, mean},
+      {linear(Math::f16, 20, 28, 16, Tail::norm), small_turing, {"mma"}, {0}, mean},
+      {linear(Math::f16, 2, 264, 12, Tail::norm), small_hopper, {"gemv"}, {0}, mean},
   });
 }
 

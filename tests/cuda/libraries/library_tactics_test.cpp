@@ -36,7 +36,7 @@ class LibraryTactics : public ::testing::Test {
         precision);
     std::vector<Region> products = schedule.regions;
     std::erase_if(products, [](const Region& region) { return region.kind != "matmul"; });
-    return library_tactics(library_, cut_out(schedule, products.at(layer)), {7}, {},
+    return library_tactics(library_, canonicalise(schedule, products.at(layer)), {7}, {},
                            {.name = name});
   }
 

@@ -1,0 +1,215 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "cpu/ops/product.h"
+#include "cpu/ops/tasks.h"
+#include "cpu/tiles/loops.h"
+
+namespace quench::cpu {
+namespace {
+
+/// A block of keys and values is laid out once for a block of queries, which then goes past it in
+/// strips whose scores fit in the first-level cache.
+constexpr int64_t most_queries = 384;
+constexpr int64_t most_keys = 128;
+constexpr int64_t strip_rows = 48;
+
+bool is_constant(const Function& function, double number) {
+  const Instruction& last = function.code.back();
+  return last.kind == Instruction::Kind::constant && to_double(last.number) == number;
+}
+
+/// products * scale + bias, or the bias alone where it masks, in place in the window.
+Nest score_nest(const AttentionTask& task) {
+  using Kind = Instruction::Kind;
+  Function score{task.scale.shape, {{.kind = Kind::result}}};
+  const auto append = [&](const std::vector<Instruction>& code) {
+    const auto first = static_cast<int>(score.code.size());
+    for (Instruction instruction : code) {
+      for (int& earlier : instruction.operands) earlier += first;
+      score.code.push_back(std::move(instruction));
+    }
+    return static_cast<int>(score.code.size()) - 1;
+  };
+  const auto number = [&](double value) { return append({{.number = value}}); };
+  const auto apply = [&](ScalarOp op, std::vector<int> operands) {
+    const DType dtype = is_comparison(op) ? DType::boolean : DType::f32;
+    score.code.push_back(
+        {.kind = Kind::apply, .dtype = dtype, .operands = std::move(operands), .scalar = op});
+    return static_cast<int>(score.code.size()) - 1;
+  };
+
+  int scaled = 0;
+  if (!is_constant(task.scale, 1)) {
+    const int scale = append(task.scale.code);
+    scaled = apply(ScalarOp::mul, {0, scale});
+    if (task.scale.code.back().kind != Kind::constant || is_constant(task.scale, 0)) {
+      const int zero = number(0);
+      scaled = apply(ScalarOp::select, {apply(ScalarOp::equal, {scale, zero}), zero, scaled});
+    }
+  }
+  if (!is_constant(task.bias, 0)) {
+    const int bias = append(task.bias.code);
+    const int masks = apply(ScalarOp::less, {bias, number(op::Attention::masking_bias)});
+    apply(ScalarOp::select, {masks, bias, apply(ScalarOp::add, {scaled, bias})});
+  }
+  return nest_of(score, DType::f32);
+}
+
+/// A matrix in scratch memory.
+class Matrix {
+ public:
+  /// Its padding is zero, because stray denormal numbers are slow to multiply.
+  Matrix(int64_t rows, int64_t columns, Scratch& scratch)
+      : pitch_(pitch_for(columns)),
+        data_(scratch.take<float>(rows * pitch_)),
+        starts_(scratch.take<const float*>(rows)) {
+    std::fill_n(data_, rows * pitch_, 0.0F);
+    for (int64_t i = 0; i < rows; ++i) starts_[i] = row(i);
+  }
+
+  float* row(int64_t i) const { return data_ + i * pitch_; }
+  int64_t pitch() const { return pitch_; }
+  IndirectRows rows(int64_t first, int64_t count, int64_t length) const {
+    return {.starts = starts_ + first, .count = count, .length = length};
+  }
+
+ private:
+  int64_t pitch_;
+  float* data_;
+  const float** starts_;
+};
+
+void multiply(const IndirectRows& a, const Matrix& b, int64_t columns, const Matrix& c,
+              int64_t first_row, bool accumulate) {
+  const Simd& kernels = simd();
+  for (int64_t column = 0; column < columns; column += kernels.panel_width) {
+    kernels.multiply({a, b.row(0) + column, b.pitch(), c.row(first_row) + column, c.pitch(),
+                      std::min(kernels.panel_width, columns - column), accumulate});
+  }
+}
+
+/// Evaluates blocks of a function over [batch.., rows, columns], in one batch entry.
+class BlockReader {
+ public:
+  BlockReader(const BoundProgram& bound, const Odometer& entry, Scratch& scratch)
+      : runner_(bound, scratch), box_(bound.program.shape.size()) {
+    for (size_t axis = 0; axis + 2 < box_.size(); ++axis) box_[axis].start = entry[axis];
+  }
+
+  void read(WindowAxis rows, WindowAxis columns, const Matrix& into) {
+    box_[box_.size() - 2] = rows;
+    box_.back() = columns;
+    runner_.sweep(box_, into.row(0));
+  }
+
+ private:
+  TileRunner runner_;
+  std::vector<WindowAxis> box_;
+};
+
+class Attention : public Step {
+ public:
+  Attention(const AttentionTask& task, const Body& body, std::span<const Buffer> buffers)
+      : q_(lower(nest_of(task.q, DType::f32), buffers)),
+        k_(lower(nest_of(task.k, DType::f32), buffers)),
+        v_(lower(nest_of(task.v, DType::f32), buffers)),
+        score_(lower(score_nest(task), buffers)),
+        body_(lower(nest_of(body), buffers)),
+        zeroes_nan_rows_(task.zeroes_nan_rows) {}
+
+  void run(const Frame& frame) const override {
+    const auto bind = [&](const TileProgram& program) {
+      return BoundProgram(program, frame.symbols, frame.buffers);
+    };
+    const Dims q = evaluate(q_.shape, frame.symbols);
+    const Dims v = evaluate(v_.shape, frame.symbols);
+    const size_t m = q.size() - 2;
+    const Problem problem{
+        bind(q_), bind(k_), bind(v_), bind(score_), bind(body_), Dims(q.begin(), q.end() - 2),
+        q[m],     v[m],     q.back(), v.back()};
+    const int64_t entries = element_count(problem.batch);
+    if (entries == 0 || problem.queries == 0) return;
+
+    const int64_t wanted = item_count_for(static_cast<double>(entries * problem.queries) *
+                                          static_cast<double>(problem.keys * problem.key_size));
+    const int64_t share = divide_up(problem.queries, divide_up(wanted, entries));
+    const int64_t rows =
+        even_extent(problem.queries, std::clamp(share, strip_rows, most_queries), strip_rows);
+    const int64_t blocks = divide_up(problem.queries, rows);
+    frame.for_each(entries * blocks, [&](int64_t item, Scratch& scratch) {
+      const int64_t first = item % blocks * rows;
+      attend(problem, item / blocks, first, std::min(rows, problem.queries - first), scratch);
+    });
+  }
+
+  std::vector<int> buffers() const override {
+    return q_.buffers(k_.buffers(v_.buffers(score_.buffers(body_.buffers()))));
+  }
+  std::string_view tactic() const override { return "online softmax"; }
+
+ private:
+  struct Problem {
+    BoundProgram q, k, v, score, body;
+    Dims batch;
+    int64_t queries, keys, key_size, value_size;
+  };
+
+  void attend(const Problem& problem, int64_t entry, int64_t first_query, int64_t queries,
+              Scratch& scratch) const {
+    const int64_t d = problem.key_size;
+    const int64_t e = problem.value_size;
+    const int64_t block = even_extent(problem.keys, most_keys);
+    const Matrix q(queries, d, scratch);
+    const Matrix k_transposed(d, block, scratch);
+    const Matrix v(block, e, scratch);
+    const Matrix scores(std::min(queries, strip_rows), block, scratch);
+    const Matrix totals(queries, e, scratch);
+    auto* states = scratch.take<SoftmaxState>(queries);
+    std::fill_n(states, queries, SoftmaxState{-std::numeric_limits<float>::infinity(), 0});
+
+    const Odometer index(problem.batch, entry);
+    BlockReader(problem.q, index, scratch).read({first_query, queries, q.pitch()}, {0, d, 1}, q);
+    BlockReader k_reader(problem.k, index, scratch);
+    BlockReader v_reader(problem.v, index, scratch);
+    BlockReader score_reader(problem.score, index, scratch);
+    for (int64_t key = 0; key < problem.keys; key += block) {
+      const int64_t keys = std::min(block, problem.keys - key);
+      k_reader.read({key, keys, 1}, {0, d, k_transposed.pitch()}, k_transposed);
+      v_reader.read({key, keys, v.pitch()}, {0, e, 1}, v);
+      for (int64_t strip = 0; strip < queries; strip += strip_rows) {
+        const int64_t rows = std::min(strip_rows, queries - strip);
+        multiply(q.rows(strip, rows, d), k_transposed, keys, scores, 0, false);
+        score_reader.read({first_query + strip, rows, scores.pitch()}, {key, keys, 1}, scores);
+        bool has_weight = false;
+        for (int64_t row = 0; row < rows; ++row) {
+          has_weight |=
+              simd().soften(scores.row(row), keys, states[strip + row], totals.row(strip + row), e);
+        }
+        if (has_weight) multiply(scores.rows(0, rows, keys), v, e, totals, strip, true);
+      }
+    }
+
+    const MapKernel scale = simd().find_map(ScalarOp::mul);
+    for (int64_t row = 0; row < queries; ++row) {
+      const float factor = states[row].sum == 0 ? 0 : 1 / states[row].sum;
+      scale({{Lanes{totals.row(row)}, Lanes{&factor, true}}, totals.row(row), e});
+      if (zeroes_nan_rows_ && std::isnan(factor)) std::fill_n(totals.row(row), e, 0.0F);
+    }
+    TileRunner(problem.body, scratch)
+        .sweep({{entry * problem.queries + first_query, queries, totals.pitch()}, {0, e, 1}},
+               totals.row(0));
+  }
+
+  TileProgram q_, k_, v_, score_, body_;
+  bool zeroes_nan_rows_;
+};
+
+}  // namespace
+
+void add_task(StepList& steps, const AttentionTask& task, const Body& body) {
+  steps.add(std::make_unique<Attention>(task, body, steps.buffers()));
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,171 @@
+#include <algorithm>
+
+#include "cpu/ops/depthwise.h"
+#include "cpu/ops/product.h"
+#include "cpu/ops/tasks.h"
+#include "cpu/ops/winograd.h"
+
+namespace quench::cpu {
+namespace {
+
+/// What is fixed about a convolution's window.
+struct Window {
+  Dims sizes;
+  Dims strides;
+  Dims dilations;
+  int64_t channels = 0;  ///< Of one tap in one problem.
+  /// The taps along the last axis that make one segment: all of them where they are adjacent.
+  int64_t joined = 1;
+
+  size_t rank() const { return sizes.size(); }
+  int64_t segments() const { return element_count(sizes) / joined; }
+};
+
+/// Finds the input under the window of each output position, at the sizes of one run.
+class Patches {
+ public:
+  Patches(const Window& window, const Strided& x, const Shape& pads, const Shape& result,
+          const Frame& frame)
+      : window_(window), input_(x, pads, frame), positions_(evaluate(result, frame.symbols)) {
+    positions_.pop_back();
+    Odometer tap(window.sizes, 0);
+    for (int64_t segment = 0; segment < window.segments(); ++segment) {
+      int64_t offset = 0;
+      for (size_t axis = 0; axis < window.rank(); ++axis) {
+        shifts_.push_back(tap[axis] * window.dilations[axis]);
+        offset += shifts_.back() * input_.strides[axis + 1];
+      }
+      offsets_.push_back(offset);
+      for (int64_t i = 0; i < window.joined; ++i) tap.advance();
+    }
+  }
+
+  int64_t count() const { return element_count(positions_); }
+
+  void locate(int64_t group, int64_t first, int64_t count, const float** starts,
+              Scratch& scratch) const {
+    const float* zeros = padding(scratch);
+    Odometer position(positions_, first);
+    const size_t last = window_.rank() - 1;
+    const size_t segments = offsets_.size();
+    while (count > 0) {
+      int64_t origin = position[0] * input_.strides[0] + group * window_.channels;
+      bool inside = true;
+      int64_t margin = 0;
+      PerAxis corner;
+      for (size_t axis = 0; axis <= last; ++axis) {
+        corner[axis] = position[axis + 1] * window_.strides[axis] - input_.pads[axis];
+        origin += corner[axis] * input_.strides[axis + 1];
+        const int64_t reach = (window_.sizes[axis] - 1) * window_.dilations[axis];
+        margin = input_.sizes[axis + 1] - 1 - corner[axis] - reach;
+        inside = inside && corner[axis] >= 0 && margin >= 0;
+      }
+      // Along the last axis the window then slides as far as the border without a check.
+      const int64_t rows = !inside ? 1
+                                   : std::min({count, positions_.back() - position[last + 1],
+                                               margin / window_.strides[last] + 1});
+      const int64_t step = window_.strides[last] * input_.strides[last + 1];
+      for (int64_t row = 0; row < rows; ++row, origin += step, starts += segments) {
+        for (size_t segment = 0; segment < segments; ++segment) {
+          starts[segment] = inside ? input_.data + origin + offsets_[segment]
+                                   : at_border(corner, origin, segment, zeros, scratch);
+        }
+      }
+      position.advance(rows);
+      count -= rows;
+    }
+  }
+
+ private:
+  float* padding(Scratch& scratch) const {
+    auto* zeros = scratch.take<float>(window_.joined * window_.channels);
+    std::fill_n(zeros, window_.joined * window_.channels, 0.0F);
+    return zeros;
+  }
+
+  /// A segment that is partly outside the input is copied into padding.
+  const float* at_border(const PerAxis& corner, int64_t origin, size_t segment, const float* zeros,
+                         Scratch& scratch) const {
+    const size_t last = window_.rank() - 1;
+    const int64_t* shifts = &shifts_[segment * window_.rank()];
+    for (size_t axis = 0; axis < last; ++axis) {
+      const int64_t coordinate = corner[axis] + shifts[axis];
+      if (coordinate < 0 || coordinate >= input_.sizes[axis + 1]) return zeros;
+    }
+    const int64_t coordinate = corner[last] + shifts[last];
+    const int64_t begin = std::max<int64_t>(-coordinate, 0);
+    const int64_t end = std::min(input_.sizes[last + 1] - coordinate, window_.joined);
+    if (begin >= end) return zeros;
+    const float* inside = input_.data + (origin + offsets_[segment] + begin * window_.channels);
+    if (end - begin == window_.joined) return inside;
+    float* copy = padding(scratch);
+    std::copy_n(inside, (end - begin) * window_.channels, copy + begin * window_.channels);
+    return copy;
+  }
+
+  const Window& window_;
+  PaddedInput input_;
+  Dims positions_;
+  Dims offsets_;  ///< Of each segment from the window's corner,
+  Dims shifts_;   ///< and the same along each axis.
+};
+
+class Conv : public Step {
+ public:
+  Conv(StepList& steps, const ConvTask& task, const Body& body)
+      : x_(as_float_rows(steps, task.x)),
+        pads_(task.conv.pads),
+        result_(task.result),
+        problems_(task.conv.groups),
+        columns_(task.w.shape.front().constant() / problems_),
+        body_(body, steps.buffers()) {
+    const Dims w = static_dims(task.w.shape).value();
+    window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations, w.back()};
+    // Joining pays where taps are short. Long ones are not worth a copy at each border.
+    constexpr int64_t long_tap = 64;
+    if (problems_ == 1 && w.back() < long_tap && window_.dilations.back() == 1 &&
+        x_.strides[window_.rank()] == w.back()) {
+      window_.joined = window_.sizes.back();
+    }
+
+    const int64_t depth = element_count(window_.sizes) * w.back();
+    const Strided matrices{
+        task.w.buffer, task.w.offset, {problems_, columns_, depth}, {columns_ * depth, depth, 1}};
+    panels_ = pack_panels(steps, matrices, simd().panel_width);
+  }
+
+  void run(const Frame& frame) const override {
+    const Patches patches(window_, x_, pads_, result_, frame);
+    run_product({.problems = problems_,
+                 .rows = patches.count(),
+                 .columns = columns_,
+                 .segments = window_.segments(),
+                 .length = window_.joined * window_.channels,
+                 .side_by_side = true,
+                 .b = reinterpret_cast<const float*>(frame.buffers[panels_]),
+                 .locate = std::bind_front(&Patches::locate, &patches)},
+                body_, frame);
+  }
+
+  std::vector<int> buffers() const override { return body_.buffers({x_.buffer, panels_}); }
+  std::string_view tactic() const override { return "indirect gemm"; }
+
+ private:
+  Strided x_;
+  Shape pads_;
+  Shape result_;
+  int64_t problems_;
+  int64_t columns_;
+  Epilogue body_;
+  Window window_;
+  int panels_ = 0;
+};
+
+}  // namespace
+
+void add_task(StepList& steps, const ConvTask& task, const Body& body) {
+  if (add_depthwise(steps, task, body) || add_winograd(steps, task, body)) return;
+  steps.add(std::make_unique<Conv>(steps, task, body));
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <functional>
+
+#include "cpu/ops/epilogue.h"
+#include "cpu/ops/step_list.h"
+#include "cpu/tiles/tile_runner.h"
+
+/// The blocked product that serves MatMul and Conv. They differ in where its rows lie.
+namespace quench::cpu {
+
+/// The operand as f32 with its last axis adjacent: itself, or a dense copy.
+Strided as_float_rows(StepList& steps, const Strided& operand);
+
+/// A convolution's float32 input, at the sizes of one run.
+struct PaddedInput {
+  PaddedInput(const Strided& x, const Shape& padding, const Frame& frame)
+      : data(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
+             x.offset.evaluate(frame.symbols)),
+        sizes(evaluate(x.shape, frame.symbols)),
+        strides(evaluate(x.strides, frame.symbols)),
+        pads(evaluate(padding, frame.symbols)) {}
+
+  const float* data;
+  Dims sizes;
+  Dims strides;
+  Dims pads;
+};
+
+/// Lays b[problems.., n, k] out as [problems.., panels, k, panel_width], padded with zeros.
+int pack_panels(StepList& steps, const Strided& b, int64_t panel_width);
+/// That shape, and the element of `b` at each of its indices.
+std::pair<Shape, Access> panels_of(const Strided& b, int64_t panel_width);
+
+/// An odd number of cache lines, so that rows spread over all the cache's sets.
+constexpr int64_t pitch_for(int64_t columns) {
+  return (divide_up(columns, widest_vector) | 1) * widest_vector;
+}
+
+/// As Simd::multiply, for any depth, and any number of columns in packed panels. The sum is always
+/// cut in the same places, so the result does not depend on the other rows and columns.
+void multiply_block(const PanelProduct& block);
+
+/// The sums of independent problems, each a [rows, columns] matrix.
+struct Results {
+  int64_t problems = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;  ///< The terms of each sum.
+  /// Whether the problems lie side by side, rather than one below the other.
+  bool side_by_side = false;
+  /// For sums that share no operand between columns, and so gain nothing from square blocks.
+  bool by_whole_rows = false;
+};
+
+struct ResultBlock {
+  int64_t problem = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  PanelProduct sums;  ///< The block's size, where its sums go and how they are finished.
+};
+
+/// Has the threads `compute` blocks of sums, and applies the body to each while it is in cache.
+void run_blocks(const Results& results, const Epilogue& body, const Frame& frame,
+                const std::function<void(const ResultBlock&, Scratch&)>& compute);
+
+/// Independent problems, each a [rows, segments x length] matrix times packed panels.
+struct Product {
+  int64_t problems = 1;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t segments = 1;
+  int64_t length = 0;
+  bool side_by_side = false;
+  const float* b = nullptr;
+  /// Fills `starts` with where each segment of `count` rows lies.
+  std::function<void(int64_t problem, int64_t first_row, int64_t count, const float** starts,
+                     Scratch& scratch)>
+      locate;
+};
+
+void run_product(const Product& product, const Epilogue& body, const Frame& frame);
+
+/// Counts through the indices of a shape in row-major order.
+class Odometer {
+ public:
+  Odometer(std::span<const int64_t> sizes, int64_t position) : sizes_(sizes) {
+    for (size_t axis = sizes.size(); axis-- > 0; position /= sizes[axis]) {
+      index_[axis] = position % sizes[axis];
+    }
+  }
+  int64_t operator[](size_t axis) const { return index_[axis]; }
+  /// Goes no further than the end of the last axis, and then carries.
+  void advance(int64_t steps) {
+    index_[sizes_.size() - 1] += steps - 1;
+    advance();
+  }
+  void advance() {
+    for (size_t axis = sizes_.size(); axis-- > 0;) {
+      if (++index_[axis] != sizes_[axis]) return;
+      index_[axis] = 0;
+    }
+  }
+
+ private:
+  std::span<const int64_t> sizes_;
+  PerAxis index_;
+};
+
+}  // namespace quench::cpu

@@ -1,0 +1,96 @@
+#include "cpu/ops/step_list.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/tiles/loops.h"
+
+namespace quench::cpu {
+namespace {
+
+bool has_symbols(const Expr& expr) {
+  bool found = false;
+  for_each_atom(expr, [&](const Atom& atom) { found |= atom.kind == Atom::Kind::symbol; });
+  return found;
+}
+
+Nest copy_nest(const Shape& shape, const Access& source, int target) {
+  const Instruction load{.kind = Instruction::Kind::load, .access = source};
+  return {shape, 0, {load}, {Store{{target, flatten(variables_over(shape), shape)}}}};
+}
+
+Bytes gather_now(const Shape& shape, Access source, const Buffer& constant) {
+  Bytes gathered = Bytes::allocate(byte_size(DType::f32, product(shape).constant()));
+  const std::array buffers = {Buffer{.dtype = constant.dtype, .size = constant.size},
+                              Buffer{.size = product(shape)}};
+  const std::array memory = {constant.constant.bytes.mutable_data(), gathered.mutable_data()};
+  std::vector<Scratch> scratch(thread_count());
+  source.buffer = 0;
+  make_loops(copy_nest(shape, source, 1), buffers)->run({{}, memory, scratch});
+  return gathered;
+}
+
+}  // namespace
+
+StepList::StepList(std::vector<Buffer> buffers, WeightStore& store)
+    : buffers_(std::move(buffers)), store_(store) {}
+
+const Digest& StepList::digest_of_constant(int buffer) {
+  const auto [known, is_new] = digests_.try_emplace(buffer);
+  if (is_new) known->second = digest_of(buffers_[buffer].constant.bytes.text());
+  return known->second;
+}
+
+std::string StepList::recipe_for(const Shape& shape, const Access& source) {
+  return fmt::format("{} {} {} {} {}", digest_of_constant(source.buffer).hex(),
+                     dtype_name(buffers_[source.buffer].dtype), to_string(shape), source.offset,
+                     to_string(source.guard));
+}
+
+int StepList::gather(const Shape& shape, const Access& source) {
+  const auto target = static_cast<int>(buffers_.size());
+  buffers_.push_back({.size = product(shape)});
+  const Buffer& from = buffers_[source.buffer];
+  if (from.kind != Buffer::Kind::constant || !static_dims(shape) || has_symbols(source.offset) ||
+      std::ranges::any_of(source.guard, has_symbols)) {
+    add(make_loops(copy_nest(shape, source, target), buffers_));
+    return target;
+  }
+  buffers_[target].kind = Buffer::Kind::constant;
+  weights_[target] = store_.share(digest_of(recipe_for(shape, source)),
+                                  [&] { return gather_now(shape, source, from); });
+  return target;
+}
+
+int StepList::derive(const Shape& shape, const Access& source, std::string_view name,
+                     const std::function<Bytes(const float* gathered)>& make) {
+  const auto target = static_cast<int>(buffers_.size());
+  const Weight& weight = weights_[target] =
+      store_.share(digest_of(fmt::format("{} {}", name, recipe_for(shape, source))), [&] {
+        const Bytes gathered = gather_now(shape, source, buffers_[source.buffer]);
+        return make(reinterpret_cast<const float*>(gathered.data()));
+      });
+  const auto size = static_cast<int64_t>(weight->size() / sizeof(float));
+  buffers_.push_back({.kind = Buffer::Kind::constant, .size = size});
+  return target;
+}
+
+StepList::Result StepList::finish() && {
+  std::vector<Weight> weights(buffers_.size());
+  for (const auto& [buffer, weight] : weights_) weights[buffer] = weight;
+  for (const StepPtr& step : steps_) {
+    for (const int buffer : step->buffers()) {
+      if (buffers_[buffer].kind != Buffer::Kind::constant || weights[buffer]) continue;
+      const Bytes& bytes = buffers_[buffer].constant.bytes;
+      const bool is_aligned = reinterpret_cast<uintptr_t>(bytes.data()) % alignof(int64_t) == 0;
+      weights[buffer] = store_.borrows() && is_aligned
+                            ? std::make_shared<const Bytes>(bytes)
+                            : store_.share(digest_of_constant(buffer),
+                                           [&] { return Bytes::copy_of(bytes.text()); });
+    }
+  }
+  for (Buffer& buffer : buffers_) buffer.constant = {};
+  return {std::move(steps_), std::move(buffers_), std::move(weights)};
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "cpu/step/step.h"
+#include "cpu/step/weights.h"
+#include "schedule/schedule.h"
+
+namespace quench::cpu {
+
+/// A program under construction: its steps, and its buffers with those that steps add.
+class StepList {
+ public:
+  StepList(std::vector<Buffer> buffers, WeightStore& store);
+
+  std::span<const Buffer> buffers() const { return buffers_; }
+  size_t size() const { return steps_.size(); }
+  void add(StepPtr step) { steps_.push_back(std::move(step)); }
+
+  /// A new f32 buffer that holds the element `source` for each index of `shape`. It is filled now
+  /// if that depends on constants alone, and else by a new step.
+  int gather(const Shape& shape, const Access& source);
+  /// A new f32 constant that `make` gives from what `gather` would hold, which must be a constant.
+  /// The name stands for what `make` does.
+  int derive(const Shape& shape, const Access& source, std::string_view name,
+             const std::function<Bytes(const float* gathered)>& make);
+
+  struct Result {
+    std::vector<StepPtr> steps;
+    std::vector<Buffer> buffers;  ///< Without their constants.
+    std::vector<Weight> weights;  ///< For each buffer: set if it is a constant that a step reads.
+  };
+  Result finish() &&;
+
+ private:
+  const Digest& digest_of_constant(int buffer);
+  std::string recipe_for(const Shape& shape, const Access& source);
+
+  std::vector<StepPtr> steps_;
+  std::vector<Buffer> buffers_;
+  std::map<int, Weight> weights_;
+  std::map<int, Digest> digests_;
+  WeightStore& store_;
+};
+
+}  // namespace quench::cpu

@@ -1,0 +1,521 @@
+// Winograd's convolution. A tile of outputs is a polynomial product, which is evaluated at a few
+// points, multiplied there, and interpolated. For a 3 x 3 window that takes up to 4 times fewer
+// multiplications. The last one or two axes are transformed; taps along the others add depth.
+//
+// The transforms mix all the pixels of a patch, so the rounding errors of its largest reach every
+// output. An output whose own window is far smaller is done again, from that window alone.
+
+#include "cpu/ops/winograd.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "cpu/ops/product.h"
+
+namespace quench::cpu {
+namespace {
+
+constexpr int64_t taps = 3;
+constexpr int64_t most_points = 36;
+constexpr int64_t most_outputs = 16;
+constexpr size_t most_spatial_axes = 3;
+
+using Pixels = std::array<const float*, most_points>;
+/// Bit i * width + j stands for the output in row i and column j of a tile.
+using Outputs = uint32_t;
+
+float max_or_nan(float a, float b) { return a > b || std::isnan(a) ? a : b; }
+
+/// Whether the errors of a patch's largest pixel would show beside a window of this magnitude.
+bool drowns(float largest, float window) {
+  constexpr float most_contrast = 64;
+  return !std::isnan(window) && !(largest <= most_contrast * window);
+}
+
+/// See PatchMagnitudes.
+float magnitude_of(const float* pixel, int64_t channels) {
+  int32_t most = 0;
+  for (int64_t i = 0; i < channels; ++i)
+    most = std::max(most, std::bit_cast<int32_t>(std::abs(pixel[i])));
+  return std::bit_cast<float>(most);
+}
+
+int64_t points_along(int64_t size) { return size == 1 ? 1 : size + taps - 1; }
+
+/// What is fixed about a convolution in one form.
+struct Geometry {
+  Geometry(const WinogradForm& form, const Dims& w)
+      : form(form),
+        outer_window(w.begin() + 1, w.end() - (form.height == 1 ? 2 : 3)),
+        channels(w.back()),
+        columns(w.front()),
+        depth(element_count(outer_window) * channels),
+        points(points_along(form.height) * points_along(form.width)) {}
+
+  /// The result's batch and spatial sizes, in tiles.
+  Dims grid(Dims result) const {
+    result.pop_back();
+    result.back() = divide_up(result.back(), form.width);
+    result.end()[-2] = divide_up(result.end()[-2], form.height);
+    return result;
+  }
+
+  /// Whether a pixel of the patch is in the window of an output of the tile.
+  bool is_in_window(int64_t pixel, int64_t output) const {
+    const int64_t row = pixel / points_along(form.width) - output / form.width;
+    const int64_t column = pixel % points_along(form.width) - output % form.width;
+    return row >= 0 && row < taps && column >= 0 && column < taps;
+  }
+
+  WinogradForm form;
+  Dims outer_window;
+  int64_t channels;
+  int64_t columns;
+  int64_t depth;  ///< Of the product at each point.
+  int64_t points;
+};
+
+// The weights
+
+/// For each point, the factor of each tap. The last point is at infinity.
+std::vector<std::vector<double>> weight_factors(int64_t size) {
+  if (size == 1) return {{1}};
+  const auto [a, b] = winograd_roots;
+  const std::vector<double> roots =
+      size == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, a, -a, b, -b};
+  std::vector<std::vector<double>> factors;
+  for (const double root : roots) {
+    double divisor = 1;
+    for (const double other : roots) divisor *= other == root ? 1 : root - other;
+    factors.push_back({1 / divisor, root / divisor, root * root / divisor});
+  }
+  factors.push_back({0, 0, 1});
+  return factors;
+}
+
+/// From panels[panel, outer tap, tap, channel, column] to [point, panel, outer tap, channel,
+/// column].
+Bytes transform_weights(const Geometry& geometry, const float* panels) {
+  const auto down = weight_factors(geometry.form.height);
+  const auto across = weight_factors(geometry.form.width);
+  const int64_t width = simd().panel_width;
+  const int64_t length = geometry.channels * width;
+  const int64_t slices = divide_up(geometry.columns, width) * element_count(geometry.outer_window);
+  const int64_t inner_taps = std::ssize(down.front()) * taps;
+  Bytes bytes = Bytes::allocate(byte_size(DType::f32, geometry.points * slices * length));
+  auto* const transformed = reinterpret_cast<float*>(bytes.mutable_data());
+  parallel_for(slices, [&](int64_t slice, int /*worker*/) {
+    std::vector<double> sums;
+    for (int64_t point = 0; point < geometry.points; ++point) {
+      sums.assign(length, 0);
+      for (int64_t tap = 0; tap < inner_taps; ++tap) {
+        const double factor =
+            down[point / across.size()][tap / taps] * across[point % across.size()][tap % taps];
+        const float* const weights = panels + (slice * inner_taps + tap) * length;
+        if (factor == 0) continue;
+        for (int64_t i = 0; i < length; ++i) sums[i] += factor * weights[i];
+      }
+      std::ranges::copy(sums, transformed + (point * slices + slice) * length);
+    }
+  });
+  return bytes;
+}
+
+// Running
+
+/// A matrix for each point, in scratch memory.
+struct Planes {
+  Planes(int64_t points, int64_t rows, int64_t columns, Scratch& scratch)
+      : row_pitch(round_up(columns, widest_vector)),
+        plane_pitch(pitch_for(rows * row_pitch)),
+        data(scratch.take<float>(points * plane_pitch)) {}
+
+  float* row(int64_t point, int64_t row) const {
+    return data + point * plane_pitch + row * row_pitch;
+  }
+
+  int64_t row_pitch;
+  int64_t plane_pitch;
+  float* data;
+};
+
+/// Room for the outputs of a tile that are done one by one, each as a tile of its own.
+struct Windows {
+  Windows(const Geometry& geometry, int64_t columns, Scratch& scratch)
+      : form(geometry.form),
+        columns(columns),
+        points(geometry.points, most_outputs, geometry.depth, scratch),
+        sums(geometry.points, most_outputs, columns, scratch),
+        tile(scratch.take<float>(most_outputs * sums.row_pitch)) {}
+
+  /// Each row of the sums gives the next of these outputs.
+  void write(Outputs outputs, float* results, int64_t row_pitch, int64_t pixel_pitch) const {
+    for (int64_t row = 0; outputs != 0; outputs &= outputs - 1, ++row) {
+      const int output = std::countr_zero(outputs);
+      form.from_points(sums.row(0, row), sums.plane_pitch, columns, tile,
+                       form.width * sums.row_pitch, sums.row_pitch);
+      std::copy_n(tile + output * sums.row_pitch, columns,
+                  results + output / form.width * row_pitch + output % form.width * pixel_pitch);
+    }
+  }
+
+  WinogradForm form;
+  int64_t columns;
+  Planes points;
+  Planes sums;
+  float* tile;
+};
+
+/// The tiles of one run.
+class Tiles {
+ public:
+  Tiles(const Geometry& geometry, const Strided& x, const op::Conv& conv, const Shape& result,
+        const Frame& frame)
+      : geometry_(geometry),
+        conv_(conv),
+        input_(x, conv.pads, frame),
+        result_(evaluate(result, frame.symbols)),
+        grid_(geometry.grid(result_)),
+        last_(grid_.size() - 1),
+        zeros_(geometry.channels) {}
+
+  int64_t count() const { return element_count(grid_); }
+
+  /// Fills points[point, tile, depth], and for each tile finds the outputs to do again.
+  void transform_inputs(int64_t first, int64_t count, const Planes& points,
+                        Outputs* drowned) const {
+    Odometer tile(grid_, first);
+    for (int64_t row = 0; row < count; ++row, tile.advance()) {
+      PatchMagnitudes all;
+      for_each_patch(tile, [&](const Pixels& pixels, int64_t depth) {
+        const PatchMagnitudes own = geometry_.form.to_points(
+            pixels.data(), geometry_.channels, points.row(0, row) + depth, points.plane_pitch);
+        all = {max_or_nan(all.largest, own.largest),
+               std::max(all.least_central, own.least_central)};
+      });
+      drowned[row] = drowns(all.largest, all.least_central) ? find_drowned(tile) : 0;
+    }
+  }
+
+  /// Fills a row of `points` from the window of one output, with zeros around it.
+  void transform_window(int64_t tile, int64_t output, const Planes& points, int64_t row) const {
+    for_each_patch(Odometer(grid_, tile), [&](Pixels pixels, int64_t depth) {
+      for (int64_t pixel = 0; pixel < geometry_.points; ++pixel) {
+        if (!geometry_.is_in_window(pixel, output)) pixels[pixel] = zeros_.data();
+      }
+      geometry_.form.to_points(pixels.data(), geometry_.channels, points.row(0, row) + depth,
+                               points.plane_pitch);
+    });
+  }
+
+  /// From sums[point, tile, column]. Each tile goes to `mend`, with its pitches. Neighbouring tiles
+  /// then make a strip, whose lines go to `take`.
+  template <typename Mend, typename Take>
+  void transform_sums(int64_t first, int64_t count, const Planes& sums, int64_t columns,
+                      const Mend& mend, const Take& take, Scratch& scratch) const {
+    const WinogradForm& form = geometry_.form;
+    const int64_t pitch = round_up(columns, simd().lanes);
+    const int64_t longest = std::max<int64_t>(tile_lanes / (form.width * pitch), 1);
+    const int64_t strip_pitch = pitch_for(longest * form.width * pitch);
+    auto* const strip = scratch.take<float>(form.height * strip_pitch);
+    const int64_t height = result_[last_ - 1];
+    const int64_t width = result_[last_];
+    for (int64_t done = 0; done < count;) {
+      const int64_t across = (first + done) % grid_[last_];
+      const int64_t line = (first + done) / grid_[last_];
+      const int64_t tiles = std::min({longest, count - done, grid_[last_] - across});
+      for (int64_t i = 0; i < tiles; ++i, ++done) {
+        float* const tile = strip + i * form.width * pitch;
+        form.from_points(sums.row(0, done), sums.plane_pitch, columns, tile, strip_pitch, pitch);
+        mend(done, tile, strip_pitch, pitch);
+      }
+      const int64_t plane = line / grid_[last_ - 1];
+      const int64_t top = line % grid_[last_ - 1] * form.height;
+      const int64_t left = across * form.width;
+      const int64_t pixels = std::min(tiles * form.width, width - left);
+      for (int64_t i = 0; i < std::min(form.height, height - top); ++i) {
+        take({(plane * height + top + i) * width + left, pixels, pitch}, strip + i * strip_pitch);
+      }
+    }
+  }
+
+ private:
+  /// Calls `visit(pixels, depth)` for each tap along the axes that are not transformed.
+  template <typename Visit>
+  void for_each_patch(const Odometer& tile, const Visit& visit) const {
+    Odometer tap(geometry_.outer_window, 0);
+    for (int64_t depth = 0; depth < geometry_.depth; depth += geometry_.channels, tap.advance()) {
+      Pixels pixels;
+      pixels.fill(zeros_.data());
+      if (const std::optional<int64_t> origin = plane_under(tile, tap)) {
+        find_pixels(tile, *origin, pixels.data());
+      }
+      visit(pixels, depth);
+    }
+  }
+
+  Outputs find_drowned(const Odometer& tile) const {
+    std::array<float, most_points> magnitudes = {};
+    float largest = 0;
+    for_each_patch(tile, [&](const Pixels& pixels, int64_t /*depth*/) {
+      for (int64_t i = 0; i < geometry_.points; ++i) {
+        if (pixels[i] == zeros_.data()) continue;
+        magnitudes[i] = max_or_nan(magnitudes[i], magnitude_of(pixels[i], geometry_.channels));
+        largest = max_or_nan(largest, magnitudes[i]);
+      }
+    });
+    const WinogradForm& form = geometry_.form;
+    const int64_t rows = std::min(form.height, result_[last_ - 1] - tile[last_ - 1] * form.height);
+    const int64_t columns = std::min(form.width, result_[last_] - tile[last_] * form.width);
+    const int64_t window_rows = form.height == 1 ? 1 : taps;
+    Outputs drowned = 0;
+    for (int64_t i = 0; i < rows; ++i) {
+      for (int64_t j = 0; j < columns; ++j) {
+        float window = 0;
+        for (int64_t tap = 0; tap < window_rows * taps; ++tap) {
+          window = max_or_nan(
+              window, magnitudes[(i + tap / taps) * points_along(form.width) + j + tap % taps]);
+        }
+        if (drowns(largest, window)) drowned |= 1U << (i * form.width + j);
+      }
+    }
+    return drowned;
+  }
+
+  /// The offset along the axes that are not transformed, unless that is in the padding.
+  std::optional<int64_t> plane_under(const Odometer& tile, const Odometer& tap) const {
+    int64_t offset = tile[0] * input_.strides[0];
+    for (size_t axis = 0; axis < geometry_.outer_window.size(); ++axis) {
+      const int64_t at = tile[axis + 1] * conv_.strides[axis] + tap[axis] * conv_.dilations[axis] -
+                         input_.pads[axis];
+      if (at < 0 || at >= input_.sizes[axis + 1]) return std::nullopt;
+      offset += at * input_.strides[axis + 1];
+    }
+    return offset;
+  }
+
+  /// A tile's points along an axis: the first one's offset, and those that are in the input.
+  struct Reach {
+    int64_t offset = 0;
+    int64_t stride = 0;
+    int64_t begin = 0;
+    int64_t end = 1;
+  };
+
+  Reach reach_along(size_t axis, const Odometer& tile, int64_t size) const {
+    if (size == 1) return {};
+    const int64_t first = tile[axis] * size;
+    const int64_t corner = first - input_.pads[axis - 1];
+    const int64_t needed = std::min(size, result_[axis] - first) + taps - 1;
+    return {corner * input_.strides[axis], input_.strides[axis], std::max<int64_t>(-corner, 0),
+            std::min(needed, input_.sizes[axis] - corner)};
+  }
+
+  void find_pixels(const Odometer& tile, int64_t origin, const float** pixels) const {
+    const Reach down = reach_along(last_ - 1, tile, geometry_.form.height);
+    const Reach across = reach_along(last_, tile, geometry_.form.width);
+    origin += down.offset + across.offset;
+    for (int64_t i = down.begin; i < down.end; ++i) {
+      for (int64_t j = across.begin; j < across.end; ++j) {
+        pixels[i * points_along(geometry_.form.width) + j] =
+            input_.data + (origin + i * down.stride + j * across.stride);
+      }
+    }
+  }
+
+  const Geometry& geometry_;
+  const op::Conv& conv_;
+  PaddedInput input_;
+  Dims result_;
+  Dims grid_;
+  size_t last_;
+  std::vector<float> zeros_;
+};
+
+class Winograd : public Step {
+ public:
+  Winograd(StepList& steps, const ConvTask& task, const Body& body, const Geometry& geometry)
+      : geometry_(geometry),
+        x_(as_float_rows(steps, task.x)),
+        conv_(task.conv),
+        result_(task.result),
+        body_(body, steps.buffers()),
+        tactic_(fmt::format("winograd {}x{}", geometry.form.height, geometry.form.width)) {
+    const int64_t depth = product(task.w.shape).constant() / geometry.columns;
+    const Strided matrix = {task.w.buffer, task.w.offset, {geometry.columns, depth}, {depth, 1}};
+    const auto [shape, source] = panels_of(matrix, simd().panel_width);
+    weights_ =
+        steps.derive(shape, source, fmt::format("{} of {} channels", tactic_, geometry.channels),
+                     [&](const float* panels) { return transform_weights(geometry_, panels); });
+  }
+
+  void run(const Frame& frame) const override {
+    const Tiles tiles(geometry_, x_, conv_, result_, frame);
+    const int64_t count = tiles.count();
+    if (count == 0) return;
+    const Block block = block_for(count);
+    const int64_t column_blocks = divide_up(geometry_.columns, block.columns);
+    const BoundProgram rest(body_.rest(), frame.symbols, frame.buffers);
+    const Finish finish = body_.finish(frame);
+    const auto* all_weights = reinterpret_cast<const float*>(frame.buffers[weights_]);
+    const auto run_block = [&](int64_t item, Scratch& scratch) {
+      const int64_t first = item / column_blocks * block.tiles;
+      const int64_t column = item % column_blocks * block.columns;
+      const Block own = {std::min(block.tiles, count - first),
+                         std::min(block.columns, geometry_.columns - column)};
+      const float* const weights = all_weights + column * geometry_.depth;
+      const Planes points(geometry_.points, own.tiles, geometry_.depth, scratch);
+      const Planes sums(geometry_.points, own.tiles, own.columns, scratch);
+      auto* const starts = scratch.take<const float*>(std::max(own.tiles, most_outputs));
+      auto* const drowned = scratch.take<Outputs>(own.tiles);
+      tiles.transform_inputs(first, own.tiles, points, drowned);
+      multiply(points, weights, own, sums, starts);
+
+      std::optional<Windows> windows;
+      const auto mend = [&](int64_t tile, float* results, int64_t row_pitch, int64_t pixel_pitch) {
+        if (drowned[tile] == 0) return;
+        if (!windows) windows.emplace(geometry_, own.columns, scratch);
+        int64_t rows = 0;
+        for (Outputs left = drowned[tile]; left != 0; left &= left - 1) {
+          tiles.transform_window(first + tile, std::countr_zero(left), windows->points, rows++);
+        }
+        multiply(windows->points, weights, {rows, own.columns}, windows->sums, starts);
+        windows->write(drowned[tile], results, row_pitch, pixel_pitch);
+      };
+      TileRunner runner(rest, scratch);
+      const auto take = [&](const WindowAxis& rows, float* results) {
+        const Finish here = finish.from(rows.start, column);
+        if (!here.does_nothing()) {
+          simd().finish({.a = {.count = rows.extent},
+                         .c = results,
+                         .c_pitch = rows.stride,
+                         .columns = own.columns,
+                         .finish = &here});
+        }
+        if (!body_.is_all_in_kernel()) runner.sweep({rows, {column, own.columns, 1}}, results);
+      };
+      tiles.transform_sums(first, own.tiles, sums, own.columns, mend, take, scratch);
+    };
+    frame.for_each(divide_up(count, block.tiles) * column_blocks, run_block);
+  }
+
+  std::vector<int> buffers() const override { return body_.buffers({x_.buffer, weights_}); }
+  std::string_view tactic() const override { return tactic_; }
+
+ private:
+  struct Block {
+    int64_t tiles;
+    int64_t columns;
+  };
+
+  /// Each block reads all its weights, so large weights want many tiles. With small ones, few tiles
+  /// keep the points in cache.
+  Block block_for(int64_t tiles) const {
+    const int64_t weights = geometry_.points * geometry_.depth * geometry_.columns;
+    constexpr int64_t least_tiles = 24;
+    const int64_t most_tiles = weights <= (1 << 18) ? least_tiles : 3 * least_tiles;
+    const int64_t threads = thread_count();
+    const int64_t share = std::clamp(divide_up(tiles, threads), least_tiles, most_tiles);
+    const int64_t rows = even_extent(tiles, share, kernel_rows);
+    // Blocks side by side repeat the input's transform, so they only serve idle threads.
+    const int64_t panel = simd().panel_width;
+    const int64_t sides = std::max<int64_t>(threads / divide_up(tiles, rows), 1);
+    return {rows, round_up(divide_up(geometry_.columns, sides), panel)};
+  }
+
+  void multiply(const Planes& points, const float* weights, const Block& block, const Planes& sums,
+                const float** starts) const {
+    const int64_t pitch = round_up(geometry_.columns, simd().panel_width) * geometry_.depth;
+    for (int64_t point = 0; point < geometry_.points; ++point, weights += pitch) {
+      for (int64_t tile = 0; tile < block.tiles; ++tile) starts[tile] = points.row(point, tile);
+      multiply_block({.a = {.starts = starts, .count = block.tiles, .length = geometry_.depth},
+                      .b = weights,
+                      .c = sums.row(point, 0),
+                      .c_pitch = sums.row_pitch,
+                      .columns = block.columns,
+                      .upcoming = weights + pitch});
+    }
+  }
+
+  Geometry geometry_;
+  Strided x_;
+  op::Conv conv_;
+  Shape result_;
+  Epilogue body_;
+  std::string tactic_;
+  int weights_ = 0;
+};
+
+// Choosing
+
+bool fits(const WinogradForm& form, const ConvTask& task, const Dims& w) {
+  const size_t rank = w.size() - 2;
+  const size_t transformed = form.height == 1 ? 1 : 2;
+  if (task.conv.groups != 1 || rank < transformed || w.back() < widest_vector) return false;
+  for (size_t axis = rank - transformed; axis < rank; ++axis) {
+    if (w[axis + 1] != taps || task.conv.strides[axis] != 1 || task.conv.dilations[axis] != 1) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// Whole weights may come with whole inputs, whose sums the plain product gives exactly.
+bool has_fractions(const Tensor& weights) {
+  for (int64_t i = 0, count = weights.size(); i < count; ++i) {
+    const double weight = to_double(weights.get(i));
+    if (weight != std::trunc(weight)) return true;
+  }
+  return false;
+}
+
+/// The rough time of a product, in multiplications. Fetching a weight from memory costs as much as
+/// using it for some rows, and the two partly overlap.
+double product_cost(double rows, double weights) {
+  constexpr double rows_per_fetch = 10;
+  return weights * std::hypot(rows, rows_per_fetch);
+}
+
+double cost_of(const Geometry& geometry, const Dims& result) {
+  constexpr double transform = 16;  // For each channel at each point.
+  const auto tiles = static_cast<double>(element_count(geometry.grid(result)));
+  const auto columns = static_cast<double>(round_up(geometry.columns, widest_vector / 2));
+  const auto depth = static_cast<double>(geometry.depth);
+  return static_cast<double>(geometry.points) *
+         (product_cost(tiles, depth * columns) + transform * tiles * (depth + columns));
+}
+
+}  // namespace
+
+bool add_winograd(StepList& steps, const ConvTask& task, const Body& body) {
+  const Buffer& weights = steps.buffers()[task.w.buffer];
+  if (weights.kind != Buffer::Kind::constant || !task.w.offset.is_constant()) return false;
+  const Dims w = static_dims(task.w.shape).value();
+  Dims result;
+  // Beyond this size the costs are all in proportion.
+  for (const Expr& size : task.result) result.push_back(std::clamp<int64_t>(size.hint(), 1, 1024));
+  if (result.size() > most_spatial_axes + 2) return false;
+  const auto rows = static_cast<double>(element_count(Dims(result.begin(), result.end() - 1)));
+
+  // It must gain enough to be worth its larger weights and rounding errors.
+  constexpr double least_gain = 1.15;
+  const int64_t depth = element_count(Dims(w.begin() + 1, w.end()));
+  const auto plain = static_cast<double>(depth * round_up(w.front(), widest_vector / 2));
+  double least = product_cost(rows, plain) / least_gain;
+  std::optional<Geometry> best;
+  for (const WinogradForm& form : simd().winograd_forms) {
+    if (!fits(form, task, w)) continue;
+    const Geometry geometry(form, w);
+    if (const double cost = cost_of(geometry, result); cost < least) {
+      least = cost;
+      best = geometry;
+    }
+  }
+  if (!best || !has_fractions(weights.constant)) return false;
+  steps.add(std::make_unique<Winograd>(steps, task, body, *best));
+  return true;
+}
+
+}  // namespace quench::cpu

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cuda/driver/shared_library.h"
+
+namespace quench::cuda {
+
+/// The functions of the driver API that Quench calls. All are in CUDA 12.3.
+struct Driver {
+  SharedLibrary library;
+  QUENCH_FUNCTION(cuInit);
+  QUENCH_FUNCTION(cuGetErrorName);
+  QUENCH_FUNCTION(cuGetErrorString);
+
+  QUENCH_FUNCTION(cuDeviceGet);
+  QUENCH_FUNCTION(cuDeviceGetCount);
+  QUENCH_FUNCTION(cuDeviceGetAttribute);
+  QUENCH_FUNCTION(cuDeviceGetName);
+  QUENCH_FUNCTION(cuDeviceTotalMem);
+  QUENCH_FUNCTION(cuDevicePrimaryCtxRetain);
+  QUENCH_FUNCTION(cuCtxGetCurrent);
+  QUENCH_FUNCTION(cuCtxGetDevice);
+  QUENCH_FUNCTION(cuPointerGetAttributes);
+  QUENCH_FUNCTION(cuCtxPushCurrent);
+  QUENCH_FUNCTION(cuCtxPopCurrent);
+
+  QUENCH_FUNCTION(cuMemAlloc);
+  QUENCH_FUNCTION(cuMemFree);
+  QUENCH_FUNCTION(cuMemAllocHost);
+  QUENCH_FUNCTION(cuMemFreeHost);
+  QUENCH_FUNCTION(cuMemGetInfo);
+  QUENCH_FUNCTION(cuMemcpyAsync);
+  QUENCH_FUNCTION(cuMemsetD8Async);
+  QUENCH_FUNCTION(cuMemGetAllocationGranularity);
+  QUENCH_FUNCTION(cuMemAddressReserve);
+  QUENCH_FUNCTION(cuMemAddressFree);
+  QUENCH_FUNCTION(cuMemCreate);
+  QUENCH_FUNCTION(cuMemRelease);
+  QUENCH_FUNCTION(cuMemMap);
+  QUENCH_FUNCTION(cuMemUnmap);
+  QUENCH_FUNCTION(cuMemSetAccess);
+
+  QUENCH_FUNCTION(cuModuleLoadData);
+  QUENCH_FUNCTION(cuModuleUnload);
+  QUENCH_FUNCTION(cuModuleGetFunction);
+  QUENCH_FUNCTION(cuFuncGetAttribute);
+  QUENCH_FUNCTION(cuFuncSetAttribute);
+  QUENCH_FUNCTION(cuLaunchKernel);
+  QUENCH_FUNCTION(cuTensorMapEncodeTiled);
+
+  QUENCH_FUNCTION(cuStreamCreate);
+  QUENCH_FUNCTION(cuStreamDestroy);
+  QUENCH_FUNCTION(cuStreamSynchronize);
+  QUENCH_FUNCTION(cuStreamWaitEvent);
+  QUENCH_FUNCTION(cuEventCreate);
+  QUENCH_FUNCTION(cuEventDestroy);
+  QUENCH_FUNCTION(cuEventRecord);
+  QUENCH_FUNCTION(cuEventSynchronize);
+  // The header maps this name to a version that only the newest drivers have.
+  decltype(&::cuEventElapsedTime) elapsed_time =
+      reinterpret_cast<decltype(elapsed_time)>(library.require("cuEventElapsedTime"));
+
+  QUENCH_FUNCTION(cuThreadExchangeStreamCaptureMode);
+  QUENCH_FUNCTION(cuStreamBeginCapture);
+  QUENCH_FUNCTION(cuStreamEndCapture);
+  QUENCH_FUNCTION(cuStreamIsCapturing);
+  QUENCH_FUNCTION(cuStreamGetCaptureInfo_v3);
+  QUENCH_FUNCTION(cuStreamUpdateCaptureDependencies_v2);
+  QUENCH_FUNCTION(cuGraphDestroy);
+  QUENCH_FUNCTION(cuGraphAddKernelNode);
+  QUENCH_FUNCTION(cuGraphAddDependencies_v2);
+  QUENCH_FUNCTION(cuGraphKernelNodeSetAttribute);
+  QUENCH_FUNCTION(cuGraphGetNodes);
+  QUENCH_FUNCTION(cuGraphNodeGetType);
+  QUENCH_FUNCTION(cuGraphInstantiateWithFlags);
+  QUENCH_FUNCTION(cuGraphExecDestroy);
+  QUENCH_FUNCTION(cuGraphExecKernelNodeSetParams);
+  QUENCH_FUNCTION(cuGraphLaunch);
+};
+
+/// Why the driver cannot be used, or nothing if it has started.
+const std::optional<std::string>& driver_problem();
+
+/// Throws Error if there is a problem.
+const Driver& driver();
+
+[[noreturn]] void fail_with(CUresult result, std::string_view action);
+
+/// `action` completes "CUDA could not ...".
+inline void check(CUresult result, std::string_view action) {
+  if (result != CUDA_SUCCESS) fail_with(result, action);
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,22 @@
+#include "cuda/libraries/libraries.h"
+
+namespace quench::cuda {
+
+const Library* Libraries::library_for(const Task& task, const Log& log) {
+  const bool multiplies = std::holds_alternative<MatMulTask>(task);
+  if (!multiplies && !std::holds_alternative<ConvTask>(task)) return nullptr;
+  LazyLibrary& library = multiplies ? cublaslt_ : cudnn_;
+  const std::scoped_lock lock(mutex_);
+  if (!library) {
+    const Context& context = resources_->context;
+    try {
+      library = multiplies ? open_cublaslt(context) : open_cudnn(context);
+    } catch (const Error& error) {
+      log(Severity::info, "{}. Quench's own kernels take its place", error.what());
+      library.emplace();
+    }
+  }
+  return library->get();
+}
+
+}  // namespace quench::cuda

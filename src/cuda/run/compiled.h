@@ -1,0 +1,95 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "cuda/run/branches.h"
+#include "cuda/run/buckets.h"
+#include "cuda/run/resources.h"
+#include "cuda/run/tactic.h"
+#include "runtime/program_info.h"
+#include "schedule/canonical_region.h"
+
+namespace quench::cuda {
+
+/// How to run one region near one tuning point.
+struct Choice {
+  std::shared_ptr<const Tactic> best;       ///< At the point's own sizes.
+  std::shared_ptr<const Tactic> generated;  ///< The best of those that serve all sizes.
+  std::optional<double> microseconds;       ///< Of `best`, if it was timed.
+  Digest key;                               ///< Covers all that the choice depends on.
+  /// Generated tactics that came close, and need no more workspace. None if the cache chose.
+  std::vector<std::shared_ptr<const Tactic>> rivals;
+
+  double expected_microseconds() const { return microseconds.value_or(3); }
+};
+
+/// What a run and a profile need to know of a region. Its code lives on in its tactics.
+struct CompiledStep {
+  std::vector<int> buffers;  ///< As CanonicalRegion::buffers.
+  std::vector<int> symbols;  ///< As CanonicalRegion::symbols.
+  std::vector<int> after;
+  std::string kind;
+  std::vector<OriginPtr> origins;
+  RegionCost cost;
+};
+
+/// How the steps run near one tuning point.
+struct Tuning {
+  Point point;
+  std::vector<Choice> choices;  ///< For each step.
+  Branches branches;
+  bool prefetches = false;  ///< Whether steps fetch the weights of later ones.
+};
+
+/// The block at the start of each arena, from which kernels read what changes with each call.
+/// Its 64-bit words are the symbols, then the inputs' pointers, then the outputs'.
+struct ArgumentBlock {
+  size_t symbols = 0;
+  size_t inputs = 0;
+  size_t outputs = 0;
+  LoadedKernel writer;
+
+  /// What one launch of the writer writes: a kernel's parameters may have 32,764 bytes. Rounded up,
+  /// so that few writers are ever compiled.
+  size_t words_per_launch() const {
+    return std::min<size_t>(round_up(symbols + inputs + outputs + 1, 16), 4080);
+  }
+  size_t words() const { return round_up(symbols + inputs + outputs + 1, words_per_launch()); }
+  size_t launches() const { return words() / words_per_launch(); }
+  size_t offset_of(const Buffer& buffer) const {
+    const size_t first = symbols + (buffer.kind == Buffer::Kind::output ? inputs : 0);
+    return (first + buffer.position) * sizeof(int64_t);
+  }
+  std::string writer_source() const;
+  static void fill(std::span<int64_t> words, const Call& call);
+};
+
+/// A schedule that is ready to run. Its executors only read it.
+struct Compiled {
+  std::shared_ptr<Resources> resources;
+  std::vector<Buffer> buffers;  ///< Without the constants' contents.
+  std::vector<CompiledStep> steps;
+  std::vector<Tuning> tunings;
+  Buckets buckets;
+  ArgumentBlock arguments;
+  /// By buffer and type: a tactic may want a constant in another type too.
+  std::map<std::pair<int, DType>, DeviceMemory> weights;
+  size_t weight_bytes = 0;
+
+  const Context& context() const { return resources->context; }
+  const Tuning& tuning_for(const Bucket& bucket) const {
+    return tunings[buckets.nearest_point(bucket)];
+  }
+  /// The tactic of each step.
+  std::vector<const Tactic*> tactics_for(const Bucket& bucket) const;
+};
+
+/// The steps dealt out to at most that many branches, by the times of their choices.
+Branches branch_out(const std::vector<CompiledStep>& steps, const std::vector<Choice>& choices,
+                    int most_branches);
+
+}  // namespace quench::cuda

@@ -1,0 +1,47 @@
+#include "cuda/run/switches.h"
+
+#include <charconv>
+#include <cstdint>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace quench::cuda {
+namespace {
+
+constexpr int branch_limit = 16;
+
+std::string_view variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? text : "";
+}
+
+int parse_number(const char* name, std::string_view text, int least, int most) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error != std::errc() || end != text.end() || number < least || number > most) {
+    fail("{} has \"{}\" where a number from {} to {} belongs", name, text, least, most);
+  }
+  return number;
+}
+
+}  // namespace
+
+Switches Switches::from_environment() {
+  Switches switches;
+  if (const std::string_view text = variable("QUENCH_PORTABLE"); !text.empty()) {
+    switches.portable = parse_number("QUENCH_PORTABLE", text, 0, 1) == 1;
+  }
+  if (const std::string_view text = variable("QUENCH_BRANCHES"); !text.empty()) {
+    switches.most_branches = parse_number("QUENCH_BRANCHES", text, 1, branch_limit);
+  }
+  const std::string_view tactic = variable("QUENCH_TACTIC");
+  const size_t mark = tactic.find('#');
+  switches.tactic_prefix = tactic.substr(0, mark);
+  if (mark != std::string_view::npos) {
+    switches.tactic_turn = parse_number("QUENCH_TACTIC", tactic.substr(mark + 1), 0, INT32_MAX);
+  }
+  return switches;
+}
+
+}  // namespace quench::cuda

@@ -1,0 +1,35 @@
+#include "cuda/tune/tuning_record.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <cstdint>
+
+namespace quench::cuda {
+namespace {
+
+std::string_view take_line(std::string_view& text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
+}  // namespace
+
+std::string TuningRecord::text() const {
+  return fmt::format("{}\n{}\n{:.0f}\n", generated, best, microseconds * 1000);
+}
+
+std::optional<TuningRecord> TuningRecord::parse(std::string_view text) {
+  const std::string_view generated = take_line(text);
+  const std::string_view best = take_line(text);
+  uint64_t nanoseconds = 0;
+  if (generated.empty() || best.empty() ||
+      std::from_chars(text.begin(), text.end(), nanoseconds).ec != std::errc()) {
+    return std::nullopt;
+  }
+  return TuningRecord{std::string(generated), std::string(best),
+                      static_cast<double>(nanoseconds) / 1000};
+}
+
+}  // namespace quench::cuda

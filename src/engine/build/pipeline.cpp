@@ -1,0 +1,181 @@
+#include "engine/build/pipeline.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "base/work.h"
+#include "cpu/cpu_device.h"
+#include "engine/build/quantization.h"
+#include "passes/boundaries.h"
+#include "passes/pipeline.h"
+#include "runtime/nvtx.h"
+#include "schedule/scheduler.h"
+
+namespace quench {
+namespace {
+
+ImportOptions generic_import() { return {.may_assume = false}; }
+
+/// Folds weights on the CPU back end, which is far faster than the reference.
+std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
+  std::vector<Tensor> results;
+  std::vector<void*> pointers;
+  for (const Port& output : graph.outputs) {
+    results.push_back(Tensor::allocate(output.value->dtype, evaluate(output.value->shape, {})));
+    pointers.push_back(results.back().bytes.mutable_data());
+  }
+  cpu::run_once(make_schedule(graph, Target::cpu(), Precision::fp32), pointers);
+  return results;
+}
+
+/// The symbols at the profile's `opt`, then at its `min` and `max` where the inputs are so much
+/// smaller or larger that other tactics may win.
+std::vector<std::vector<int64_t>> tuning_points(const Signature& signature,
+                                                const Profile& profile) {
+  constexpr double far = 4;
+  const std::vector<int64_t> typical = signature.hints();
+  std::vector<std::vector<int64_t>> points = {typical};
+  for (const Dims ShapeRange::*end : {&ShapeRange::min, &ShapeRange::max}) {
+    std::vector<int64_t> point = typical;
+    for (size_t input = 0; input < signature.inputs.size(); ++input) {
+      const auto range = profile.find(signature.inputs[input].name);
+      if (range != profile.end()) signature.read_symbols(input, range->second.*end, point);
+    }
+    // Empty tensors time nothing.
+    for (size_t id = 0; id < point.size(); ++id) {
+      if (point[id] == 0 && typical[id] > 0) point[id] = 1;
+    }
+
+    std::vector<Dims> shapes;
+    bool is_far = false;
+    for (const PortInfo& input : signature.inputs) {
+      shapes.push_back(evaluate(input.shape, point));
+      const auto here = static_cast<double>(product(input.shape).evaluate(point));
+      const auto there = static_cast<double>(product(input.shape).evaluate(typical));
+      is_far |= here != there && std::max(here, there) >= far * std::min(here, there);
+    }
+    if (is_far && !signature.bind(shapes, point)) points.push_back(point);
+  }
+  return points;
+}
+
+/// The hints of sizes that data gives are guesses. Together they may be impossible or vast,
+/// or leave a loop's body with nothing to read.
+bool can_be_timed(const host::Segment& segment, const Schedule& schedule) {
+  constexpr int64_t most_elements = int64_t{1} << 28U;
+  return segment.runs_at_hints && std::ranges::all_of(schedule.buffers, [](const Buffer& buffer) {
+           return buffer.size.is_constant() ||
+                  (buffer.size.hint() > 0 && buffer.size.hint() <= most_elements);
+         });
+}
+
+Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisions,
+               Monitor& monitor) {
+  const Target target = pipeline.device.target();
+  const auto observe = [&](std::string_view stage, const Graph& changed) {
+    monitor.graph_changed(stage, changed);
+  };
+  observe("import", graph);
+  const int64_t nodes = std::ssize(graph.live_nodes());
+  const int64_t steps = limits::steps + limits::optimising_steps_per_node * nodes;
+  Schedule schedule;
+  const bool finished = finishes_within(steps, [&] {
+    if (pipeline.hooks.optimises) optimize(graph, {target, precisions, evaluate_on_cpu, observe});
+    monitor.report("scheduling", 0, 0);
+    schedule = make_schedule(graph, target, precisions);
+  });
+  if (!finished) {
+    fail(
+        "optimising the model's {} operations takes over {} steps of work, which is the limit. "
+        "Give its inputs fixed shapes, and please report this, with the model",
+        nodes, steps);
+  }
+  return schedule;
+}
+
+/// Moves to the signature what can be checked when shapes are set, and gives the rest.
+std::vector<Requirement> share_out(std::span<const Requirement> added, bool always_runs,
+                                   Signature& signature) {
+  std::vector<Requirement> own;
+  for (const Requirement& requirement : added) {
+    const bool is_early = (always_runs || requirement.assumed) &&
+                          signature.host_program.is_set_before_running(requirement.expr, false);
+    (is_early ? signature.requirements : own).push_back(requirement);
+  }
+  return own;
+}
+
+CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segment,
+                             const Precisions& precisions, const Profile& profile, int effort,
+                             Signature& signature, Monitor& monitor) {
+  const size_t inherited = segment.graph->requirements.size();
+  Schedule schedule = lower(pipeline, *segment.graph, precisions, monitor);
+  std::vector<Requirement> requirements = share_out(
+      std::span(schedule.requirements).subspan(inherited), segment.follows_inputs, signature);
+
+  CompileOptions options = {
+      .cache = &pipeline.cache,
+      .log = monitor.log(),
+      .tuning_points = tuning_points(signature, segment.follows_inputs ? profile : Profile()),
+      .effort = segment.follows_inputs || can_be_timed(segment, schedule) ? effort : 0,
+      .workspace_limit = pipeline.settings.workspace_limit,
+      .progress = std::bind_front(&Monitor::report, &monitor)};
+  if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);
+  const auto& instead = pipeline.hooks.compile;
+  return {instead ? instead(std::move(schedule), options)
+                  : pipeline.device.compile(std::move(schedule), options),
+          std::move(requirements)};
+}
+
+Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const Profile& profile,
+                        int effort, Monitor& monitor) {
+  const NvtxRange range("build");
+  monitor.report("importing", 0, 0);
+  quantize_on_import(pipeline.model, pipeline.settings, pipeline.hooks.gates_rounding, options);
+  const std::shared_ptr<ControlFlow> flow = import_model(pipeline.model, options);
+  host::Pieces pieces = host::cut(flow);
+  Variant variant = {Signature::of(flow->graph, pieces)};
+  const bool is_plain = pieces.host_program.steps.empty();
+  if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));
+
+  Precisions precisions = precisions_of(pipeline.settings);
+  const std::vector<Boundary> boundaries = find_boundaries(pieces, precisions);
+  for (host::Segment& segment : pieces.segments) {
+    precisions.boundary = boundaries[variant.parts.size()];
+    if (!is_plain) monitor.begin_part(variant.parts.size());
+    variant.parts.push_back(segment.graph ? compile_segment(pipeline, segment, precisions, profile,
+                                                            effort, variant.signature, monitor)
+                                          : CompiledPart());
+    segment.graph.reset();  // With its folded weights.
+  }
+  return variant;
+}
+
+}  // namespace
+
+ImportOptions import_within(const Profile& profile) {
+  ImportOptions options;
+  for (const auto& [name, range] : profile) {
+    std::vector<AxisRange>& axes = options.ranges[name];
+    for (size_t axis = 0; axis < range.opt.size(); ++axis) {
+      axes.push_back({range.min[axis], range.opt[axis], range.max[axis]});
+    }
+  }
+  return options;
+}
+
+Variant Pipeline::compile(const Profile& profile, Monitor& monitor) const {
+  return compile_variant(*this, import_within(profile), profile, settings.effort, monitor);
+}
+
+Variant Pipeline::compile_generic(Monitor& monitor) const {
+  return compile_variant(*this, generic_import(), {}, 0, monitor);
+}
+
+Signature generic_signature(const onnx::Model& model) {
+  const std::shared_ptr<ControlFlow> flow = import_model(model, generic_import());
+  return Signature::of(flow->graph, host::cut(flow));
+}
+
+}  // namespace quench

@@ -1,0 +1,255 @@
+#include "engine/run/interpreter.h"
+
+#include <algorithm>
+#include <chrono>
+#include <ranges>
+#include <utility>
+
+#include "base/error.h"
+#include "base/work.h"
+#include "engine/settings/names.h"
+
+namespace quench {
+namespace {
+
+void add_times(std::vector<double>& sums, const std::vector<double>& times) {
+  sums.resize(times.size());
+  std::ranges::transform(sums, times, sums.begin(), std::plus());
+}
+
+}  // namespace
+
+std::string fault_message(std::string_view fault) {
+  return fmt::format("the model cannot take these inputs: {}", fault);
+}
+
+std::string earlier_fault_message(std::string_view fault) {
+  return fmt::format("an earlier run, which did not wait, gave wrong outputs: {}", fault);
+}
+
+Interpreter::Interpreter(const Variant& variant, Device& device)
+    : variant_(variant),
+      host_program_(variant.signature.host_program),
+      device_(device),
+      executors_(host_program_.parts.size()),
+      slots_(host_program_.slots.size()) {
+  if (std::ranges::any_of(host_program_.parts, &host::Part::checks_indices)) {
+    const std::shared_ptr<void> memory = device.allocate_pinned(sizeof(FaultRecord));
+    faults_ = {memory, new (memory.get()) FaultRecord};
+  }
+}
+
+bool Interpreter::begin(const Run& run) {
+  run_ = run;
+  symbols_.assign(run.symbols.begin(), run.symbols.end());
+  if (run.times != nullptr) run.times->assign(host_program_.parts.size(), {});
+  if (host_program_.randomness) set_random_state(*host_program_.randomness);
+  try {
+    take(host_program_.steps);
+    check_part(host_program_.last_part());
+    return true;
+  } catch (const BrokenAssumption&) {
+    return false;
+  }
+}
+
+void Interpreter::finish(std::span<void* const> outputs) {
+  part_outputs_.assign(outputs.begin(), outputs.end());
+  run_segment(host_program_.last_part());
+}
+
+void Interpreter::set_random_state(const host::HostProgram::Randomness& slots) {
+  const void* const source = run_.capturing ? prepare(slots.next_state) : &run_.random_state;
+  queue().copy(prepare(slots.state), source, sizeof(RandomState));
+}
+
+size_t Interpreter::memory_bytes() const {
+  size_t total = 0;
+  for (const Slot& slot : slots_) total += slot.buffer.capacity();
+  for (const auto& executor : executors_) total += executor ? executor->memory_bytes() : 0;
+  return total;
+}
+
+// Steps
+
+void Interpreter::take(const host::Statements& steps) {
+  for (const host::Statement& step : steps) {
+    std::visit([&](const auto& what) { take(what); }, step.what);
+  }
+}
+
+void Interpreter::take(const host::Run& step) {
+  const host::Part& part = host_program_.parts[step.part];
+  if (part.function) return call_on_host(step.part);
+  check_part(step.part);
+  part_outputs_.clear();
+  run_segment(step.part);
+}
+
+void Interpreter::take(const host::Measure& step) {
+  host_program_.measure(step, symbols_, [&](int slot) { return fetch(slot); });
+}
+
+void Interpreter::take(const host::Check& step) { step.requirement.enforce(symbols_); }
+
+void Interpreter::take(const host::Move& step) {
+  for (size_t i = 0; i < step.from.size(); ++i) {
+    // The two change places, so both need the room, or the next run would allocate.
+    slots_[step.to[i]].buffer.reserve(queue(), bytes_in(step.from[i]));
+    std::swap(slots_[step.from[i]], slots_[step.to[i]]);
+    set_open_sizes(step.to[i]);
+  }
+}
+
+void Interpreter::take(const host::Branch& step) {
+  take(step.condition.evaluate(symbols_) != 0 ? step.yes : step.no);
+}
+
+void Interpreter::take(const host::Loop& step) {
+  const int64_t limit = step.limit.evaluate(symbols_);
+  int64_t trips = 0;
+  for (bool goes_on = true; goes_on && trips < limit; ++trips) {
+    allow_interruption();
+    symbols_[step.counter] = trips;
+    take(step.body);
+    for (size_t i = 0; i < step.stacks.size(); ++i) {
+      add_layer(step, step.stacks[i], step.layers[i], trips);
+    }
+    // Before the state moves on, and its sizes with it.
+    goes_on = step.goes_on.evaluate(symbols_) != 0;
+    take(step.carry);
+    append(step.append);
+  }
+  symbols_[step.count] = trips;
+  for (const int stack : step.stacks) {
+    if (trips == 0) slots_[stack].dims.assign(host_program_.slots[stack].shape.size(), 0);
+    set_open_sizes(stack);
+  }
+}
+
+void Interpreter::append(const host::Move& step) {
+  for (size_t i = 0; i < step.from.size(); ++i) {
+    const Slot& added = slots_[step.from[i]];
+    Slot& whole = slots_[step.to[i]];
+    const size_t kept = bytes_in(step.to[i]);
+    const size_t bytes = bytes_in(step.from[i]);
+    queue().copy(whole.buffer.reserve(queue(), kept + bytes, kept) + kept, added.buffer.data(),
+                 bytes);
+    whole.dims[0] += added.dims[0];
+    set_open_sizes(step.to[i]);
+  }
+}
+
+void Interpreter::add_layer(const host::Loop& loop, int stack, int layer, int64_t trip) {
+  Dims& dims = slots_[stack].dims;
+  const Dims& each = slots_[layer].dims;
+  if (trip > 0 && !std::ranges::equal(std::span(dims).subspan(1), each)) {
+    fail("{}the results of all trips are stacked, but they have the shapes {} and {}",
+         place_of(loop.origin), shape_text(Dims(dims.begin() + 1, dims.end())), shape_text(each));
+  }
+  dims.assign(1, trip + 1);
+  dims.insert(dims.end(), each.begin(), each.end());
+
+  const size_t bytes = bytes_in(layer);
+  const int64_t trips = loop.goes_on == 1 ? loop.limit.evaluate(symbols_) : trip + 1;
+  std::byte* const start = slots_[stack].buffer.reserve(
+      queue(), size_in_bytes(DType::u8, {trips, static_cast<int64_t>(bytes)}), trip * bytes);
+  queue().copy(start + trip * bytes, slots_[layer].buffer.data(), bytes);
+}
+
+// Parts
+
+void Interpreter::check_part(int part) const {
+  for (const Requirement& requirement : variant_.parts[part].requirements) {
+    if (requirement.assumed && !requirement.holds(symbols_)) throw BrokenAssumption();
+    requirement.enforce(symbols_);
+  }
+}
+
+void Interpreter::run_segment(int part) {
+  const host::Part& described = host_program_.parts[part];
+  for (const int slot : std::views::drop(described.outputs, std::ssize(part_outputs_))) {
+    part_outputs_.push_back(prepare(slot));
+  }
+  part_inputs_.clear();
+  for (const int slot : described.inputs) {
+    part_inputs_.push_back(is_input(slot) ? run_.inputs[slot] : slots_[slot].buffer.data());
+  }
+  if (described.checks_indices) {
+    part_inputs_.push_back(faults_.get());
+    part_outputs_.push_back(faults_.get());
+  }
+  std::unique_ptr<Executor>& executor = executors_[part];
+  if (!executor) executor = variant_.parts[part].program->create_executor();
+  const Call call = {symbols_, part_inputs_, part_outputs_, run_.stream, run_.lent_arena};
+  if (run_.times == nullptr) return executor->run(call);
+  add_times((*run_.times)[part], executor->time_steps(call));
+}
+
+void Interpreter::call_on_host(int part) {
+  const auto& [inputs, outputs, function, origin, checks_indices] = host_program_.parts[part];
+  std::vector<Tensor> operands;
+  for (const int slot : inputs) operands.push_back(fetch(slot));
+
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Tensor> results;
+  try {
+    results = function(operands);
+  } catch (const Error& error) {
+    fail("{}{}", place_of(origin), error.what());
+  }
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+  if (run_.times != nullptr) add_times((*run_.times)[part], {took.count()});
+
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Bytes& bytes = results[i].bytes;
+    Slot& slot = slots_[outputs[i]];
+    slot.dims = results[i].dims;
+    set_open_sizes(outputs[i]);
+    queue().copy(slot.buffer.reserve(queue(), bytes.size()), bytes.data(), bytes.size());
+  }
+  device_.synchronize(run_.stream);  // The results are about to be freed.
+}
+
+// Slots
+
+size_t Interpreter::bytes_in(int slot) const {
+  return size_in_bytes(host_program_.slots[slot].dtype, slots_[slot].dims);
+}
+
+void* Interpreter::prepare(int slot) {
+  Dims& dims = slots_[slot].dims;
+  dims.clear();
+  for (const Expr& size : host_program_.slots[slot].shape) dims.push_back(size.evaluate(symbols_));
+  return is_input(slot) ? run_.inputs[slot] : slots_[slot].buffer.reserve(queue(), bytes_in(slot));
+}
+
+void Interpreter::set_open_sizes(int slot) {
+  for (const auto& [axis, symbol] : host_program_.slots[slot].open_axes) {
+    host_program_.set(symbol, slots_[slot].dims[axis], symbols_, nullptr);
+  }
+}
+
+Tensor Interpreter::fetch(int slot) {
+  const void* source = is_input(slot) ? prepare(slot) : slots_[slot].buffer.data();
+  const DType dtype = host_program_.slots[slot].dtype;
+  const Dims& dims = slots_[slot].dims;
+  if (is_input(slot) && run_.host_inputs[slot] != nullptr) {
+    return {dtype, dims, Bytes(nullptr, run_.host_inputs[slot], bytes_in(slot))};
+  }
+  if (run_.capturing) {
+    fail(
+        "this run cannot be captured: the host must read values from the device, which decide a "
+        "size, a branch or the end of a loop. Enqueue it outside the capture");
+  }
+  Tensor copy = Tensor::allocate(dtype, dims);
+  queue().copy(copy.bytes.mutable_data(), source, copy.bytes.size());
+  device_.synchronize(run_.stream);
+  // On what a bad index gave, a loop might never end.
+  if (const auto fault = run_.stops_at_faults ? take_fault() : std::nullopt) {
+    throw Error(fault_message(*fault));
+  }
+  return copy;
+}
+
+}  // namespace quench

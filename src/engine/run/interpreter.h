@@ -1,0 +1,104 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/build/pipeline.h"
+#include "engine/run/device_buffer.h"
+#include "ir/random_state.h"
+
+namespace quench {
+
+/// By part: the milliseconds of each of its steps, summed over its runs.
+using PartTimes = std::vector<std::vector<double>>;
+
+// Of what Interpreter::take_fault gives.
+std::string fault_message(std::string_view fault);
+std::string earlier_fault_message(std::string_view fault);
+
+/// Takes one caller through a variant's host program: runs the segments on the device, and between
+/// them reads sizes, takes branches and counts trips. Most scripts are a single segment.
+class Interpreter {
+ public:
+  struct Run {
+    Stream stream = nullptr;
+    bool capturing = false;
+    std::span<const int64_t> symbols;  ///< Those that the inputs' shapes set.
+    std::span<void* const> inputs;     ///< As in Call.
+    /// By input: its elements in host memory, or null.
+    std::span<const void* const> host_inputs;
+    std::span<std::byte> lent_arena;
+    PartTimes* times = nullptr;  ///< If set, the steps run one by one.
+    /// A captured run ignores it, and counts on from the state that the run before it left.
+    RandomState random_state;
+    /// Whether a bad index is an Error wherever the host waits for the device anyway.
+    bool stops_at_faults = true;
+  };
+
+  Interpreter(const Variant& variant, Device& device);
+
+  /// Takes every step, after which the outputs' shapes are known. False if sizes on the way break
+  /// what the variant assumes. What `run` refers to must last until `finish`.
+  bool begin(const Run& run);
+  void finish(std::span<void* const> outputs);
+
+  std::span<const int64_t> symbols() const { return symbols_; }
+  size_t memory_bytes() const;
+  /// Describes, once, a bad index that the device has met so far. It does not wait.
+  std::optional<std::string> take_fault() {
+    return faults_ ? faults_->take(host_program_.index_checks) : std::nullopt;
+  }
+
+ private:
+  /// Thrown from any depth of the host program, and caught by `begin`.
+  struct BrokenAssumption {};
+
+  struct Slot {
+    DeviceBuffer buffer;
+    Dims dims;
+  };
+
+  void take(const host::Statements& steps);
+  void take(const host::Run& step);
+  void take(const host::Measure& step);
+  void take(const host::Check& step);
+  void take(const host::Move& step);
+  void take(const host::Branch& step);
+  void take(const host::Loop& step);
+
+  void set_random_state(const host::HostProgram::Randomness& slots);
+  void check_part(int part) const;
+  /// `part_outputs_` holds its first outputs. The others go to their slots.
+  void run_segment(int part);
+  void call_on_host(int part);
+  void append(const host::Move& step);
+  void add_layer(const host::Loop& loop, int stack, int layer, int64_t trip);
+
+  Queue queue() const { return {device_, run_.stream, run_.capturing}; }
+  bool is_input(int slot) const { return slot < std::ssize(run_.inputs); }
+  size_t bytes_in(int slot) const;
+  /// Gives the slot the shape that the symbols now imply.
+  void* prepare(int slot);
+  void set_open_sizes(int slot);
+  /// Waits for the stream, unless the host has that input.
+  Tensor fetch(int slot);
+
+  const Variant& variant_;
+  const host::HostProgram& host_program_;
+  Device& device_;
+  /// In pinned memory. It outlives the executors, which wait for the device as they go.
+  std::shared_ptr<FaultRecord> faults_;
+  std::vector<std::unique_ptr<Executor>> executors_;  ///< By part, each made on first need.
+  std::vector<Slot> slots_;
+  std::vector<int64_t> symbols_;
+  Run run_;
+  // Members, so that a run allocates nothing.
+  std::vector<const void*> part_inputs_;
+  std::vector<void*> part_outputs_;
+};
+
+}  // namespace quench

@@ -1,0 +1,99 @@
+#include "schedule/canonical_region.h"
+
+#include <algorithm>
+
+namespace quench {
+namespace {
+
+/// Visits, in a fixed order, every expression and every buffer number of a region.
+struct Walk {
+  std::function<void(Expr&)> on_expr = [](Expr& /*expr*/) {};
+  std::function<void(int&)> on_buffer = [](int& /*buffer*/) {};
+
+  void operator()(Expr& expr) const { on_expr(expr); }
+  void operator()(std::monostate /*no task*/) const {}
+  template <typename T>
+  void operator()(std::vector<T>& list) const {
+    for (T& item : list) (*this)(item);
+  }
+  template <typename... Parts>
+  void all(Parts&... parts) const {
+    ((*this)(parts), ...);
+  }
+
+  void operator()(Instruction& instruction) const {
+    if (instruction.kind == Instruction::Kind::load) on_buffer(instruction.access.buffer);
+    for_each_expr(instruction, on_expr);
+  }
+  void operator()(Store& store) const {
+    on_buffer(store.access.buffer);
+    all(store.access.offset, store.access.guard);
+  }
+  void operator()(Strided& operand) const {
+    on_buffer(operand.buffer);
+    all(operand.offset, operand.shape, operand.strides);
+  }
+  void operator()(Body& body) const { all(body.rows, body.columns, body.code, body.stores); }
+  void operator()(Function& function) const { all(function.shape, function.code); }
+  void operator()(MatMulTask& task) const { all(task.a, task.b); }
+  void operator()(ConvTask& task) const { all(task.x, task.w, task.conv.pads, task.result); }
+  void operator()(AttentionTask& task) const { all(task.q, task.k, task.v, task.scale, task.bias); }
+  void operator()(ScanTask& task) const { all(task.operand); }
+  void operator()(SortTask& task) const { all(task.operand); }
+
+  void operator()(Region& region) const {
+    std::visit(*this, region.task);
+    all(region.body);
+    for (int& buffer : region.reads) on_buffer(buffer);
+    for (int& buffer : region.writes) on_buffer(buffer);
+  }
+};
+
+}  // namespace
+
+CanonicalRegion canonicalise(const Schedule& schedule, const Region& region) {
+  CanonicalRegion canonical;
+  canonical.schedule.symbols = schedule.symbols;
+  Region& copy = canonical.schedule.regions.emplace_back(region);
+  copy.after.clear();
+  copy.origins.clear();
+  const auto renumber = [&](int& buffer) {
+    const auto position = std::ranges::find(canonical.buffers, buffer) - canonical.buffers.begin();
+    if (position == std::ssize(canonical.buffers)) canonical.buffers.push_back(buffer);
+    buffer = static_cast<int>(position);
+  };
+  Walk{[&](Expr& expr) { add_symbols(canonical.symbols, expr); }, renumber}(copy);
+  std::ranges::sort(copy.reads);
+  std::ranges::sort(copy.writes);
+  for (const int id : canonical.buffers) {
+    Buffer& buffer = canonical.schedule.buffers.emplace_back();
+    buffer.kind = schedule.buffers[id].kind;
+    buffer.dtype = schedule.buffers[id].dtype;
+    buffer.size = schedule.buffers[id].size;
+  }
+  canonical.text = to_string(canonical.schedule);
+  return canonical;
+}
+
+Schedule with_fixed_sizes(const CanonicalRegion& canonical, std::span<const int64_t> symbols) {
+  const Replacement fixed = [&](const Atom& atom) -> std::optional<Expr> {
+    if (atom.kind == Atom::Kind::symbol) return symbols[atom.id];
+    return Expr::variable(atom.id, atom.a.evaluate(symbols));
+  };
+  Schedule schedule = canonical.schedule;
+  Walk{[&](Expr& expr) { expr = replace(expr, fixed); }}(schedule.regions.front());
+  for (Buffer& buffer : schedule.buffers) buffer.size = buffer.size.evaluate(symbols);
+  return schedule;
+}
+
+void for_each_expr(Body& body, const std::function<void(Expr&)>& change) { Walk{change}(body); }
+
+void add_symbols(std::vector<int>& symbols, const Expr& expr) {
+  for_each_atom(expr, [&](const Atom& atom) {
+    if (atom.kind != Atom::Kind::symbol) return;
+    const auto place = std::ranges::lower_bound(symbols, atom.id);
+    if (place == symbols.end() || *place != atom.id) symbols.insert(place, atom.id);
+  });
+}
+
+}  // namespace quench
