@@ -7,54 +7,25 @@
 // those which wgmma leaves in one thread are adjacent in the result.
 
 #include "gemm_wgmma.cuh"
+#include "tma_pipeline.cuh"
 
-/// One thread's position in a ring of stages, each with a full and an empty barrier.
-template <int stages, int stage_bytes, int first_stage, int first_barrier>
-class Ring {
- public:
-  static QUENCH_INLINE void init(int consumer_warps) {
-#pragma unroll
-    for (int stage = 0; stage < stages; ++stage) {
-      mbarrier_init(full_barrier(stage), 1);
-      mbarrier_init(full_barrier(stage) + 8, consumer_warps);
-    }
+/// The pipeline of P::A or P::B, whose stages start at `first_stage` in shared memory.
+template <typename Operand, int stages, int first_stage, int barrier_offset>
+struct OperandPipeline : TmaPipeline<stages, barrier_offset> {
+  QUENCH_INLINE explicit OperandPipeline(unsigned count = 0)
+      : TmaPipeline<stages, barrier_offset>(count) {}
+
+  QUENCH_INLINE unsigned offset() const {
+    return first_stage + this->stage() * Operand::stage_bytes;
   }
 
-  /// At the `count`-th tile that passes through.
-  QUENCH_INLINE explicit Ring(unsigned count = 0)
-      : stage_(count % stages), phase_(count / stages % 2) {}
-
-  QUENCH_INLINE unsigned offset() const { return first_stage + stage_ * stage_bytes; }
-
-  QUENCH_INLINE void advance() {
-    stage_ = stage_ == stages - 1 ? 0 : stage_ + 1;
-    phase_ ^= stage_ == 0;
+  template <int rank>
+  QUENCH_INLINE void produce(const TmaBox<rank>& box) {
+    this->wait_until_empty();
+    this->expect_bytes(Operand::box_bytes);
+    this->load(offset(), box);
+    this->advance();
   }
-
-  template <typename Box>
-  QUENCH_INLINE void fill(const Box& box, int bytes) {
-    mbarrier_wait(full_barrier(stage_) + 8, phase_ ^ 1);
-    mbarrier_arrive_expect_tx(full_barrier(stage_), bytes);
-    tma_load(shared_address(shared_memory()) + offset(), box, full_barrier(stage_));
-    advance();
-  }
-
-  QUENCH_INLINE void wait() const { mbarrier_wait(full_barrier(stage_), phase_); }
-
-  /// For a whole warp.
-  QUENCH_INLINE void release_previous() const {
-    if (threadIdx.x % 32 == 0) {
-      mbarrier_arrive(full_barrier((stage_ == 0 ? stages : stage_) - 1) + 8);
-    }
-  }
-
- private:
-  static QUENCH_INLINE unsigned full_barrier(int stage) {
-    return shared_address(shared_memory()) + first_barrier + 16 * stage;
-  }
-
-  int stage_;
-  int phase_;
 };
 
 /// Runs the generated epilogue on the accumulator registers. A thread has two rows of each slab,
@@ -94,18 +65,18 @@ class RegisterEpilogue {
     if constexpr (P::moments > 0) {
 #pragma unroll
       for (int row = 0; row < rows; ++row) {
-        add_row_moments<P>(a + mma_.tile_row(row) * 128, moments_[row]);
+        partial_moments_[row].add(a + mma_.tile_row(row) * 128);
       }
     }
   }
 
   QUENCH_INLINE void finish() {
+    if constexpr (P::moments > 0) {
 #pragma unroll
-    for (int i = 0; i < rows * P::moments; ++i) {
-      moments_[i / 2][i % 2] = warp_reduce<scalar::Sum, 4>(moments_[i / 2][i % 2]);
+      for (int row = 0; row < rows; ++row) moments_[row] = partial_moments_[row].totals();
     }
 #pragma unroll
-    for (int row = 0; row < rows; ++row) centre_moments(problem_, rows_[row], moments_[row]);
+    for (int row = 0; row < rows; ++row) centre_moments(problem_, rows_[row], moments_[row].at);
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
       load_constants(run + constants_depth);
@@ -146,7 +117,7 @@ class RegisterEpilogue {
       accumulators[element] = mma_.accumulator(row, run * P::vector_width + element);
     }
 #pragma unroll
-    for (int i = 0; i < P::moments; ++i) accumulators[P::vector_width + i] = moments_[row][i];
+    for (int i = 0; i < P::moments; ++i) accumulators[P::vector_width + i] = moments_[row].at[i];
     if (rows_[row] < 0 || !has_run(run)) return;
     problem_.finish(rows_[row], column_ + run * run_columns, fetched_[run][row], accumulators,
                     constants_[run]);
@@ -156,7 +127,8 @@ class RegisterEpilogue {
   const Mma& mma_;
   index_t column_;
   index_t rows_[rows];  ///< Of the result; negative where there is none.
-  float moments_[rows][2] = {};
+  QuadMoments<P> partial_moments_[rows];
+  Vector<float, 2> moments_[rows];
   typename P::Constants constants_[runs];
   typename P::Fetched fetched_[runs][rows];
 };
@@ -170,9 +142,9 @@ class PersistentGemm {
   static constexpr int group_warps = P::consumer_threads / 32;
   static constexpr int a_tiles = P::k_steps / P::a_reuse;  ///< For each tile of the result.
   static constexpr int b_offset = P::a_stages * A::stage_bytes;
-  using RingOfA = Ring<P::a_stages, A::stage_bytes, 0, P::barrier_offset + 32>;
-  using RingOfB =
-      Ring<P::stages, B::stage_bytes, b_offset, P::barrier_offset + 32 + 16 * P::a_stages>;
+  using PipelineOfA = OperandPipeline<A, P::a_stages, 0, P::barrier_offset + 32>;
+  using PipelineOfB =
+      OperandPipeline<B, P::stages, b_offset, P::barrier_offset + 32 + 16 * P::a_stages>;
 
  public:
   QUENCH_INLINE explicit PersistentGemm(const P& problem)
@@ -221,23 +193,23 @@ class PersistentGemm {
     for (int group = 0; group < P::consumer_groups; ++group) {
       mbarrier_init(order_barrier(group), group_warps);
     }
-    RingOfA::init(group_warps);
+    PipelineOfA::init(group_warps);
     if constexpr (P::stationary_weights) {
       mbarrier_init(weights_barrier(), 1);
     } else {
-      RingOfB::init(group_warps);
+      PipelineOfB::init(group_warps);
     }
     fence_async_proxy();
   }
 
   QUENCH_INLINE void produce_a() const {
-    RingOfA ring;
+    PipelineOfA pipeline;
 #pragma unroll 1
     for (index_t count = 0; has_tile(count); ++count) {
       const index_t row_tile = tile(count).row_tile;
 #pragma unroll 1
       for (int a_tile = 0; a_tile < a_tiles; ++a_tile) {
-        ring.fill(problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse), A::box_bytes);
+        pipeline.produce(problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse));
       }
     }
   }
@@ -252,13 +224,13 @@ class PersistentGemm {
                  problem_.box(B{}, 0, column, step), weights_barrier());
       }
     } else {
-      RingOfB ring;
+      PipelineOfB pipeline;
 #pragma unroll 1
       for (index_t count = 0; has_tile(count); ++count) {
         const index_t column = tile(count).first_column;
 #pragma unroll 1
         for (int step = 0; step < P::k_steps; ++step) {
-          ring.fill(problem_.box(B{}, 0, column, step), B::box_bytes);
+          pipeline.produce(problem_.box(B{}, 0, column, step));
         }
       }
     }
@@ -267,12 +239,12 @@ class PersistentGemm {
   /// Multiplies by one tile of A, at each position of the window that it serves.
   template <int bytes>
   static QUENCH_INLINE void consume_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue,
-                                           RingOfA& a, RingOfB& b, int a_tile) {
-    a.wait();
+                                           PipelineOfA& a, PipelineOfB& b, int a_tile) {
+    a.wait_until_full();
 #pragma unroll P::unroll
     for (int position = 0; position < P::a_reuse; ++position) {
       const unsigned stationary = b_offset + (a_tile * P::a_reuse + position) * B::stage_bytes;
-      if constexpr (!P::stationary_weights) b.wait();
+      if constexpr (!P::stationary_weights) b.wait_until_full();
       mma.template multiply<bytes>(a.offset() + P::window_offset(position),
                                    P::stationary_weights ? stationary : b.offset());
       epilogue.add_moments(a.offset());
@@ -296,8 +268,8 @@ class PersistentGemm {
       WarpgroupMma<P> mma;
       RegisterEpilogue<P> epilogue(problem_, tile(count), mma);
       epilogue.start();
-      RingOfA a(count % (2 * P::a_stages) * a_tiles);
-      RingOfB b(count % (2 * P::stages) * P::k_steps);
+      PipelineOfA a(count % (2 * P::a_stages) * a_tiles);
+      PipelineOfB b(count % (2 * P::stages) * P::k_steps);
       // Ping-pong order. It also keeps the waits below unambiguous: a parity identifies a phase
       // only once the other group has seen the previous one complete.
       if (P::consumer_groups > 1 && count > 0) {

@@ -3,6 +3,7 @@
 // What the GEMM kernels share: which tile a block computes, the split-K reduction, and the epilogue
 // through shared memory.
 
+#include "gemm_moments.cuh"
 #include "gemm_problem.cuh"
 #include "hopper.cuh"
 #include "prelude.cuh"
@@ -137,47 +138,7 @@ struct StagedAccumulators {
   }
 };
 
-/// Adds up a quarter of the row of A at that offset in shared memory, and its squares. Four
-/// neighbouring threads share a row. The order of its chunks in a stage does not matter.
-template <typename P>
-QUENCH_INLINE void add_row_moments(unsigned row, float (&moments)[2]) {
-  using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const Chunk chunk =
-        *reinterpret_cast<const Chunk*>(shared_memory() + row + (threadIdx.x % 8 ^ 4 * half) * 16);
-#pragma unroll
-    for (const auto element : chunk.at) {
-      moments[0] += widen(element);
-      moments[1] = fmaf(widen(element), widen(element), moments[1]);
-    }
-  }
-}
-
-/// From a row's sum and sum of squares to its sum and squared deviations from the mean, if the
-/// epilogue wants those. Where a large mean would cancel too many digits, the row is read again.
-template <typename P>
-QUENCH_INLINE void centre_moments(const P& problem, typename P::index_t row, float* moments) {
-  if constexpr (P::centres_moments) {
-    const float mean = scalar::div(moments[0], float(problem.k_size()));
-    const float squares = moments[1];
-    moments[1] = fmaf(-moments[0], mean, squares);
-    if (row < 0 || !(moments[1] < squares * 0x1p-9F)) return;
-    moments[1] = 0;
-#pragma unroll 1
-    for (int k = 0; k < problem.k_size(); k += 8) {
-      float elements[8];
-      problem.row_elements(row, k, elements);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float deviation = k + i < problem.k_size() ? elements[i] - mean : 0;
-        moments[1] = fmaf(deviation, deviation, moments[1]);
-      }
-    }
-  }
-}
-
-/// The sums of the elements of each row of A, and of their squares, if the epilogue wants them.
+/// The moments of a tile's rows, if the epilogue wants them. They are staged after the last column.
 template <typename P>
 class RowMoments {
   static constexpr int rows_per_pass = P::consumer_threads / 4;
@@ -190,7 +151,7 @@ class RowMoments {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       if (!has_row(pass)) break;
-      add_row_moments<P>(a + (pass * rows_per_pass + threadIdx.x / 4) * 128, moments_[pass]);
+      moments_[pass].add(a + (pass * rows_per_pass + threadIdx.x / 4) * 128);
     }
   }
 
@@ -198,8 +159,7 @@ class RowMoments {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       if (!has_row(pass)) break;
-      const Vector<float, 2> totals = {{warp_reduce<scalar::Sum, 4>(moments_[pass][0]),
-                                        warp_reduce<scalar::Sum, 4>(moments_[pass][1])}};
+      const Vector<float, 2> totals = moments_[pass].totals();
       float* row = StagedAccumulators<P>::row_start(pass * rows_per_pass + threadIdx.x / 4);
       if (threadIdx.x % 4 == 0) {
         *reinterpret_cast<Vector<float, 2>*>(row + P::tile_columns) = totals;
@@ -214,7 +174,7 @@ class RowMoments {
            pass * rows_per_pass + threadIdx.x / 4 < P::tile_rows;
   }
 
-  float moments_[passes + 1][2] = {};
+  QuadMoments<P> moments_[passes + 1];
 };
 
 /// Runs the generated epilogue over this block's slice of a tile's rows. Each consumer keeps to one

@@ -4,6 +4,7 @@
 // with TMA, and consumer warpgroups multiply them with wgmma.
 
 #include "gemm_wgmma.cuh"
+#include "tma_pipeline.cuh"
 
 /// A K step and its pipeline stage, tracked without dividing.
 ///
@@ -11,23 +12,24 @@
 /// patch with its halo, each position of the window reads it at another row offset.
 template <typename P>
 struct MainloopState {
+  using Pipeline = TmaPipeline<P::stages, P::barrier_offset + 16>;  // After split-K's barrier.
+
   int step = 0;
-  int stage = 0;
-  int phase = 0;
+  Pipeline pipeline;
   int position = 0;
   int a_stage = 0;
 
   QUENCH_INLINE void advance() {
     ++step;
-    if (wraps<P::stages>(stage)) phase ^= 1;
+    pipeline.advance();
     if (wraps<P::a_reuse>(position)) wraps<P::a_stages>(a_stage);
   }
 
   QUENCH_INLINE unsigned a_tile() const {
-    return (P::a_reuse == 1 ? stage : a_stage) * P::A::stage_bytes;
+    return (P::a_reuse == 1 ? pipeline.stage() : a_stage) * P::A::stage_bytes;
   }
   QUENCH_INLINE unsigned b_tile() const {
-    return P::a_stages * P::A::stage_bytes + stage * P::B::stage_bytes;
+    return P::a_stages * P::A::stage_bytes + pipeline.stage() * P::B::stage_bytes;
   }
 
  private:
@@ -38,8 +40,7 @@ struct MainloopState {
   }
 };
 
-/// The main loop. Each stage has a full barrier, which TMA completes, and an empty barrier, at
-/// which the consumer warps arrive.
+/// The main loop. A and B share one pipeline, so each K step waits at one full barrier.
 template <typename P>
 class TmaMainloop {
   using A = typename P::A;
@@ -49,7 +50,6 @@ class TmaMainloop {
   QUENCH_INLINE TmaMainloop(const P& problem, const Tile<P>& tile)
       : problem_(problem),
         tile_(tile),
-        base_(shared_address(shared_memory())),
         first_(Tile<P>::split_start(P::k_steps / P::a_reuse, tile.split) * P::a_reuse),
         k_steps_(Tile<P>::split_start(P::k_steps / P::a_reuse, tile.split + 1) * P::a_reuse -
                  first_) {}
@@ -58,11 +58,7 @@ class TmaMainloop {
   QUENCH_INLINE void init() const {
     prefetch_tensor_map(a_box(0).map);
     prefetch_tensor_map(b_box(0).map);
-#pragma unroll
-    for (int stage = 0; stage < P::stages; ++stage) {
-      mbarrier_init(full_barrier(stage), 1);
-      if constexpr (P::refills) mbarrier_init(empty_barrier(stage), P::consumer_threads / 32);
-    }
+    MainloopState<P>::Pipeline::template init<P::refills>(P::consumer_threads / 32);
     fence_async_proxy();
 #pragma unroll 1
     for (MainloopState<P> at; at.step < lesser(k_steps_, P::stages); at.advance()) {
@@ -88,7 +84,7 @@ class TmaMainloop {
     if constexpr (P::refills) {
 #pragma unroll 1
       for (; at.step < k_steps_; at.advance()) {
-        mbarrier_wait(empty_barrier(at.stage), at.phase ^ 1);
+        at.pipeline.wait_until_empty();
         copy(at, true, true);
       }
     }
@@ -109,10 +105,6 @@ class TmaMainloop {
   }
 
  private:
-  QUENCH_INLINE unsigned full_barrier(int stage) const {
-    return base_ + P::barrier_offset + (stage + 1) * 16;
-  }
-  QUENCH_INLINE unsigned empty_barrier(int stage) const { return full_barrier(stage) + 8; }
   QUENCH_INLINE bool has(int step) const {
     return step < P::k_steps / P::a_reuse / P::split_k * P::a_reuse || step < k_steps_;
   }
@@ -125,13 +117,12 @@ class TmaMainloop {
   }
 
   QUENCH_INLINE void copy(const MainloopState<P>& at, bool constants, bool others) const {
-    const unsigned barrier = full_barrier(at.stage);
     const bool has_a = at.position == 0;
-    if (constants) mbarrier_arrive_expect_tx(barrier, B::box_bytes + (has_a ? A::box_bytes : 0));
+    if (constants) at.pipeline.expect_bytes(B::box_bytes + (has_a ? A::box_bytes : 0));
     if (has_a && (A::constant ? constants : others)) {
-      tma_load(base_ + at.a_tile(), a_box(at.step), barrier);
+      at.pipeline.load(at.a_tile(), a_box(at.step));
     }
-    if (B::constant ? constants : others) tma_load(base_ + at.b_tile(), b_box(at.step), barrier);
+    if (B::constant ? constants : others) at.pipeline.load(at.b_tile(), b_box(at.step));
   }
 
   template <int bytes>
@@ -139,21 +130,19 @@ class TmaMainloop {
                               int end) const {
 #pragma unroll P::unroll
     for (int i = 0; i < P::block_k_steps && at.step < end; ++i, at.advance()) {
-      mbarrier_wait(full_barrier(at.stage), at.phase);
+      at.pipeline.wait_until_full();
       mma.template multiply<bytes>(at.a_tile() + P::window_offset(at.position), at.b_tile());
       moments.add(at.a_tile());
       if constexpr (P::refills) {
         wgmma_wait<1>();
         __syncwarp();
-        const int previous = (at.stage == 0 ? P::stages : at.stage) - 1;
-        if (at.step > 0 && threadIdx.x % 32 == 0) mbarrier_arrive(empty_barrier(previous));
+        if (at.step > 0) at.pipeline.release_previous();
       }
     }
   }
 
   const P& problem_;
   const Tile<P>& tile_;
-  unsigned base_;
   int first_;
   int k_steps_;
 };

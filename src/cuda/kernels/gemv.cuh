@@ -109,9 +109,7 @@ QUENCH_INLINE void gemv(const P& problem) {
       }
 #pragma unroll
       for (int j = 0; j < P::tile_rows; ++j) {
-        const float value = widen(a.chunks[stage][j].at[element]);
-        moments[2 * j] += value;
-        moments[2 * j + 1] = fmaf(value, value, moments[2 * j + 1]);
+        add_to_moments(widen(a.chunks[stage][j].at[element]), moments + 2 * j);
       }
     }
   }

@@ -1,4 +1,4 @@
-// The kernels that the tuner measures with. See cuda/instruments.h.
+// The kernels that the tuner measures with. See cuda/run/instruments.h.
 #pragma once
 
 // As quench::DType, and so as in ONNX.
