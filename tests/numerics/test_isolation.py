@@ -55,7 +55,7 @@ def test_masked_keys_of_shared_heads_may_hold_anything(model, error, seed):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_huge_scores_pick_one_key(model, normal, precision):
-    q, k, v = (np.sign(normal(1, 200, 64)) * 3e4 for _ in range(3))
+    k, v = (np.sign(normal(1, 200, 64)) * 3e4 for _ in range(2))
     attention = model(
         """(float[1,t,64] q, float[1,t,64] k, float[1,t,64] v) => (float[1,t,64] y) {
             keys = Transpose<perm = [0,2,1]>(k) dots = MatMul(q, keys) scores = Mul(dots, scale)
@@ -78,14 +78,16 @@ def test_a_group_is_deaf_to_its_neighbours(
     x = normal(2, groups * inputs, 14, 14)
     x[:, inputs : 2 * inputs] = np.nan
     grouped = model(
-        f"(float[2,c,14,14] x) => (float[2,o,h,w] y) {{a = Abs(x) y = Conv<group = {groups}>(a, w)}}",
+        f"""(float[2,c,14,14] x) => (float[2,o,h,w] y) {{
+            a = Abs(x) y = Conv<group = {groups}>(a, w)
+        }}""",
         w=normal(groups * filters, inputs, window, window) / (window * inputs**0.5),
     )
 
     np.testing.assert_allclose(grouped.run(precision, x=x), grouped.as_written(x=x), 0, 1e-2)
 
 
-@pytest.mark.parametrize("value", NO_DATA[:2] + [1e20, -9999 * 1e3])
+@pytest.mark.parametrize("value", [*NO_DATA[:2], 1e20, -9999e3])
 @pytest.mark.parametrize(
     ("sizes", "window"),
     [((30, 33), (3, 3)), ((6, 7), (3, 3)), ((500,), (3,)), ((4, 9, 9), (3,) * 3)],
