@@ -11,7 +11,7 @@ void quench::fuzzing::try_input(const Bytes& input) {
   for (const std::string& file : {raw, with_checksums_mended(raw)}) {
     allowing_refusal([&] { TimingCache::deserialize(std::as_bytes(std::span(file))).serialize(); });
   }
-  if (const auto verdict = cuda::Verdict::parse(raw)) verdict->text();
+  if (const auto record = cuda::TuningRecord::parse(raw)) record->text();
   allowing_refusal(
       [&] { calibration_cache_text(parse_calibration_cache(raw), Calibration::entropy); });
 }
