@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from bench.published.case import Case, Source
+from bench.published.case import Case, Feeds, Source
 
 LENGTHS = (31, 9, 70)
 
@@ -20,7 +20,7 @@ def _download(repository: str, name: str) -> Path:
 def piper(_source: Source) -> Case:
     path = _download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     random = np.random.default_rng(0)
-    runs = [
+    runs: list[Feeds] = [
         {
             "input": random.integers(14, 60, (1, length)),
             "input_lengths": np.array([length]),
@@ -35,7 +35,7 @@ def kokoro(_source: Source) -> Case:
     """Only the waveform's form counts: see `kokoro_given_phase`."""
     path = _download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     random = np.random.default_rng(0)
-    runs = [
+    runs: list[Feeds] = [
         {
             "input_ids": np.pad(random.integers(43, 69, (1, length)), ((0, 0), (1, 1))),
             "style": random.standard_normal((1, 256), np.float32) / 10,
