@@ -48,23 +48,26 @@ def plant(model: onnx.ModelProto, seed: int) -> str:
     ]
     position, layer = random.Random(seed).choice(layers)
     gain = _LARGEST_WEIGHT / np.abs(numpy_helper.to_array(weights[layer.input[1]])).max()
+    constants = {
+        "gain": np.array(gain, np.float32),
+        "back": np.array([-1]),
+        "mean": np.full((2, 8), 0.5, np.float32),
+    }
     graph.initializer.extend(
-        numpy_helper.from_array(array, name)
-        for name, array in {"gain": np.array(gain, np.float32), "front": np.array([0])}.items()
+        numpy_helper.from_array(array, name) for name, array in constants.items()
     )
     # Not the bias: the compiler would see so large a constant, and keep the result in float32.
     before = helper.make_node("Mul", [layer.input[1], "gain"], ["magnified"])
     layer.input[1] = "magnified"
     result, layer.output[0] = layer.output[0], "large"
-    # A plain division would join the layer's kernel, and nothing large would reach memory.
+    # A plain division would join the layer's kernel. A product must read the result from memory.
     after = [
-        helper.make_node("Unsqueeze", ["large", "front"], ["item"]),
-        helper.make_node("Concat", ["item", "item"], ["pair"], axis=0),
-        helper.make_node("TopK", ["pair", "one"], ["top", "places"], axis=0),
-        helper.make_node("Squeeze", ["top", "front"], ["same"]),
+        helper.make_node("Unsqueeze", ["large", "back"], ["item"]),
+        helper.make_node("Concat", ["item", "item"], ["pair"], axis=-1),
+        helper.make_node("MatMul", ["pair", "mean"], ["copies"]),
+        helper.make_node("ReduceMean", ["copies"], ["same"], axes=[-1], keepdims=0),
         helper.make_node("Div", ["same", "gain"], [result]),
     ]
-    graph.initializer.append(numpy_helper.from_array(np.array([1]), "one"))
     for node in reversed(after):
         graph.node.insert(position + 1, node)
     graph.node.insert(position, before)
@@ -78,7 +81,7 @@ def _half_share(engine: quenchrt.Engine, feeds: Mapping[str, Any]) -> float:
 
 
 def try_workload(name: str, path: Path, small: bool, seed: int, device: str) -> Outcome:
-    """`path` is the workload as exported, at an opset from 13 on."""
+    """`path` is the workload as exported, at an opset from 13 to 17."""
     workload = WORKLOADS[name](small)
     model = onnx.load(path)
     planted = plant(model, seed)
