@@ -105,8 +105,8 @@ std::optional<Expr> without_idle_clamp(Atom::Kind kind, const Expr& size, int64_
     const Atom& inner = *term.factors[0];
     if (term.factors.size() > 1 || inner.kind != (term.coefficient > 0 ? kind : opposite)) continue;
     const Expr rest = size - to_expr(term);
-    const Expr one = rest + inner.a * term.coefficient;
-    const Expr other = rest + inner.b * term.coefficient;
+    Expr one = rest + inner.a * term.coefficient;
+    Expr other = rest + inner.b * term.coefficient;
     if (is_idle(one)) return other;
     if (is_idle(other)) return one;
   }

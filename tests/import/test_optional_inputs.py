@@ -26,7 +26,8 @@ def test_defaults_are_constants_until_they_are_fed(device):
     engine = quenchrt.build(MODEL, "fp32", device=device, effort=0)
     assert [info.name for info in engine.inputs] == ["x"]
     assert engine.optional_inputs == ["w", "gain", "shape"]
-    assert engine.inspect()["kernels"] <= 1
+    # As a constant, the gain is folded into the weights.
+    assert not any("Mul" in step["operators"] for step in engine.inspect()["steps"])
     check_runs(engine, MODEL, RUNS)
 
 
