@@ -70,7 +70,7 @@ CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& 
             pointer_at(addresses.buffers[map.buffer] + map.offset * element_bytes), sizes.data(),
             &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describe a tensor to the copy engine");
+        "encode a TMA tensor map");
   return encoded;
 }
 

@@ -133,6 +133,8 @@ GemmSizes sizes_of(const Gemm& gemm, const TacticRequest& request) {
     sizes.row_dims.push_back(typical(request, axis.size));
     sizes.rows *= sizes.row_dims.back();
   }
+  sizes.has_unbounded_rows = request.region.wide_indices && !gemm.rows().is_constant() &&
+                             (gemm.rows() * gemm.columns).range().max > INT32_MAX;
   measure_epilogue(gemm, request, sizes);
   return sizes;
 }

@@ -17,6 +17,8 @@ struct GemmSizes {
   int64_t columns = 1;
   int64_t channel_bytes = 0;
   int64_t window = 1;
+  /// Whether some run may have more rows than a 32-bit count of the results allows.
+  bool has_unbounded_rows = false;
 
   bool has_moments = false;
   int vector_width = 8;

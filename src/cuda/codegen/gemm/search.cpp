@@ -35,7 +35,9 @@ class PlanSearch {
     } else {
       add_portable_plans(MmaKind::warp, {64, 128, 256});
     }
-    if (sizes_.rows <= 8 && gemm_.a.piece_bytes == 16 && gemm_.b.piece_bytes == 16) {
+    // A GEMV's block gives only a few results, so over many rows it crawls and outgrows the grid.
+    if (sizes_.rows <= 8 && !sizes_.has_unbounded_rows && gemm_.a.piece_bytes == 16 &&
+        gemm_.b.piece_bytes == 16) {
       add_gemv_plans();
     }
     return std::move(plans_);
