@@ -80,6 +80,38 @@ def test_runs_a_plan_on_given_inputs_and_exports_json(dense, trtexec, device):
     assert [layer["Name"] for layer in layers] == [layer["name"] for layer in times]
 
 
+def test_dumps_the_bytes_of_the_bindings_and_the_profiles(dense, trtexec):
+    x = dense.input(3)
+    x.tofile("x.bin")
+    run = f"{BUILD} {BRIEFLY} --shapes=x:3x32 --dumpRawBindingsToFile --dumpOptimizationProfile"
+    log = trtexec(f"{run} --loadInputs=x:x.bin --idleTime=1 --useManagedMemory")
+    assert "Model input x (profile 0): min=1x32, opt=8x32, max=64x32" in log
+    assert "no effect here: --idleTime --useManagedMemory" in log
+    assert Path("x.input.3.32.fp32.raw").read_bytes() == x.tobytes()
+    outputs = {}
+    for path in Path().glob("*.output.*.fp32.raw"):
+        name, _, *shape, _, _ = path.name.split(".")
+        outputs[name] = np.fromfile(path, np.float32).reshape(*map(int, shape))
+    dense.check(x, outputs)
+    assert "--loadInputs" in trtexec(f"{run} --loadInputs=x:x.input.3.32.fp32.raw", "FAILED")
+
+
+def test_times_the_opening_of_a_plan_and_stops(dense, trtexec):
+    log = trtexec(f"{BUILD} --timeDeserialize --iterations=2")
+    assert re.search(r"Total deserialization time = \S+ milliseconds in 2 iterations", log)
+    assert "Throughput" not in log
+
+
+def test_calibrates_at_the_shapes_given_for_that(dense, trtexec):
+    def plan(flags):
+        second = "--profile=1 --optShapes=x:1x32"
+        trtexec(f"{BUILD} {second} --int8 {flags} --saveEngine=plan --skipInference")
+        return Path("plan").read_bytes()
+
+    assert plan("--calibProfile=1") == plan("--optShapesCalib=x:1x32") != plan("")
+    assert "no profile 1" in trtexec(f"{BUILD} --calibProfile=1", "FAILED")
+
+
 def test_formats_change_the_types_of_the_bindings(dense, trtexec):
     formats = "--inputIOFormats=fp16:chw --outputIOFormats=fp32:chw,fp16:chw"
     log = trtexec(f"--onnx=model.onnx --fp16 {formats} --saveEngine=plan --buildOnly")

@@ -188,6 +188,9 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       parse_shapes(value, o.profiles[profile].*corner);
     };
   };
+  const auto calibration_shapes = [&](Shapes ProfileFlags::*corner) {
+    return [&, corner](Text value) { parse_shapes(value, o.calibration_shapes.*corner); };
+  };
   const auto allow = [&](uint64_t flags) {
     return [&, flags](Text /*value*/) { o.build.flags |= flags; };
   };
@@ -220,6 +223,14 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       {"maxShapes", "SHAPES", "A name may hold one *", shapes(&ProfileFlags::max)},
       {"profile", "N", "The shapes that follow are this profile's",
        store(profile, 0, most_profiles)},
+      {"minShapesCalib", "SHAPES", "Stands in for a missing --optShapesCalib",
+       calibration_shapes(&ProfileFlags::min)},
+      {"optShapesCalib", "SHAPES", "To calibrate at, without --calib",
+       calibration_shapes(&ProfileFlags::opt)},
+      {"maxShapesCalib", "SHAPES", "As --minShapesCalib, and before it",
+       calibration_shapes(&ProfileFlags::max)},
+      {"calibProfile", "N", "Calibrate at this profile's opt; 0 by default",
+       store(o.calibration_profile, 0, most_profiles)},
       {"inputIOFormats", "FORMATS", "As fp16:chw: one for all inputs, or one each",
        [&](Text value) { o.input_types = parse_formats(value); }},
       {"outputIOFormats", "FORMATS", "The same for outputs",
@@ -244,6 +255,7 @@ std::vector<Flag> inference_flags(Options& o) {
   return {
       {"skipInference", "", "Stop when the engine is ready", turn_on(o.skip_inference)},
       {"buildOnly", "", "", turn_on(o.skip_inference)},
+      {"timeDeserialize", "", "Time opening the plan, and stop", turn_on(o.time_deserialize)},
       {"shapes", "SHAPES", "To run at; by default, the profile's opt",
        [&](Text value) { parse_shapes(value, o.shapes); }},
       {"useProfile", "N", "The profile to run",
@@ -276,6 +288,9 @@ std::vector<Flag> report_flags(Options& o) {
          }
        }},
       {"dumpOutput", "", "Print the outputs", turn_on(o.dump_output)},
+      {"dumpRawBindingsToFile", "", "Write each input's and output's bytes to this folder",
+       turn_on(o.dump_bindings)},
+      {"dumpOptimizationProfile", "", "Print the profiles' shapes", turn_on(o.dump_shapes)},
       {"dumpProfile", "", "Print each layer's time", turn_on(o.dump_profile)},
       {"dumpLayerInfo", "", "Print the layers", turn_on(o.dump_layers)},
       {"profilingVerbosity", "MODE", "layer_names_only (the default) or detailed", verbosity},
@@ -301,33 +316,49 @@ std::vector<Flag> refused_flags() {
 /// They ask for what is always so, or steer what Quench does not have.
 constexpr Text ignored_flags[] = {"allocationStrategy",
                                   "allowGPUFallback",
+                                  "allowWeightStreaming",
+                                  "asyncFileReader",
                                   "avgTiming",
                                   "directIO",
+                                  "errorOnTimingCacheMiss",
                                   "excludeLeanRuntime",
                                   "explicitBatch",
                                   "exposeDMA",
                                   "fp8",
                                   "hardwareCompatibilityLevel",
                                   "heuristic",
+                                  "idleTime",
                                   "int4",
+                                  "l2LimitForTiling",
+                                  "leanDLLPath",
                                   "maxAuxStreams",
                                   "maxTactics",
                                   "minTiming",
+                                  "monitorMemory",
                                   "noCompilationCache",
                                   "noCudaGraph",
                                   "noSpinWait",
+                                  "persistentCacheRatio",
+                                  "pi",
+                                  "pluginInstanceNorm",
                                   "preview",
                                   "refit",
                                   "separateProfileRun",
+                                  "sleepTime",
                                   "sparsity",
                                   "tacticSources",
+                                  "tempdir",
+                                  "tempfileControls",
                                   "threads",
                                   "tilingOptimizationLevel",
                                   "useCudaGraph",
                                   "useDLACore",
+                                  "useManagedMemory",
+                                  "useRuntime",
                                   "useSpinWait",
                                   "vc",
-                                  "versionCompatible"};
+                                  "versionCompatible",
+                                  "weightStreamingBudget"};
 
 std::vector<Flag> all_flags(Options& options, int& profile) {
   std::vector<Flag> flags = build_flags(options, profile);
@@ -371,6 +402,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
   if (!options.help && options.onnx.empty() && options.load_engine.empty()) {
     fail("give a model with --onnx=FILE, or a plan with --loadEngine=FILE");
   }
+  options.skip_inference |= options.time_deserialize;
   return options;
 }
 
@@ -384,6 +416,13 @@ std::string help_text() {
     if (!help.empty()) text += fmt::format("  {:<30}{}\n", usage, help);
   }
   return text + fmt::format("\nAccepted, with no effect: --{}\n", fmt::join(ignored_flags, " --"));
+}
+
+std::string binding_type_name(DType dtype) {
+  for (const auto& [name, type] : binding_types()) {
+    if (type == dtype) return std::string(name);
+  }
+  return std::string(to_string(dtype));
 }
 
 bool matches(Text pattern, Text name) {

@@ -38,10 +38,13 @@ struct Options {
   LayerTypes layer_precisions;
   LayerTypes layer_output_types;
   std::vector<ProfileFlags> profiles;
+  ProfileFlags calibration_shapes;
+  int calibration_profile = 0;
   std::vector<DType> input_types;
   std::vector<DType> output_types;
 
   bool skip_inference = false;
+  bool time_deserialize = false;
   Shapes shapes;
   std::map<std::string, std::string> input_files;
   TraceOptions trace = {{.warm_up_seconds = 0.2, .seconds = 3, .least_runs = 10}};
@@ -49,6 +52,8 @@ struct Options {
   std::vector<double> percentiles = {90, 95, 99};
 
   bool dump_output = false;
+  bool dump_bindings = false;
+  bool dump_shapes = false;
   bool dump_profile = false;
   bool dump_layers = false;
   std::string export_times;
@@ -60,6 +65,9 @@ struct Options {
 /// Throws Error, naming the flag.
 Options parse_options(const std::vector<std::string>& arguments);
 std::string help_text();
+
+/// As the flags spell it: "fp32".
+std::string binding_type_name(DType dtype);
 
 /// Whether the name is the pattern, in which one `*` stands for any text.
 bool matches(std::string_view pattern, std::string_view name);

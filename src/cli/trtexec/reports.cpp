@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <ctime>
 #include <numeric>
 
@@ -123,6 +124,35 @@ void report_layers(const tensorrt::CudaEngine& engine, const Options& options, c
   if (!options.export_layers.empty()) write_file(options.export_layers, json);
 }
 
+void report_shapes(const tensorrt::CudaEngine& engine, const Options& options, const Log& log) {
+  if (!options.dump_shapes) return;
+  log(info, "Optimization Profile Information:");
+  for (int64_t profile = 0; profile < engine.profile_count(); ++profile) {
+    for (int64_t input = 0; input < static_cast<int64_t>(engine.input_count()); ++input) {
+      const auto [min, opt, max] = engine.profile_shapes(input, profile);
+      log(info, "Model input {} (profile {}): min={}, opt={}, max={}", engine.input(input).name,
+          profile, shape_text(min), shape_text(opt), shape_text(max));
+    }
+  }
+}
+
+void report_loading(const Engine& engine, const Options& options, const Log& log) {
+  if (!options.time_deserialize) return;
+  const std::vector<std::byte> plan = engine.serialize();
+  Times times(std::max(options.trace.least_runs, 1));
+  for (double& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    const Engine loaded = Engine::deserialize(plan, options.setting);
+    time =
+        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  }
+  log(info, "First deserialization time = {:g} milliseconds", times.front());
+  log(info,
+      "Total deserialization time = {:g} milliseconds in {} iterations, average time = {:g} "
+      "milliseconds",
+      sum(times), times.size(), mean(times));
+}
+
 void report_times(const std::vector<TracedRun>& runs, const Options& options, const Log& log) {
   const double seconds = wall_seconds(runs);
   log(info, "Timing trace has {} queries over {:g} s", runs.size(), seconds);
@@ -158,6 +188,30 @@ void report_outputs(const Engine& engine, const std::vector<Array>& outputs, con
     }
     log(info, "{}: ({})", engine.outputs()[position].name, shape_text(tensor.dims));
     log(info, "{}", fmt::join(values, " "));
+  }
+}
+
+void report_bindings(const Engine& engine, const Feeds& feeds, const std::vector<Array>& outputs,
+                     FileUses files, const Options& options, const Log& log) {
+  if (!options.dump_bindings) return;
+  std::vector<std::pair<std::string, Tensor>> dumps;
+  const auto add = [&](std::string_view name, std::string_view side, const Array& array) {
+    constexpr size_t longest_name = 150;
+    // The end of a long name tells it from its neighbours.
+    const std::string_view end = name.substr(name.size() - std::min(name.size(), longest_name));
+    const std::string path =
+        fmt::format("{}.{}.{}.{}.raw", safe_file_name(end), side, fmt::join(array.shape, "."),
+                    binding_type_name(array.dtype));
+    files.writes(path, fmt::format("the dump of {} \"{}\"", side, name));
+    dumps.emplace_back(path, to_tensor(array));
+  };
+  for (const TensorInfo& input : engine.inputs()) add(input.name, "input", feeds.at(input.name));
+  for (size_t i = 0; i < outputs.size(); ++i) add(engine.outputs()[i].name, "output", outputs[i]);
+
+  log(info, "Dumping I/O Bindings to RAW Files:");
+  for (const auto& [path, tensor] : dumps) {
+    log(info, "Writing {}", path);
+    write_file(path, tensor.bytes.text());
   }
 }
 

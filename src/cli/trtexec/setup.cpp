@@ -97,6 +97,18 @@ tensorrt::OptimizationProfile make_profile(const ProfileFlags& flags, const Netw
   return profile;
 }
 
+Shapes calibration_shapes(const Options& options, const Engine& engine) {
+  Shapes shapes;
+  for (const TensorInfo& input : engine.inputs()) {
+    std::optional<ShapeRange> range = range_for(options.calibration_shapes, input.name);
+    if (!range && !options.profiles.empty()) {
+      range = range_for(options.profiles[options.calibration_profile], input.name);
+    }
+    if (range) shapes[input.name] = range->opt;
+  }
+  return shapes;
+}
+
 Scales find_scales(const Options& options, const Model& model, BuildOptions build, const Log& log) {
   if (!options.calibration_cache.empty()) {
     return cli::read_calibration_cache(options.calibration_cache);
@@ -104,7 +116,8 @@ Scales find_scales(const Options& options, const Model& model, BuildOptions buil
   log(Severity::warning, "with no --calib, INT8 is calibrated on generated inputs");
   build.effort = 0;
   Calibrator calibrator(model, build);
-  calibrator.add(generate_feeds(calibrator.engine()));
+  calibrator.add(
+      generate_feeds(calibrator.engine(), calibration_shapes(options, calibrator.engine())));
   return calibrator.scales(Calibration::min_max);
 }
 
@@ -128,6 +141,9 @@ tensorrt::BuilderConfig make_config(const Network& network, const Options& optio
   }
   if (config.profiles.empty()) {
     config.profiles.push_back(make_profile({.opt = options.shapes}, network, log));
+  }
+  if (options.calibration_profile >= std::ssize(config.profiles)) {
+    fail("--calibProfile: there is no profile {}", options.calibration_profile);
   }
   if (!options.timing_cache.empty()) {
     config.timing_cache = cli::read_timing_cache(options.timing_cache, log);

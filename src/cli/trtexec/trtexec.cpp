@@ -50,7 +50,7 @@ FileUses files_named_by(const Options& options) {
 
 // Building
 
-CudaEngine build_engine(const Options& options, FileUses files, const Log& log) {
+CudaEngine build_engine(const Options& options, FileUses& files, const Log& log) {
   const Model model = Model::read(options.onnx);
   add_model(files, model);
   const tensorrt::Network network = make_network(model, options, log);
@@ -106,7 +106,8 @@ Feeds make_feeds(const Engine& engine, const std::vector<Dims>& shapes, const Op
   return feeds;
 }
 
-void run_engine(const CudaEngine& cuda_engine, const Options& options, const Log& log) {
+void run_engine(const CudaEngine& cuda_engine, const Options& options, const FileUses& files,
+                const Log& log) {
   const Engine& engine = cuda_engine.compiled();
   const int64_t profile = options.trace.profile.value_or(0);
   const Feeds feeds = make_feeds(engine, shapes_to_run(cuda_engine, profile, options), options);
@@ -129,6 +130,7 @@ void run_engine(const CudaEngine& cuda_engine, const Options& options, const Log
   log(Severity::info, "Starting inference");
   report_times(engine.trace(feeds, trace), options, log);
   report_outputs(engine, outputs, options, log);
+  report_bindings(engine, feeds, outputs, files, options, log);
   report_profile(context, feeds, options, log);
 }
 
@@ -139,14 +141,16 @@ void execute(Options options) {
   if (!options.ignored.empty()) {
     log(Severity::info, "These have no effect here: --{}", fmt::join(options.ignored, " --"));
   }
-  const FileUses files = files_named_by(options);
+  FileUses files = files_named_by(options);
 
   const CudaEngine engine =
       options.load_engine.empty() ? build_engine(options, files, log) : load_engine(options, log);
   log(Severity::info, "Selected Device: {}", engine.compiled().device_description());
   if (!options.save_engine.empty()) engine.compiled().save(options.save_engine);
   report_layers(engine, options, log);
-  if (!options.skip_inference) run_engine(engine, options, log);
+  report_shapes(engine, options, log);
+  report_loading(engine.compiled(), options, log);
+  if (!options.skip_inference) run_engine(engine, options, files, log);
 }
 
 }  // namespace
