@@ -154,6 +154,9 @@ class BoundsFinder {
     if (ir::is_guarded(node)) return either_of(operand(0), around(node->as<op::Reindex>()->fill));
     if (node->is<op::Reindex>() || node->is<op::Gather>()) return operand(0);
     if (node->is<op::Sort>()) return {0, node->operands[0]->shape.back() - 1};
+    if (node->is<op::Nms>()) {
+      return {-1, product(std::span(node->operands[0]->shape).last(2)) - 1};
+    }
     if (node->is<op::Concat>()) {
       Bounds all = operand(0);
       for (size_t i = 1; i < node->operands.size(); ++i) all = either_of(all, operand(i));

@@ -127,6 +127,13 @@ Value argsort(Value x, int axis, bool descending, const Expr& count) {
   });
 }
 
+Value nms(Value scores, Value boxes, const op::Nms& rule, int64_t count) {
+  Shape each = scores->shape;
+  each.emplace_back(4);
+  return make(rule, DType::i64, {scores->shape[0], count},
+              {cast(scores, DType::f32), broadcast_to(cast(boxes, DType::f32), each)});
+}
+
 Value rebuild(Value node, const std::vector<Value>& operands) {
   if (operands == node->operands) return node;
   if (const auto* pointwise = node->as<op::Pointwise>()) {

@@ -99,6 +99,8 @@ Value scan(ReduceOp op, Value x, int axis);
 Value argsort(Value x, int axis, bool descending);
 /// Its first `count` positions. The axis must have that many.
 Value argsort(Value x, int axis, bool descending, const Expr& count);
+/// The first `count` that are kept. The boxes are broadcast. See op::Nms.
+Value nms(Value scores, Value boxes, const op::Nms& rule, int64_t count);
 
 /// NumPy's matmul, for any numeric type.
 Value matmul(Value a, Value b);

@@ -103,6 +103,21 @@ struct Sort {
   bool operator==(const Sort&) const = default;
 };
 
+/// Non-maximum suppression. f32 scores[rows, n, classes] and boxes[rows, n, classes, 4] give
+/// i64[rows, k]: the positions, among a row's n x classes, of the first k candidates that are kept,
+/// and then -1. A box is two opposite corners.
+///
+/// The candidates are the best `limit` scores above -infinity; among equals, the first. In that
+/// order, each is kept unless it overlaps a kept box of its class by more than `threshold`.
+struct Nms {
+  int64_t limit = 0;
+  float threshold = 0;  ///< Of the intersection over the union.
+  // Added to the sides of each box, and of their intersection, where coordinates count pixels.
+  float box_margin = 0;
+  float intersection_margin = 0;
+  bool operator==(const Nms&) const = default;
+};
+
 /// a[batch.., m, k] and b[batch.., n, k] give [batch.., m, n]. Types: f32, f16 and bf16.
 struct MatMul {
   bool operator==(const MatMul&) const = default;
@@ -134,7 +149,7 @@ struct Attention {
 
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Pointwise, op::Reindex,
                         op::Gather, op::Scatter, op::Concat, op::Reduce, op::Scan, op::Sort,
-                        op::MatMul, op::Conv, op::Attention>;
+                        op::Nms, op::MatMul, op::Conv, op::Attention>;
 
 /// The ONNX node that a primitive came from. The names are users' text.
 struct Origin {

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "ir/nms.h"
 #include "ir/text.h"
 
 namespace quench {
@@ -229,6 +230,26 @@ class Evaluator {
         return sort.descending ? precedes(b, a) : precedes(a, b);
       });
       for (int64_t i = 0; i < count; ++i) result.set(row * count + i, order[i] - first);
+    });
+  }
+
+  Tensor operator()(const op::Nms& rule) const {
+    const int64_t classes = operands_[0].dims[2];
+    const int64_t length = operands_[0].dims[1] * classes;
+    return by_rows(length, [&](const Tensor& result, int64_t row) {
+      const auto read = [&](const Tensor& tensor, int64_t first, std::span<float> values) {
+        for (float& value : values) value = static_cast<float>(to_double(tensor.get(first++)));
+      };
+      const auto box_at = [&](int64_t position) {
+        Corners box;
+        read(operands_[1], (row * length + position) * 4, box);
+        return box;
+      };
+      std::vector<float> scores(static_cast<size_t>(length));
+      read(operands_[0], row * length, scores);
+      Dims kept(static_cast<size_t>(dims_[1]));
+      suppress_overlaps(rule, scores, classes, box_at, kept);
+      for (int64_t i = 0; i < dims_[1]; ++i) result.set(row * dims_[1] + i, kept[i]);
     });
   }
 

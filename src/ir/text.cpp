@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ir/nms.h"
+
 namespace quench {
 namespace {
 
@@ -56,6 +58,7 @@ struct Describe {
   std::string operator()(const op::Sort& op) const {
     return op.descending ? "sort descending" : "sort ascending";
   }
+  std::string operator()(const op::Nms& op) const { return to_string(op); }
   std::string operator()(const op::MatMul& /*op*/) const { return "matmul"; }
   std::string operator()(const op::Conv& op) const {
     return fmt::format("conv strides=[{}] dilations=[{}] pads={} groups={}",

@@ -143,6 +143,16 @@ class Checker {
     expect_type(node_, DType::i64, shape);
   }
 
+  void operator()(const op::Nms& op) const {
+    expect_operands(2, 2);
+    expect(op.limit > 0, "a positive limit");
+    Shape shape = operands_[0]->shape;
+    expect(shape.size() == 3 && operands_[0]->dtype == DType::f32, "f32 scores with three axes");
+    expect_type(node_, DType::i64, Shape{shape[0], shape_.back()});
+    shape.emplace_back(4);
+    expect_type(operands_[1], DType::f32, shape);
+  }
+
   void operator()(const op::MatMul& /*op*/) const {
     expect_operands(2, 2);
     const auto batch = without_last(shape_, 2);

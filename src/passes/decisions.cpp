@@ -91,7 +91,8 @@ bool Decisions::decides(Value node) const {
   if (ir::is_any_op(node, {equal, less, less_equal})) {
     return facts_[node].has_effect && !tests_finiteness(node);
   }
-  return node->is<op::Sort>() || ir::is_any_op(node, {floor, ceil, round, rem}) ||
+  return node->is<op::Sort>() || node->is<op::Nms>() ||
+         ir::is_any_op(node, {floor, ceil, round, rem}) ||
          (is_op(node, cast) && !is_float(node->dtype));
 }
 

@@ -76,6 +76,8 @@ RegionCost::RegionCost(const Region& region, std::span<const Buffer> buffers) {
     add_loads(sweeps, scan->operand.code, scan->operand.shape);
   } else if (const auto* sort = std::get_if<SortTask>(&region.task)) {
     add_loads(sweeps, sort->operand.code, sort->operand.shape);
+  } else if (const auto* nms = std::get_if<NmsTask>(&region.task)) {
+    add_loads(sweeps, nms->scores.code, nms->scores.shape);
   }
 
   for (auto& [buffer, shapes] : sweeps) {

@@ -40,6 +40,7 @@ struct Walk {
   void operator()(AttentionTask& task) const { all(task.q, task.k, task.v, task.scale, task.bias); }
   void operator()(ScanTask& task) const { all(task.operand); }
   void operator()(SortTask& task) const { all(task.operand); }
+  void operator()(NmsTask& task) const { all(task.scores, task.boxes, task.classes); }
 
   void operator()(Region& region) const {
     std::visit(*this, region.task);

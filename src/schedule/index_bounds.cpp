@@ -86,6 +86,10 @@ class BoundFinder {
   void add(const Task& task) {
     if (const auto* scan = std::get_if<ScanTask>(&task)) add(scan->operand.code);
     if (const auto* sort = std::get_if<SortTask>(&task)) add(sort->operand.code);
+    if (const auto* nms = std::get_if<NmsTask>(&task)) {
+      add(nms->scores.code);
+      add(nms->boxes.code);
+    }
     if (const auto* attention = std::get_if<AttentionTask>(&task)) {
       for (const Function* function :
            {&attention->q, &attention->k, &attention->v, &attention->scale, &attention->bias}) {

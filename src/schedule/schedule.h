@@ -134,7 +134,15 @@ struct SortTask {
   bool descending = false;
 };
 
-using Task = std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask>;
+/// See op::Nms. The shapes are {rows, n x classes} and {rows, n x classes, 4}.
+struct NmsTask {
+  Function scores, boxes;
+  Expr classes;
+  op::Nms rule;
+};
+
+using Task =
+    std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask, NmsTask>;
 
 /// One unit of work: a task with the body that consumes its result (and has no reductions), or a
 /// body alone. It never reads a buffer that it writes.

@@ -26,6 +26,7 @@ std::string kind_of(const Group& group) {
   if (first->is<op::MatMul>()) return "matmul";
   if (first->is<op::Conv>()) return "conv";
   if (first->is<op::Attention>()) return "attention";
+  if (first->is<op::Nms>()) return "nms";
   return first->is<op::Scan>() ? "scan" : "sort";
 }
 
@@ -175,10 +176,26 @@ class Assembler {
     return layout;
   }
 
+  /// Of an operand of an NMS, with its boxes and classes as one axis.
+  Function candidates_of(Value value) {
+    const Shape candidates = {value->shape[1], value->shape[2]};
+    Shape shape = {value->shape[0], product(candidates)};
+    if (value->rank() == 4) shape.push_back(value->shape[3]);
+    Index index = variables_over(shape);
+    const Index place = unflatten(index[1], candidates);
+    index[1] = place[0];
+    index.insert(index.begin() + 2, place[1]);
+    extents_.push_back(shape[1]);
+    return function_of(value, shape, index);
+  }
+
   Task task_of(Value node) {
     const auto& x = node->operands;
     if (const auto* scan = node->as<op::Scan>()) return ScanTask{rows_of(x[0]), scan->combine};
     if (const auto* sort = node->as<op::Sort>()) return SortTask{rows_of(x[0]), sort->descending};
+    if (const auto* rule = node->as<op::Nms>()) {
+      return NmsTask{candidates_of(x[0]), candidates_of(x[1]), x[0]->shape[2], *rule};
+    }
     const Math math = precision_.math(node);
     if (const auto* conv = node->as<op::Conv>()) {
       const bool may_round = precision_.storage_type(node) == operand_type(math, 0);

@@ -72,9 +72,10 @@ class Storage {
   ir::NodeMap<Facts> facts_;
 };
 
-/// Whether the node has a task of its own: a product, a scan or a sort.
+/// Whether the node has a task of its own: a product, a scan, a sort or an NMS.
 inline bool has_task(Value node) {
-  return ir::is_product(node) || node->is<op::Scan>() || node->is<op::Sort>();
+  return ir::is_product(node) || node->is<op::Scan>() || node->is<op::Sort>() ||
+         node->is<op::Nms>();
 }
 
 }  // namespace quench

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "ir/nms.h"
 #include "schedule/schedule.h"
 
 namespace quench {
@@ -83,6 +84,10 @@ struct TaskText {
   }
   std::string operator()(const SortTask& task) const {
     return line(task.descending ? "descending" : "ascending", task.operand);
+  }
+  std::string operator()(const NmsTask& task) const {
+    return fmt::format("  {} classes={}\n", to_string(task.rule), task.classes) +
+           line("scores", task.scores) + line("boxes", task.boxes);
   }
 };
 

@@ -10,5 +10,6 @@ void add_task(StepList& steps, const ConvTask& task, const Body& body);
 void add_task(StepList& steps, const AttentionTask& task, const Body& body);
 void add_task(StepList& steps, const ScanTask& task, const Body& body);
 void add_task(StepList& steps, const SortTask& task, const Body& body);
+void add_task(StepList& steps, const NmsTask& task, const Body& body);
 
 }  // namespace quench::cpu

@@ -10,6 +10,7 @@ std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
     const std::vector<KernelTactic> depthwise = depthwise_tactics(request);
     return depthwise.empty() ? gemm_tactics(request) : depthwise;
   }
+  if (std::holds_alternative<NmsTask>(task)) return {nms_tactic(request)};
   return ordering_tactics(request);
 }
 

@@ -94,6 +94,7 @@ std::vector<KernelTactic> gemm_tactics(const TacticRequest& request);       ///<
 std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request);  ///< May be empty.
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
 std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.
+KernelTactic nms_tactic(const TacticRequest& request);
 
 /// The files of src/cuda/kernels/, embedded at build time.
 struct Header {

@@ -78,6 +78,9 @@ QUENCH_INLINE unsigned shuffle_word_xor(unsigned word, int mask) {
   return __shfl_xor_sync(~0U, word, mask);
 }
 QUENCH_INLINE bool warp_any(bool condition) { return __any_sync(~0U, condition); }
+/// A bit for each lane.
+QUENCH_INLINE unsigned warp_ballot(bool condition) { return __ballot_sync(~0U, condition); }
+QUENCH_INLINE int bit_count(unsigned word) { return __popc(word); }
 
 // Global memory, 1 to 16 bytes at a time. These are predicated, so a guard costs no branch.
 
@@ -164,6 +167,11 @@ QUENCH_INLINE void atomic_add(float* address, float value) { atomicAdd(address, 
 
 /// Adds one, atomically, and returns the old value.
 QUENCH_INLINE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
+/// The same for any amount.
+template <typename T>
+QUENCH_INLINE T atomic_advance(T* counter, T amount) {
+  return atomicAdd(counter, amount);
+}
 
 /// *address = change(*address), atomically. A narrow element is swapped with its whole word.
 template <typename T, typename Change>

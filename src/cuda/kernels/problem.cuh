@@ -64,6 +64,20 @@ concept SortProblem = RowsProblem<P, 1> && requires(const P& problem) {
   { problem.wanted() } -> IndexOf<P>;  // How many of a row's first results to give.
 };
 
+/// The operand is the scores. The last kernel also has `box(row, column, 0, corners)`, and an
+/// epilogue that takes a kept column, or -1.
+template <typename P>
+concept NmsProblem = RowsProblem<P, 4> && requires(const P& problem) {
+  { problem.classes() } -> IndexOf<P>;  // A column's class is its remainder.
+  { problem.wanted() } -> IndexOf<P>;
+  P::limit;                             // These four are those of op::Nms.
+  P::threshold;
+  P::box_margin;
+  P::intersection_margin;
+  typename Constant<P::parts>;          // The blocks that make a row's shortlist; 0 for none.
+  typename Constant<P::kept_offset>;    // Of the kept boxes in shared memory; 0 if in scratch.
+};
+
 /// Input and result are channels-last. The epilogue's rows are pixels, and its columns channels.
 template <typename P>
 concept DepthwiseProblem = GeneratedProblem<P> && HasHoistedEpilogue<P, P::vector_width> &&

@@ -31,11 +31,15 @@ struct alignas(8) SortEntry {
   /// Padding, which sorts after every real entry.
   static QUENCH_INLINE SortEntry none() { return {~Key(0), ~Unsigned<I>(0)}; }
 
+  static QUENCH_INLINE SortEntry of(typename Problem::Element element, I column) {
+    const Key bits = radix_key<Key>(element);
+    return {descending ? ~bits : bits, Unsigned<I>(column)};
+  }
+
   static QUENCH_INLINE SortEntry read(const Problem& problem, I row, I column) {
     typename Problem::Element element[1];
     problem.operand(row, column, element);
-    const Key bits = radix_key<Key>(element[0]);
-    return {descending ? ~bits : bits, Unsigned<I>(column)};
+    return of(element[0], column);
   }
 
   QUENCH_INLINE bool operator<(const SortEntry& other) const {

@@ -46,7 +46,7 @@ bool is_light(const ControlFlow& flow, const Block& block) {
     const Value node = pending.back();
     pending.pop_back();
     if (flow.block_of(node) != block.id || !seen.insert(node).second) continue;
-    if (is_product(node) || node->is<op::Sort>()) return false;
+    if (is_product(node) || node->is<op::Sort>() || node->is<op::Nms>()) return false;
     pending.insert(pending.end(), node->operands.begin(), node->operands.end());
   }
   return true;

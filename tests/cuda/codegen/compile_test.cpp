@@ -19,7 +19,7 @@ TEST_P(KernelsCompile, WithNvrtc) {
   for (const auto& samples :
        {pointwise_samples(), reduction_samples(), ordering_samples(), depthwise_samples(),
         quantized_samples(), attention_samples(), decoding_samples(), random_samples(turn, 3),
-        std::vector{scalar_samples()[0], scalar_samples()[turn % 7 + 1]}}) {
+        std::vector{scalar_samples()[0], scalar_samples()[turn % 7 + 1], nms_samples()[0]}}) {
     for (const Sample& sample : samples) {
       const std::vector<cuda::KernelTactic> tactics = tactics_of(sample, gpu);
       for (const cuda::Kernel& kernel : tactics[turn++ % tactics.size()].kernels) {

@@ -11,6 +11,7 @@ namespace quench::testing {
 std::vector<Sample> pointwise_samples();
 std::vector<Sample> reduction_samples();
 std::vector<Sample> ordering_samples();
+std::vector<Sample> nms_samples();
 std::vector<Sample> depthwise_samples();
 std::vector<Sample> quantized_samples();
 /// Every scalar operation on every type that it has.

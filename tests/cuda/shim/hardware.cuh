@@ -70,6 +70,13 @@ inline unsigned shuffle_word_xor(unsigned word, int mask) {
 inline bool warp_any(bool condition) {
   return std::memchr(shim::exchange(condition), 1, 32) != nullptr;
 }
+inline unsigned warp_ballot(bool condition) {
+  const bool* votes = shim::exchange(condition);
+  unsigned word = 0;
+  for (int lane = 0; lane < 32; ++lane) word |= unsigned{votes[lane]} << lane;
+  return word;
+}
+inline int bit_count(unsigned word) { return __builtin_popcount(word); }
 
 template <typename V>
 V read_global(const void* address, bool inside) {
@@ -89,6 +96,10 @@ inline void prefetch_range(const void*, int) {}
 
 inline void atomic_add(float* address, float value) { *address += value; }
 inline int atomic_increment(int* counter) { return (*counter)++; }
+template <typename T>
+T atomic_advance(T* counter, T amount) {
+  return (*counter += amount) - amount;
+}
 template <typename T, typename Change>
 void atomic_update(T* address, Change change) {
   *address = change(*address);
