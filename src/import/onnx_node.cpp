@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "import/operators.h"
 #include "import/scope.h"
 #include "ir/builder.h"
 #include "ir/text.h"
@@ -50,6 +51,21 @@ Value Item::as_tensor() const {
 const Items& Item::as_sequence() const {
   if (!sequence) fail("expected a sequence, but found {}", is_nothing() ? "nothing" : "a tensor");
   return *sequence;
+}
+
+Setting::Setting(std::string_view key, Dims values) {
+  name = key;
+  integers = std::move(values);
+}
+
+Setting::Setting(std::string_view key, double value) {
+  name = key;
+  reals = {static_cast<float>(value)};
+}
+
+Setting::Setting(std::string_view key, const char* value) {
+  name = key;
+  strings = {value};
 }
 
 int resolve_axis(int64_t axis, int rank) {
@@ -276,6 +292,14 @@ Dims OnnxNode::integers(std::string_view name, int count, int64_t fallback) cons
 
 Items OnnxNode::run(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip) const {
   return scope_.run_nested(node_, subgraph, arguments, trip);
+}
+
+Items OnnxNode::call(std::string_view op_type, Items inputs,
+                     const std::vector<Setting>& settings) const {
+  Attributes attributes;
+  for (const Setting& setting : settings) attributes[setting.name] = &setting;
+  return find_operator(op_type, "")
+      ->apply(node_, std::move(inputs), std::move(attributes), newest_opset, scope_);
 }
 
 }  // namespace quench::importer

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <map>
 #include <memory>
 #include <optional>
@@ -42,6 +43,15 @@ using Items = std::vector<Item>;
 
 using Attributes = std::map<std::string_view, const onnx::Attribute*>;
 
+/// An attribute for OnnxNode::call.
+struct Setting : onnx::Attribute {
+  Setting(std::string_view key, Dims values);
+  Setting(std::string_view key, std::integral auto value)
+      : Setting(key, Dims{static_cast<int64_t>(value)}) {}
+  Setting(std::string_view key, double value);
+  Setting(std::string_view key, const char* value);
+};
+
 /// Counts from the end if negative. Throws Error if there is no such axis.
 int resolve_axis(int64_t axis, int rank);
 /// In the given order. Throws Error if one is repeated.
@@ -75,6 +85,8 @@ class OnnxNode {
 
   const Items& items() const { return inputs_; }
   const Item& item(int i) const;
+  /// Nothing, if it is left out.
+  Item optional_item(int i) const { return has_input(i) ? inputs_[i] : Item(); }
   bool has_input(int i) const { return i < std::ssize(inputs_) && !inputs_[i].is_nothing(); }
   Value input(int i, int least_rank = 0) const;
   Value input_of_rank(int i, int rank) const;
@@ -123,6 +135,9 @@ class OnnxNode {
   /// Imports a subgraph, which sees the names that this node sees, and gives its outputs. A loop's
   /// body is told its trip.
   Items run(const onnx::Graph& subgraph, const Items& arguments, const Expr& trip = 0) const;
+  /// Applies one of ONNX's own operators in this node's place, as the newest operator set has it.
+  Items call(std::string_view op_type, Items inputs,
+             const std::vector<Setting>& settings = {}) const;
 
  private:
   const onnx::Attribute& attribute(std::string_view name) const;

@@ -15,17 +15,21 @@
 namespace quench::importer {
 namespace {
 
-std::unordered_map<std::string_view, Operator> all_operators() {
-  std::unordered_map<std::string_view, Operator> table;
-  for (const auto family : {activation_operators,   attention_operators,     bit_packing_operators,
-                            block_format_operators, control_flow_operators,  convolution_operators,
-                            einsum_operators,       elementwise_operators,   generator_operators,
-                            indexing_operators,     loss_operators,          matrix_operators,
-                            ngram_operators,        normalization_operators, pooling_operators,
-                            quantization_operators, random_operators,        recurrent_operators,
-                            reduction_operators,    reshaping_operators,     resize_operators,
-                            sampling_operators,     selection_operators,     sequence_operators,
-                            signal_operators,       slicing_operators}) {
+using OperatorTable = std::unordered_multimap<std::string_view, Operator>;
+
+OperatorTable all_operators() {
+  OperatorTable table;
+  for (const auto family :
+       {activation_operators,   attention_operators,     bit_packing_operators,
+        block_format_operators, contrib_operators,       contrib_attention_operators,
+        control_flow_operators, convolution_operators,   detection_operators,
+        einsum_operators,       elementwise_operators,   generator_operators,
+        indexing_operators,     loss_operators,          matrix_operators,
+        ngram_operators,        normalization_operators, plugin_operators,
+        pooling_operators,      quantization_operators,  random_operators,
+        recurrent_operators,    reduction_operators,     reshaping_operators,
+        resize_operators,       sampling_operators,      selection_operators,
+        sequence_operators,     signal_operators,        slicing_operators}) {
     for (const Operator& row : family()) table.emplace(row.name, row);
   }
   return table;
@@ -57,10 +61,17 @@ Items Operator::apply(const onnx::Node& node, Items inputs, Attributes attribute
   return outputs;
 }
 
+const Operator* find_operator(std::string_view op_type, std::string_view domain) {
+  static const OperatorTable table = all_operators();
+  const auto [first, last] = table.equal_range(op_type);
+  const auto found = std::find_if(first, last, [&](const auto& row) {
+    return row.second.domain == domain || row.second.domain == any_domain;
+  });
+  return found != last ? &found->second : nullptr;
+}
+
 const Operator* find_operator(const onnx::Node& node) {
-  static const std::unordered_map<std::string_view, Operator> table = all_operators();
-  const auto found = table.find(node.op_type);
-  return found != table.end() && found->second.domain == node.domain ? &found->second : nullptr;
+  return find_operator(node.op_type, node.domain);
 }
 
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node) {

@@ -12,6 +12,11 @@ namespace quench::importer {
 constexpr int64_t oldest_opset = 7;
 constexpr int64_t newest_opset = 29;
 
+/// TensorRT finds a plugin by the node's type alone.
+constexpr std::string_view any_domain = "*";
+/// That of ONNX Runtime's contrib operators.
+constexpr std::string_view microsoft = "com.microsoft";
+
 /// What an operator's function returns: one output or several.
 struct Outputs : Items {
   // NOLINTBEGIN(google-explicit-constructor)
@@ -48,8 +53,11 @@ Operators activation_operators();
 Operators attention_operators();
 Operators bit_packing_operators();
 Operators block_format_operators();
+Operators contrib_operators();
+Operators contrib_attention_operators();
 Operators control_flow_operators();
 Operators convolution_operators();
+Operators detection_operators();
 Operators einsum_operators();
 Operators elementwise_operators();
 Operators generator_operators();
@@ -58,6 +66,7 @@ Operators loss_operators();
 Operators matrix_operators();
 Operators ngram_operators();
 Operators normalization_operators();
+Operators plugin_operators();
 Operators pooling_operators();
 Operators quantization_operators();
 Operators random_operators();
@@ -72,6 +81,7 @@ Operators signal_operators();
 Operators slicing_operators();
 
 // These give null if there is none.
+const Operator* find_operator(std::string_view op_type, std::string_view domain);
 const Operator* find_operator(const onnx::Node& node);
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node);
 

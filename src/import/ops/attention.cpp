@@ -1,3 +1,5 @@
+#include "import/ops/attention.h"
+
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/indices.h"
@@ -5,9 +7,7 @@
 #include "import/operators.h"
 
 namespace quench::importer {
-namespace {
 
-/// [batch, time, heads * depth] as [batch, heads, time, depth].
 Value split_heads(Value x, int64_t heads) {
   if (x->rank() == 4) return x;
   if (x->rank() != 3) fail("the inputs must have 3 or 4 axes, but one has {}", x->rank());
@@ -16,6 +16,8 @@ Value split_heads(Value x, int64_t heads) {
 }
 
 Value merge_heads(Value x) { return merge_axes(move_axis(x, 1, 2), 2, 4); }
+
+namespace {
 
 /// Consecutive heads of the queries share a head of the keys and values.
 Value repeat_heads(Value x, const Expr& heads) {

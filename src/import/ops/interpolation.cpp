@@ -17,6 +17,10 @@ Taps linear_taps(Value whole, Value fraction) {
   return {{whole, sub(1, fraction)}, {add(whole, 1), fraction}};
 }
 
+Taps linear_taps_at(Value coordinate) {
+  return linear_taps(cast(floor(coordinate), DType::i32), sub(coordinate, floor(coordinate)));
+}
+
 Taps cubic_taps(Value whole, Value fraction, double a) {
   return {{sub(whole, 1), outer_cubic(add(fraction, 1), a)},
           {whole, inner_cubic(fraction, a)},
@@ -36,6 +40,13 @@ Value is_within(Value position, const Expr& size) {
 Taps without_outside(Taps taps, const Expr& size) {
   for (Tap& tap : taps) tap.counts = is_within(tap.position, size);
   return taps;
+}
+
+Expr greatest_count(const OnnxNode& node, Value counts, const Expr& limit) {
+  Expectation expected = Expectation::up_to(limit);
+  expected.hint = 2;
+  const Value all = reshape(cast(counts, DType::i64), {counts->size()});
+  return node.flow().measure(maximum(reduce(ReduceOp::max, all, {0}, false), 0), expected);
 }
 
 Value interpolate(Value x, const Shape& shape, const Index& index, const std::vector<Taps>& taps,

@@ -8,10 +8,6 @@
 namespace quench::importer {
 namespace {
 
-Taps linear_taps_at(Value coordinate) {
-  return linear_taps(cast(floor(coordinate), DType::i32), sub(coordinate, floor(coordinate)));
-}
-
 /// Folds a coordinate into the axis, as between mirrors at its end pixels' centres or edges.
 Value reflected(Value coordinate, Value size, bool at_centres) {
   const double low = at_centres ? 0 : -0.5;
@@ -92,14 +88,6 @@ struct RegionSamples {
   Value count;   ///< In a bin of each region.
   Value exists;  ///< Whether a sample is among those.
 };
-
-/// The greatest element of a tensor of counts, or 0.
-Expr greatest_count(const OnnxNode& node, Value counts, const Expr& limit) {
-  Expectation expected = Expectation::up_to(limit);
-  expected.hint = 2;
-  const Value all = reshape(cast(counts, DType::i64), {counts->size()});
-  return node.flow().measure(maximum(reduce(ReduceOp::max, all, {0}, false), 0), expected);
-}
 
 RegionSamples region_samples(const OnnxNode& node, int axis, int64_t bins) {
   Graph& graph = node.graph();

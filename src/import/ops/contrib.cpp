@@ -1,0 +1,162 @@
+// What ONNX Runtime's optimizer fuses, taken apart again. Attention is in contrib_attention.cpp.
+
+#include "base/error.h"
+#include "import/formulas.h"
+#include "import/indices.h"
+#include "import/operators.h"
+#include "import/ops/activations.h"
+#include "import/ops/window.h"
+
+namespace quench::importer {
+namespace {
+
+/// With input `i`, if it is there.
+Value plus_input(const OnnxNode& node, Value x, int i) {
+  return node.has_input(i) ? add(x, broadcast_to(cast(node.input(i), x->dtype), x->shape)) : x;
+}
+
+Outputs bias_gelu(const OnnxNode& node) {
+  return node.call("Gelu", {plus_input(node, node.input(0), 1)});
+}
+
+Outputs fast_gelu(const OnnxNode& node) {
+  return node.call("Gelu", {plus_input(node, node.input(0), 1)}, {{"approximate", "tanh"}});
+}
+
+Outputs quick_gelu(const OnnxNode& node) {
+  return node.call("Swish", {node.input(0)}, {{"alpha", node.real("alpha", 1.702)}});
+}
+
+// Norms
+
+Value inverse_rms(Value x, int axis, double epsilon) {
+  return div(1, sqrt(add(mean(square(x), axes_between(axis, x->rank()), true), epsilon)));
+}
+
+Outputs simplified_layer_normalization(const OnnxNode& node) {
+  const Value x = node.input(0, 1);
+  const int axis = node.axis(x->rank(), -1);
+  const double epsilon = node.real("epsilon", 1e-5);
+  return {
+      node.call("RMSNormalization", {x, node.item(1)}, {{"axis", axis}, {"epsilon", epsilon}})[0],
+      inverse_rms(widen(x), axis, epsilon)};
+}
+
+Value skip_sum(const OnnxNode& node, int bias) {
+  const Value x = widen(node.input(0, 1));
+  return plus_input(node, add(x, broadcast_to(widen(node.input(1)), x->shape)), bias);
+}
+
+Outputs skip_layer_normalization(const OnnxNode& node) {
+  const DType dtype = node.input(0)->dtype;
+  const Value total = skip_sum(node, 4);
+  const Items y = node.call("LayerNormalization", {total, node.item(2), node.optional_item(3)},
+                            {{"epsilon", node.real("epsilon", 1e-12)}});
+  return {cast(y[0].tensor, dtype), y[1], y[2], cast(total, dtype)};
+}
+
+Outputs skip_simplified_layer_normalization(const OnnxNode& node) {
+  const DType dtype = node.input(0)->dtype;
+  const Value total = skip_sum(node, 3);
+  const double epsilon = node.real("epsilon", 1e-12);
+  const Value y =
+      node.call("RMSNormalization", {total, node.item(2)}, {{"epsilon", epsilon}})[0].tensor;
+  const Value inverse = inverse_rms(total, total->rank() - 1, epsilon);
+  return {cast(y, dtype), full(node.graph(), inverse->dtype, inverse->shape, 0.0), inverse,
+          cast(total, dtype)};
+}
+
+Outputs embed_layer_normalization(const OnnxNode& node) {
+  Graph& graph = node.graph();
+  const Shape& tokens = node.input_of_rank(0, 2)->shape;
+  const auto rows_at = [&](int i, Value indices, std::string_view noun) {
+    const Value table = node.input_of_rank(i, 2);
+    const auto [rows, is_valid] =
+        checked_between(node.flow(), indices, 0, table->shape[0] - 1, noun);
+    return widen(zero_unless(is_valid, take(table, 0, rows)));
+  };
+  const Value positions = node.has_input(8) ? node.input(8) : count_up(graph, tokens[1]);
+  Value total = rows_at(2, node.input(0), "token");
+  total = add(total, broadcast_to(rows_at(3, positions, "position"), total->shape));
+  if (node.has_input(1)) {
+    total = add(total, rows_at(4, with_shape(node.input(1), tokens, "the segments"), "segment"));
+  }
+  const Items y = node.call("LayerNormalization", {total, node.item(5), node.item(6)},
+                            {{"epsilon", node.real("epsilon", 1e-12)}});
+  const Value lengths =
+      node.has_input(7)
+          ? sum(cast(equal(with_shape(node.input(7), tokens, "the mask"), 1), DType::i32), {1},
+                false)
+          : full(graph, DType::i32, {tokens[0]}, 0.0);
+  const DType dtype = node.input(2)->dtype;
+  return {cast(y[0].tensor, dtype), lengths, cast(total, dtype)};
+}
+
+// Products
+
+Value fused_matmul(const OnnxNode& node) {
+  const auto operand = [&](int i, std::string_view batch_flag, std::string_view matrix_flag) {
+    Value x = node.input(i, 1);
+    const int last = x->rank() - 1;
+    if (last == 0) return x;
+    if (node.flag(batch_flag)) x = move_axis(x, 0, last - 1);
+    return node.flag(matrix_flag) ? move_axis(x, last, last - 1) : x;
+  };
+  const Value y = matmul(operand(0, "transBatchA", "transA"), operand(1, "transBatchB", "transB"));
+  return cast(mul(widen(y), node.real("alpha", 1)), y->dtype);
+}
+
+Value fused_conv(const OnnxNode& node) {
+  const Value sums = add_bias(node, 2, convolve(node, node.input(0), node.input(1)));
+  const Value y = plus_input(node, sums, 3);
+  const std::string name = node.choice(
+      "activation",
+      {"Identity", "Relu", "Tanh", "Sigmoid", "HardSwish", "LeakyRelu", "Clip", "HardSigmoid"});
+  const std::vector<float> given = node.reals("activation_params");
+  const auto parameter = [&](size_t i) -> double {
+    if (i >= given.size()) fail("{} needs more than {} activation_params", name, given.size());
+    return given[i];
+  };
+  if (name == "LeakyRelu") return leaky_relu(y, parameter(0));
+  if (name == "Clip") return clamp(y, parameter(0), parameter(1));
+  if (name == "HardSigmoid")
+    return cast(hard_sigmoid(widen(y), parameter(0), parameter(1)), y->dtype);
+  return node.call(name, {y})[0].tensor;
+}
+
+Outputs fused_gemm(const OnnxNode& node) {
+  const Items y = node.call("Gemm", node.items(),
+                            {{"alpha", node.real("alpha", 1)},
+                             {"beta", node.real("beta", 1)},
+                             {"transA", node.flag("transA")},
+                             {"transB", node.flag("transB")}});
+  std::vector<Setting> parameters;
+  for (const std::string key : {"alpha", "beta", "gamma"}) {
+    if (node.has("activation_" + key)) parameters.emplace_back(key, node.real("activation_" + key));
+  }
+  const std::string name =
+      node.choice("activation", {"Identity", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu",
+                                 "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"});
+  return node.call(name, y, parameters);
+}
+
+}  // namespace
+
+Operators contrib_operators() {
+  return {
+      {"BiasGelu", bias_gelu, Types::widened, microsoft},
+      {"EmbedLayerNormalization", embed_layer_normalization, Types::as_given, microsoft},
+      {"FastGelu", fast_gelu, Types::widened, microsoft},
+      {"FusedConv", fused_conv, Types::as_given, microsoft},
+      {"FusedGemm", fused_gemm, Types::as_given, microsoft},
+      {"FusedMatMul", fused_matmul, Types::as_given, microsoft},
+      {"Gelu", bias_gelu, Types::widened, microsoft},
+      {"QuickGelu", quick_gelu, Types::widened, microsoft},
+      {"SimplifiedLayerNormalization", simplified_layer_normalization},
+      {"SkipLayerNormalization", skip_layer_normalization, Types::as_given, microsoft},
+      {"SkipSimplifiedLayerNormalization", skip_simplified_layer_normalization, Types::as_given,
+       microsoft},
+  };
+}
+
+}  // namespace quench::importer
