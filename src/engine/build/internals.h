@@ -13,6 +13,7 @@ struct Internals {
                             const PipelineHooks& hooks = {});
   static CompiledModel& compiled(const Engine& engine);
   static Runner& runner(const Context& context) { return *context.runner_; }
+  static Model make_model(onnx::Model source) { return Model(std::move(source)); }
   static const onnx::Model& source(const Model& model) { return *model.model_; }
 };
 

@@ -62,6 +62,12 @@ void Runner::forget_input_values() {
   input_values_.clear();
 }
 
+void Runner::set_input_location(size_t input, bool on_host) {
+  inputs_on_host_.resize(input_shapes_.size());
+  inputs_on_host_.at(input) = on_host;
+  if (input_values_.erase(input) > 0) variant_ = nullptr;
+}
+
 void Runner::prefer_profile(std::optional<size_t> profile) {
   if (profile != preferred_profile_) variant_ = nullptr;
   preferred_profile_ = profile;
@@ -156,7 +162,8 @@ void Runner::find_inputs(const CallerBuffers& buffers, bool capturing) {
   inputs_.clear();
   host_inputs_.clear();
   for (size_t i = 0; i < ports.size(); ++i) {
-    CallerBuffer input = {buffers.inputs[i], input_bytes_[i], buffers.on_host};
+    const bool on_host = buffers.on_host || (!inputs_on_host_.empty() && inputs_on_host_[i]);
+    CallerBuffer input = {buffers.inputs[i], input_bytes_[i], on_host};
     if (const auto given = input_values_.find(i); given != input_values_.end()) {
       const bool is_read = variant_->signature.host_program.kernels_read(static_cast<int>(i));
       if (is_read && capturing) {

@@ -35,6 +35,9 @@ class Runner {
   void set_input_shape(size_t input, const Dims& shape);
   void set_input_values(size_t input, const Dims& values);
   void forget_input_values();
+  /// Whether the input's pointer is to host memory, even where the others' are not. Any values that
+  /// were set for it are forgotten.
+  void set_input_location(size_t input, bool on_host);
   void prefer_profile(std::optional<size_t> profile);
   void lend_arena(std::span<std::byte> arena) { lent_arena_ = arena; }
   void on_bad_index(BadIndexHandler handler) { on_bad_index_ = std::move(handler); }
@@ -88,6 +91,7 @@ class Runner {
   Device& device_;
   std::vector<Dims> input_shapes_;
   std::map<size_t, Tensor> input_values_;
+  std::vector<bool> inputs_on_host_;  ///< Empty until one is set.
   std::optional<size_t> preferred_profile_;
   std::span<std::byte> lent_arena_;
   BadIndexHandler on_bad_index_;

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <quench/quench.h>
+
+#include <string_view>
+
+#include "onnx/model.h"
+
+/// What a front end in this repository needs, beyond the public API.
+namespace quench {
+
+const onnx::Model& source_of(const Model& model);
+Model model_of(onnx::Model source);
+
+/// In ONNX's default domain.
+bool supports_operator(std::string_view op_type);
+
+/// Asks the GPU's driver where that memory is, and has the context's runs read the input from
+/// there. Gives whether the host can read it.
+bool locate_input(Context& context, size_t input, const void* pointer);
+
+}  // namespace quench
