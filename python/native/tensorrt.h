@@ -10,7 +10,9 @@
 /// Bindings of src/tensorrt, for the package quenchrt.tensorrt. Enumerations cross as integers.
 namespace quench::python {
 
-/// Networks, the parser, configs and the build.
+/// Networks, their layers and the parser.
+void bind_tensorrt_network(nanobind::module_& module);
+/// Configs and the build.
 void bind_tensorrt_builder(nanobind::module_& module);
 /// Engines, execution contexts and the inspector.
 void bind_tensorrt_runtime(nanobind::module_& module);

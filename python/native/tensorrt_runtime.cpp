@@ -32,9 +32,12 @@ CudaEngine deserialize_engine(const Buffer& plan, nb::callable logger, bool trus
   return without_gil([&] { return CudaEngine::deserialize(bytes_of(plan), options); });
 }
 
-nb::tuple describe_io_tensor(const tensorrt::IoTensor& tensor) {
-  return nb::make_tuple(to_text(tensor.name), tensor.is_input, tensorrt::to_data_type(tensor.dtype),
-                        tensor.shape, tensor.is_shape_input);
+nb::list describe_io_tensors(const CudaEngine& engine) {
+  return list_of(engine.tensors(), [&](const tensorrt::IoTensor& tensor) {
+    return nb::make_tuple(to_text(tensor.name), tensor.is_input,
+                          tensorrt::to_data_type(tensor.dtype), engine.without_batch(tensor.shape),
+                          tensor.is_shape_input);
+  });
 }
 
 void bind_cuda_engine(nb::module_& module) {
@@ -44,7 +47,9 @@ void bind_cuda_engine(nb::module_& module) {
       .def("serialize", [](Self self) { return serialize(self.compiled()); })
       .def("name", [](Self self) { return to_text(self.metadata().name); })
       .def("verbosity", [](Self self) { return static_cast<int>(self.metadata().verbosity); })
-      .def("tensors", [](Self self) { return list_of(self.tensors(), describe_io_tensor); })
+      .def("tensors", describe_io_tensors)
+      .def("max_batch_size", [](Self self) { return self.metadata().max_batch_size; })
+      .def("weight_bytes", &CudaEngine::weight_bytes, WithoutGil())
       .def("tensor_name", [](Self self, int64_t index) { return to_text(self.tensor(index).name); })
       .def("index_of", &CudaEngine::index_of)
       .def("binding_names", [](Self self) { return list_of(self.binding_names(), to_text); })
@@ -171,6 +176,7 @@ void bind_execution_context(nb::module_& module) {
       .def("profile", in_turn(&ExecutionContext::profile))
       .def("set_profile", in_turn<int64_t>(&ExecutionContext::set_profile))
       .def("set_input_shape", in_turn<size_t, Shape>(&ExecutionContext::set_input_shape))
+      .def("set_batch_size", in_turn<int64_t>(&ExecutionContext::set_batch_size))
       .def("set_shape_values", in_turn<size_t, Shape>(&ExecutionContext::set_shape_values))
       .def("has_all_shapes", in_turn(&ExecutionContext::has_all_shapes))
       .def("has_all_shape_values", in_turn(&ExecutionContext::has_all_shape_values))
@@ -179,7 +185,8 @@ void bind_execution_context(nb::module_& module) {
            }))
       .def("shape", in_turn<size_t>([](Self self, size_t tensor) {
              const auto shape = [&] { return self.shape(tensor); };
-             return self.knows_shape(tensor) ? shape() : at_length(shape);
+             return self.engine().without_batch(self.knows_shape(tensor) ? shape()
+                                                                         : at_length(shape));
            }))
       .def("max_output_size", in_long_turn<size_t>(&ExecutionContext::max_output_size))
       .def("address", in_turn<size_t>([](Self self, size_t tensor) {

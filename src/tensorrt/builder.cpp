@@ -62,12 +62,32 @@ void warn_of_unkept_promises(const BuilderConfig& config, const Log& log) {
   if (config.prefers_dla) log(Severity::warning, "there is no DLA, so no layer will run on one");
 }
 
+/// An implicit batch is a dynamic first axis, which is tuned at its largest.
+BuilderConfig with_batch_profile(const Network& network, BuilderConfig config) {
+  if (config.max_batch_size < 1)
+    fail("max_batch_size is {}, but must be positive", config.max_batch_size);
+  OptimizationProfile profile;
+  for (const TensorId id : network.inputs()) {
+    const auto with_batch = [&](int64_t size) {
+      Dims shape = *network.shape_of(id);
+      shape.insert(shape.begin(), size);
+      return shape;
+    };
+    const Dims largest = with_batch(config.max_batch_size);
+    profile.set_shape(network.name_in_model(id), {with_batch(1), largest, largest});
+  }
+  config.profiles = {profile};
+  config.calibration_profile.reset();
+  return config;
+}
+
 Model model_to_build(const Network& network, const BuilderConfig& config) {
   Model model = network.to_model();
   PlanMetadata metadata = {network.name, config.verbosity};
   for (const OptimizationProfile& profile : config.profiles) {
     metadata.shape_values.push_back(profile.values());
   }
+  if (network.has_implicit_batch()) metadata.max_batch_size = config.max_batch_size;
   write_metadata(metadata, model);
   return model;
 }
@@ -95,8 +115,15 @@ BuildOptions build_options(const Network& network, const BuilderConfig& config, 
 
 }  // namespace
 
-CudaEngine build_engine(const Network& network, const BuilderConfig& config,
+void check_network(const Network& network) {
+  const std::vector<Survey::Problem> problems = network.to_model().survey().problems;
+  if (!problems.empty()) throw Error(problems.front().message);
+}
+
+CudaEngine build_engine(const Network& network, const BuilderConfig& given,
                         const LoadOptions& setting) {
+  const BuilderConfig config =
+      network.has_implicit_batch() ? with_batch_profile(network, given) : given;
   const auto start = std::chrono::steady_clock::now();
   const Model model = model_to_build(network, config);
   const BuildOptions options = build_options(network, config, model, setting);

@@ -8,8 +8,11 @@
 
 namespace quench::tensorrt {
 
+/// Throws Error for what no profile could cure.
+void check_network(const Network& network);
+
 /// `setting` gives what a config does not: the device, the log and the cache folder.
-CudaEngine build_engine(const Network& network, const BuilderConfig& config,
+CudaEngine build_engine(const Network& network, const BuilderConfig& given,
                         const LoadOptions& setting);
 
 }  // namespace quench::tensorrt

@@ -57,6 +57,7 @@ struct BuilderConfig {
   size_t workspace_limit = BuildOptions().workspace_limit;
   ProfilingVerbosity verbosity = ProfilingVerbosity::layer_names_only;
   bool prefers_dla = false;
+  int64_t max_batch_size = 1;  ///< The builder's, for a network with an implicit batch.
   std::vector<OptimizationProfile> profiles;
   std::optional<TimingCache> timing_cache;  ///< A build consults it, and adds to it.
   ProgressMonitor* progress_monitor = nullptr;

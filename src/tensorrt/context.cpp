@@ -7,6 +7,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/tensor.h"
+#include "engine/front_ends.h"
 #include "tensorrt/inspector.h"
 
 namespace quench::tensorrt {
@@ -20,18 +22,30 @@ Dims read_integers(const void* address, size_t count) {
   return {values.begin(), values.end()};
 }
 
+/// TensorRT's shape tensors have a fixed shape, and at most this many elements.
+bool could_give_sizes(const IoTensor& input) {
+  constexpr int64_t most_elements = 64;
+  return input.is_shape_input ||
+         (!is_dynamic(input.shape) && element_count(input.shape) <= most_elements);
+}
+
 }  // namespace
 
 ExecutionContext::ExecutionContext(CudaEngine engine)
     : engine_(std::move(engine)),
       context_(engine_.create_context(0)),
-      addresses_(engine_.tensors().size()) {
+      addresses_(engine_.tensors().size()),
+      may_be_anywhere_(addresses_.size()),
+      is_on_device_(engine_.input_count()) {
   context_.on_bad_index(
       [log = engine_.log()](std::string_view message) { log.write(Severity::error, message); });
   for (size_t input = 0; input < engine_.input_count(); ++input) {
     input_shapes_.push_back(implied_shape(input));
     if (engine_.input(input).is_shape_input) shape_inputs_.push_back(input);
+    may_be_anywhere_[input] =
+        engine_.compiled().cuda_ordinal() >= 0 && could_give_sizes(engine_.input(input));
   }
+  set_batch_size(1);
   depends_on_data_ = std::ranges::any_of(engine_.tensors(), &IoTensor::depends_on_data);
 }
 
@@ -61,6 +75,21 @@ void ExecutionContext::set_input_shape(size_t input, const Dims& shape) {
   if (input_shapes_[input] == shape) return;
   input_shapes_[input] = shape;
   output_shapes_.reset();
+}
+
+void ExecutionContext::set_batch_size(int64_t size) {
+  const std::optional<int64_t>& most = engine_.metadata().max_batch_size;
+  if (!most) return;
+  if (size < 1 || size > *most) {
+    fail(
+        "the batch size is {}, but the engine takes 1 to {}. Build it with a larger max_batch_size",
+        size, *most);
+  }
+  for (size_t input = 0; input < input_shapes_.size(); ++input) {
+    Dims shape = engine_.without_batch(engine_.input(input).shape);
+    shape.insert(shape.begin(), size);
+    set_input_shape(input, shape);
+  }
 }
 
 void ExecutionContext::set_shape_values(size_t input, Dims values) {
@@ -115,7 +144,10 @@ void ExecutionContext::infer_output_shapes() {
          tuple_text(tensor.shape));
   }
   std::map<size_t, Dims> values;
-  for (const size_t input : shape_inputs_) values[input] = values_of(input);
+  for (const size_t input : shape_inputs_) {
+    // A run reads those on the device itself, in the stream's order.
+    if (!is_on_device_[input] || given_values_.contains(input)) values[input] = values_of(input);
+  }
   if (output_shapes_ && values == inferred_from_) return;
 
   output_shapes_.reset();
@@ -157,6 +189,12 @@ int64_t ExecutionContext::max_output_size(size_t output) {
 
 // Memory
 
+void ExecutionContext::set_address(size_t tensor, void* memory) {
+  if (std::exchange(addresses_.at(tensor), memory) == memory || !may_be_anywhere_[tensor]) return;
+  is_on_device_[tensor] = memory != nullptr && !locate_input(context_, tensor, memory);
+  if (engine_.tensor(tensor).is_shape_input) output_shapes_.reset();
+}
+
 void ExecutionContext::set_bindings(std::span<void* const> bindings) {
   const size_t count = addresses_.size();
   const size_t first = bindings.size() > count ? profile_ * count : 0;
@@ -165,7 +203,7 @@ void ExecutionContext::set_bindings(std::span<void* const> bindings) {
     fail("{} bindings are given for {}: {}", bindings.size(), first + count,
          list_text({names, names + static_cast<ptrdiff_t>(first + count)}));
   }
-  std::ranges::copy(bindings.subspan(first, count), addresses_.begin());
+  for (size_t tensor = 0; tensor < count; ++tensor) set_address(tensor, bindings[first + tensor]);
 }
 
 void ExecutionContext::set_output_allocator(size_t output, Allocator allocator) {

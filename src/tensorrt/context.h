@@ -42,6 +42,8 @@ class ExecutionContext {
   void set_profile(int64_t profile);
 
   void set_input_shape(size_t input, const Dims& shape);
+  /// Of an engine with an implicit batch, which starts at 1. Other engines ignore it.
+  void set_batch_size(int64_t size);
   /// Release 8's way to give a shape input, which otherwise lies at its address in host memory.
   void set_shape_values(size_t input, Dims values);
   bool has_all_shapes() const;
@@ -57,7 +59,9 @@ class ExecutionContext {
   int64_t max_output_size(size_t output);
 
   void* address(size_t tensor) const { return addresses_.at(tensor); }
-  void set_address(size_t tensor, void* memory) { addresses_.at(tensor) = memory; }
+  /// Quench and TensorRT may disagree on which small inputs are shape inputs, so any of those may
+  /// be in host or in device memory.
+  void set_address(size_t tensor, void* memory);
   /// An address for each tensor, or as in release 8 a set of them for each profile.
   void set_bindings(std::span<void* const> bindings);
   /// An empty one removes it.
@@ -99,6 +103,8 @@ class ExecutionContext {
   std::map<size_t, Dims> inferred_from_;            ///< The shape inputs' values that gave those.
 
   std::vector<void*> addresses_;
+  std::vector<bool> may_be_anywhere_;  ///< By tensor.
+  std::vector<bool> is_on_device_;     ///< By input; known only for those.
   std::map<size_t, Allocator> allocators_;
   bool depends_on_data_ = false;
   std::optional<size_t> memory_needed_;  ///< As last told to the caller.

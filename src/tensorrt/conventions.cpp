@@ -27,16 +27,20 @@ constexpr DataTypeRow data_types[] = {
 
 }  // namespace
 
-bool acts_as_8() {
+Release default_release() {
   const char* setting = std::getenv("QUENCH_TENSORRT_API");
   const std::string_view api = setting != nullptr ? setting : "";
-  if (!api.empty() && api != "8" && api != "10") {
-    fail("QUENCH_TENSORRT_API is \"{}\", but must be 8 (for 7.x and 8.x scripts) or 10", api);
-  }
-  return api == "8";
+  if (api.empty() || api == "10") return Release::v10;
+  if (api == "8") return Release::v8;
+  if (api == "11") return Release::v11;
+  fail("QUENCH_TENSORRT_API is \"{}\", but must be 8 (for 7.x and 8.x scripts), 10 or 11", api);
 }
 
-std::string_view version() { return acts_as_8() ? "8.6.1" : "10.13.3.9"; }
+std::string_view version() {
+  const Release release = default_release();
+  if (release == Release::v8) return "8.6.1";
+  return release == Release::v10 ? "10.13.3.9" : "11.1.0.106";
+}
 
 std::string introduction() {
   return fmt::format("Quench {} is in use, with the interface of TensorRT {}", quench::version(),
@@ -53,7 +57,7 @@ LoadOptions library_options(Log::Sink logger) {
   return {.log = std::move(logger)};
 }
 
-DType binding_type(DType dtype) {
+DType binding_type(DType dtype, Release release) {
   switch (dtype) {
     case DType::f16:
     case DType::bf16:
@@ -70,13 +74,13 @@ DType binding_type(DType dtype) {
     case DType::u32:
     case DType::u64:
     case DType::i64:
-      return acts_as_8() ? DType::i32 : DType::i64;
+      return release == Release::v8 ? DType::i32 : DType::i64;
     default:
       return is_float(dtype) ? DType::f32 : DType::i32;
   }
 }
 
-bool can_be_bound(DType dtype) { return dtype == DType::i64 || binding_type(dtype) == dtype; }
+bool can_be_bound(DType dtype) { return binding_type(dtype, Release::v10) == dtype; }
 
 DType from_data_type(int value) {
   if (value < 0 || value >= std::ssize(data_types)) fail("{} is not a DataType", value);

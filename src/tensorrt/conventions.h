@@ -17,8 +17,10 @@ namespace quench::tensorrt {
 
 // Releases
 
-/// Whether QUENCH_TENSORRT_API asks for the ways of release 8 rather than 10.
-bool acts_as_8();
+enum class Release : std::uint8_t { v8 = 8, v10 = 10, v11 = 11 };
+
+/// The one whose ways QUENCH_TENSORRT_API asks for.
+Release default_release();
 /// The release that scripts are told they run on.
 std::string_view version();
 /// Tells users that this is not NVIDIA's library.
@@ -30,7 +32,7 @@ LoadOptions library_options(Log::Sink logger);
 // Element types
 
 /// The type that an input or output of this type has in TensorRT.
-DType binding_type(DType dtype);
+DType binding_type(DType dtype, Release release = default_release());
 bool can_be_bound(DType dtype);
 
 // By the values of TensorRT's DataType.

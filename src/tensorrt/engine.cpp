@@ -93,6 +93,13 @@ const std::vector<IoTensor>& CudaEngine::tensors() const { return state_->tensor
 
 size_t CudaEngine::input_count() const { return compiled().inputs().size(); }
 
+Dims CudaEngine::without_batch(Dims shape) const {
+  if (metadata().max_batch_size && !shape.empty()) shape.erase(shape.begin());
+  return shape;
+}
+
+size_t CudaEngine::weight_bytes() const { return compiled().inspect().weight_bytes; }
+
 size_t CudaEngine::index_of(std::string_view name) const {
   const auto found = std::ranges::find(tensors(), name, &IoTensor::name);
   if (found != tensors().end()) return found - tensors().begin();

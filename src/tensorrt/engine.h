@@ -39,6 +39,10 @@ class CudaEngine {
 
   const std::vector<IoTensor>& tensors() const;
   size_t input_count() const;
+  /// A shape as the caller knows it, which leaves out an implicit batch. All others here have that.
+  Dims without_batch(Dims shape) const;
+  /// Of the weights on the device.
+  size_t weight_bytes() const;
   size_t index_of(std::string_view name) const;
   const IoTensor& tensor(int64_t index) const;
   const IoTensor& input(int64_t index) const;  ///< Refuses an output.

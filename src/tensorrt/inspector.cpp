@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -132,6 +133,8 @@ std::vector<std::string> layer_names(const std::vector<Step>& steps) {
   std::set<std::string> taken;
   for (const Step& step : steps) {
     std::vector<std::string> parts = step.nodes;
+    // An added layer gives its name to all its nodes.
+    parts.erase(std::unique(parts.begin(), parts.end()), parts.end());
     if (parts.empty()) parts = {step.kind};
     if (parts.size() > most_nodes) parts = {parts.front(), "...", parts.back()};
     const std::string stem = fmt::format("{}", fmt::join(parts, " + "));

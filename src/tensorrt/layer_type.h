@@ -17,6 +17,7 @@ enum class LayerType : std::uint8_t {
   concatenation = 8,
   elementwise = 9,
   unary = 11,
+  padding = 12,
   shuffle = 13,
   reduce = 14,
   topk = 15,
@@ -28,11 +29,16 @@ enum class LayerType : std::uint8_t {
   shape = 23,
   parametric_relu = 24,
   resize = 25,
+  trip_limit = 26,
+  recurrence = 27,
+  iterator = 28,
   loop_output = 29,
   select = 30,
   fill = 31,
   quantize = 32,
   dequantize = 33,
+  condition = 34,
+  conditional_input = 35,
   conditional_output = 36,
   scatter = 37,
   einsum = 38,
@@ -46,6 +52,7 @@ enum class LayerType : std::uint8_t {
   squeeze = 47,
   unsqueeze = 48,
   cumulative = 49,
+  fully_connected = 100,  ///< Release 8 has it as 1.
 };
 
 /// The kind of layer that TensorRT's parser makes of an ONNX operator. One that has no layer of its

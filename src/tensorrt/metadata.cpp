@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -13,6 +14,7 @@ namespace {
 constexpr const char* name_key = "tensorrt.name";
 constexpr const char* verbosity_key = "tensorrt.profiling_verbosity";
 constexpr const char* shape_values_key = "tensorrt.shape_values";
+constexpr const char* max_batch_key = "tensorrt.max_batch_size";
 
 constexpr std::array<std::string_view, 3> verbosity_names = {"LAYER_NAMES_ONLY", "NONE",
                                                              "DETAILED"};
@@ -47,6 +49,9 @@ void write_metadata(const PlanMetadata& metadata, Model& model) {
   model.set_metadata(name_key, metadata.name);
   model.set_metadata(verbosity_key, std::string(verbosity));
   model.set_metadata(shape_values_key, shape_values_text(metadata.shape_values));
+  if (metadata.max_batch_size) {
+    model.set_metadata(max_batch_key, std::to_string(*metadata.max_batch_size));
+  }
 }
 
 PlanMetadata read_metadata(const Model& model) {
@@ -54,6 +59,10 @@ PlanMetadata read_metadata(const Model& model) {
   for (const auto& [key, value] : model.metadata()) {
     if (key == name_key) metadata.name = value;
     if (key == shape_values_key) metadata.shape_values = parse_shape_values(value);
+    if (int64_t size = 0; key == max_batch_key) {
+      std::from_chars(value.data(), value.data() + value.size(), size);
+      if (size > 0) metadata.max_batch_size = size;
+    }
     if (key != verbosity_key) continue;
     const auto* name = std::ranges::find(verbosity_names, value);
     if (name == verbosity_names.end()) continue;

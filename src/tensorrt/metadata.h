@@ -3,6 +3,7 @@
 #include <quench/quench.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct PlanMetadata {
   std::string name = default_network_name;
   ProfilingVerbosity verbosity = ProfilingVerbosity::layer_names_only;
   std::vector<Profile> shape_values;  ///< For each profile, the ranges of shape inputs' values.
+  /// If set, the first axis of each input and output is an implicit batch of up to this size.
+  std::optional<int64_t> max_batch_size;
 };
 
 void write_metadata(const PlanMetadata& metadata, Model& model);

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,12 +31,35 @@ struct ParserError {
 /// As TensorRT logs it.
 std::string error_text(const ParserError& error);
 
-// These fill an empty network, or else leave it alone and give all the errors that they find. The
-// network owns its weights, since scripts export to one file name again and again.
+/// A run of consecutive nodes that Quench has, by their positions.
+using Subgraph = std::vector<int64_t>;
 
-/// External weights are looked for in or beside `path`; if that is empty, in the working directory.
-std::vector<ParserError> parse_onnx(Network& network, std::span<const std::byte> model,
-                                    const std::filesystem::path& path);
-std::vector<ParserError> parse_onnx_file(Network& network, const std::filesystem::path& path);
+/// TensorRT's IParser, but for its log. Parsing fills an empty network, or else leaves it alone and
+/// gives all the errors that it finds.
+class Parser {
+ public:
+  /// External weights are looked for in or beside `path`; if that is empty, in the working
+  /// directory.
+  std::vector<ParserError> load(std::span<const std::byte> model,
+                                const std::filesystem::path& path);
+  std::vector<ParserError> load_file(const std::filesystem::path& path);
+  /// Copies the bytes, in place of those that the loaded model has.
+  void replace_initializer(const std::string& name, std::span<const std::byte> bytes);
+  /// Of the loaded model, which is then no longer loaded.
+  std::vector<ParserError> parse(Network& network);
+
+  /// Of the model that was parsed last.
+  const std::vector<Subgraph>& subgraphs() const { return subgraphs_; }
+
+ private:
+  std::vector<ParserError> load_with(const std::function<Model()>& read);
+
+  /// It owns its weights, since scripts export to one file name again and again.
+  std::optional<Model> loaded_;
+  std::vector<Subgraph> subgraphs_;
+};
+
+/// An output of the parsed node that the model gives that name.
+std::optional<TensorId> node_output(const Network& network, const std::string& node, int64_t index);
 
 }  // namespace quench::tensorrt

@@ -3,10 +3,12 @@
 #include <quench/accuracy.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/error.h"
 #include "tensorrt/calibration.h"
+#include "tensorrt/layers/kinds.h"
 
 namespace quench::tensorrt {
 namespace {
@@ -55,15 +57,29 @@ std::optional<Precision> constraint_of(const Layer& layer, std::optional<DType> 
 }
 
 NodePrecisions layer_constraints(const Network& network, const BuilderConfig& config,
-                                 const Log& log) {
+                                 const Model& model, const Log& log) {
+  std::set<std::string> computed;
+  for (const ModelNode& node : model.nodes())
+    computed.insert(node.outputs.begin(), node.outputs.end());
   NodePrecisions chosen;
   for (const Layer& layer : network.layers()) {
     std::optional<DType> result;  // One type serves all the outputs.
-    if (!layer.output_types.empty()) result = layer.output_types.begin()->second;
+    if (!layer.output_types.empty() && !layer.converts_output()) {
+      result = layer.output_types.begin()->second;
+    }
     const NodePrecision own = {constraint_of(layer, layer.precision, config, log),
                                constraint_of(layer, result, config, log)};
     const std::optional<TensorId> output = layer.first_output();
-    if (own != NodePrecision() && output) chosen[network.name_in_model(*output)] = own;
+    if (own == NodePrecision() || !output) continue;
+    // An added layer may have become several nodes, or none.
+    const std::string& name = network.name_in_model(*output);
+    if (computed.contains(name)) chosen[name] = own;
+    if (layer.is_parsed()) continue;
+    const std::string stem = inner_name(network.tensors()[*output].key, "");
+    for (auto inner = computed.lower_bound(stem);
+         inner != computed.end() && inner->starts_with(stem); ++inner) {
+      chosen[*inner] = own;
+    }
   }
   return chosen;
 }
@@ -80,7 +96,7 @@ void choose_precisions(const Network& network, const BuilderConfig& config, cons
         type.flag_name);
   }
   options.precision = is_strong ? float32_precision(config) : allowed_float_precision(config);
-  options.node_precisions = layer_constraints(network, config, log);
+  options.node_precisions = layer_constraints(network, config, model, log);
 
   if (is_strong ? !is_quantized(model) : !config.has(BuilderFlag::int8)) return;
   options.float_precision = std::exchange(options.precision, Precision::int8);

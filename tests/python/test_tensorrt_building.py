@@ -46,8 +46,7 @@ def test_the_logger_filters_and_stamps_its_lines(capsys):
 def test_what_is_not_implemented_is_absent(write_model):
     script = Script(write_model(NEGATION))
     assert not hasattr(trt, "IDebugListener")
-    with pytest.raises(AttributeError, match="add the layer to the model"):
-        script.network.add_activation(script.network.get_input(0), None)
+    assert not hasattr(script.network, "add_rnn_v2")
     with pytest.raises(AttributeError):
         script.config.algorithm_selector = object()
 

@@ -9,18 +9,14 @@ from typing import Any, SupportsIndex, TypeVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import _native
 from ._enums import DataType
-
-VERSION = _native.tensorrt_version()
-ACTS_AS_8 = VERSION.startswith("8")
 
 Shape = tuple[int, ...]
 ShapeLike = Iterable[SupportsIndex]
 
 _Self = TypeVar("_Self")
 
-_NUMPY_NAMES = {
+NUMPY_NAMES = {
     DataType.FLOAT: "float32",
     DataType.HALF: "float16",
     DataType.INT8: "int8",
@@ -149,9 +145,9 @@ def volume(iterable: Iterable[int]) -> int:
 
 
 def nptype(trt_type: DataType) -> type[np.generic]:
-    if trt_type not in _NUMPY_NAMES:
+    if trt_type not in NUMPY_NAMES:
         raise TypeError(f"NumPy has no type for {trt_type}")
-    scalar_type: type[np.generic] = np.dtype(_NUMPY_NAMES[trt_type]).type
+    scalar_type: type[np.generic] = np.dtype(NUMPY_NAMES[trt_type]).type
     return scalar_type
 
 

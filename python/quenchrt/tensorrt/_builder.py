@@ -3,14 +3,18 @@
 from .. import _native
 from .._native import Error
 from ._basics import IHostMemory, Scoped
-from ._callbacks import CalibratorAdapter, IInt8Calibrator
+from ._callbacks import CalibratorAdapter, IInt8Calibrator, IStreamWriter
 from ._config import IBuilderConfig, IOptimizationProfile
 from ._engine import ICudaEngine
 from ._enums import BuilderFlag
-from ._logging import ILogger, Log
+from ._logging import ErrorRecorder, ILogger, Log
 from ._network import INetworkDefinition
+from ._release import GoneIn11
 
 
+@GoneIn11(
+    "platform_has_fast_fp16", "platform_has_fast_int8", "platform_has_tf32", "build_cuda_engine"
+)
 class Builder(Scoped):
     __slots__ = (
         "__weakref__",
@@ -28,6 +32,7 @@ class Builder(Scoped):
     platform_has_tf32 = True
     num_DLA_cores = 0
     max_DLA_batch_size = 0
+    error_recorder = ErrorRecorder()
 
     def __init__(self, logger: ILogger) -> None:
         self._log = Log(logger)
@@ -46,7 +51,7 @@ class Builder(Scoped):
         return self._log.logger
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
-        return INetworkDefinition(self, self._log, int(flags))
+        return INetworkDefinition(self, self._log.inherited(), int(flags))
 
     def create_builder_config(self) -> IBuilderConfig:
         return IBuilderConfig(self._log)
@@ -60,14 +65,34 @@ class Builder(Scoped):
         engine = self.build_engine(network, config)
         return None if engine is None else engine.serialize()
 
+    def build_serialized_network_to_stream(
+        self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
+    ) -> bool:
+        plan = self.build_serialized_network(network, config)
+        if plan is None:
+            return False
+        taken = writer.write(bytes(plan))
+        return taken == len(plan) or self._log.error(
+            f"the writer took {taken} of the plan's {len(plan)} bytes"
+        )
+
+    def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
+        """Whether it has no fault that shows without building it."""
+        with self._log.catching():
+            _native.check_network(network._native)
+            return True
+        return False
+
     def build_engine(
         self, network: INetworkDefinition, config: IBuilderConfig
     ) -> ICudaEngine | None:
-        log, calibrator = self._log, config.int8_calibrator
+        log, calibrator = self._log.inherited(), config._calibrator
+        settings = config._to_native()
+        settings.max_batch_size = self.max_batch_size
         adapter = None if calibrator is None else CalibratorAdapter(calibrator, log)
         try:
             engine = _native.build_network(
-                network._native, config._to_native(), log.write, adapter, config.progress_monitor
+                network._native, settings, log.write, adapter, config.progress_monitor
             )
         except Error as error:
             log.error(f"cannot build the engine: {error}")

@@ -49,6 +49,13 @@ class IStreamReaderV2:
         raise NotImplementedError("an IStreamReaderV2 must define read")
 
 
+class IStreamWriter:
+    """Takes a plan's bytes, and gives how many it has taken."""
+
+    def write(self, data: bytes) -> int:
+        raise NotImplementedError("an IStreamWriter must define write")
+
+
 class IProgressMonitor:
     """Follows a build. Returning False from `step_complete` cancels it."""
 

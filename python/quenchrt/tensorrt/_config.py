@@ -15,10 +15,14 @@ from ._enums import (
     MemoryPoolType,
     PreviewFeature,
     ProfilingVerbosity,
+    QuantizationFlag,
+    RuntimePlatform,
     TacticSource,
     TilingOptimizationLevel,
 )
+from ._layer import ILayer
 from ._logging import Log
+from ._release import GoneIn11
 
 
 class IOptimizationProfile:
@@ -66,11 +70,21 @@ class ITimingCache(Scoped):
         return True
 
 
+@GoneIn11(
+    "int8_calibrator",
+    "get_calibration_profile",
+    "set_calibration_profile",
+    "get_quantization_flag",
+    "set_quantization_flag",
+    "clear_quantization_flag",
+)
 class IBuilderConfig(Scoped):
     __slots__ = (
         "DLA_core",
         "__weakref__",
         "_calibration_profile",
+        "_calibrator",
+        "_device_types",
         "_log",
         "_pool_limits",
         "_preview_features",
@@ -83,13 +97,15 @@ class IBuilderConfig(Scoped):
         "engine_capability",
         "flags",
         "hardware_compatibility_level",
-        "int8_calibrator",
+        "l2_limit_for_tiling",
         "max_aux_streams",
         "max_num_tactics",
         "min_timing_iterations",
         "profile_stream",
         "profiling_verbosity",
         "progress_monitor",
+        "quantization_flags",
+        "runtime_platform",
         "tiling_optimization_level",
     )
 
@@ -103,7 +119,7 @@ class IBuilderConfig(Scoped):
         self.builder_optimization_level = defaults.optimization_level
         self.profiling_verbosity = ProfilingVerbosity.LAYER_NAMES_ONLY
         self.progress_monitor: IProgressMonitor | None = None
-        self.int8_calibrator: IInt8Calibrator | None = None
+        self._calibrator: IInt8Calibrator | None = None
         self._pool_limits = dict.fromkeys(MemoryPoolType, 0)
         self.max_workspace_size = defaults.workspace_limit
         self._profiles: list[IOptimizationProfile] = []
@@ -117,8 +133,10 @@ class IBuilderConfig(Scoped):
         self.hardware_compatibility_level = HardwareCompatibilityLevel.NONE
         self.tiling_optimization_level = TilingOptimizationLevel.NONE
         self.avg_timing_iterations = self.min_timing_iterations = 1
-        self.max_aux_streams = self.max_num_tactics = -1
-        self.profile_stream = 0
+        self.max_aux_streams = self.max_num_tactics = self.l2_limit_for_tiling = -1
+        self.profile_stream = self.quantization_flags = 0
+        self.runtime_platform = RuntimePlatform.SAME_AS_BUILD
+        self._device_types: dict[ILayer, DeviceType] = {}
         self._tactic_sources = sum(map(bit, TacticSource))
         self._preview_features: dict[PreviewFeature, bool] = {}
 
@@ -130,6 +148,14 @@ class IBuilderConfig(Scoped):
 
     def clear_flag(self, flag: BuilderFlag) -> None:
         self.flags &= ~bit(flag)
+
+    @property
+    def int8_calibrator(self) -> IInt8Calibrator | None:
+        return self._calibrator
+
+    @int8_calibrator.setter
+    def int8_calibrator(self, calibrator: IInt8Calibrator | None) -> None:
+        self._calibrator = calibrator
 
     def get_memory_pool_limit(self, pool: MemoryPoolType) -> int:
         return self._pool_limits[MemoryPoolType(pool)]
@@ -193,13 +219,40 @@ class IBuilderConfig(Scoped):
     def set_preview_feature(self, feature: PreviewFeature, enable: bool) -> None:
         self._preview_features[feature] = enable
 
+    def get_quantization_flag(self, flag: QuantizationFlag) -> bool:
+        return bool(self.quantization_flags & bit(flag))
+
+    def set_quantization_flag(self, flag: QuantizationFlag) -> None:
+        self.quantization_flags |= bit(flag)
+
+    def clear_quantization_flag(self, flag: QuantizationFlag) -> None:
+        self.quantization_flags &= ~bit(flag)
+
+    def get_device_type(self, layer: ILayer) -> DeviceType:
+        return self._device_types.get(layer, self.default_device_type)
+
+    def set_device_type(self, layer: ILayer, device_type: DeviceType) -> None:
+        self._device_types[layer] = DeviceType(device_type)
+
+    def is_device_type_set(self, layer: ILayer) -> bool:
+        return layer in self._device_types
+
+    def reset_device_type(self, layer: ILayer) -> None:
+        self._device_types.pop(layer, None)
+
+    def can_run_on_DLA(self, layer: ILayer) -> bool:
+        return False
+
     def _to_native(self) -> _native.BuilderConfig:
         config = _native.BuilderConfig()
         config.flags = int(self.flags) % 2**64
         level = self.builder_optimization_level
         config.optimization_level = to_count(level, "builder_optimization_level", 6)
         config.workspace_limit = min(self.max_workspace_size, 2**64 - 1)
-        config.prefers_dla = self.default_device_type is DeviceType.DLA
+        config.prefers_dla = DeviceType.DLA in (
+            self.default_device_type,
+            *self._device_types.values(),
+        )
         config.set_verbosity(int(ProfilingVerbosity(self.profiling_verbosity)))
         config.profiles = [profile._native for profile in self._profiles]
         if self._calibration_profile is not None:

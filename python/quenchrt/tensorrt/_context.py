@@ -7,6 +7,8 @@ from .. import _native
 from .._native import Error
 from ._basics import Dims, Scoped, ShapeLike, to_address, to_dims, to_shape
 from ._callbacks import ContextCallbacks, IOutputAllocator, IProfiler
+from ._logging import ErrorRecorder
+from ._runtime_config import IRuntimeConfig
 
 if TYPE_CHECKING:
     from ._engine import Binding, ICudaEngine, Tensor
@@ -18,6 +20,7 @@ class IExecutionContext(Scoped):
     __slots__ = (
         "__weakref__",
         "_callbacks",
+        "_config",
         "_debug_sync",
         "_emits_profile",
         "_engine",
@@ -28,9 +31,10 @@ class IExecutionContext(Scoped):
         "nvtx_verbosity",
         "persistent_cache_limit",
     )
+    error_recorder = ErrorRecorder()
 
-    def __init__(self, engine: "ICudaEngine") -> None:
-        self._engine, self._log = engine, engine._log
+    def __init__(self, engine: "ICudaEngine", config: IRuntimeConfig) -> None:
+        self._engine, self._config, self._log = engine, config, engine._log.inherited()
         self._native = _native.ExecutionContext(engine._native)
         self._callbacks = ContextCallbacks()  # The native context only borrows it.
         self._emits_profile, self._debug_sync = True, False
@@ -42,6 +46,12 @@ class IExecutionContext(Scoped):
     @property
     def engine(self) -> "ICudaEngine":
         return self._engine
+
+    def get_runtime_config(self) -> IRuntimeConfig:
+        return self._config
+
+    def set_aux_streams(self, aux_streams: Iterable[Any]) -> None:
+        """No effect: an engine needs none."""
 
     # Profiles
 
@@ -211,8 +221,8 @@ class IExecutionContext(Scoped):
         return True
 
     def execute(self, batch_size: int = 1, bindings: Iterable[Any] = ()) -> bool:
-        """The batch size is that of the input shapes, as with any network from ONNX."""
-        return self.execute_v2(bindings)
+        """Only an engine with an implicit batch heeds `batch_size`."""
+        return self._set_batch_size(batch_size) and self.execute_v2(bindings)
 
     def execute_async(
         self,
@@ -221,7 +231,16 @@ class IExecutionContext(Scoped):
         stream_handle: Any = _DEFAULT_STREAM,
         input_consumed: None = None,
     ) -> bool:
+        if not self._set_batch_size(batch_size):
+            return False
         return self.execute_async_v2(bindings, stream_handle, input_consumed)
+
+    def _set_batch_size(self, size: int) -> bool:
+        try:
+            self._native.set_batch_size(size)
+        except Error as error:
+            return self._cannot_run(error)
+        return True
 
     def _cannot_run(self, error: Error) -> bool:
         return self._log.error(f"cannot run the engine: {error}")

@@ -6,21 +6,28 @@ from typing import Any
 
 from .. import _native
 from .._native import Error
-from ._basics import ACTS_AS_8, Dims, IHostMemory, Scoped, to_buffer, to_dims
+from ._basics import Dims, IHostMemory, Scoped, bit, to_buffer, to_dims
 from ._callbacks import IStreamReader, IStreamReaderV2
 from ._context import IExecutionContext
 from ._enums import (
     DataType,
     EngineCapability,
+    EngineStat,
     ExecutionContextAllocationStrategy,
     HardwareCompatibilityLevel,
     ProfilingVerbosity,
+    SerializationFlag,
+    TacticSource,
     TensorFormat,
     TensorIOMode,
     TensorLocation,
 )
 from ._inspector import EngineInspector
-from ._logging import ILogger, Log
+from ._logging import ErrorRecorder, ILogger, Log
+from ._release import RELEASE
+from ._runtime_config import IRuntimeConfig, ISerializationConfig
+
+_Strategy = ExecutionContextAllocationStrategy
 
 Binding = int | str
 """In release 8, each profile has a binding for each tensor, with an index and a name."""
@@ -49,8 +56,8 @@ class ICudaEngine(Scoped):
         "_tensors",
     )
     refittable = False
-    has_implicit_batch_dimension = False
-    max_batch_size = 1
+    error_recorder = ErrorRecorder()
+    tactic_sources = sum(map(bit, TacticSource))
     num_aux_streams = 0
     engine_capability = EngineCapability.STANDARD
     hardware_compatibility_level = HardwareCompatibilityLevel.NONE
@@ -74,6 +81,14 @@ class ICudaEngine(Scoped):
         return ProfilingVerbosity(self._native.verbosity())
 
     @property
+    def has_implicit_batch_dimension(self) -> bool:
+        return self._native.max_batch_size() is not None
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._native.max_batch_size() or 1
+
+    @property
     def num_optimization_profiles(self) -> int:
         return self._native.profile_count()
 
@@ -85,17 +100,37 @@ class ICudaEngine(Scoped):
     def serialize(self) -> IHostMemory:
         return IHostMemory(self._native.serialize())
 
+    def create_serialization_config(self) -> ISerializationConfig:
+        return ISerializationConfig()
+
+    def serialize_with_config(self, config: ISerializationConfig) -> IHostMemory | None:
+        if config.get_flag(SerializationFlag.EXCLUDE_WEIGHTS):
+            self._log.error("EXCLUDE_WEIGHTS needs a refittable engine. Clear that flag")
+            return None
+        return self.serialize()
+
+    def get_engine_stat(self, stat: EngineStat = EngineStat.TOTAL_WEIGHTS_SIZE) -> int:
+        """In bytes. No weights are ever stripped."""
+        is_total = EngineStat(stat) is EngineStat.TOTAL_WEIGHTS_SIZE
+        return self._native.weight_bytes() if is_total else 0
+
+    def create_runtime_config(self) -> IRuntimeConfig:
+        return IRuntimeConfig(_Strategy.STATIC)
+
     def create_execution_context(
         self,
-        strategy: ExecutionContextAllocationStrategy = ExecutionContextAllocationStrategy.STATIC,
+        strategy: _Strategy | IRuntimeConfig = _Strategy.STATIC,
+        *,
+        runtime_config: IRuntimeConfig | None = None,
     ) -> IExecutionContext | None:
         """Whatever the strategy, a context allocates what it is not given, on first need."""
+        config = strategy if isinstance(strategy, IRuntimeConfig) else IRuntimeConfig(strategy)
         with self._log.catching():
-            return IExecutionContext(self)
+            return IExecutionContext(self, runtime_config or config)
         return None
 
     def create_execution_context_without_device_memory(self) -> IExecutionContext | None:
-        return self.create_execution_context(ExecutionContextAllocationStrategy.USER_MANAGED)
+        return self.create_execution_context(_Strategy.USER_MANAGED)
 
     def create_engine_inspector(self) -> EngineInspector:
         return EngineInspector(self)
@@ -182,16 +217,16 @@ class ICudaEngine(Scoped):
 
     @property
     def num_bindings(self) -> int:
-        if not ACTS_AS_8:
+        if RELEASE != 8:
             # Scripts take its presence to mean release 8, and some are then unsafe on this one.
             raise AttributeError(
-                "TensorRT 10 has no ICudaEngine.num_bindings. For a script that was written for "
-                "7.x or 8.x, set the environment variable QUENCH_TENSORRT_API=8"
+                f"TensorRT {RELEASE} has no ICudaEngine.num_bindings. For a script that was "
+                "written for 7.x or 8.x, set the environment variable QUENCH_TENSORRT_API=8"
             )
         return len(self._bindings)
 
     def __len__(self) -> int:
-        return len(self._bindings if ACTS_AS_8 else self._tensors)
+        return len(self._bindings if RELEASE == 8 else self._tensors)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._bindings[: len(self)])
@@ -270,14 +305,23 @@ class ICudaEngine(Scoped):
 
 
 class Runtime(Scoped):
-    __slots__ = ("DLA_core", "__weakref__", "_log", "engine_host_code_allowed", "max_threads")
+    __slots__ = (
+        "DLA_core",
+        "__weakref__",
+        "_log",
+        "engine_host_code_allowed",
+        "max_threads",
+        "temporary_directory",
+    )
     num_DLA_cores = 0
+    error_recorder = ErrorRecorder()
 
     def __init__(self, logger: ILogger) -> None:
         self._log = Log(logger)
         self._log.introduce()
         self.DLA_core, self.max_threads = -1, 1
         self.engine_host_code_allowed = False
+        self.temporary_directory: str | None = None
 
     @property
     def logger(self) -> ILogger:
@@ -292,9 +336,9 @@ class Runtime(Scoped):
             serialized_engine = _read_all(serialized_engine)
         plan = to_buffer(serialized_engine, "the plan (None if its build failed: see the log)")
         trusts_code = bool(self.engine_host_code_allowed)
+        log = self._log.inherited()
         try:
-            engine = _native.CudaEngine.deserialize(plan, self._log.write, trusts_code)
-            return ICudaEngine(engine, self._log)
+            return ICudaEngine(_native.CudaEngine.deserialize(plan, log.write, trusts_code), log)
         except Error as error:
             self._log.error(f"cannot deserialize the engine: {error}")
             return None

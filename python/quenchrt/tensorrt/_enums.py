@@ -4,6 +4,8 @@ from enum import Enum
 from functools import total_ordering
 from typing import SupportsInt
 
+from ._release import RELEASE
+
 
 class _Enum(Enum):
     """As in TensorRT, a member converts to an int but is not one: it is true, and equals no int."""
@@ -47,8 +49,6 @@ class DataType(_Enum):
 
 
 class BuilderFlag(_Enum):
-    FP16 = 0
-    INT8 = 1
     DEBUG = 2
     GPU_FALLBACK = 3
     REFIT = 4
@@ -56,32 +56,64 @@ class BuilderFlag(_Enum):
     TF32 = 6
     SPARSE_WEIGHTS = 7
     SAFETY_SCOPE = 8
-    OBEY_PRECISION_CONSTRAINTS = 9
-    PREFER_PRECISION_CONSTRAINTS = 10
     DIRECT_IO = 11
-    REJECT_EMPTY_ALGORITHMS = 12
     VERSION_COMPATIBLE = 13
     EXCLUDE_LEAN_RUNTIME = 14
-    FP8 = 15
     ERROR_ON_TIMING_CACHE_MISS = 16
-    BF16 = 17
     DISABLE_COMPILATION_CACHE = 18
     STRIP_PLAN = 19
     REFIT_IDENTICAL = 20
     WEIGHT_STREAMING = 21
-    INT4 = 22
     REFIT_INDIVIDUAL = 23
     STRICT_NANS = 24
     MONITOR_MEMORY = 25
-    FP4 = 26
-    ENABLE_TACTIC_HEURISTIC = 30
-    STRICT_TYPES = 31
+    EDITABLE_TIMING_CACHE = 27
+    DISTRIBUTIVE_INDEPENDENCE = 28
+    if RELEASE < 11:
+        FP16 = 0
+        INT8 = 1
+        OBEY_PRECISION_CONSTRAINTS = 9
+        PREFER_PRECISION_CONSTRAINTS = 10
+        REJECT_EMPTY_ALGORITHMS = 12
+        FP8 = 15
+        BF16 = 17
+        INT4 = 22
+        FP4 = 26
+        ENABLE_TACTIC_HEURISTIC = 30
+        STRICT_TYPES = 31
 
 
 class NetworkDefinitionCreationFlag(_Enum):
-    EXPLICIT_BATCH = 0
     STRONGLY_TYPED = 1
-    EXPLICIT_PRECISION = 31
+    if RELEASE < 11:
+        EXPLICIT_BATCH = 0
+        EXPLICIT_PRECISION = 31
+
+
+class QuantizationFlag(_Enum):
+    CALIBRATE_BEFORE_FUSION = 0
+
+
+class SerializationFlag(_Enum):
+    EXCLUDE_WEIGHTS = 0
+    EXCLUDE_LEAN_RUNTIME = 1
+    INCLUDE_REFIT = 2
+
+
+class RuntimePlatform(_Enum):
+    SAME_AS_BUILD = 0
+    WINDOWS_AMD64 = 1
+
+
+class EngineStat(_Enum):
+    TOTAL_WEIGHTS_SIZE = 0
+    STRIPPED_WEIGHTS_SIZE = 1
+
+
+class SeekPosition(_Enum):
+    SET = 0
+    CUR = 1
+    END = 2
 
 
 class MemoryPoolType(_Enum):
@@ -202,6 +234,20 @@ class ErrorCode(_Enum):
     UNSUPPORTED_NODE = 8
 
 
+class ErrorCodeTRT(_Enum):
+    SUCCESS = 0
+    UNSPECIFIED_ERROR = 1
+    INTERNAL_ERROR = 2
+    INVALID_ARGUMENT = 3
+    INVALID_CONFIG = 4
+    FAILED_ALLOCATION = 5
+    FAILED_INITIALIZATION = 6
+    FAILED_EXECUTION = 7
+    FAILED_COMPUTATION = 8
+    INVALID_STATE = 9
+    UNSUPPORTED_STATE = 10
+
+
 class LayerType(_Enum):
     CONVOLUTION = 0
     CAST = 1
@@ -254,3 +300,4 @@ class LayerType(_Enum):
     UNSQUEEZE = 48
     CUMULATIVE = 49
     DYNAMIC_QUANTIZE = 50
+    FULLY_CONNECTED = 100

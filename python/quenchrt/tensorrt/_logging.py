@@ -5,12 +5,13 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from .. import _native
 from .._native import Error
 from . import _enums
 from ._basics import Scoped
-from ._enums import Severity
+from ._enums import ErrorCodeTRT, Severity
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
@@ -44,17 +45,43 @@ class Logger(ILogger):
         print(f"[{stamp}] [TRT] [{'FEWIV'[severity]}] {text}\n", end="", flush=True)
 
 
-class Log:
-    """Quench's side of a user's logger."""
+class IErrorRecorder:
+    """Subclass this to be told of an object's errors, in place of its logger."""
 
-    def __init__(self, logger: ILogger) -> None:
+    MAX_DESC_LENGTH = 127
+
+    def report_error(self, val: ErrorCodeTRT, desc: str) -> bool:
+        raise NotImplementedError("an IErrorRecorder must define report_error")
+
+
+class ErrorRecorder:
+    """The property `error_recorder`, of an object that has a Log of its own."""
+
+    def __get__(self, owner: Any, kind: object = None) -> IErrorRecorder | None:
+        return None if owner is None else owner._log.recorder
+
+    def __set__(self, owner: Any, recorder: IErrorRecorder | None) -> None:
+        owner._log.recorder = recorder
+
+
+class Log:
+    """Quench's side of a user's logger and error recorder."""
+
+    def __init__(self, logger: ILogger, recorder: IErrorRecorder | None = None) -> None:
         if not callable(getattr(logger, "log", None)):
             raise TypeError(f"expected a Logger or an ILogger, not {type(logger).__name__}")
-        self.logger = logger
+        self.logger, self.recorder = logger, recorder
+
+    def inherited(self) -> "Log":
+        """For an object that this one's owner makes, whose recorder may then be changed."""
+        return Log(self.logger, self.recorder)
 
     def write(self, severity: Severity | int, message: object) -> None:
         try:
-            self.logger.log(Severity(severity), str(message))
+            if self.recorder is not None and int(severity) <= int(Severity.ERROR):
+                self.recorder.report_error(ErrorCodeTRT.UNSPECIFIED_ERROR, str(message))
+            else:
+                self.logger.log(Severity(severity), str(message))
         except Exception:  # A faulty logger should not undo a build.
             traceback.print_exc()
 

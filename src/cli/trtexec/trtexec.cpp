@@ -163,7 +163,9 @@ int run(const std::vector<std::string>& arguments) {
     std::fflush(stdout);
   };
   try {
-    if (tensorrt::acts_as_8()) release = "[TensorRT v8601]";
+    if (tensorrt::default_release() == tensorrt::Release::v8) release = "[TensorRT v8601]";
+    if (tensorrt::default_release() == tensorrt::Release::v11)
+      release = "[TensorRT v110100] [b106]";
     announce("RUNNING");
     const Options options = parse_options(arguments);
     if (options.help) {
