@@ -174,6 +174,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = version();
   using Arguments = const std::vector<nb::bytes>&;
   module.def("run_cli", [](Arguments arguments) { return cli::run(decode(arguments)); });
+  module.def("is_plan", &Engine::is_plan);
   module.def("run_trtexec", [](Arguments arguments) { return trtexec::run(decode(arguments)); });
   bind_error(module);
   nb::class_<BuildOptions> options = bind_options(module);

@@ -1,4 +1,4 @@
-"""The `quench` and `trtexec` commands, which live in the native module."""
+"""The `quench` and `trtexec` commands, which live in the native module, but for `quench serve`."""
 
 import os
 import signal
@@ -9,6 +9,10 @@ from . import _native
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["serve"]:
+        from . import _serve
+
+        return _serve.main(sys.argv[2:])
     os.environ.setdefault("QUENCH_PYTHON", sys.executable)  # For `bench --against`.
     return _run(_native.run_cli)
 

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -61,6 +63,15 @@ def quench():
         return result
 
     return run
+
+
+@pytest.fixture
+def null_driver():
+    """The environment in which a process finds it."""
+    folder = Path(os.environ.get("QUENCH_BUILD", "build/release")).resolve() / "null_driver"
+    if not folder.is_dir():
+        pytest.skip("needs the C++ tests' build folder in QUENCH_BUILD")
+    return os.environ | {"LD_LIBRARY_PATH": str(folder), "QUENCH_DEVICE": "cuda"}
 
 
 @pytest.fixture

@@ -11,15 +11,6 @@ import pytest
 
 
 @pytest.fixture
-def null_driver():
-    """The environment in which a process finds it."""
-    folder = Path(os.environ.get("QUENCH_BUILD", "build/release")).resolve() / "null_driver"
-    if not folder.is_dir():
-        pytest.skip("needs the C++ tests' build folder in QUENCH_BUILD")
-    return os.environ | {"LD_LIBRARY_PATH": str(folder), "QUENCH_DEVICE": "cuda"}
-
-
-@pytest.fixture
 def model(write_model):
     return write_model(
         """(float[n,32,16,16] x) => (float[n,64] y) {

@@ -5,19 +5,21 @@ import itertools
 import json
 import os
 import socket
+import subprocess
+import sys
 import threading
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-# Ray reads these when it is imported. The first keeps all its own ports on loopback.
+# Ray reads these when it is imported. This one keeps all its own ports on loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # On a busy machine, processes are slow to start.
 os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
 os.environ["RAY_worker_register_timeout_seconds"] = "240"  # noqa: SIM112
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 import numpy as np
 import pytest
 import ray
@@ -29,6 +31,8 @@ from tritonclient.utils import InferenceServerException
 import quenchrt
 from quenchrt.ray import _protocol, deployment, open_inference, predictor
 from quenchrt.ray._batching import Answer, check_batchable, run_batch
+from quenchrt.ray._loopback import start_local_ray
+from quenchrt.ray._server import place
 
 WEIGHTS = np.random.default_rng(0).standard_normal((32, 16), np.float32)
 LIMIT = 1 << 16
@@ -59,17 +63,11 @@ def engine():
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    # Without this file, Ray asks the clouds' metadata addresses where it is, statistics or not.
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(home))
-        ray.init(
-            "local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=100 << 20
-        )
-        yield
-        ray.shutdown()
+def cluster():
+    # The GPU is for the null driver.
+    start_local_ray(num_cpus=3, num_gpus=1, object_store_memory=100 << 20)
+    yield
+    ray.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +76,7 @@ def address(cluster, engine, tmp_path_factory):
         port = probe.getsockname()[1]
     plan = tmp_path_factory.mktemp("plan") / "dense.plan"
     engine.save(plan)
-    model = deployment(plan, replicas=2, max_batch_size=16, batch_wait=0.02)
+    model = deployment(plan, replicas=2, gpus=0, max_batch_size=16, batch_wait=0.02)
     plan.unlink()  # As on another node.
     serve.start(http_options={"port": port})
     quiet = {"enable_access_log": False}
@@ -182,6 +180,49 @@ def test_a_malformed_tensor_is_explained(change, message):
         _protocol.decode(json.dumps({"inputs": [tensor]}).encode(), None)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_nan_and_infinity_go_both_ways_in_strict_json(dtype):
+    x = np.array([np.nan, np.inf, -np.inf, 1.5], dtype)
+    header, _ = _protocol.encode(
+        "echo", _protocol.Inference(None, {}, {}, False), Answer({"x": x}, 0)
+    )
+    outputs = json.loads(header, parse_constant=pytest.fail)["outputs"]
+    again = _protocol.decode(json.dumps({"inputs": outputs}).encode(), None)
+    np.testing.assert_array_equal(again.feeds["x"].astype("f8"), x.astype("f8"))
+
+
+def test_a_raw_requests_size_gives_its_shape():
+    def decode(size, *shapes):
+        inputs = [quenchrt.TensorInfo("x", np.dtype("i2"), shape) for shape in shapes]
+        return _protocol.decode_raw(bytes(size), inputs).feeds["x"].shape
+
+    assert [decode(24, (3, "n", 2)), decode(0, ("n",)), decode(2, ())] == [(3, 2, 2), (0,), ()]
+    for arguments, message in [
+        ((10, ("n", 2)), "a multiple of 4"),
+        ((8, (2,)), "takes 4"),
+        ((8, ("n", "m")), "at most one dynamic axis"),
+        ((8, (2,), (2,)), "one input"),
+    ]:
+        with pytest.raises(quenchrt.Error, match=message):
+            decode(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "models", "replicas", "device", "expected"),
+    [
+        ([{"CPU": 8}], 3, None, "auto", (1, 2, 0)),
+        ([{"CPU": 2}], 3, None, "auto", (1, 0.5, 0)),
+        ([{"CPU": 8, "GPU": 1}], 3, None, "auto", (1, 2, 0.3333)),
+        ([{"CPU": 8, "GPU": 4}], 1, None, "cpu", (1, 8, 0)),
+        ([{"CPU": 8, "GPU": 4}], 1, 2, "cuda", (2, 4, 1)),
+        ([{"CPU": 1}, {"CPU": 8, "GPU": 2}, {"CPU": 4, "GPU": 2}], 2, None, "auto", (4, 1, 0.5)),
+    ],
+)
+def test_the_command_shares_out_what_the_nodes_have(nodes, models, replicas, device, expected):
+    placed = place(nodes, models, replicas, device)
+    assert (placed["replicas"], placed["cpus"], placed["gpus"]) == expected
+
+
 # Ray Serve
 
 
@@ -238,6 +279,14 @@ def test_refusals_are_clear(address):
     check(rows(1), infer(client, rows(1)).as_numpy("y"))
 
 
+def test_clients_may_list_the_models_but_not_unload_them(address):
+    client = connect(address)
+    assert [entry["state"] for entry in client.get_model_repository_index()] == ["READY"]
+    with pytest.raises(InferenceServerException, match="model_control"):
+        client.unload_model("dense")
+    assert client.is_model_ready("dense")
+
+
 def test_requests_are_batched_and_outlive_a_replica(address):
     answers, stop = [], threading.Event()
 
@@ -270,6 +319,30 @@ def test_requests_are_batched_and_outlive_a_replica(address):
             stop.set()
     for caller in callers:
         caller.result()
+
+
+def test_a_worker_uses_a_plans_code_only_if_it_is_trusted(
+    cluster, null_driver, write_model, tmp_path
+):
+    model, plan = write_model("(float[64] x) => (float[64] y) { y = Tanh(x) }"), tmp_path / "plan"
+    command = [sys.executable, "-m", "quenchrt._cli", "build", model, "-o", plan, "--effort=0"]
+    subprocess.run(command, env=null_driver, check=True)
+
+    @ray.remote(
+        num_cpus=0,
+        num_gpus=1,
+        max_calls=0,
+        runtime_env={"env_vars": {"LD_LIBRARY_PATH": null_driver["LD_LIBRARY_PATH"]}},
+    )
+    def compiles(stage, variable, cache):
+        os.environ.update(QUENCH_CACHE=str(cache), QUENCH_TRUST_CODE=variable)
+        stage()
+        return any(cache.glob("*"))
+
+    cases = [(None, "", True), (True, "1", True), (False, "", False), (None, "1", False)]
+    for number, (ignore_code, variable, expected) in enumerate(cases):
+        stage = predictor(plan, ignore_code=ignore_code)
+        assert ray.get(compiles.remote(stage, variable, tmp_path / str(number))) == expected
 
 
 # Ray Data

@@ -1,5 +1,6 @@
 """Joins requests along their first axis, and parts the results."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,12 @@ class Answer(NamedTuple):
     outputs: Arrays
     batched_with: int
     """How many other requests shared the run."""
+    rows: int = 1
+    """The request's. With batching off, each request counts as one."""
+    run_rows: int = 1
+    run_ns: int = 0
+    is_first: bool = True
+    """True of one request of each run."""
 
 
 def check_batchable(engine: Engine) -> None:
@@ -31,7 +38,8 @@ def run_batch(engine: Engine, requests: Sequence[Arrays], most_rows: int) -> lis
     """Each request gets its own answer or its own error, whatever the others hold."""
     results: dict[int, Answer | Error] = {}
     for group in _groups(requests, most_rows):
-        results.update(zip(group, _run_group(engine, [requests[i] for i in group]), strict=True))
+        answers = _run_group(engine, [requests[i] for i in group], most_rows > 0)
+        results.update(zip(group, answers, strict=True))
     return [results[i] for i in range(len(requests))]
 
 
@@ -60,23 +68,27 @@ def _groups(requests: Sequence[Arrays], most_rows: int) -> Iterator[list[int]]:
     yield from (group for group, _ in filling.values())
 
 
-def _run_group(engine: Engine, group: Sequence[Arrays]) -> list[Answer | Error]:
+def _run_group(engine: Engine, group: Sequence[Arrays], has_rows: bool) -> list[Answer | Error]:
+    start = time.perf_counter_ns()
     if len(group) == 1:
         try:
-            return [Answer(engine.run(group[0]), 0)]
+            outputs = engine.run(group[0])
         except Error as error:
             return [error]
+        count = (_rows(group[0]) if has_rows else None) or 1
+        return [Answer(outputs, 0, count, count, time.perf_counter_ns() - start)]
 
-    ends = np.cumsum([_rows(feeds) or 0 for feeds in group])
+    rows = [_rows(feeds) or 0 for feeds in group]
     try:
         outputs = engine.run({name: np.concatenate([f[name] for f in group]) for name in group[0]})
     except Error:
         outputs = {}
     # The fault may be one request's. Nor can rows be handed back if their number has changed.
-    if not outputs or any(len(y) != ends[-1] for y in outputs.values()):
-        return [_run_group(engine, [feeds])[0] for feeds in group]
-    parts = {name: np.split(y, ends[:-1]) for name, y in outputs.items()}
+    if not outputs or any(len(y) != sum(rows) for y in outputs.values()):
+        return [_run_group(engine, [feeds], has_rows)[0] for feeds in group]
+    run = Answer({}, len(group) - 1, run_rows=sum(rows), run_ns=time.perf_counter_ns() - start)
+    parts = {name: np.split(y, np.cumsum(rows[:-1])) for name, y in outputs.items()}
     return [
-        Answer({name: rows[i] for name, rows in parts.items()}, len(group) - 1)
-        for i in range(len(group))
+        run._replace(outputs={name: y[i] for name, y in parts.items()}, rows=own, is_first=i == 0)
+        for i, own in enumerate(rows)
     ]

@@ -26,6 +26,8 @@ _NUMPY_NAMES = {
 _DATATYPES = {name: datatype for datatype, name in _NUMPY_NAMES.items()}
 _JSON_NAMES = {dict: "an object", list: "a list", str: "text", int: "an integer", bool: "a boolean"}
 _UNSUPPORTED = {"classification", "shared_memory_region"}
+# JSON has no such numbers. NumPy, JavaScript and protobuf all read these words.
+_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,7 @@ def decode(body: bytes, header_length: str | None) -> Inference:
         ):
             raise Error(f"Inference-Header-Content-Length must be a number from 0 to {end}")
         end = int(header_length)
-    try:
-        request = json.loads(body[:end])
-    except (ValueError, RecursionError) as error:
-        raise Error(f"the request is not JSON: {error}") from None
+    request = _parse(body[:end])
 
     feeds = {}
     rest = memoryview(body)[end:]
@@ -86,6 +85,30 @@ def decode(body: bytes, header_length: str | None) -> Inference:
     return Inference(_field(request, "id", str, "") or None, feeds, outputs, binary)
 
 
+def decode_raw(body: bytes, inputs: Sequence[TensorInfo]) -> Inference:
+    """A request that is only the bytes of the model's one input."""
+    if len(inputs) != 1 or sum(isinstance(size, str) for size in inputs[0].shape) > 1:
+        raise Error(
+            "a request with no JSON needs a model with one input, of at most one dynamic axis. "
+            "Send the shapes in JSON"
+        )
+    (port,) = describe(inputs)
+    unit = inputs[0].dtype.itemsize * math.prod(size for size in port["shape"] if size >= 0)
+    count = len(body) // unit if unit and -1 in port["shape"] else 1
+    if len(body) != count * unit:
+        needed = f"a multiple of {unit}" if -1 in port["shape"] else unit
+        raise Error(f'the request has {len(body)} bytes, but "{port["name"]}" takes {needed}')
+    port["shape"] = [count if size < 0 else size for size in port["shape"]]
+    port["parameters"] = {"binary_data_size": len(body)}
+    return Inference(None, {port["name"]: _decode_tensor(port, memoryview(body))[0]}, {}, True)
+
+
+def decode_control(body: bytes) -> tuple[bool, dict[str, Any]]:
+    """The "ready" and the "parameters" of a request to the repository, which may be empty."""
+    request = _parse(body or b"{}")
+    return _field(request, "ready", bool, False), _parameters(request)
+
+
 def encode(model: str, request: Inference, answer: Answer) -> tuple[bytes, list[bytes]]:
     """Gives the JSON, and the binary tensors that follow it."""
     entries, tensors = [], []
@@ -98,7 +121,7 @@ def encode(model: str, request: Inference, answer: Answer) -> tuple[bytes, list[
             tensors.append(array.tobytes())
             entries.append({**entry, "parameters": {"binary_data_size": array.nbytes}})
         else:
-            entries.append({**entry, "data": array.ravel().tolist()})
+            entries.append({**entry, "data": _to_json(array)})
     response = {
         "model_name": model,
         "model_version": "1",
@@ -107,6 +130,13 @@ def encode(model: str, request: Inference, answer: Answer) -> tuple[bytes, list[
         "outputs": entries,
     }
     return json.dumps(response).encode(), tensors
+
+
+def _parse(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"the request is not JSON: {error}") from None
 
 
 def _datatype(dtype: np.dtype[Any], port: str) -> str:
@@ -156,10 +186,19 @@ def _decode_tensor(entry: dict[str, Any], rest: memoryview) -> tuple[NDArray[Any
     return array.astype(dtype, copy=False).reshape(shape), rest[size:]
 
 
+def _to_json(array: NDArray[Any]) -> list[Any]:
+    values: list[Any] = array.ravel().tolist()
+    for position in np.flatnonzero(~np.isfinite(array)):
+        values[position] = _NON_FINITE[str(values[position])]
+    return values
+
+
 def _from_json(data: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """NumPy alone would round floats to integers, and parse text."""
     values = np.array(data, object).ravel().tolist()
     allowed = {bool} if dtype.kind == "b" else {int} if dtype.kind in "iu" else {int, float}
+    if float in allowed and str in map(type, values):
+        values = [float(value) if value in _NON_FINITE.values() else value for value in values]
     if not set(map(type, values)) <= allowed:
         raise Error(f'"data" must hold only values of {dtype}')
     if dtype.kind in "iu":

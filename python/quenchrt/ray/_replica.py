@@ -7,9 +7,10 @@ import ray
 from ray import serve
 
 from .._arguments import to_count
-from .._engine import TensorInfo
+from .._engine import Engine, TensorInfo
 from .._native import Error
 from ._batching import Answer, Arrays, check_batchable, run_batch
+from ._loopback import confine_replica
 from ._plans import Parcel, Plan, pack
 
 _RUNS_AT_ONCE = 2
@@ -23,10 +24,11 @@ class Description(NamedTuple):
 
 class Replica:
     def __init__(self, parcel: Parcel, max_batch_size: int, batch_wait: float) -> None:
-        self._engine = parcel.open()
+        confine_replica()
+        self._parcel = parcel
         self._most_rows = max_batch_size
-        if max_batch_size:
-            check_batchable(self._engine)
+        self._engine: Engine | None = self._open()
+        self._changing = asyncio.Lock()
         batcher: Any = self._run_batch
         batcher.set_max_batch_size(max(max_batch_size, 1))
         batcher.set_batch_wait_timeout_s(batch_wait)
@@ -41,11 +43,35 @@ class Replica:
         return result
 
     async def describe(self) -> Description:
-        return Description(self._engine.inputs, self._engine.outputs)
+        engine = self._loaded()
+        return Description(engine.inputs, engine.outputs)
+
+    async def is_loaded(self) -> bool:
+        return self._engine is not None
+
+    async def load(self) -> None:
+        """The engine at hand answers until the new one is ready, and stays if that fails."""
+        async with self._changing:
+            self._engine = await asyncio.to_thread(self._open)
+
+    async def unload(self) -> None:
+        async with self._changing:
+            self._engine = None
+
+    def _open(self) -> Engine:
+        engine = self._parcel.open()
+        if self._most_rows:
+            check_batchable(engine)
+        return engine
+
+    def _loaded(self) -> Engine:
+        if self._engine is None:
+            raise Error("the model is unloaded. Load it first")
+        return self._engine
 
     @serve.batch(max_batch_size=_RUNS_AT_ONCE, max_concurrent_batches=_RUNS_AT_ONCE)
     async def _run_batch(self, requests: list[Arrays]) -> list[Answer | Error]:
-        return await asyncio.to_thread(run_batch, self._engine, requests, self._most_rows)
+        return await asyncio.to_thread(run_batch, self._loaded(), requests, self._most_rows)
 
 
 def deployment(
