@@ -4,6 +4,9 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
+
+#include "base/fork.h"
 
 namespace quench {
 namespace {
@@ -18,6 +21,16 @@ Severity stderr_threshold() {
   return static_cast<Severity>(name - severity_names.begin());
 }
 
+bool is_new(std::string_view notice) {
+  struct Said {
+    ForkSafeMutex mutex;
+    std::set<std::string> notices;
+  };
+  static auto* const said = new Said;  // Never destroyed, as threads may log during exit.
+  const std::scoped_lock lock(said->mutex);
+  return said->notices.emplace(notice).second;
+}
+
 }  // namespace
 
 void Log::write(Severity severity, std::string_view message) const {
@@ -27,6 +40,10 @@ void Log::write(Severity severity, std::string_view message) const {
                                 ? fmt::format("{}: ", severity_names[static_cast<size_t>(severity)])
                                 : "";
   std::fputs(fmt::format("quench: {}{}\n", label, printable(message)).c_str(), stderr);
+}
+
+void Log::notice(Severity severity, std::string_view message) const {
+  if (sink_ || (severity <= stderr_threshold() && is_new(message))) write(severity, message);
 }
 
 std::string printable(std::string_view text) {

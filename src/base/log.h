@@ -18,6 +18,9 @@ class Log {
   explicit Log(Sink sink) : sink_(std::move(sink)) {}
 
   void write(Severity severity, std::string_view message) const;
+  /// For what is true of the machine or the process, and so of every engine. Stderr gets each such
+  /// message once. A sink has seen no other engine's, so it gets them all.
+  void notice(Severity severity, std::string_view message) const;
 
   template <typename... Args>
   void operator()(Severity severity, fmt::format_string<Args...> format, Args&&... args) const {

@@ -21,6 +21,26 @@ void add_list(CLI::App& command, const std::string& flag, std::vector<std::strin
   command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
 }
 
+/// --precision, and a flag for each of its values. Beside --int8, another is for what stays float.
+void add_precision(CLI::App& command, Arguments& arguments) {
+  CLI::Option* named = command.add_option("--precision", arguments.precision,
+                                          "fp32, tf32 (the default), fp16, bf16 or int8");
+  const auto add_flag = [&](const std::string& name, const std::function<void()>& action) {
+    return command.add_flag_callback("--" + name, action, "As --precision " + name)
+        ->excludes(named);
+  };
+  std::vector<CLI::Option*> floats;
+  for (const char* name : {"fp32", "tf32", "fp16", "bf16"}) {
+    CLI::Option* flag = add_flag(name, [&arguments, name] {
+      arguments.float_precision = name;
+      if (!arguments.precision) arguments.precision = name;
+    });
+    for (CLI::Option* other : floats) flag->excludes(other);
+    floats.push_back(flag);
+  }
+  add_flag("int8", [&arguments] { arguments.precision = "int8"; });
+}
+
 /// Adds a command with the options that all share.
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& name,
                       const std::string& summary,
@@ -30,8 +50,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
   command
       .add_option("file", arguments.file, name == "build" ? "An ONNX model" : "A model or a plan")
       ->required();
-  command.add_option("--precision", arguments.precision,
-                     "fp32, tf32 (the default), fp16, bf16 or int8");
+  add_precision(command, arguments);
   command.add_option("--tolerance", arguments.tolerance,
                      name == "check" ? "The largest relative L2 error that passes"
                                      : "Raise nodes until the relative L2 error is within this");
@@ -109,6 +128,13 @@ void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   add_list(profile, "--input", arguments.inputs, "NAME=FILE", "Instead of generated values");
   profile.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
   profile.add_flag("--json", arguments.json, "Print JSON");
+
+  // The Python package's command answers this itself.
+  CLI::App& serve = *app.add_subcommand("serve", "Serve plans over HTTP");
+  serve.prefix_command()->set_help_flag();
+  serve.callback([] {
+    fail("serving needs the `quench` of the Python package. Run: pip install 'quenchrt[ray]'");
+  });
 }
 
 }  // namespace

@@ -35,6 +35,9 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
     options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
+  if (arguments.float_precision && options.precision == Precision::int8) {
+    options.float_precision = parse_precision(*arguments.float_precision);
+  }
   options.tolerance = arguments.tolerance;
   if (arguments.calibration) options.calibration = parse_calibration(*arguments.calibration);
   for (const std::string_view flag : arguments.node_precisions) {

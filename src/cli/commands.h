@@ -20,6 +20,7 @@ struct Arguments {
   std::vector<std::string> inputs;
   std::vector<std::string> shapes;
   std::optional<std::string> precision;
+  std::optional<std::string> float_precision;  ///< Of what INT8 leaves in floats.
   std::optional<double> tolerance;
   std::string samples;
   bool builds_with_samples = true;  ///< If not, they only judge the engine.

@@ -111,7 +111,8 @@ Engine load_engine(Plan plan, const LoadOptions& options) {
   Engine engine = engine_of(std::move(plan), options);
   const bool was_slow = std::chrono::steady_clock::now() - start > std::chrono::seconds(5);
   if (left_code && was_slow && engine.cuda_ordinal() >= 0) {
-    log(Severity::info,
+    log.notice(
+        Severity::info,
         "the plan's machine code was left unread. If the plan is your own, QUENCH_TRUST_CODE=1 "
         "spares compiling what the cache folder lacks");
   }

@@ -1,6 +1,8 @@
 #include "onnx/foreign_files.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 
 namespace quench::onnx {
 
@@ -32,7 +34,18 @@ std::optional<std::string_view> describe_failed_download(std::string_view conten
   return std::nullopt;
 }
 
+std::string_view without_ultralytics_header(std::string_view content) {
+  uint32_t length = 0;
+  if (content.size() < sizeof(length)) return content;
+  std::memcpy(&length, content.data(), sizeof(length));
+  const std::string_view rest = content.substr(sizeof(length));
+  const bool has_header =
+      length < rest.size() && rest.starts_with('{') && rest.substr(0, length).ends_with('}');
+  return has_header ? rest.substr(length) : content;
+}
+
 std::optional<std::string_view> describe_foreign_file(std::string_view content) {
+  content = without_ultralytics_header(content);
   const std::string_view head = content.substr(0, 512);
   const auto has_at = [&](size_t offset, std::string_view mark) {
     return head.size() >= offset && head.substr(offset).starts_with(mark);

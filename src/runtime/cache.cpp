@@ -121,9 +121,11 @@ void Cache::store_in_folder(const Key& key, const Bytes& value) {
     Container(entry_format, {section}).write(entry_path(folder_, key), false);
   } catch (const Error& error) {
     if (writable_.exchange(false)) {
-      log_(Severity::warning,
-           "{}. Going on without storing to the cache; QUENCH_CACHE names another folder",
-           error.what());
+      log_.notice(
+          Severity::warning,
+          fmt::format(
+              "{}. Going on without storing to the cache; QUENCH_CACHE names another folder",
+              error.what()));
     }
     return;
   }

@@ -28,6 +28,41 @@ def test_build_inspect_and_bench(dense, device, quench, tmp_path):
     assert "throughput" in quench(*bench).stdout
 
 
+def test_each_precision_has_a_flag(dense, quench, tmp_path):
+    def plan(*flags):
+        quench("build", dense.path, "-o", tmp_path / "plan", "--device=cpu", *flags)
+        return (tmp_path / "plan").read_bytes()
+
+    for name in "fp32", "tf32", "fp16", "bf16":
+        assert quenchrt.load(plan(f"--{name}"), "cpu").precision == name
+    (tmp_path / "samples").mkdir()
+    np.savez(tmp_path / "samples/0.npz", x=dense.input(8))
+    int8 = "--int8", "--samples", tmp_path / "samples"
+    assert plan("--precision=int8", *int8[1:]) == plan(*int8) == plan(*int8, "--fp16")
+    assert plan(*int8) != plan("--bf16", *int8) == plan(*int8, "--bf16")
+    for flags in ("--fp16", "--bf16"), ("--precision=fp32", "--int8"):
+        assert "excludes" in quench("inspect", dense.path, *flags, status=2).stderr
+
+
+def test_a_plan_opens_behind_ultralytics_header(dense, device, quench, tmp_path):
+    metadata = json.dumps({"task": "detect", "names": {"0": "person"}}).encode()
+    header, path = len(metadata).to_bytes(4, "little") + metadata, tmp_path / "yolo.engine"
+    engine = quenchrt.build(dense.path, "fp32", device=device)
+    path.write_bytes(header + engine.serialize())
+    x = dense.input(3)
+    for source in path, path.read_bytes():
+        dense.check(x, quenchrt.load(source, device).run({"x": x}))
+    assert (
+        json.loads(quench("inspect", path, "--json", "--device", device).stdout) == engine.inspect()
+    )
+
+    for content, message in (engine.serialize()[:-1], "cut short"), (b"ftrt" + bytes(99), "NVIDIA"):
+        path.write_bytes(header + content)
+        assert message in quench("inspect", path, status=2).stderr
+        with pytest.raises(quenchrt.Error, match=message):
+            quenchrt.load(path)
+
+
 @pytest.mark.parametrize(
     ("dtype", "order", "version"),
     [("<f4", "C", (1, 0)), (">f4", "F", (2, 0)), ("<f8", "F", (3, 0)), (">f2", "C", (1, 0))],

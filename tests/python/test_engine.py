@@ -2,6 +2,8 @@
 
 import re
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -107,15 +109,20 @@ def test_inspects_and_profiles(dense, device):
     assert steps == engine.inspect({"x": (64, 32)})["steps"]
 
 
-def test_says_when_and_why_it_chooses_the_cpu(dense, capfd, monkeypatch):
+def test_says_once_when_and_why_it_chooses_the_cpu(dense, monkeypatch):
     monkeypatch.setenv("QUENCH_LOG", "info")
+    monkeypatch.setenv("QUENCH_CACHE", str(dense.path / "no folder"))
     monkeypatch.delenv("QUENCH_DEVICE", raising=False)
-    on_cpu = quenchrt.build(dense.path).device == "cpu"
-    assert ("using the CPU, as there is no usable GPU: " in capfd.readouterr().err) == on_cpu
-
-    monkeypatch.setenv("QUENCH_DEVICE", "cpu")
-    assert quenchrt.build(dense.path).device == "cpu"
-    assert "QUENCH_DEVICE" in capfd.readouterr().err
+    script = f"""if True:
+        import os, quenchrt
+        for device in "", "", "cpu", "cpu":
+            os.environ["QUENCH_DEVICE"] = device
+            print(quenchrt.build({str(dense.path)!r}, effort=0).device)"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    first, _, _, last = result.stdout.split()
+    assert result.stderr.count("using the CPU, as there is no usable GPU: ") == (first == "cpu")
+    assert (last, result.stderr.count("as asked (from QUENCH_DEVICE)")) == ("cpu", 1)
+    assert result.stderr.count("without storing to the cache") == (first != "cpu")
 
 
 def test_a_signal_stops_a_build(write_model, tmp_path):

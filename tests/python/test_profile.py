@@ -136,6 +136,28 @@ def test_the_page_shows_sorts_and_filters_the_steps(network, profile, visit, tmp
     assert page.locator("#timeline").bounding_box()["width"] == pytest.approx(4 * width)
 
 
+def test_the_memory_figures_agree(write_model, device, profile, visit, tmp_path):
+    # No value fills its aligned place.
+    graph = """(float[3,7] x) => (float[3,7] y) {
+        a = MatMul(x, w)  r = Tanh(a)  b = MatMul(r, w)  s = Tanh(b)  y = MatMul(s, w)
+    }"""
+    model = write_model(graph, w=np.ones((7, 7), "f4"))
+    page, trace = tmp_path / "report.html", tmp_path / "trace.json"
+    report = profile(model, "-o", page, "--trace", trace, "--device", device)
+    live = [step["live_bytes"] for step in report["steps"]]
+    for step, count in enumerate(live):
+        blocks = [b for b in report["arena"] if b["first_step"] <= step <= b["last_step"]]
+        assert count == len({b["offset"] + i for b in blocks for i in range(b["bytes"])})
+    assert 0 < max(live) < report["arena_bytes"]
+    events = json.loads(trace.read_text())["traceEvents"]
+    assert [event["args"]["live bytes"] for event in events if event["ph"] == "C"] == live
+
+    shown = visit(page)
+    arena = shown.locator("dt:text-is('Arena') + dd").text_content()
+    assert shown.locator(".tick.size").last.text_content() == arena
+    assert shown.locator("#memory-note").text_content().endswith(f"the arena takes {arena}.")
+
+
 def test_steps_in_a_loop_are_not_held_to_the_roofline(write_model, profile, visit, tmp_path):
     model = write_model(
         """(int64 trips, float[4] x) => (float[4] y) {

@@ -20,6 +20,23 @@ std::string text_of(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', true, Json::error_handler_t::replace);
 }
 
+/// The bytes of the arena that hold a value during each step. The values of a step with several
+/// kernels may take turns in one place, which counts once.
+std::vector<size_t> live_bytes(const Report& report) {
+  std::vector<ArenaBlock> blocks = report.arena;
+  std::ranges::sort(blocks, {}, &ArenaBlock::offset);
+  std::vector<size_t> live(report.steps.size());
+  std::vector<size_t> counted_to(report.steps.size());
+  for (const ArenaBlock& block : blocks) {
+    for (int step = block.first_step; step <= block.last_step; ++step) {
+      const size_t start = std::max(block.offset, counted_to[step]);
+      counted_to[step] = std::max(block.offset + block.bytes, start);
+      live[step] += counted_to[step] - start;
+    }
+  }
+  return live;
+}
+
 Json document_of(const Engine& engine, const ProfiledRun& run) {
   Json json = Json::parse(to_json(engine, run.report));
   json["title"] = run.title;
@@ -27,6 +44,7 @@ Json document_of(const Engine& engine, const ProfiledRun& run) {
   json["roofline"] = {{"bytes_per_second", run.roofline.bytes_per_second},
                       {"operations_per_second", run.roofline.operations_per_second}};
   const std::vector<double> starts = start_times(run.report.steps);
+  const std::vector<size_t> live = live_bytes(run.report);
   for (size_t i = 0; i < starts.size(); ++i) {
     const Step& step = run.report.steps[i];
     json["steps"][i].update({{"start_ms", starts[i]},
@@ -35,6 +53,7 @@ Json document_of(const Engine& engine, const ProfiledRun& run) {
                              {"precision", step.precision},
                              {"operations", step.operations},
                              {"bytes", step.bytes},
+                             {"live_bytes", live[i]},
                              {"memory_ms", run.roofline.memory_milliseconds(step)},
                              {"compute_ms", run.roofline.compute_milliseconds(step)}});
   }
@@ -62,15 +81,6 @@ void fill(std::string& page, std::string_view gap, std::string_view text) {
   const size_t position = page.find(gap);
   ensure(position != std::string::npos, "the page has a gap for each part");
   page.replace(position, gap.size(), text);
-}
-
-/// The bytes of the arena that hold a value during each step.
-std::vector<size_t> live_bytes(const Report& report) {
-  std::vector<size_t> live(report.steps.size());
-  for (const ArenaBlock& block : report.arena) {
-    for (int step = block.first_step; step <= block.last_step; ++step) live[step] += block.bytes;
-  }
-  return live;
 }
 
 Json naming_event(std::string_view what, int thread, const std::string& name) {
@@ -108,7 +118,6 @@ std::string profile_page(const Engine& engine, const ProfiledRun& run) {
 std::string profile_trace(const Engine& engine, const ProfiledRun& run) {
   const std::vector<Step>& steps = run.report.steps;
   const Json details = document_of(engine, run)["steps"];
-  const std::vector<size_t> live = live_bytes(run.report);
   // Whole nanoseconds, lest rounding make neighbours overlap.
   const auto microseconds = [](double milliseconds) {
     return std::round(milliseconds * 1e6) / 1e3;
@@ -137,7 +146,7 @@ std::string profile_trace(const Engine& engine, const ProfiledRun& run) {
                       {"name", "arena"},
                       {"pid", 1},
                       {"ts", microseconds(start)},
-                      {"args", {{"live bytes", live[i]}}}});
+                      {"args", {{"live bytes", details[i]["live_bytes"]}}}});
   }
   return text_of({{"displayTimeUnit", "ns"}, {"traceEvents", events}}) + "\n";
 }

@@ -198,13 +198,12 @@ function showTable() {
 
 function showMemory() {
   const chart = byId("memory");
-  const top = greatest(profile.arena.map((block) => block.offset + block.bytes));
-  if (top === 0) {
+  const top = profile.arena_bytes;
+  if (profile.arena.length === 0) {
     chart.hidden = true;
     byId("memory-note").textContent = "This run stores no intermediate values.";
     return;
   }
-  const live = steps.map(() => 0);
   for (const { tensor, offset, bytes, first_step, last_step } of profile.arena) {
     const block = add(chart, "div", "block");
     block.title = `${tensor || "scratch"}\n${size(bytes)}, steps ${first_step} to ${last_step}`;
@@ -215,7 +214,6 @@ function showMemory() {
       height: bytes / top,
     });
     standFor(block, steps[first_step]);
-    for (let step = first_step; step <= last_step; ++step) live[step] += bytes;
   }
   for (const part of [0, 0.5, 1]) {
     place(add(chart, "div", "tick size", size(part * top)), { bottom: part });
@@ -223,12 +221,14 @@ function showMemory() {
   for (const step of ticks(steps.length, 10, 1)) {
     place(add(chart, "div", "tick step", `step ${step}`), { left: step / steps.length });
   }
+  const live = steps.map((step) => step.live_bytes);
   const peak = greatest(live);
   const unshared = sum(profile.arena.map((block) => block.bytes));
   byId("memory-note").textContent =
     "Each box is a value: its place in the arena, and the steps that it lives through. " +
-    `${size(unshared)} of values share ${size(top)}. ` +
-    `The most alive at once is ${size(peak)}, at step ${live.indexOf(peak)}.`;
+    `The values add up to ${size(unshared)}. ` +
+    `The most alive at once is ${size(peak)}, at step ${live.indexOf(peak)}. ` +
+    `With its alignment and gaps, the arena takes ${size(top)}.`;
 }
 
 // The chosen step

@@ -12,7 +12,8 @@ const Library* Libraries::library_for(const Task& task, const Log& log) {
     try {
       library = multiplies ? open_cublaslt(context) : open_cudnn(context);
     } catch (const Error& error) {
-      log(Severity::info, "{}. Quench's own kernels take its place", error.what());
+      log.notice(Severity::info,
+                 fmt::format("{}. Quench's own kernels take its place", error.what()));
       library.emplace();
     }
   }

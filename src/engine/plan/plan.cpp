@@ -121,8 +121,11 @@ Container pack_plan(const Plan& plan) {
 }
 
 Plan unpack_plan(const Bytes& file) {
-  refuse_foreign(file.text());
-  const std::vector<Section> sections = read_container(plan_format, file);
+  const std::string_view content = onnx::without_ultralytics_header(file.text());
+  refuse_foreign(content);
+  // Behind a header, the weights have lost their alignment.
+  const std::vector<Section> sections =
+      read_container(plan_format, content.size() < file.size() ? Bytes::copy_of(content) : file);
   onnx::SplitModel split = {.graph = required(sections, graph_section)};
   for (const Section& section : sections) {
     if (section.kind == weight_section) split.weights.push_back(section.content);
@@ -138,7 +141,7 @@ Plan unpack_plan(const Bytes& file) {
 bool starts_as_plan(const std::filesystem::path& path) {
   std::error_code ignored;
   return std::filesystem::is_regular_file(path, ignored) &&
-         map_file(path).text().starts_with(plan_format.magic);
+         onnx::without_ultralytics_header(map_file(path).text()).starts_with(plan_format.magic);
 }
 
 Cache::Entries tactics_among(Cache::Entries entries) {

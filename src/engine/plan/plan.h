@@ -17,7 +17,7 @@ struct Plan {
 };
 
 Container pack_plan(const Plan& plan);
-/// The weights point into `file`.
+/// The weights point into `file`, or into a copy if it has Ultralytics' header.
 Plan unpack_plan(const Bytes& file);
 bool starts_as_plan(const std::filesystem::path& path);
 

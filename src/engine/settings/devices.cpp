@@ -42,7 +42,8 @@ std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log)
   const std::string_view source = from_environment ? " (from QUENCH_DEVICE)" : "";
 
   if (choice == "cpu") {
-    log(from_environment ? Severity::info : Severity::verbose, "using the CPU, as asked{}", source);
+    log.notice(from_environment ? Severity::info : Severity::verbose,
+               fmt::format("using the CPU, as asked{}", source));
     return cpu::open_device();
   }
   const std::optional<int> number = gpu_number(choice);
@@ -55,7 +56,7 @@ std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log)
     fail("cannot use the device \"{}\"{}: {}. The device \"cpu\" needs no GPU", choice, source,
          *obstacle);
   }
-  log(Severity::info, "using the CPU, as there is no usable GPU: {}", *obstacle);
+  log.notice(Severity::info, "using the CPU, as there is no usable GPU: " + *obstacle);
   return cpu::open_device();
 }
 
