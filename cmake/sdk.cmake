@@ -17,7 +17,7 @@ target_link_libraries(quench_shared PRIVATE quench_engine)
 target_link_options(quench_shared PRIVATE
   "LINKER:--whole-archive,$<TARGET_FILE:quench_engine>,--no-whole-archive"
   LINKER:--version-script=${exports} LINKER:--no-undefined)
-target_compile_features(quench_shared INTERFACE cxx_std_20)
+target_compile_features(quench_shared INTERFACE cxx_std_17)
 
 set(config_folder ${CMAKE_INSTALL_LIBDIR}/cmake/quench)
 write_basic_package_version_file(quench-config-version.cmake COMPATIBILITY SameMajorVersion)

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <iostream>
-#include <span>
 #include <vector>
 
 namespace {
@@ -12,8 +11,9 @@ namespace {
 void compile(const char* model, const char* plan) {
   quench::BuildOptions options;
   options.precision = quench::Precision::fp16;
-  options.profiles = {
-      {{"images", {.min = {1, 3, 32, 32}, .opt = {2, 3, 32, 32}, .max = {8, 3, 32, 32}}}}};
+  const quench::ShapeRange batches = {
+      {1, 3, 32, 32}, {2, 3, 32, 32}, {8, 3, 32, 32}};  // min, opt, max
+  options.profiles = {{{"images", batches}}};
   quench::Engine::build(quench::Model::read(model), options).save(plan);
 }
 
@@ -29,9 +29,9 @@ void classify(const char* plan) {
   const quench::Array& result = outputs.front();
   const int64_t classes = result.shape[1];
   for (int64_t image = 0; image < result.shape[0]; ++image) {
-    const std::span row(static_cast<const float*>(result.data) + image * classes, classes);
-    const auto best = std::ranges::max_element(row);
-    std::cout << "class " << best - row.begin() << " with probability " << *best << '\n';
+    const float* row = static_cast<const float*>(result.data) + image * classes;
+    const float* best = std::max_element(row, row + classes);
+    std::cout << "class " << best - row << " with probability " << *best << '\n';
   }
 }
 

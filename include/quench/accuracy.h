@@ -4,7 +4,6 @@
 
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -71,7 +70,7 @@ class Calibrator {
   const Engine& engine() const;
   void add(const Feeds& feeds);
   /// From the device's memory, with a shape for each input. It is read before this returns.
-  void add(std::span<const void* const> inputs, const std::vector<Dims>& shapes);
+  void add(Span<const void* const> inputs, const std::vector<Dims>& shapes);
   /// Unless the effort is 0, leaves out the few tensors whose rounding harms the outputs most.
   Scales scales(Calibration method) const;
 

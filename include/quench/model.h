@@ -1,5 +1,6 @@
 #pragma once
 
+#include <quench/span.h>
 #include <quench/types.h>
 
 #include <cstddef>
@@ -7,7 +8,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -60,7 +60,7 @@ class Model {
   /// Maps the file and its external data, which must not change while this object is in use.
   static Model read(const std::filesystem::path& path);
   /// Copies the bytes. External data is looked for in `folder`, and is refused without one.
-  static Model parse(std::span<const std::byte> bytes,
+  static Model parse(Span<const std::byte> bytes,
                      const std::optional<std::filesystem::path>& folder = std::nullopt);
   /// Copies what is mapped, after which the files may change.
   void own_weights();
@@ -82,7 +82,7 @@ class Model {
                 std::optional<DType> dtype);
   /// Renames, converts and reshapes the inputs, of which each must be listed, and makes any tensors
   /// the outputs. Their shapes are deduced.
-  void set_ports(std::span<const ModelPort> inputs, std::span<const ModelPort> outputs);
+  void set_ports(Span<const ModelPort> inputs, Span<const ModelPort> outputs);
 
  private:
   friend class Engine;

@@ -16,7 +16,10 @@ struct NodePrecision {
   /// How its values are stored. If absent, this follows `arithmetic`.
   std::optional<Precision> result;
 
-  bool operator==(const NodePrecision&) const = default;
+  bool operator==(const NodePrecision& other) const {
+    return arithmetic == other.arithmetic && result == other.result;
+  }
+  bool operator!=(const NodePrecision& other) const { return !(*this == other); }
 };
 
 /// By the name of the node's first output. A node's subgraphs and function body follow it.

@@ -2,6 +2,7 @@
 
 #include <quench/model.h>
 #include <quench/precision.h>
+#include <quench/span.h>
 #include <quench/types.h>
 
 #include <cstddef>
@@ -11,7 +12,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -84,7 +84,7 @@ using Profile = std::map<std::string, ShapeRange>;
 class TimingCache {
  public:
   TimingCache();
-  static TimingCache deserialize(std::span<const std::byte> bytes);
+  static TimingCache deserialize(Span<const std::byte> bytes);
   std::vector<std::byte> serialize() const;
 
   void merge(const TimingCache& other);
@@ -264,24 +264,22 @@ class Context {
   /// Runs on device pointers (on the CPU, host pointers), which may differ on every call, overlap
   /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
   /// whatever stream. The stream may be capturing, once these shapes have run uncaptured.
-  void enqueue(std::span<const void* const> inputs, std::span<void* const> outputs, Stream stream);
+  void enqueue(Span<const void* const> inputs, Span<void* const> outputs, Stream stream);
   /// For any model, and the only form for outputs that depend on data. Either form waits for the
   /// stream wherever data decides a size or a branch, and such a run cannot be captured.
-  void enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate, Stream stream);
+  void enqueue(Span<const void* const> inputs, const OutputAllocator& allocate, Stream stream);
   void synchronize(Stream stream);
 
   /// Runs on host memory, whatever the device, and waits.
-  void run(std::span<const void* const> inputs, std::span<void* const> outputs);
-  void run(std::span<const void* const> inputs, const OutputAllocator& allocate);
+  void run(Span<const void* const> inputs, Span<void* const> outputs);
+  void run(Span<const void* const> inputs, const OutputAllocator& allocate);
   /// Also sets the shapes and allocates the outputs.
   std::vector<Array> run(const Feeds& feeds);
 
   Report inspect();
   /// As `enqueue`, but times the steps one by one, and waits.
-  Report profile(std::span<const void* const> inputs, std::span<void* const> outputs,
-                 Stream stream);
-  Report profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
-                 Stream stream);
+  Report profile(Span<const void* const> inputs, Span<void* const> outputs, Stream stream);
+  Report profile(Span<const void* const> inputs, const OutputAllocator& allocate, Stream stream);
   Report profile(const Feeds& feeds);
   Timings benchmark(const Feeds& feeds, const BenchmarkOptions& options = {});
 
@@ -304,7 +302,7 @@ class Engine {
 
   /// A plan from another device or release opens too, and is tuned again.
   static Engine load(const std::filesystem::path& path, const LoadOptions& options = {});
-  static Engine deserialize(std::span<const std::byte> plan, const LoadOptions& options = {});
+  static Engine deserialize(Span<const std::byte> plan, const LoadOptions& options = {});
   /// Whether the file starts as a plan does.
   static bool is_plan(const std::filesystem::path& path);
 

@@ -185,23 +185,22 @@ void Context::lend_memory(void* memory, size_t bytes) {
 
 void Context::on_bad_index(BadIndexHandler handler) { runner_->on_bad_index(std::move(handler)); }
 
-void Context::enqueue(std::span<const void* const> inputs, std::span<void* const> outputs,
-                      Stream stream) {
+void Context::enqueue(Span<const void* const> inputs, Span<void* const> outputs, Stream stream) {
   runner_->submit({inputs, outputs}, stream);
 }
 
-void Context::enqueue(std::span<const void* const> inputs, const OutputAllocator& allocate,
+void Context::enqueue(Span<const void* const> inputs, const OutputAllocator& allocate,
                       Stream stream) {
   runner_->submit({.inputs = inputs, .allocate = &allocate}, stream);
 }
 
 void Context::synchronize(Stream stream) { runner_->synchronize(stream); }
 
-void Context::run(std::span<const void* const> inputs, std::span<void* const> outputs) {
+void Context::run(Span<const void* const> inputs, Span<void* const> outputs) {
   runner_->submit_from_host({inputs, outputs});
 }
 
-void Context::run(std::span<const void* const> inputs, const OutputAllocator& allocate) {
+void Context::run(Span<const void* const> inputs, const OutputAllocator& allocate) {
   runner_->submit_from_host({.inputs = inputs, .allocate = &allocate});
 }
 
@@ -209,12 +208,11 @@ std::vector<Array> Context::run(const Feeds& feeds) { return submit_feeds(*runne
 
 Report Context::inspect() { return report_on(*runner_); }
 
-Report Context::profile(std::span<const void* const> inputs, std::span<void* const> outputs,
-                        Stream stream) {
+Report Context::profile(Span<const void* const> inputs, Span<void* const> outputs, Stream stream) {
   return profile_on(*runner_, {inputs, outputs}, stream);
 }
 
-Report Context::profile(std::span<const void* const> inputs, const OutputAllocator& allocate,
+Report Context::profile(Span<const void* const> inputs, const OutputAllocator& allocate,
                         Stream stream) {
   return profile_on(*runner_, {.inputs = inputs, .allocate = &allocate}, stream);
 }

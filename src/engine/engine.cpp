@@ -142,7 +142,7 @@ Engine Engine::load(const std::filesystem::path& path, const LoadOptions& option
                        [&](const auto& heard) { return load_engine(read_plan(path), heard); });
 }
 
-Engine Engine::deserialize(std::span<const std::byte> plan, const LoadOptions& options) {
+Engine Engine::deserialize(Span<const std::byte> plan, const LoadOptions& options) {
   return interruptibly(options, [&](const auto& heard) {
     return load_engine(unpack_plan(Bytes::copy_of(plan.data(), plan.size())), heard);
   });

@@ -122,7 +122,7 @@ Model Model::read(const std::filesystem::path& path) {
   return Model(onnx::read_model(path));
 }
 
-Model Model::parse(std::span<const std::byte> bytes,
+Model Model::parse(Span<const std::byte> bytes,
                    const std::optional<std::filesystem::path>& folder) {
   return Model(onnx::read_model(Bytes::copy_of(bytes.data(), bytes.size()), folder));
 }
@@ -184,7 +184,7 @@ void Model::add_cast(const std::string& name, const std::string& input, const st
   edit().graph.nodes.push_back(cast_node(name, input, output, dtype));
 }
 
-void Model::set_ports(std::span<const ModelPort> inputs, std::span<const ModelPort> outputs) {
+void Model::set_ports(Span<const ModelPort> inputs, Span<const ModelPort> outputs) {
   const std::map<std::string, std::string> names = new_names(inputs, outputs);
   onnx::Graph graph = model_->graph;
   const auto by_name = [](const auto& ports, const std::string& name) {

@@ -49,6 +49,19 @@ def test_the_example_builds_outside_the_tree_and_is_right(prefix, tmp_path):
     assert re.search("classify: .*absent.onnx", refusal)
 
 
+def test_the_headers_are_standard_cpp17(tmp_path):
+    includes = (f"#include <quench/{path.name}>\n" for path in ROOT.glob("include/quench/*.h"))
+    use = """void use(quench::Context& context, const std::vector<const void*>& inputs, void* y) {
+        void* outputs[] = {y};
+        context.enqueue(inputs, outputs, nullptr);
+        context.run({inputs.data(), 1}, [y](size_t, const quench::Dims&) { return y; });
+    }"""
+    source = tmp_path / "use.cpp"
+    source.write_text("".join(includes) + use)
+    flags = "-std=c++17", "-pedantic-errors", "-fsyntax-only", f"-I{ROOT}/include"
+    run(os.environ.get("CXX", "c++"), *flags, source, ROOT / "examples/cpp/classify.cpp")
+
+
 def test_the_compiling_helper_lies_beside_the_library_and_the_programs(prefix):
     (library,) = prefix.glob("lib*/**/libquench.so")
     for folder in library.parent, prefix / "bin":

@@ -151,7 +151,7 @@ void Calibrator::add(const Feeds& feeds) {
   state_->has_only_generated_inputs &= are_generated(feeds);
 }
 
-void Calibrator::add(std::span<const void* const> inputs, const std::vector<Dims>& shapes) {
+void Calibrator::add(Span<const void* const> inputs, const std::vector<Dims>& shapes) {
   const std::vector<TensorInfo>& ports = engine().inputs();
   if (inputs.size() != ports.size() || shapes.size() != ports.size()) {
     fail("a calibration batch has {} inputs, but the model takes {}", inputs.size(), ports.size());

@@ -6,7 +6,7 @@ namespace quench {
 
 TimingCache::TimingCache() : cache_(std::make_shared<Cache>()) {}
 
-TimingCache TimingCache::deserialize(std::span<const std::byte> bytes) {
+TimingCache TimingCache::deserialize(Span<const std::byte> bytes) {
   TimingCache result;
   const Bytes file = Bytes::copy_of(bytes.data(), bytes.size());
   result.cache_->preload(unpack_timing_cache(file));
