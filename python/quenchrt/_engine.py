@@ -1,7 +1,7 @@
 """A compiled model."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +40,7 @@ class Engine:
         self._native = native
         self._inputs = _describe(native.inputs)
         self._outputs = _describe(native.outputs)
+        self._input_names = [info.name for info in self._inputs]
         self._output_names = [info.name for info in self._outputs]
         self._optional_inputs = native.optional_inputs
         self._types: dict[Framework, _Types] = {}
@@ -67,15 +68,40 @@ class Engine:
     def precision(self) -> str:
         return self._native.precision
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """As `run`, with the inputs by position or by name. Gives one array, or a tuple of them.
+
+        `out=` is an array, a sequence or a mapping, unless the model has an input of that name.
+        """
+        if len(inputs) > len(self._input_names):
+            raise Error(f"{len(inputs)} inputs are too many. {self._list_inputs()}")
+        feeds = dict(zip(self._input_names, inputs, strict=False))
+        out = None
+        if named:
+            if "out" not in self._input_names and "out" not in self._optional_inputs:
+                out = self._name_outputs(named.pop("out", None))
+            if twice := feeds.keys() & named.keys():
+                raise Error(f'input "{min(twice)}" is given both by position and by name')
+            feeds.update(named)
+        outputs = tuple(self.run(feeds, out=out).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(
+        self, feeds: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Gives new arrays by output name, in the model's order, of the same kind as the inputs.
 
         torch and CuPy arrays on the engine's GPU are not copied: the work is enqueued on the
         caller's current stream, like any other operation on them. Such a call does not wait, so an
         index that is out of range reads zero, and the next call raises the Error.
+
+        The outputs that `out` names are written into its arrays, which are given back.
         """
-        call, framework, dtypes = self._begin(feeds)
-        if (shapes := call.output_shapes) is not None:
+        call, framework, dtypes, is_foreign = self._begin(feeds)
+        if out is not None:
+            outputs = self._run_into(out, call, framework, dtypes)
+            is_foreign |= not all(isinstance(a, framework.array_type) for a in out.values())
+        elif (shapes := call.output_shapes) is not None:
             try:
                 outputs = list(map(framework.empty, shapes, dtypes))
             except _ALLOCATION_ERRORS as error:
@@ -84,12 +110,14 @@ class Engine:
         else:
             outputs = []
             call.run_allocating(partial(_allocate, framework, dtypes, outputs))
+        if is_foreign:  # Its owner knows nothing of our stream, and may read or reuse it at once.
+            framework.wait()
         return dict(zip(self._output_names, outputs, strict=True))
 
     def profile(self, feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Runs the steps one by one. Gives them as `inspect` does, each with its time as "ms", its
         "precision" and its number of "operations"."""
-        call, framework, dtypes = self._begin(feeds)
+        call, framework, dtypes, _ = self._begin(feeds)
         report = call.profile(partial(_allocate, framework, dtypes, []))
         steps: list[dict[str, Any]] = json.loads(report)["steps"]
         return steps
@@ -108,12 +136,18 @@ class Engine:
         """Gives the content of a plan, which `load` takes too."""
         return self._native.serialize()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.serialize(), self.device)
+
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_spell, side)) for side in (self._inputs, self._outputs))
         return f"<quenchrt.Engine ({inputs}) -> ({outputs}), {self.precision} on {self.device}>"
 
-    def _begin(self, feeds: Mapping[str, Any]) -> tuple[_native.PendingCall, Framework, list[Any]]:
-        """Checks the feeds. Gives the call, their kind of array, and the outputs' types in it."""
+    def _begin(
+        self, feeds: Mapping[str, Any]
+    ) -> tuple[_native.PendingCall, Framework, list[Any], bool]:
+        """Checks the feeds. Gives the call, their kind of array, the outputs' types in it, and
+        whether any is another library's."""
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise Error(f"the feeds must map input names to arrays. {self._list_inputs()}")
         framework = framework_of(next(iter(feeds.values()), None))
@@ -122,10 +156,11 @@ class Engine:
             return self._taking(feeds)._begin(feeds)
 
         inputs = []
+        is_foreign = False
         for name, dtype in types.inputs.items():
             array: Any = feeds[name]
             if not isinstance(array, framework.array_type) or array.dtype != dtype:
-                array = framework.adopt(array, name)
+                array, is_foreign = framework.adopt(array, name), True
                 if array.dtype != dtype:
                     raise Error(
                         f'input "{name}" is {array.dtype}, but the model takes {dtype}. Convert it'
@@ -133,7 +168,46 @@ class Engine:
             inputs.append(framework.export(array))
 
         call = _native.PendingCall(self._native, inputs, framework.stream())
-        return call, framework, types.outputs
+        return call, framework, types.outputs, is_foreign
+
+    def _run_into(
+        self, out: object, call: _native.PendingCall, framework: Framework, dtypes: list[Any]
+    ) -> list[Any]:
+        names = self._output_names
+        if not isinstance(out, Mapping) or not out.keys() <= set(names):
+            raise Error(f"out must map output names to arrays. {self._list_outputs()}")
+        targets = {
+            name: framework.target(out[name], name, dtype)
+            for name, dtype in zip(names, dtypes, strict=True)
+            if name in out
+        }
+        outputs: list[Any] = []
+
+        def place(output: int, shape: list[int]) -> int:
+            name = names[output]
+            if name not in targets:
+                return _allocate(framework, dtypes, outputs, output, shape)
+            if list(targets[name].shape) != shape:
+                raise Error(
+                    f'output "{name}" has the shape {shape}, '
+                    f"but the array for it has {list(targets[name].shape)}"
+                )
+            outputs.append(out[name])
+            return framework.address(targets[name])
+
+        if (shapes := call.output_shapes) is not None:
+            call.run([place(output, shape) for output, shape in enumerate(shapes)])
+        else:
+            call.run_allocating(place)
+        return outputs
+
+    def _name_outputs(self, out: Any) -> Mapping[str, Any] | None:
+        if out is None or isinstance(out, Mapping):
+            return out
+        arrays = out if isinstance(out, Sequence) else [out]
+        if len(arrays) != len(self._outputs):
+            raise Error(f"out must have an array for each output. {self._list_outputs()}")
+        return dict(zip(self._output_names, arrays, strict=True))
 
     def _taking(self, feeds: Mapping[str, Any]) -> "Engine":
         """The engine for feeds that have optional inputs beside all the others."""
@@ -153,13 +227,27 @@ class Engine:
         return self._types.setdefault(framework, _Types(inputs, outputs))
 
     def _wrong_names(self, feeds: list[str]) -> Error:
-        names = [info.name for info in self._inputs]
+        names = self._input_names
         faults = [f'the model has no input "{name}"' for name in feeds if name not in names]
         faults += [f'input "{name}" is missing' for name in names if name not in feeds]
         return Error(f"{'; '.join(faults)}. {self._list_inputs()}")
 
     def _list_inputs(self) -> str:
         return f"The inputs are {', '.join(map(_spell, self._inputs)) or 'none'}"
+
+    def _list_outputs(self) -> str:
+        return f"The outputs are {', '.join(map(_spell, self._outputs))}"
+
+
+def _unpickle(plan: bytes, device: str) -> Engine:
+    from ._build import load
+
+    try:
+        return load(plan, device)
+    except Error:
+        if device == "cpu":
+            raise
+        return load(plan)  # This machine, or this worker, need not have that GPU.
 
 
 def _allocate(

@@ -1,8 +1,11 @@
 """The kinds of array that an engine takes and gives: NumPy's, torch's and CuPy's.
 
-torch and CuPy are never imported here. A caller who has their arrays has imported them.
+Any other DLPack producer's array is viewed as one of those. Only for that is torch or CuPy ever
+imported here: a caller who has their arrays has imported them.
 """
 
+import importlib
+import importlib.util
 import sys
 from abc import ABC, abstractmethod
 from functools import cache
@@ -12,6 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._native import Error, address_of
+
+_DLPACK_GPU_TYPES = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -45,13 +50,44 @@ class Framework(ABC):
 
     def adopt(self, value: Any, name: str) -> Any:
         """Makes an array of an input that is not yet one, or has another element type."""
-        if not isinstance(value, self.array_type):
+        if isinstance(value, self.array_type):
+            return value
+        if not _is_foreign(value):
             raise _mixed_kinds(value, name)
-        return value
+        return self.view(value, f'input "{name}"')
+
+    def view(self, value: Any, what: str) -> Any:
+        """An array over the memory of another library's, which is ready on the current stream."""
+        try:
+            return self._from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise Error(f"cannot take {what} by DLPack: {error}") from error
+
+    def target(self, value: Any, name: str, dtype: Any) -> Any:
+        """Makes an array of one that the caller gives for an output, and checks it."""
+        what = f'the array for output "{name}"'
+        array = self.view(value, what) if _is_foreign(value) else value
+        if not isinstance(array, self.array_type) or framework_of(array) is not self:
+            raise Error(f"{what} must be of the same kind as the inputs, and on their device")
+        if array.dtype != dtype:
+            raise Error(f"{what} is {array.dtype}, but the model gives {dtype}")
+        if not self._claim(array):
+            raise Error(f"{what} must be contiguous and writable, and must not require a gradient")
+        return array
 
     def stream(self) -> int | None:
         """The caller's current CUDA stream; None for host memory."""
         return None
+
+    def wait(self) -> None:  # noqa: B027 (a run on host memory has ended)
+        """For the work on the current stream."""
+
+    @abstractmethod
+    def _from_dlpack(self, value: Any) -> Any: ...
+
+    @abstractmethod
+    def _claim(self, array: Any) -> bool:
+        """Readies an array to be written through its address, in row-major order, if it can be."""
 
     @abstractmethod
     def export(self, array: Any) -> object:
@@ -75,6 +111,12 @@ class NumPy(Framework):
         except (TypeError, ValueError) as error:
             raise Error(f'input "{name}" is not an array: {error}') from error
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+    def _from_dlpack(self, value: Any) -> Any:
+        return np.from_dlpack(value)
+
+    def _claim(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous and array.flags.writeable)
 
     def export(self, array: Any) -> object:
         if not array.flags.c_contiguous:
@@ -109,6 +151,20 @@ class Torch(Framework):
     def stream(self) -> int | None:
         return None if self.gpu is None else self._current_stream(self.gpu)
 
+    def wait(self) -> None:
+        if self.gpu is not None:
+            self._torch.cuda.current_stream(self.gpu).synchronize()
+
+    def _from_dlpack(self, value: Any) -> Any:
+        return self._torch.from_dlpack(value)
+
+    def _claim(self, array: Any) -> bool:
+        if not array.is_contiguous() or array.is_neg() or array.requires_grad:
+            return False
+        # So that autograd refuses to use what it saved of the old values.
+        self._torch.autograd.graph.increment_version(array)
+        return True
+
     def export(self, array: Any) -> object:
         if array.is_neg():  # A view whose memory has the other sign, which DLPack cannot say.
             array = array.resolve_neg()
@@ -132,6 +188,16 @@ class CuPy(Framework):
     def stream(self) -> int | None:
         stream: int = self._cupy.cuda.get_current_stream(self.gpu).ptr
         return stream
+
+    def wait(self) -> None:
+        self._cupy.cuda.get_current_stream(self.gpu).synchronize()
+
+    def _from_dlpack(self, value: Any) -> Any:
+        with self._cupy.cuda.Device(self.gpu):
+            return self._cupy.from_dlpack(value)
+
+    def _claim(self, array: Any) -> bool:
+        return bool(array.flags.c_contiguous)
 
     def export(self, array: Any) -> object:
         if not array.flags.c_contiguous:
@@ -160,7 +226,30 @@ def framework_of(value: Any) -> Framework:
         return _torch_on(value.get_device() if value.is_cuda else None)
     if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         return _cupy_on(value.device.id)
+    if hasattr(value, "__dlpack_device__"):
+        device_type, ordinal = value.__dlpack_device__()
+        if device_type in _DLPACK_GPU_TYPES:
+            return _lender(ordinal)
     return _NUMPY
+
+
+def _lender(gpu: int) -> Framework:
+    """DLPack has no way to allocate, so the outputs for a foreign array come from one of these."""
+    for name, framework_on in ("torch", _torch_on), ("cupy", _cupy_on):
+        if importlib.util.find_spec(name):
+            library = importlib.import_module(name)
+            if library.cuda.is_available():
+                return framework_on(gpu)
+    raise Error(
+        "another library's arrays on a GPU need torch or CuPy, for CUDA, to hold the outputs. "
+        "Install one, or give arrays on the host"
+    )
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether it is the array of a DLPack producer that has no Framework."""
+    is_known = isinstance(value, framework_of(value).array_type)
+    return not is_known and hasattr(value, "__dlpack__")
 
 
 def _mixed_kinds(value: object, name: str) -> Error:
