@@ -6,6 +6,7 @@ outputs = engine.run({"x": x})
 
 from ._build import build, load
 from ._check import CheckReport, Fault, check
+from ._compile import compile
 from ._engine import Engine, TensorInfo
 from ._native import Error
 from ._native import version as __version__
@@ -19,5 +20,6 @@ __all__ = [
     "__version__",
     "build",
     "check",
+    "compile",
     "load",
 ]

@@ -50,13 +50,20 @@ def to_dims(shape: Any, name: str) -> list[int]:
 
 
 def to_profiles(shapes: Profile | Sequence[Profile] | None) -> list[dict[str, ShapeRange]]:
+    return [
+        {name: ShapeRange(*ends) for name, ends in profile.items()} for profile in to_ranges(shapes)
+    ]
+
+
+def to_ranges(shapes: Profile | Sequence[Profile] | None) -> list[dict[str, list[list[int]]]]:
+    """For each profile, each input's min, opt and max."""
     if shapes is None:
         return []
     profiles = shapes if isinstance(shapes, Sequence) else [shapes]
     return [_to_profile(profile) for profile in profiles]
 
 
-def _to_profile(profile: object) -> dict[str, ShapeRange]:
+def _to_profile(profile: object) -> dict[str, list[list[int]]]:
     if not isinstance(profile, Mapping):
         raise Error("shapes must map input names to (min, opt, max), or be a list of such maps")
     return {
@@ -65,12 +72,12 @@ def _to_profile(profile: object) -> dict[str, ShapeRange]:
     }
 
 
-def _to_range(shapes: Any, name: str) -> ShapeRange:
+def _to_range(shapes: Any, name: str) -> list[list[int]]:
     if not _is_list(shapes) or not any(map(_is_list, shapes)):
         shapes = [shapes] * 3
     if len(shapes) != 3:
         raise Error(f'"{name}" needs one shape or three (min, opt, max), not {len(shapes)}')
-    return ShapeRange(*(to_dims(shape, name) for shape in shapes))
+    return [to_dims(shape, name) for shape in shapes]
 
 
 def _is_list(value: object) -> bool:

@@ -1,16 +1,16 @@
 """The two ways to get an engine."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from . import _native
 from ._arguments import PathLike, Profile, Source, expect, to_count, to_path, to_profiles, to_source
 from ._engine import Engine
+from ._models import ModelSource, opened
 from ._samples import Samples, to_samples, to_tolerance
 
 
 def build(
-    model: Source,
+    model: ModelSource,
     precision: str = "tf32",
     shapes: Profile | Sequence[Profile] | None = None,
     device: str = "auto",
@@ -27,7 +27,8 @@ def build(
     """Compiles an ONNX model for this machine.
 
     Args:
-        model: The path or the content of an ONNX file.
+        model: The path or the content of an ONNX file, an onnx.ModelProto, a
+            torch.export.ExportedProgram or a torch.onnx.ONNXProgram.
         precision: "fp32", "tf32", "fp16", "bf16" or "int8". Inputs and outputs keep their types.
         shapes: For each dynamic input, (min, opt, max) shapes or one shape; or a list of such
             profiles. They guide tuning, and other shapes still run.
@@ -52,14 +53,9 @@ def build(
     for node, own in expect(node_precisions or {}, dict, "node_precisions").items():
         name = expect(node, str, "a node's name").encode()
         options.set_node_precision(name, expect(own, str, "a node's precision"), None)
-    source = to_source(model, "the model")
-    read = (
-        _native.Model.read(source)
-        if isinstance(source, Path)
-        else _native.Model.parse(source, None)
-    )
-    options.samples = to_samples(samples, read)
-    return Engine(_native.build_model(read, options))
+    with opened(model) as read:
+        options.samples = to_samples(samples, read)
+        return Engine(_native.build_model(read, options))
 
 
 def load(

@@ -191,7 +191,7 @@ def test_refuses_what_is_not_onnx(tmp_path):
     with pytest.raises(quenchrt.Error, match="not an ONNX"):
         quenchrt.build(b"these are some words")
     with pytest.raises(quenchrt.Error, match="must be a path"):
-        quenchrt.build(onnx.ModelProto())
+        quenchrt.build(onnx.GraphProto())
 
 
 def test_lists_every_unsupported_operator(write_model):

@@ -1,0 +1,10 @@
+r"""Runs PyTorch code on engines.
+
+module (quenchrt.compile)    backend (torch.compile), with graphs and partition
+                    \         /
+                     function       picks the variant for a call, or makes one
+                        |
+                     variant        an engine, and the watch on its weights
+                        |
+        capture (torch.export), then translation (torch.onnx, cached)
+"""
