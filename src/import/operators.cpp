@@ -19,17 +19,39 @@ using OperatorTable = std::unordered_multimap<std::string_view, Operator>;
 
 OperatorTable all_operators() {
   OperatorTable table;
-  for (const auto family :
-       {activation_operators,   attention_operators,     bit_packing_operators,
-        block_format_operators, contrib_operators,       contrib_attention_operators,
-        control_flow_operators, convolution_operators,   detection_operators,
-        einsum_operators,       elementwise_operators,   generator_operators,
-        indexing_operators,     loss_operators,          matrix_operators,
-        ngram_operators,        normalization_operators, plugin_operators,
-        pooling_operators,      quantization_operators,  random_operators,
-        recurrent_operators,    reduction_operators,     reshaping_operators,
-        resize_operators,       sampling_operators,      selection_operators,
-        sequence_operators,     signal_operators,        slicing_operators}) {
+  for (const auto family : {activation_operators,
+                            attention_operators,
+                            bit_packing_operators,
+                            block_format_operators,
+                            contrib_operators,
+                            contrib_attention_operators,
+                            contrib_quantization_operators,
+                            contrib_weight_operators,
+                            control_flow_operators,
+                            convolution_operators,
+                            detection_operators,
+                            einsum_operators,
+                            elementwise_operators,
+                            generator_operators,
+                            indexing_operators,
+                            loss_operators,
+                            matrix_operators,
+                            modelopt_operators,
+                            ngram_operators,
+                            normalization_operators,
+                            plugin_operators,
+                            pooling_operators,
+                            quantization_operators,
+                            random_operators,
+                            recurrent_operators,
+                            reduction_operators,
+                            reshaping_operators,
+                            resize_operators,
+                            sampling_operators,
+                            selection_operators,
+                            sequence_operators,
+                            signal_operators,
+                            slicing_operators}) {
     for (const Operator& row : family()) table.emplace(row.name, row);
   }
   return table;

@@ -59,13 +59,18 @@ def by_onnxruntime(op_type, feeds, dtype="f4", **attributes):
     return onnxruntime.InferenceSession(model, options).run(None, feeds)[0]
 
 
-def check_runs(engine, model, runs, tolerance=1e-4):
-    """Each run is a dict of feeds."""
+def session_as_written(model):
+    """ONNX Runtime, without the rewrites that would run other operators than the model's."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(model, options)
+    return onnxruntime.InferenceSession(model, options)
+
+
+def check_runs(engine, model, runs, tolerance=1e-4):
+    """Each run is a dict of feeds."""
+    session = session_as_written(model)
     for run in runs:
         feeds = {name: to_array(value) for name, value in run.items()}
         for got, expected in zip(engine.run(feeds).values(), session.run(None, feeds), strict=True):

@@ -5,6 +5,7 @@
 #include "import/indices.h"
 #include "import/operators.h"
 #include "import/ops/activations.h"
+#include "import/ops/quantization.h"
 #include "import/ops/window.h"
 
 namespace quench::importer {
@@ -66,31 +67,41 @@ Outputs skip_simplified_layer_normalization(const OnnxNode& node) {
           cast(total, dtype)};
 }
 
-Outputs embed_layer_normalization(const OnnxNode& node) {
+/// Quantized tables and factors have their scales 6 inputs later, and their zero points 11.
+Outputs normalized_embeddings(const OnnxNode& node, bool is_quantized) {
   Graph& graph = node.graph();
   const Shape& tokens = node.input_of_rank(0, 2)->shape;
+  const auto real = [&](int i, Value x) {
+    return is_quantized ? dequantized_by(node, x, i + 6, i + 11) : x;
+  };
   const auto rows_at = [&](int i, Value indices, std::string_view noun) {
     const Value table = node.input_of_rank(i, 2);
     const auto [rows, is_valid] =
         checked_between(node.flow(), indices, 0, table->shape[0] - 1, noun);
-    return widen(zero_unless(is_valid, take(table, 0, rows)));
+    return widen(zero_unless(is_valid, real(i, take(table, 0, rows))));
   };
-  const Value positions = node.has_input(8) ? node.input(8) : count_up(graph, tokens[1]);
+  const Value positions =
+      !is_quantized && node.has_input(8) ? node.input(8) : count_up(graph, tokens[1]);
   Value total = rows_at(2, node.input(0), "token");
   total = add(total, broadcast_to(rows_at(3, positions, "position"), total->shape));
   if (node.has_input(1)) {
     total = add(total, rows_at(4, with_shape(node.input(1), tokens, "the segments"), "segment"));
   }
-  const Items y = node.call("LayerNormalization", {total, node.item(5), node.item(6)},
+  const Value gain = real(5, node.input(5));
+  const Items y = node.call("LayerNormalization", {total, gain, real(6, node.input(6))},
                             {{"epsilon", node.real("epsilon", 1e-12)}});
   const Value lengths =
       node.has_input(7)
           ? sum(cast(equal(with_shape(node.input(7), tokens, "the mask"), 1), DType::i32), {1},
                 false)
           : full(graph, DType::i32, {tokens[0]}, 0.0);
-  const DType dtype = node.input(2)->dtype;
-  return {cast(y[0].tensor, dtype), lengths, cast(total, dtype)};
+  return {cast(y[0].tensor, gain->dtype), lengths, cast(total, gain->dtype)};
 }
+
+Outputs embed_layer_normalization(const OnnxNode& node) {
+  return normalized_embeddings(node, false);
+}
+Outputs quantized_embeddings(const OnnxNode& node) { return normalized_embeddings(node, true); }
 
 // Products
 
@@ -151,6 +162,7 @@ Operators contrib_operators() {
       {"FusedGemm", fused_gemm, Types::as_given, microsoft},
       {"FusedMatMul", fused_matmul, Types::as_given, microsoft},
       {"Gelu", bias_gelu, Types::widened, microsoft},
+      {"QEmbedLayerNormalization", quantized_embeddings, Types::as_given, microsoft},
       {"QuickGelu", quick_gelu, Types::widened, microsoft},
       {"SimplifiedLayerNormalization", simplified_layer_normalization},
       {"SkipLayerNormalization", skip_layer_normalization, Types::as_given, microsoft},

@@ -5,6 +5,7 @@
 #include "import/indices.h"
 #include "import/operators.h"
 #include "import/ops/attention.h"
+#include "import/ops/quantization.h"
 
 namespace quench::importer {
 namespace {
@@ -43,13 +44,14 @@ Value unpadded(Value mask, const Expr& batch, const Expr& keys) {
 }
 
 /// What Attention and MultiHeadAttention add to the scores, or null. Input `mask` is the padding,
-/// input 5 a bias, and `past` keys precede the first query.
-Value score_bias(const OnnxNode& node, int mask, Value q, const Expr& past, const Expr& keys) {
+/// `given` may be a bias, and `past` keys precede the first query.
+Value score_bias(const OnnxNode& node, int mask, const Item& given, Value q, const Expr& past,
+                 const Expr& keys) {
   Graph& graph = node.graph();
   const bool is_causal = node.flag("unidirectional");
-  if (!node.has_input(mask) && !node.has_input(5) && !is_causal) return nullptr;
+  if (!node.has_input(mask) && given.is_nothing() && !is_causal) return nullptr;
   const Value zero = scalar(graph, DType::f32, 0.0);
-  Value bias = node.has_input(5) ? cast(node.input(5), DType::f32) : zero;
+  Value bias = given.is_nothing() ? zero : cast(given.as_tensor(), DType::f32);
   if (node.has_input(mask)) {
     bias = add(bias, select(unpadded(node.input(mask), q->shape[0], keys), zero,
                             node.real("mask_filter_value", -10000)));
@@ -59,11 +61,11 @@ Value score_bias(const OnnxNode& node, int mask, Value q, const Expr& past, cons
   return select(less_equal(count_up(graph, keys), query), bias, -infinity);
 }
 
-/// With its own projection. The past and the present stack the keys and the values.
-Outputs projected_attention(const OnnxNode& node) {
-  refuse_extras(node, 6, {"do_rotary", "past_present_share_buffer"});
+/// `all` is the projection, without its bias. Input `cache` and the present stack the keys and the
+/// values.
+Outputs attend_to_projection(const OnnxNode& node, Value all, int mask, int cache,
+                             const Item& bias) {
   const int64_t heads = node.integer("num_heads");
-  Value all = matmul(node.input_of_rank(0, 3), node.input_of_rank(1, 2));
   if (node.has_input(2)) all = add(all, with_shape(node.input(2), {all->shape[2]}, "the bias"));
   const Shape widths = node.has("qkv_hidden_sizes")
                            ? to_shape(node.integers("qkv_hidden_sizes", 3, 0))
@@ -73,15 +75,30 @@ Outputs projected_attention(const OnnxNode& node) {
   Value k = split_heads(parts[1], heads);
   Value v = split_heads(parts[2], heads);
   Expr earlier = 0;
-  if (node.has_input(4)) {
-    earlier = node.input_of_rank(4, 5)->shape[3];
+  if (node.has_input(cache)) {
+    earlier = node.input_of_rank(cache, 5)->shape[3];
     const Value past =
-        with_shape(node.input(4), {2, k->shape[0], heads, earlier, k->shape[3]}, "the past");
+        with_shape(node.input(cache), {2, k->shape[0], heads, earlier, k->shape[3]}, "the past");
     k = concat({pick(past, 0, 0), k}, 2);
     v = concat({pick(past, 0, 1), v}, 2);
   }
-  const Value y = attend(node, q, k, v, score_bias(node, 3, q, earlier, k->shape[2]));
+  const Value y = attend(node, q, k, v, score_bias(node, mask, bias, q, earlier, k->shape[2]));
   return node.has_output(1) ? Outputs{y, stack({k, v}, 0)} : y;
+}
+
+Outputs projected_attention(const OnnxNode& node) {
+  refuse_extras(node, 6, {"do_rotary", "past_present_share_buffer"});
+  const Value all = matmul(node.input_of_rank(0, 3), node.input_of_rank(1, 2));
+  return attend_to_projection(node, all, 3, 4, node.optional_item(5));
+}
+
+/// Only its projection is quantized.
+Outputs quantized_attention(const OnnxNode& node) {
+  refuse_extras(node, 9, {"do_rotary", "past_present_share_buffer"});
+  const Value sums = matmul_of_codes(codes_of(node, node.input_of_rank(0, 3), 6, -1),
+                                     codes_of(node, node.input_of_rank(1, 2), 7, -1));
+  const Value all = scaled_sums(sums, node.scalar_input(3), node.input(4));
+  return attend_to_projection(node, cast(all, node.input(2)->dtype), 5, 8, {});
 }
 
 Outputs multi_head_attention(const OnnxNode& node) {
@@ -114,7 +131,8 @@ Outputs multi_head_attention(const OnnxNode& node) {
   const Expr earlier = node.has_input(6) ? node.input_of_rank(6, 4)->shape[2] : 0;
   const Value k = node.has_input(6) ? concat({node.input(6), x[1]}, 2) : x[1];
   const Value v = node.has_input(6) ? concat({node.input_of_rank(7, 4), x[2]}, 2) : x[2];
-  return {attend(node, x[0], k, v, score_bias(node, 4, x[0], earlier, k->shape[2])), k, v};
+  const Value bias = score_bias(node, 4, node.optional_item(5), x[0], earlier, k->shape[2]);
+  return {attend(node, x[0], k, v, bias), k, v};
 }
 
 /// x is [batch, heads, time, depth]. The first of the two tables is input `cosines`.
@@ -220,6 +238,7 @@ Operators contrib_attention_operators() {
       {"Attention", projected_attention, Types::as_given, microsoft},
       {"GroupQueryAttention", group_query_attention, Types::as_given, microsoft},
       {"MultiHeadAttention", multi_head_attention, Types::as_given, microsoft},
+      {"QAttention", quantized_attention, Types::as_given, microsoft},
       {"RotaryEmbedding", contrib_rotary_embedding, Types::as_given, microsoft},
   };
 }

@@ -1,6 +1,7 @@
-#include "import/formulas.h"
+#include "import/ops/quantization.h"
+
+#include "base/error.h"
 #include "import/narrow_types.h"
-#include "import/operators.h"
 #include "import/ops/window.h"
 
 namespace quench::importer {
@@ -11,26 +12,44 @@ Value spread_over(const OnnxNode& node, Value parameter, Value x) {
   if (parameter->size() == 1) return reshape(parameter, {});
   const int axis = node.axis(x->rank(), 1);
   const int64_t block = node.integer("block_size", 0);
-  if (block <= 0)
-    return along(with_shape(parameter, {x->shape[axis]}, "a scale or zero point"), axis, x->rank());
-  Shape blocks = x->shape;
-  blocks[axis] = ceil_div(blocks[axis], block);
-  Index index = variables_over(x->shape);
-  index[axis] = floor_div(index[axis], block);
-  return reindex(with_shape(parameter, blocks, "a scale or zero point"), x->shape, index);
+  if (block > 0) return spread_over_blocks(parameter, x->shape, axis, block);
+  return along(with_shape(parameter, {x->shape[axis]}, "a scale or zero point"), axis, x->rank());
 }
 
-/// Rounds, adds the zero point and saturates.
-Item to_codes(Value scaled, Operand zero_point, DType dtype, bool saturate = true) {
-  if (zero_point.value != nullptr) zero_point = cast(zero_point.value, scaled->dtype);
-  if (is_float(dtype)) return convert_to(add(scaled, zero_point), dtype, {saturate});
-  const double least = to_double(identity_of(ReduceOp::max, dtype));
-  const double greatest = to_double(identity_of(ReduceOp::min, dtype));
-  const DType held_as = is_native(dtype) ? dtype : DType::i8;
-  return {cast(clamp(add(round(scaled), zero_point), least, greatest),
-               dtype == DType::u4 ? DType::u8 : held_as),
-          dtype};
+Outputs dynamic_quantize_linear(const OnnxNode& node) {
+  const auto [codes, scale, zero_point] = quantize_dynamically(node.input(0));
+  return {codes, scale, zero_point};
 }
+
+Value matmul_integer(const OnnxNode& node) {
+  return matmul_of_codes(codes_of(node, node.input(0), 2, -2),
+                         codes_of(node, node.input(1), 3, -1));
+}
+
+Value conv_integer(const OnnxNode& node) {
+  return conv_of_codes(node, codes_of(node, node.input(0), 2, 1),
+                       codes_of(node, node.input(1), 3, 0));
+}
+
+/// The last step of QLinearMatMul and QLinearConv. The axes are those of the operands' scales.
+Item requantize(const OnnxNode& node, Value sums, int first_axis, int second_axis) {
+  const auto scale = [&](int i, int axis) {
+    return cast(aligned(node.input(i), axis, sums->rank()), DType::f32);
+  };
+  const Value factor = div(mul(scale(1, first_axis), scale(4, second_axis)), scale(6, first_axis));
+  return to_codes(mul(cast(sums, DType::f32), factor),
+                  aligned(node.input(7), first_axis, sums->rank()), node.item(7).dtype);
+}
+
+Item quantized_matmul(const OnnxNode& node) {
+  const Value sums =
+      matmul_of_codes(codes_of(node, node.input(0), 2, -2), codes_of(node, node.input(3), 5, -1));
+  return requantize(node, sums, -2, -1);
+}
+
+Item quantized_conv(const OnnxNode& node) { return quantized_conv_of(node, node.input(0)); }
+
+}  // namespace
 
 Item quantize_linear(const OnnxNode& node) {
   const Value x = node.input(0);
@@ -52,59 +71,64 @@ Value dequantize_linear(const OnnxNode& node) {
   return cast(y, node.dtype("output_dtype", node.input(1)->dtype));
 }
 
-Outputs dynamic_quantize_linear(const OnnxNode& node) {
-  const Value x = node.input(0);
-  const std::vector<int> axes = axes_between(0, x->rank());
-  const Value low = minimum(reduce(ReduceOp::min, x, axes, false), 0);
-  const Value high = maximum(reduce(ReduceOp::max, x, axes, false), 0);
-  const Value scale = select(equal(low, high), 1, div(sub(high, low), 255));
-  const Value zero_point = from_float(div(neg(low), scale), DType::u8);
-  return {to_codes(div(x, scale), zero_point, DType::u8), scale, zero_point};
+Item quantized_conv_of(const OnnxNode& node, Value x) {
+  const Value sums =
+      conv_of_codes(node, codes_of(node, x, 2, 1), codes_of(node, node.input(3), 5, 0));
+  return requantize(node, add_bias(node, 8, sums), 1, 1);
 }
 
-/// A parameter that is a vector runs along `axis` of a tensor of that rank.
+Item to_codes(Value scaled, Operand zero_point, DType dtype, bool saturate) {
+  if (zero_point.value != nullptr) zero_point = cast(zero_point.value, scaled->dtype);
+  if (is_float(dtype)) return convert_to(add(scaled, zero_point), dtype, {saturate});
+  const double least = to_double(identity_of(ReduceOp::max, dtype));
+  const double greatest = to_double(identity_of(ReduceOp::min, dtype));
+  const DType held_as = is_native(dtype) ? dtype : DType::i8;
+  return {cast(clamp(add(round(scaled), zero_point), least, greatest),
+               dtype == DType::u4 ? DType::u8 : held_as),
+          dtype};
+}
+
 Value aligned(Value parameter, int axis, int rank) {
   if (parameter->size() == 1) return reshape(parameter, {});
   return parameter->rank() == 1 ? along(parameter, resolve_axis(axis, rank), rank) : parameter;
 }
 
-/// Input `i` less its zero point, in a type that sums of products are exact in.
-Value centred(const OnnxNode& node, int i, int zero_point, int axis) {
-  const Value x = node.input(i);
-  const DType dtype = is_float(x->dtype) ? DType::f32 : DType::i32;
-  if (!node.has_input(zero_point)) return cast(x, dtype);
-  return sub(cast(x, dtype), aligned(cast(node.input(zero_point), dtype), axis, x->rank()));
+Codes codes_of(const OnnxNode& node, Value x, int zero_point, int axis) {
+  return {x,
+          node.has_input(zero_point) ? aligned(node.input(zero_point), axis, x->rank()) : nullptr};
 }
 
-Value matmul_integer(const OnnxNode& node) {
-  return matmul(centred(node, 0, 2, -2), centred(node, 1, 3, -1));
+Value scaled_sums(Value sums, Value first_scale, Value second_scale) {
+  const auto factor = [&](Value scale) { return widen(aligned(scale, -1, sums->rank())); };
+  return mul(cast(sums, DType::f32), mul(factor(first_scale), factor(second_scale)));
 }
 
-Value conv_integer(const OnnxNode& node) {
-  return convolve(node, centred(node, 0, 2, 1), centred(node, 1, 3, 0));
+Value dequantized_by(const OnnxNode& node, Value x, int scale, int zero_point) {
+  const Item zero = node.has_input(zero_point) ? node.scalar_input(zero_point) : Item();
+  return node.call("DequantizeLinear", {x, node.scalar_input(scale), zero})[0].tensor;
 }
 
-/// The last step of QLinearMatMul and QLinearConv. The axes are those of the operands' scales.
-Item requantize(const OnnxNode& node, Value sums, int first_axis, int second_axis) {
-  const auto scale = [&](int i, int axis) {
-    return aligned(cast(node.input(i), DType::f32), axis, sums->rank());
-  };
-  const Value factor = div(mul(scale(1, first_axis), scale(4, second_axis)), scale(6, first_axis));
-  return to_codes(mul(cast(sums, DType::f32), factor),
-                  aligned(node.input(7), first_axis, sums->rank()), node.item(7).dtype);
+Shape in_blocks(Shape shape, int axis, int64_t block) {
+  if (block < 1 || block > largest_size) fail("a block cannot have {} elements", block);
+  shape[axis] = ceil_div(shape[axis], block);
+  return shape;
 }
 
-Item quantized_matmul(const OnnxNode& node) {
-  return requantize(node, matmul(centred(node, 0, 2, -2), centred(node, 3, 5, -1)), -2, -1);
+Value spread_over_blocks(Value parameter, const Shape& shape, int axis, int64_t block) {
+  parameter = with_shape(parameter, in_blocks(shape, axis, block), "a scale or zero point");
+  Index index = variables_over(shape);
+  index[axis] = floor_div(index[axis], block);
+  return reindex(parameter, shape, index);
 }
 
-Item quantized_conv(const OnnxNode& node) {
-  return requantize(
-      node, add_bias(node, 8, convolve(node, centred(node, 0, 2, 1), centred(node, 3, 5, 0))), 1,
-      1);
+DynamicBytes quantize_dynamically(Value x, int kept_axes) {
+  const std::vector<int> axes = axes_between(kept_axes, x->rank());
+  const Value low = minimum(reduce(ReduceOp::min, x, axes, kept_axes > 0), 0);
+  const Value high = maximum(reduce(ReduceOp::max, x, axes, kept_axes > 0), 0);
+  const Value scale = select(equal(low, high), 1, div(sub(high, low), 255));
+  const Value zero_point = from_float(div(neg(low), scale), DType::u8);
+  return {to_codes(div(x, scale), zero_point, DType::u8).tensor, scale, zero_point};
 }
-
-}  // namespace
 
 Operators quantization_operators() {
   return {

@@ -8,6 +8,7 @@
 #include "import/loops.h"
 #include "import/operators.h"
 #include "import/ops/activations.h"
+#include "import/ops/quantization.h"
 
 namespace quench::importer {
 namespace {
@@ -55,6 +56,24 @@ class ActivationReader {
   std::vector<float> betas_;
 };
 
+/// What DynamicQuantizeLSTM makes of the activations that it multiplies.
+Value rounded_to_bytes(Value x, int kept_axes) {
+  const auto [codes, scale, zero_point] = quantize_dynamically(x, kept_axes);
+  return mul(sub(cast(codes, x->dtype), cast(zero_point, x->dtype)), scale);
+}
+
+/// DynamicQuantizeLSTM's W or R as LSTM's. Its scale and its zero point have an element for each
+/// direction, or for each of its gates.
+Value dequantized_gates(const OnnxNode& node, int i) {
+  const auto parameter = [&](int position) {
+    const Value given = node.input(position, 1);
+    return cast(reshape(given, {given->shape[0], product(part_of(given->shape, 1)), 1}),
+                DType::f32);
+  };
+  const Value codes = cast(move_axis(node.input_of_rank(i, 3), 1, 2), DType::f32);
+  return mul(sub(codes, parameter(2 * i + 7)), parameter(2 * i + 6));
+}
+
 /// A recurrent layer. Its directions take their steps together, as one batch of products.
 struct Cell {
   const OnnxNode& node;
@@ -63,9 +82,12 @@ struct Cell {
   Value weights;     ///< For the hidden state: [directions, gates, hidden].
   Value bias;        ///< Likewise: [directions, 1, gates].
   std::vector<std::vector<Activation>> activations;  ///< For each direction, unless they agree.
+  bool is_quantized;
 
   Expr hidden() const { return weights->shape[2]; }
-  Value recurrence(Value h) const { return add(matmul_transposed(h, weights), bias); }
+  Value recurrence(Value h) const {
+    return add(matmul_transposed(is_quantized ? rounded_to_bytes(h, 1) : h, weights), bias);
+  }
   Value gate(Value all, int i, int axis = 2) const {
     return slice(all, axis, hidden() * i, hidden());
   }
@@ -122,6 +144,7 @@ struct Kind {
   int gates;
   int states;
   std::vector<std::string> activations;
+  bool is_quantized = false;
 };
 
 /// The state after one more step, and the output for that step.
@@ -162,16 +185,20 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
   const std::string order = node.choice("direction", {"forward", "reverse", "bidirectional"});
   const int directions = order == "bidirectional" ? 2 : 1;
   const int batch_axis = node.flag("layout") ? 0 : 1;
-  const Value x = move_axis(node.input_of_rank(0, 3), batch_axis, 1);
-  const Expr hidden = node.input_of_rank(2, 3)->shape[2];
+  const auto weights = [&](int i) {
+    return kind.is_quantized ? dequantized_gates(node, i) : node.input_of_rank(i, 3);
+  };
+  Value x = move_axis(node.input_of_rank(0, 3), batch_axis, 1);
+  if (kind.is_quantized) x = rounded_to_bytes(x, 0);
+  const Expr hidden = weights(2)->shape[2];
   const Expr width = hidden * kind.gates;
   if (node.has_input(4)) checked_between(node.flow(), node.input(4), 0, x->shape[0], "length");
   const auto input_or_zeros = [&](int i, const Shape& shape) {
     return node.has_input(i) ? with_shape(node.input(i), shape, fmt::format("input {}", i))
                              : full(node.graph(), x->dtype, shape, 0.0);
   };
-  const Value input_weights = with_shape(node.input(1), {directions, width, x->shape[2]}, "W");
-  const Value state_weights = with_shape(node.input(2), {directions, width, hidden}, "R");
+  const Value input_weights = with_shape(weights(1), {directions, width, x->shape[2]}, "W");
+  const Value state_weights = with_shape(weights(2), {directions, width, hidden}, "R");
   const Value biases = input_or_zeros(3, {directions, width * 2});
   Shape state_shape = {directions, hidden};
   state_shape.insert(state_shape.begin() + batch_axis, x->shape[1]);
@@ -184,7 +211,8 @@ Outputs recurrent_layer(const OnnxNode& node, const Kind& kind) {
                      move_axis(split_axis(inputs, 2, {directions, width}), 2, 0),
                      state_weights,
                      unsqueeze(bias[1], 1),
-                     activations_of(node, kind, directions)};
+                     activations_of(node, kind, directions),
+                     kind.is_quantized};
   State first;
   for (int i = 0; i < kind.states; ++i) {
     first.push_back(move_axis(input_or_zeros(5 + i, state_shape), batch_axis, 1));
@@ -208,9 +236,19 @@ Outputs gru(const OnnxNode& node) {
 Outputs lstm(const OnnxNode& node) {
   return recurrent_layer(node, {lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}});
 }
+Outputs quantized_lstm(const OnnxNode& node) {
+  return recurrent_layer(node, {lstm_step, 4, 2, {"Sigmoid", "Tanh", "Tanh"}, true});
+}
 
 }  // namespace
 
-Operators recurrent_operators() { return {{"GRU", gru}, {"LSTM", lstm}, {"RNN", rnn}}; }
+Operators recurrent_operators() {
+  return {
+      {"DynamicQuantizeLSTM", quantized_lstm, Types::as_given, microsoft},
+      {"GRU", gru},
+      {"LSTM", lstm},
+      {"RNN", rnn},
+  };
+}
 
 }  // namespace quench::importer

@@ -6,19 +6,13 @@
 #include "import/formulas.h"
 #include "import/narrow_types.h"
 #include "import/operators.h"
+#include "import/ops/float32.h"
 #include "import/ops/fourier.h"
 
 namespace quench::importer {
 namespace {
 
 constexpr double full_turn = 2 * std::numbers::pi;
-
-/// Quiet bins are differences of loud samples, so fewer digits would bury them in noise.
-void keep_float32(Graph& graph) {
-  Origin origin = *graph.origin;
-  origin.needs_float32 = true;
-  graph.origin = std::make_shared<const Origin>(std::move(origin));
-}
 
 /// The real signal whose spectrum starts with `x`: each inner term counts for its conjugate too.
 Value real_inverse(ControlFlow& flow, Value x, const Expr& length) {
@@ -32,6 +26,7 @@ Value real_inverse(ControlFlow& flow, Value x, const Expr& length) {
 }
 
 Value dft(const OnnxNode& node) {
+  // Quiet bins are differences of loud samples, so fewer digits would bury them in noise.
   keep_float32(node.graph());
   const int rank = node.input(0, 2)->rank();
   const int axis = resolve_axis(
