@@ -3,4 +3,6 @@ foreach(file bench/onnxruntime_peer.py profile/page.css profile/page.html profil
 endforeach()
 target_link_libraries(quench_cli PRIVATE quench_minizip)
 # Flags and reports are slow to optimise, and gain nothing from it.
-target_compile_options(quench_cli PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:$<BOOL:${QUENCH_SANITIZE}>>>:-O1>)
+if(NOT QUENCH_SANITIZE)
+  target_compile_options(quench_cli PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
