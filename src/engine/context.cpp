@@ -87,6 +87,13 @@ size_t guess_arena_bytes(const Program& program, std::span<const int64_t> symbol
   }
 }
 
+StepInfo step_of_call(const Variant& variant, size_t part) {
+  if (variant.signature.host_program.parts[part].device_function) {
+    return {"plugin", "custom", 0, {variant.origin_of(part)}};
+  }
+  return {"host", "sequential", 0, {variant.origin_of(part)}};
+}
+
 /// With `times`, of the run that has just ended.
 Report report_on(Runner& runner, const PartTimes* times = nullptr) {
   const Variant& variant = runner.variant();
@@ -96,9 +103,7 @@ Report report_on(Runner& runner, const PartTimes* times = nullptr) {
     const size_t first_step = report.steps.size();
     const Program* program = variant.parts[part].program.get();
     const std::vector<StepInfo> infos =
-        program != nullptr
-            ? program->steps(symbols)
-            : std::vector<StepInfo>{{"host", "sequential", 0, {variant.origin_of(part)}}};
+        program != nullptr ? program->steps(symbols) : std::vector{step_of_call(variant, part)};
     for (size_t i = 0; i < infos.size(); ++i) {
       Step& step = report.steps.emplace_back(describe_step(infos[i]));
       report.kernels += step.kernels;

@@ -87,7 +87,8 @@ void find_unsupported_operators(const onnx::Model& model, Survey& survey) {
     survey.problems.push_back(
         {node - model.graph.nodes.data(), true,
          fmt::format("the operator {}{}{} is not supported. Export the model with others in its "
-                     "place, or define it as an ONNX function",
+                     "place, or define it as an ONNX function. If it is a TensorRT plugin, load "
+                     "its library first",
                      node->domain, node->domain.empty() ? "" : ".", node->op_type)});
   }
 }

@@ -104,6 +104,13 @@ void fail_unknown(Value value, std::string_view what) {
 
 ControlFlow& OnnxNode::flow() const { return scope_.flow(); }
 
+onnx::Node OnnxNode::resolved() const {
+  onnx::Node node = node_;
+  node.attributes.clear();
+  for (const auto& [name, value] : attributes_) node.attributes.emplace_back(*value).name = name;
+  return node;
+}
+
 uint64_t OnnxNode::identity() const { return scope_.identity_of(node_); }
 
 const std::vector<Expr>& OnnxNode::trips() const { return scope_.trips(); }

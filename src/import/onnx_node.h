@@ -78,6 +78,8 @@ class OnnxNode {
   uint64_t identity() const;
   /// The current trip of each loop that the node is in.
   const std::vector<Expr>& trips() const;
+  /// The node, with the attributes that it takes from its function's caller filled in.
+  onnx::Node resolved() const;
   int output_count() const { return static_cast<int>(node_.outputs.size()); }
   bool has_output(int i) const { return i < output_count() && !node_.outputs[i].empty(); }
 

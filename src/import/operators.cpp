@@ -93,7 +93,8 @@ const Operator* find_operator(std::string_view op_type, std::string_view domain)
 }
 
 const Operator* find_operator(const onnx::Node& node) {
-  return find_operator(node.op_type, node.domain);
+  const Operator* own = find_operator(node.op_type, node.domain);
+  return own != nullptr ? own : find_custom_operator(node);
 }
 
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node) {
@@ -143,7 +144,8 @@ std::string describe_unsupported_operators(const onnx::Model& model) {
       message += fmt::format(" and {} more", labels.size() - most_shown);
   }
   return message +
-         "\nExport the model with other operators in their place, or define them as ONNX functions";
+         "\nExport the model with other operators in their place, or define them as ONNX "
+         "functions. If one is a TensorRT plugin, load its library first";
 }
 
 }  // namespace quench::importer

@@ -86,6 +86,7 @@ Operators slicing_operators();
 // These give null if there is none.
 const Operator* find_operator(std::string_view op_type, std::string_view domain);
 const Operator* find_operator(const onnx::Node& node);
+const Operator* find_custom_operator(const onnx::Node& node);
 const onnx::Function* find_function(const onnx::Model& model, const onnx::Node& node);
 
 /// The first that is not left out.

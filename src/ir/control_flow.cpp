@@ -228,6 +228,15 @@ std::vector<Value> ControlFlow::call(HostFunction function, const std::vector<Va
   return results;
 }
 
+std::vector<Value> ControlFlow::call_on_device(DeviceFunctionFactory function,
+                                               const std::vector<Value>& operands,
+                                               const std::vector<ResultType>& types) {
+  std::vector<Value> results;
+  for (const ResultType& type : types) results.push_back(add_placeholder(type));
+  add(action::Call{{}, operands, results, std::move(function)});
+  return results;
+}
+
 Block ControlFlow::record(const std::function<std::vector<Value>()>& build) {
   Block block = {block_count_++, symbol_count()};
   extend(block, build);

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/device_function.h"
 #include "ir/graph.h"
 #include "ir/index_faults.h"
 
@@ -70,6 +71,7 @@ struct Call {
   HostFunction function;
   std::vector<Value> operands;
   std::vector<Value> results;
+  DeviceFunctionFactory device_function;  ///< In place of `function`.
 };
 
 struct Branch {
@@ -128,6 +130,10 @@ class ControlFlow {
   /// For what is too sequential to be a kernel. The function runs on host copies of the operands.
   std::vector<Value> call(HostFunction function, const std::vector<Value>& operands,
                           const std::vector<ResultType>& types);
+  /// For code that works on device memory itself. The types' sizes must all be expressions.
+  std::vector<Value> call_on_device(DeviceFunctionFactory function,
+                                    const std::vector<Value>& operands,
+                                    const std::vector<ResultType>& types);
 
   /// What `build` adds, kept apart. A block that is then dropped leaves no trace.
   Block record(const std::function<std::vector<Value>()>& build);

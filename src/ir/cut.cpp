@@ -330,8 +330,16 @@ class Cutter {
   }
 
   void add(Scope& scope, const action::Call& call, const OriginPtr& origin) {
-    add_part(scope,
-             {give_soon(scope, call.operands), slots_of(call.results), call.function, origin});
+    Part part = {.outputs = slots_of(call.results),
+                 .function = call.function,
+                 .origin = origin,
+                 .device_function = call.device_function};
+    reach(scope, call.operands);
+    for (const Value operand : call.operands) {
+      const bool is_in_place = call.device_function && operand->is<op::Input>();
+      part.inputs.push_back(is_in_place ? slot_of(operand) : give(scope, operand));
+    }
+    add_part(scope, std::move(part));
   }
 
   // Branches and loops follow a segment, which computes what they take from outside.
@@ -375,7 +383,7 @@ class Cutter {
       if (auto* run = std::get_if<Run>(&step.what)) {
         Draft& draft = drafts_[run->part];
         run->part = static_cast<int>(host_program_.parts.size());
-        pieces_.segments.push_back(draft.part.function ? Segment() : build(draft));
+        pieces_.segments.push_back(draft.part.is_call() ? Segment() : build(draft));
         host_program_.parts.push_back(draft.part);
       } else if (auto* branch = std::get_if<Branch>(&step.what)) {
         finish(branch->yes);

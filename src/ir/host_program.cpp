@@ -39,7 +39,7 @@ class Printer {
 
   void add(const Run& step) {
     const Part& part = host_program_.parts[step.part];
-    line(fmt::format("{} = {}part-{}{}", list(part.outputs), part.function ? "host " : "",
+    line(fmt::format("{} = {}part-{}{}", list(part.outputs), part.is_call() ? "host " : "",
                      step.part, list(part.inputs)));
   }
 

@@ -19,7 +19,7 @@ struct Slot {
   std::vector<OpenAxis> open_axes;
 };
 
-/// A segment or, if it has a function, a call on the host.
+/// A segment or, if it has either kind of function, a call.
 struct Part {
   std::vector<int> inputs;
   std::vector<int> outputs;
@@ -27,6 +27,9 @@ struct Part {
   OriginPtr origin;
   /// Whether the segment has one more input and one more output, both the run's FaultRecord.
   bool checks_indices = false;
+  DeviceFunctionFactory device_function;
+
+  bool is_call() const { return function || device_function; }
 };
 
 struct Statement;

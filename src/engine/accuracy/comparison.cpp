@@ -54,6 +54,16 @@ Engine reference_within(const onnx::Model& model, const Profile& profile,
                                 {.optimises = false});
 }
 
+bool has_plugin(const onnx::Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const onnx::Node& node) {
+    for (const onnx::Attribute& attribute : node.attributes) {
+      if (std::ranges::any_of(attribute.graphs, has_plugin)) return true;
+    }
+    return !importer::find_operator(node.op_type, node.domain) &&
+           importer::find_custom_operator(node);
+  });
+}
+
 void raise(std::optional<Precision>& precision, std::optional<Precision> least) {
   if (least && (!precision || fidelity(*least) > fidelity(*precision))) precision = least;
 }
@@ -93,6 +103,13 @@ Comparison::Comparison(Engine engine, std::vector<Sample> samples, const LoadOpt
       samples_(std::move(samples)),
       options_(quiet(options)),
       selections_(working_nodes(model().graph)) {
+  if (engine_.cuda_ordinal() >= 0 &&
+      (has_plugin(model().graph) ||
+       std::ranges::any_of(model().functions, has_plugin, &onnx::Function::body))) {
+    fail(
+        "the reference runs on the CPU, where a GPU's plugins cannot. Check the model without "
+        "them");
+  }
   const Engine reference = make_reference(selections_.observed(model()), samples_, options);
   for (const Sample& sample : samples_) expected_.push_back(run_sample(reference, sample));
 }

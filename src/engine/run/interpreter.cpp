@@ -32,6 +32,7 @@ Interpreter::Interpreter(const Variant& variant, Device& device)
       host_program_(variant.signature.host_program),
       device_(device),
       executors_(host_program_.parts.size()),
+      device_functions_(host_program_.parts.size()),
       slots_(host_program_.slots.size()) {
   if (std::ranges::any_of(host_program_.parts, &host::Part::checks_indices)) {
     const std::shared_ptr<void> memory = device.allocate_pinned(sizeof(FaultRecord));
@@ -64,7 +65,7 @@ void Interpreter::set_random_state(const host::HostProgram::Randomness& slots) {
 }
 
 size_t Interpreter::memory_bytes() const {
-  size_t total = 0;
+  size_t total = workspace_.capacity();
   for (const Slot& slot : slots_) total += slot.buffer.capacity();
   for (const auto& executor : executors_) total += executor ? executor->memory_bytes() : 0;
   return total;
@@ -81,6 +82,7 @@ void Interpreter::take(const host::Statements& steps) {
 void Interpreter::take(const host::Run& step) {
   const host::Part& part = host_program_.parts[step.part];
   if (part.function) return call_on_host(step.part);
+  if (part.device_function) return call_on_device(step.part);
   check_part(step.part);
   part_outputs_.clear();
   run_segment(step.part);
@@ -187,7 +189,8 @@ void Interpreter::run_segment(int part) {
 }
 
 void Interpreter::call_on_host(int part) {
-  const auto& [inputs, outputs, function, origin, checks_indices] = host_program_.parts[part];
+  const auto& [inputs, outputs, function, origin, checks_indices, device_function] =
+      host_program_.parts[part];
   std::vector<Tensor> operands;
   for (const int slot : inputs) operands.push_back(fetch(slot));
 
@@ -209,6 +212,37 @@ void Interpreter::call_on_host(int part) {
     queue().copy(slot.buffer.reserve(queue(), bytes.size()), bytes.data(), bytes.size());
   }
   device_.synchronize(run_.stream);  // The results are about to be freed.
+}
+
+void Interpreter::call_on_device(int part) {
+  const host::Part& described = host_program_.parts[part];
+  const size_t count = described.inputs.size() + described.outputs.size();
+  if (part_shapes_.size() < count) part_shapes_.resize(count);
+  auto shape = part_shapes_.begin();
+  part_inputs_.clear();
+  for (const int slot : described.inputs) {
+    part_inputs_.push_back(is_input(slot) ? prepare(slot) : slots_[slot].buffer.data());
+    *shape++ = slots_[slot].dims;
+  }
+  part_outputs_.clear();
+  for (const int slot : described.outputs) {
+    part_outputs_.push_back(prepare(slot));
+    *shape++ = slots_[slot].dims;
+  }
+
+  try {
+    std::unique_ptr<DeviceFunction>& function = device_functions_[part];
+    if (!function) function = described.device_function();
+    void* const workspace =
+        workspace_.reserve(queue(), function->set_shapes(std::span(part_shapes_).first(count)));
+    const auto enqueue = [&] {
+      function->enqueue(part_inputs_, part_outputs_, workspace, run_.stream);
+    };
+    if (run_.times == nullptr) return enqueue();
+    add_times((*run_.times)[part], {device_.time(run_.stream, enqueue)});
+  } catch (const Error& error) {
+    fail("{}{}", place_of(described.origin), error.what());
+  }
 }
 
 // Slots

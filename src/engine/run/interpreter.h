@@ -75,6 +75,7 @@ class Interpreter {
   /// `part_outputs_` holds its first outputs. The others go to their slots.
   void run_segment(int part);
   void call_on_host(int part);
+  void call_on_device(int part);
   void append(const host::Move& step);
   void add_layer(const host::Loop& loop, int stack, int layer, int64_t trip);
 
@@ -93,12 +94,15 @@ class Interpreter {
   /// In pinned memory. It outlives the executors, which wait for the device as they go.
   std::shared_ptr<FaultRecord> faults_;
   std::vector<std::unique_ptr<Executor>> executors_;  ///< By part, each made on first need.
+  std::vector<std::unique_ptr<DeviceFunction>> device_functions_;  ///< Likewise.
+  DeviceBuffer workspace_;                                         ///< Of those functions.
   std::vector<Slot> slots_;
   std::vector<int64_t> symbols_;
   Run run_;
   // Members, so that a run allocates nothing.
   std::vector<const void*> part_inputs_;
   std::vector<void*> part_outputs_;
+  std::vector<Dims> part_shapes_;
 };
 
 }  // namespace quench
