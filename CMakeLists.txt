@@ -41,6 +41,7 @@ quench_library(cuda/codegen USES quench_schedule)
 quench_library(cuda EXCEPT "/src/cuda/(codegen|jit/helper)/" USES quench_runtime quench_codegen)
 quench_library(engine USES quench_import quench_passes quench_cpu quench_cuda)
 quench_library(tensorrt USES quench_engine)
+quench_library(nvinfer USES quench_tensorrt)
 quench_library(cli EXCEPT "/main\\.cpp$" USES quench_tensorrt)
 
 target_include_directories(quench_base PUBLIC include src)

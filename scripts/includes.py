@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-_SEARCHED = [ROOT / "src", ROOT / "include", ROOT / "tests"]
+_SEARCHED = [ROOT / "src", ROOT / "include", ROOT / "include/tensorrt", ROOT / "tests"]
 
 
 @cache

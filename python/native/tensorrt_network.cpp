@@ -6,7 +6,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <variant>
 
 #include "conversions.h"
@@ -27,64 +26,7 @@ using tensorrt::Parser;
 using tensorrt::to_data_type;
 using tensorrt::Weights;
 
-// Layers' settings cross by name, which spares binding each of TensorRT's hundreds of accessors.
-
-template <typename... Types>
-using FieldOf = std::variant<Types LayerSettings::*...>;
-using Field = FieldOf<bool, int64_t, double, std::string, Dims, std::vector<float>, Weights,
-                      std::optional<int64_t>, std::optional<Dims>, std::optional<DType>,
-                      std::optional<Scalar>>;
-
-Field field_named(std::string_view name) {
-  using S = LayerSettings;
-  using Row = std::pair<std::string_view, Field>;
-  static constexpr Row fields[] = {
-      {"aligns_corners", &S::aligns_corners},
-      {"alpha", &S::alpha},
-      {"axis", &S::axis},
-      {"axis_mask", &S::axis_mask},
-      {"beta", &S::beta},
-      {"bias", &S::bias},
-      {"blend_factor", &S::blend_factor},
-      {"coordinate_transformation", &S::coordinate_transformation},
-      {"count", &S::count},
-      {"cubic_coefficient", &S::cubic_coefficient},
-      {"dilations", &S::dilations},
-      {"elementwise_axes", &S::elementwise_axes},
-      {"epsilon", &S::epsilon},
-      {"equation", &S::equation},
-      {"excludes_outside", &S::excludes_outside},
-      {"excludes_padding", &S::excludes_padding},
-      {"exclusive", &S::exclusive},
-      {"first_transpose", &S::first_transpose},
-      {"groups", &S::groups},
-      {"interpolation", &S::interpolation},
-      {"keeps_axes", &S::keeps_axes},
-      {"kernel", &S::kernel},
-      {"lrn_bias", &S::lrn_bias},
-      {"mode", &S::mode},
-      {"nearest_rounding", &S::nearest_rounding},
-      {"operation", &S::operation},
-      {"post_padding", &S::post_padding},
-      {"power", &S::power},
-      {"pre_padding", &S::pre_padding},
-      {"reverse", &S::reverse},
-      {"scales", &S::scales},
-      {"second_operation", &S::second_operation},
-      {"second_transpose", &S::second_transpose},
-      {"shape", &S::shape},
-      {"single_pixel_selector", &S::single_pixel_selector},
-      {"slice_axes", &S::slice_axes},
-      {"start", &S::start},
-      {"strides", &S::strides},
-      {"to_type", &S::to_type},
-      {"window", &S::window},
-      {"zero_is_placeholder", &S::zero_is_placeholder},
-  };
-  const auto* found = std::ranges::find(fields, name, &Row::first);
-  if (found == std::end(fields)) throw nb::key_error("a layer has no such setting");
-  return found->second;
-}
+// Layers' settings
 
 /// Weights are their type, address and count.
 template <typename T>
@@ -118,13 +60,13 @@ nb::object setting_to_python(const T& value) {
 nb::object get_setting(const Network& network, size_t layer, std::string_view name) {
   const LayerSettings settings = network.settings_of(layer);
   return std::visit([&](auto field) { return setting_to_python(settings.*field); },
-                    field_named(name));
+                    tensorrt::setting_named(name));
 }
 
 void set_setting(Network& network, size_t layer, std::string_view name, nb::handle value) {
   std::visit([&]<typename T>(
                  T LayerSettings::*field) { network.set(layer, field, setting_from<T>(value)); },
-             field_named(name));
+             tensorrt::setting_named(name));
 }
 
 size_t add_layer(Network& network, int type, std::vector<std::optional<size_t>> inputs,
@@ -133,7 +75,7 @@ size_t add_layer(Network& network, int type, std::vector<std::optional<size_t>> 
   for (const auto& entry : given) {
     std::visit([&]<typename T>(
                    T LayerSettings::*field) { settings.*field = setting_from<T>(entry.second); },
-               field_named(nb::cast<std::string_view>(entry.first)));
+               tensorrt::setting_named(nb::cast<std::string_view>(entry.first)));
   }
   return network.add_layer(static_cast<tensorrt::LayerType>(type), std::move(inputs),
                            std::move(settings), construct);

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "tensorrt/plugins/registry.h"
 
 namespace quench::cli {
 namespace {
@@ -46,7 +47,10 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
                       const std::string& summary,
                       const std::function<void(const Arguments&)>& action) {
   CLI::App& command = *app.add_subcommand(name, summary);
-  command.callback([&arguments, action] { action(arguments); });
+  command.callback([&arguments, action] {
+    for (const std::string& library : arguments.plugins) tensorrt::load_plugin_library(library);
+    action(arguments);
+  });
   command
       .add_option("file", arguments.file, name == "build" ? "An ONNX model" : "A model or a plan")
       ->required();
@@ -66,6 +70,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
            "For one ONNX node");
   add_list(command, "--shape", arguments.shapes, "NAME=SIZES",
            "As x=1..8..32,3,224,224: each axis is a size or min..opt..max");
+  add_list(command, "--plugin", arguments.plugins, "FILE", "A library of TensorRT plugins to load");
   command.add_option("--device", arguments.device, "auto (the default), cpu, cuda or cuda:N");
   command.add_option("--effort", arguments.effort, "Of tuning, from 0 to 5; 3 by default");
   command
@@ -129,6 +134,12 @@ void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   profile.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
   profile.add_flag("--json", arguments.json, "Print JSON");
 
+  CLI::App& prefix =
+      *app.add_subcommand("prefix", "Print the folder with the C++ headers and libraries");
+  prefix.add_option("--tensorrt", arguments.tensorrt_release, "Those of this release of TensorRT")
+      ->check(CLI::IsMember({"8", "10", "11"}));
+  prefix.callback([&arguments] { prefix_command(arguments.tensorrt_release); });
+
   // The Python package's command answers this itself.
   CLI::App& serve = *app.add_subcommand("serve", "Serve plans over HTTP");
   serve.prefix_command()->set_help_flag();
@@ -144,6 +155,7 @@ int run(std::vector<std::string> arguments) {
                "quench");
   app.set_version_flag("--version", fmt::format("quench {}", version()));
   app.require_subcommand(0, 1);
+  tensorrt::plugin_registry();  // So that a plan says which plugin it lacks.
   Arguments parsed;
   int status = 0;
   add_commands(app, parsed, status);

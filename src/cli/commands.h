@@ -41,6 +41,8 @@ struct Arguments {
   std::vector<int64_t> batches;
   std::string against;
   std::string trace;
+  std::vector<std::string> plugins;
+  std::optional<int> tensorrt_release;
 };
 
 /// Loads the plan, or builds the model: for `profiles`, else for the --shape flags, else for the
@@ -57,6 +59,7 @@ void run_command(const Arguments& arguments);
 void bench_command(const Arguments& arguments);
 void inspect_command(const Arguments& arguments);
 void profile_command(const Arguments& arguments);
+void prefix_command(std::optional<int> tensorrt_release);
 /// Whether the engine matches the reference.
 bool check_command(Arguments arguments);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <utility>
 
 #include "base/error.h"
@@ -81,8 +82,61 @@ BuilderConfig with_batch_profile(const Network& network, BuilderConfig config) {
   return config;
 }
 
+/// Of a tensor, with the network's inputs at one corner of a profile.
+class CornerShapes {
+ public:
+  CornerShapes(const Network& network, const Profile& profile, Dims ShapeRange::*corner)
+      : network_(network) {
+    for (const TensorId id : network.inputs()) {
+      const auto range = profile.find(network.name_in_model(id));
+      if (range == profile.end()) continue;
+      const Dims& shape = range->second.*corner;
+      if (network.has_implicit_batch()) {
+        batch_ = {shape.front()};
+      } else {
+        network_.set_shape(id, shape);
+      }
+    }
+  }
+
+  Dims of(TensorId id) const {
+    Dims shape = network_.shape_of(id).value_or(Dims());
+    shape.insert(shape.begin(), batch_.begin(), batch_.end());
+    return shape;
+  }
+
+ private:
+  Network network_;
+  Dims batch_;
+};
+
+/// Plugins are configured once, for all the profiles.
+Network with_plugin_ranges(Network network, const BuilderConfig& config) {
+  std::map<LayerId, std::vector<ShapeRange>> plugins;
+  for (LayerId id = 0; id < network.layers().size(); ++id) {
+    const Layer& layer = network.layers()[id];
+    if (!layer.is_parsed() && layer.settings->plugin) plugins[id] = {};
+  }
+  if (plugins.empty()) return network;
+  for (const OptimizationProfile& profile : config.profiles) {
+    const CornerShapes least(network, profile.shapes(), &ShapeRange::min);
+    const CornerShapes usual(network, profile.shapes(), &ShapeRange::opt);
+    const CornerShapes most(network, profile.shapes(), &ShapeRange::max);
+    for (auto& [id, ranges] : plugins) {
+      const std::vector<TensorId> inputs = network.layers()[id].sources();
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        const ShapeRange own = {least.of(inputs[i]), usual.of(inputs[i]), most.of(inputs[i])};
+        if (ranges.size() == i) ranges.push_back(own);
+        widen(ranges[i], own);
+      }
+    }
+  }
+  for (const auto& [id, ranges] : plugins) network.set(id, &LayerSettings::input_ranges, ranges);
+  return network;
+}
+
 Model model_to_build(const Network& network, const BuilderConfig& config) {
-  Model model = network.to_model();
+  Model model = with_plugin_ranges(network, config).to_model();
   PlanMetadata metadata = {network.name, config.verbosity};
   for (const OptimizationProfile& profile : config.profiles) {
     metadata.shape_values.push_back(profile.values());

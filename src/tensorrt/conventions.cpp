@@ -104,6 +104,15 @@ bool is_within(const Dims& shape, const Dims& min, const Dims& max) {
          std::ranges::equal(shape, max, std::less_equal());
 }
 
+void widen(ShapeRange& range, const ShapeRange& other) {
+  for (size_t axis = 0; axis < std::min(range.min.size(), other.min.size()); ++axis) {
+    range.min[axis] = std::min(range.min[axis], other.min[axis]);
+  }
+  for (size_t axis = 0; axis < std::min(range.max.size(), other.max.size()); ++axis) {
+    range.max[axis] = std::max(range.max[axis], other.max[axis]);
+  }
+}
+
 std::optional<Dims> strides_of(const Dims& shape) {
   if (is_dynamic(shape)) return std::nullopt;
   Dims strides(shape.size(), 1);

@@ -45,6 +45,8 @@ std::string data_type_name(DType dtype);  ///< "DataType.HALF"
 bool is_dynamic(const Dims& shape);
 /// Whether all three have one rank, with `min <= shape <= max` on each axis.
 bool is_within(const Dims& shape, const Dims& min, const Dims& max);
+/// Stretches `min` and `max` to take in the other range, on the axes that both have.
+void widen(ShapeRange& range, const ShapeRange& other);
 /// Row-major, in elements. Absent for a dynamic shape.
 std::optional<Dims> strides_of(const Dims& shape);
 

@@ -4,6 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "base/error.h"
+
 namespace quench::tensorrt {
 namespace {
 
@@ -30,6 +32,57 @@ void default_to(std::optional<T>& setting, Value value) {
 }
 
 }  // namespace
+
+AnySetting setting_named(std::string_view name) {
+  using S = LayerSettings;
+  using Row = std::pair<std::string_view, AnySetting>;
+  static constexpr Row fields[] = {
+      {"aligns_corners", &S::aligns_corners},
+      {"alpha", &S::alpha},
+      {"axis", &S::axis},
+      {"axis_mask", &S::axis_mask},
+      {"beta", &S::beta},
+      {"bias", &S::bias},
+      {"blend_factor", &S::blend_factor},
+      {"coordinate_transformation", &S::coordinate_transformation},
+      {"count", &S::count},
+      {"cubic_coefficient", &S::cubic_coefficient},
+      {"dilations", &S::dilations},
+      {"elementwise_axes", &S::elementwise_axes},
+      {"epsilon", &S::epsilon},
+      {"equation", &S::equation},
+      {"excludes_outside", &S::excludes_outside},
+      {"excludes_padding", &S::excludes_padding},
+      {"exclusive", &S::exclusive},
+      {"first_transpose", &S::first_transpose},
+      {"groups", &S::groups},
+      {"interpolation", &S::interpolation},
+      {"keeps_axes", &S::keeps_axes},
+      {"kernel", &S::kernel},
+      {"lrn_bias", &S::lrn_bias},
+      {"mode", &S::mode},
+      {"nearest_rounding", &S::nearest_rounding},
+      {"operation", &S::operation},
+      {"post_padding", &S::post_padding},
+      {"power", &S::power},
+      {"pre_padding", &S::pre_padding},
+      {"reverse", &S::reverse},
+      {"scales", &S::scales},
+      {"second_operation", &S::second_operation},
+      {"second_transpose", &S::second_transpose},
+      {"shape", &S::shape},
+      {"single_pixel_selector", &S::single_pixel_selector},
+      {"slice_axes", &S::slice_axes},
+      {"start", &S::start},
+      {"strides", &S::strides},
+      {"to_type", &S::to_type},
+      {"window", &S::window},
+      {"zero_is_placeholder", &S::zero_is_placeholder},
+  };
+  const auto* found = std::ranges::find(fields, name, &Row::first);
+  if (found == std::end(fields)) fail("a layer has no setting \"{}\"", name);
+  return found->second;
+}
 
 void complete_window(LayerType type, LayerSettings& settings) {
   const size_t rank = settings.window.size();

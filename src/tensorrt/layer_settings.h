@@ -1,14 +1,21 @@
 #pragma once
 
+#include <quench/quench.h>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <variant>
 #include <vector>
 
 #include "base/tensor.h"
 #include "tensorrt/layer_type.h"
 
 namespace quench::tensorrt {
+
+class Plugin;
 
 /// TensorRT's Weights: a flat list that the caller keeps alive until the build returns.
 struct Weights {
@@ -74,7 +81,22 @@ struct LayerSettings {
   double cubic_coefficient = -0.75;
   bool excludes_outside = false;
   bool aligns_corners = false;
+
+  std::shared_ptr<Plugin> plugin;
+  /// Of a plugin, over all the profiles, if there are any. The build sets them.
+  std::optional<std::vector<ShapeRange>> input_ranges;
 };
+
+// Front ends reach the settings by name, which spares binding each of TensorRT's hundreds of
+// accessors.
+
+template <typename... Types>
+using SettingOf = std::variant<Types LayerSettings::*...>;
+using AnySetting = SettingOf<bool, int64_t, double, std::string, Dims, std::vector<float>, Weights,
+                             std::optional<int64_t>, std::optional<Dims>, std::optional<DType>,
+                             std::optional<Scalar>>;
+
+AnySetting setting_named(std::string_view name);
 
 enum class SampleMode : std::uint8_t { strict_bounds, wrap, clamp, fill, reflect };
 enum class TripLimit : std::uint8_t { count, condition };

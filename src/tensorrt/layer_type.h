@@ -25,6 +25,7 @@ enum class LayerType : std::uint8_t {
   matrix_multiply = 17,
   constant = 19,
   identity = 20,
+  plugin_v2 = 21,
   slice = 22,
   shape = 23,
   parametric_relu = 24,

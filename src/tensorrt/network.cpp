@@ -9,6 +9,7 @@
 #include "engine/front_ends.h"
 #include "tensorrt/deduction.h"
 #include "tensorrt/layers/kinds.h"
+#include "tensorrt/plugins/plugin.h"
 #include "tensorrt/to_onnx.h"
 
 namespace quench::tensorrt {
@@ -371,14 +372,15 @@ LayerId Network::add_layer(LayerType type, std::vector<std::optional<TensorId>> 
   }
   ensure(construct.has_value() == is_boundary(type), "only a boundary layer has a construct");
   complete_window(type, settings);
+  const int outputs = settings.plugin ? settings.plugin->output_count() : kind.outputs;
 
   Layer made = {.name = fmt::format("(Unnamed Layer* {}) [{}]", layers_.size(), kind.name),
                 .type = type,
                 .inputs = std::move(inputs),
                 .settings = std::make_shared<const LayerSettings>(std::move(settings)),
                 .construct = construct};
-  for (int i = 0; i < kind.outputs; ++i) {
-    const std::string number = kind.outputs > 1 ? fmt::format("_{}", i + 1) : "";
+  for (int i = 0; i < outputs; ++i) {
+    const std::string number = outputs > 1 ? fmt::format("_{}", i + 1) : "";
     made.outputs.emplace_back(new_tensor(made.name + "_output" + number));
   }
   if (construct) constructs_.at(*construct).boundary.push_back(layers_.size());

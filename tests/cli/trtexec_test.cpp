@@ -56,7 +56,7 @@ TEST(Trtexec, MistakesNameTheFlag) {
   EXPECT_ERROR(parse({"--shapes=1x3"}), "has no name");
   EXPECT_ERROR(parse({"--shapes=x:1xn"}), "\"n\" is not a number");
   EXPECT_ERROR(parse({"--inputIOFormats=fp16:hwc8"}), "Use chw");
-  EXPECT_ERROR(parse({"--plugins=own.so"}), "plugins are not supported");
+  EXPECT_ERROR(parse({"--plugins"}), "write it as --plugins=FILE");
   EXPECT_ERROR(parse_options({"--fp16"}), "--onnx=FILE");
 }
 

@@ -105,10 +105,19 @@ def test_the_compiling_helper_lies_beside_the_module_and_starts(from_wheel):
     assert "Quench starts this" in subprocess.run([helper], capture_output=True, text=True).stderr
 
 
+def test_a_cpp_program_links_with_the_wheels_prefix(from_wheel):
+    root = from_wheel.run("quench", "prefix", "--tensorrt", "10").strip()
+    source, program = from_wheel.folder / "main.cpp", from_wheel.folder / "main"
+    source.write_text("#include <NvInfer.h>\nint main() { return !getPluginRegistry(); }")
+    flags = f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lnvinfer"
+    subprocess.run([os.environ.get("CXX", "c++"), source, "-o", program, *flags], check=True)
+    subprocess.run([program], check=True)
+
+
 def test_the_module_keeps_to_itself(from_wheel):
     (module,) = from_wheel.site_packages().glob("quenchrt/_native*.so")
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", module], text=True)
-    assert symbols.split()[2:] == ["PyInit__native"]
+    assert symbols.split()[2::3] == ["PyInit__native", "quench_plugin_registry_1"]
     dynamic = subprocess.check_output(["readelf", "-d", module], text=True)
     needed = {line.split("[")[1].split(".")[0] for line in dynamic.splitlines() if "NEEDED" in line}
     assert {name for name in needed if name.startswith("lib")} <= {

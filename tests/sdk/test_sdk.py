@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = ROOT / "examples/classifier.onnx"
@@ -18,16 +17,6 @@ def run(*command, status=0):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == status, result.stdout + result.stderr
     return result
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    if "QUENCH_BUILD" not in os.environ:
-        pytest.skip("needs a finished build's folder in QUENCH_BUILD, as ./run-tests sets it")
-    folder = tmp_path_factory.mktemp("sdk")
-    build = os.environ["QUENCH_BUILD"]
-    run("cmake", "--install", build, "--component", "sdk", "--prefix", folder / "installed")
-    return (folder / "installed").rename(folder / "moved")
 
 
 def test_the_example_builds_outside_the_tree_and_is_right(prefix, tmp_path):
@@ -75,7 +64,8 @@ def test_the_library_exports_what_its_headers_declare_and_no_more(prefix):
     code = re.sub(r"//.*", "", headers)
 
     scopes = set(re.findall(r"^(?:\w[\w ]* for )?quench::(\w+)", symbols, re.MULTILINE))
-    assert all("quench::" in symbol for symbol in symbols.splitlines())
+    others = {symbol for symbol in symbols.splitlines() if "quench::" not in symbol}
+    assert others == {"quench_nvinfer_library", "quench_plugin_registry_1"}
     assert scopes <= set(re.findall(r"\w+", code))
     functions = set(re.findall(r"^\w[^(\n=]* (\w+)\([^{]*?\);", code, re.MULTILINE))
     assert {"version", "to_json", "Engine", "Context", "Model"} <= scopes

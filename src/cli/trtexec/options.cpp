@@ -176,10 +176,6 @@ auto store_seconds(double& target, double unit) {
   return [&target, unit](Text value) { target = parse_number(value, 0.0, 1e9) * unit; };
 }
 
-auto refuse(Text reason) {
-  return [reason](Text /*value*/) { fail("{}", reason); };
-}
-
 /// `profile` is the one that the shape flags fill.
 std::vector<Flag> build_flags(Options& o, int& profile) {
   const auto shapes = [&](Shapes ProfileFlags::*corner) {
@@ -304,12 +300,12 @@ std::vector<Flag> report_flags(Options& o) {
   };
 }
 
-std::vector<Flag> refused_flags() {
-  constexpr Text no_plugins = "plugins are not supported. Export the model with ONNX's operators";
+std::vector<Flag> plugin_flags(Options& o) {
+  const auto add = [&o](Text value) { o.plugins.emplace_back(value); };
   return {
-      {"plugins", "FILE", "", refuse(no_plugins)},
-      {"staticPlugins", "FILE", "", refuse(no_plugins)},
-      {"dynamicPlugins", "FILE", "", refuse(no_plugins)},
+      {"staticPlugins", "FILE", "A library of plugins to load; may be repeated", add},
+      {"dynamicPlugins", "FILE", "The same", add},
+      {"plugins", "FILE", "", add},
   };
 }
 
@@ -362,7 +358,8 @@ constexpr Text ignored_flags[] = {"allocationStrategy",
 
 std::vector<Flag> all_flags(Options& options, int& profile) {
   std::vector<Flag> flags = build_flags(options, profile);
-  for (const auto& more : {inference_flags(options), report_flags(options), refused_flags()}) {
+  for (const auto& more :
+       {inference_flags(options), report_flags(options), plugin_flags(options)}) {
     flags.insert(flags.end(), more.begin(), more.end());
   }
   return flags;

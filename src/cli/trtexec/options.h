@@ -27,6 +27,7 @@ struct Options {
   bool verbose = false;
   std::vector<std::string> ignored;  ///< Flags that mean nothing here.
 
+  std::vector<std::string> plugins;
   std::string onnx;
   std::string save_engine;
   std::string load_engine;

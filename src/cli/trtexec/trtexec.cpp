@@ -13,6 +13,7 @@
 #include "cli/trtexec/setup.h"
 #include "engine/settings/file_uses.h"
 #include "tensorrt/builder.h"
+#include "tensorrt/plugins/registry.h"
 
 namespace quench::trtexec {
 namespace {
@@ -142,6 +143,8 @@ void execute(Options options) {
     log(Severity::info, "These have no effect here: --{}", fmt::join(options.ignored, " --"));
   }
   FileUses files = files_named_by(options);
+  tensorrt::plugin_registry();  // So that a plan says which plugin it lacks.
+  for (const std::string& library : options.plugins) tensorrt::load_plugin_library(library);
 
   const CudaEngine engine =
       options.load_engine.empty() ? build_engine(options, files, log) : load_engine(options, log);

@@ -25,6 +25,7 @@ using Name = std::string;
 /// What a layer's function returns: one result or several.
 struct Results : std::vector<Name> {
   Results(Name only) : vector{std::move(only)} {}  // NOLINT(google-explicit-constructor)
+  explicit Results(std::vector<Name> all) : vector(std::move(all)) {}
   Results(std::initializer_list<Name> all) : vector(all) {}
 };
 
@@ -44,6 +45,7 @@ struct LayerKind {
 // One for each file.
 std::vector<LayerKind> boundary_layers();
 std::vector<LayerKind> indexing_layers();
+std::vector<LayerKind> plugin_layers();
 std::vector<LayerKind> pointwise_layers();
 std::vector<LayerKind> reducing_layers();
 std::vector<LayerKind> shaping_layers();

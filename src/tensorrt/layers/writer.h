@@ -40,6 +40,7 @@ class LayerWriter {
   LayerWriter(const Network& network, Deduction& deduction, LayerId id, Purpose purpose);
 
   const Network& network() const { return network_; }
+  Purpose purpose() const { return purpose_; }
   const Layer& layer() const { return layer_; }
   /// With the defaults filled in.
   const LayerSettings& settings() const { return settings_; }
