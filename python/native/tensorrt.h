@@ -7,11 +7,18 @@
 
 #include "base/log.h"
 
+namespace quench::tensorrt {
+class PluginFields;
+}
+
 /// Bindings of src/tensorrt, for the package quenchrt.tensorrt. Enumerations cross as integers.
 namespace quench::python {
 
 /// Networks, their layers and the parser.
 void bind_tensorrt_network(nanobind::module_& module);
+/// The plugin registry.
+void bind_tensorrt_plugins(nanobind::module_& module);
+void bind_tensorrt_python_plugins(nanobind::module_& module);
 /// Configs and the build.
 void bind_tensorrt_builder(nanobind::module_& module);
 /// Engines, execution contexts and the inspector.
@@ -21,6 +28,9 @@ void bind_tensorrt_runtime(nanobind::module_& module);
 Log::Sink to_log_sink(nanobind::callable logger);
 /// Options that log there, and heed Ctrl-C. Call it with the GIL.
 LoadOptions tensorrt_options(nanobind::callable logger);
+
+/// Each field is its name, bytes, type and length.
+tensorrt::PluginFields fields_from_python(nanobind::handle given);
 
 /// Min, opt and max, or an empty list.
 nanobind::list corners_of(const std::optional<ShapeRange>& range);

@@ -134,6 +134,7 @@ tensorrt::CudaEngine build_network(const Network& network, BuilderConfig config,
 
 void bind_tensorrt_builder(nb::module_& module) {
   bind_tensorrt_network(module);
+  bind_tensorrt_plugins(module);
   bind_config(module);
   module.def("check_network", [](const Network& network) {
     without_gil([copy = network] { tensorrt::check_network(copy); });

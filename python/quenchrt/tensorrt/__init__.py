@@ -43,6 +43,7 @@ from ._enums import (
     CalibrationAlgoType,
     DataType,
     DeviceType,
+    DimensionOperation,
     EngineCapability,
     EngineStat,
     ErrorCode,
@@ -54,6 +55,8 @@ from ._enums import (
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
     OnnxParserFlag,
+    PluginCapabilityType,
+    PluginFieldType,
     PreviewFeature,
     ProfilingVerbosity,
     QuantizationFlag,
@@ -64,6 +67,7 @@ from ._enums import (
     TensorFormat,
     TensorIOMode,
     TensorLocation,
+    TensorRTPhase,
     TilingOptimizationLevel,
 )
 from ._inspector import EngineInspector
@@ -117,6 +121,8 @@ from ._layers import (
     IOneHotLayer,
     IPaddingLayer,
     IParametricReLULayer,
+    IPluginV2Layer,
+    IPluginV3Layer,
     IPoolingLayer,
     IQuantizeLayer,
     IReduceLayer,
@@ -136,6 +142,25 @@ from ._layers import (
 from ._logging import IErrorRecorder, ILogger, Logger
 from ._network import INetworkDefinition
 from ._parser import OnnxParser, ParserError
+from ._plugin_interfaces import (
+    DimsExprs,
+    DynamicPluginTensorDesc,
+    IDimensionExpr,
+    IExprBuilder,
+    IPluginCreator,
+    IPluginCreatorInterface,
+    IPluginCreatorV3One,
+    IPluginV2,
+    IPluginV2DynamicExt,
+    IPluginV3,
+    IPluginV3OneBuild,
+    IPluginV3OneCore,
+    IPluginV3OneRuntime,
+    PluginField,
+    PluginFieldCollection,
+    PluginTensorDesc,
+)
+from ._plugins import IPluginRegistry, get_plugin_registry
 from ._release import RELEASE as _RELEASE
 from ._release import VERSION as __version__
 from ._runtime_config import IRuntimeConfig, ISerializationConfig
@@ -151,11 +176,14 @@ __all__ = [
     "CumulativeOperation",
     "DataType",
     "DeviceType",
+    "DimensionOperation",
     "Dims",
     "Dims2",
     "Dims3",
     "Dims4",
+    "DimsExprs",
     "DimsHW",
+    "DynamicPluginTensorDesc",
     "ElementWiseOperation",
     "EngineCapability",
     "EngineInspector",
@@ -177,10 +205,12 @@ __all__ = [
     "ICumulativeLayer",
     "IDeconvolutionLayer",
     "IDequantizeLayer",
+    "IDimensionExpr",
     "IEinsumLayer",
     "IElementWiseLayer",
     "IErrorRecorder",
     "IExecutionContext",
+    "IExprBuilder",
     "IFillLayer",
     "IFullyConnectedLayer",
     "IGatherLayer",
@@ -213,6 +243,18 @@ __all__ = [
     "IOutputAllocator",
     "IPaddingLayer",
     "IParametricReLULayer",
+    "IPluginCreator",
+    "IPluginCreatorInterface",
+    "IPluginCreatorV3One",
+    "IPluginRegistry",
+    "IPluginV2",
+    "IPluginV2DynamicExt",
+    "IPluginV2Layer",
+    "IPluginV3",
+    "IPluginV3Layer",
+    "IPluginV3OneBuild",
+    "IPluginV3OneCore",
+    "IPluginV3OneRuntime",
     "IPoolingLayer",
     "IProfiler",
     "IProgressMonitor",
@@ -252,6 +294,11 @@ __all__ = [
     "PaddingMode",
     "ParserError",
     "Permutation",
+    "PluginCapabilityType",
+    "PluginField",
+    "PluginFieldCollection",
+    "PluginFieldType",
+    "PluginTensorDesc",
     "PoolingType",
     "PreviewFeature",
     "Profiler",
@@ -274,6 +321,7 @@ __all__ = [
     "TensorFormat",
     "TensorIOMode",
     "TensorLocation",
+    "TensorRTPhase",
     "TilingOptimizationLevel",
     "TopKOperation",
     "TripLimit",
@@ -287,6 +335,7 @@ __all__ = [
     "float32",
     "fp4",
     "fp8",
+    "get_plugin_registry",
     "init_libnvinfer_plugins",
     "int4",
     "int8",
@@ -322,5 +371,5 @@ tensorrt = sys.modules[__name__]
 
 
 def init_libnvinfer_plugins(logger: ILogger | None, namespace: str) -> builtins.bool:
-    """Every operator that Quench has is built in, so there is nothing to load."""
+    """The standard plugins are always in the registry."""
     return True

@@ -248,6 +248,46 @@ class ErrorCodeTRT(_Enum):
     UNSUPPORTED_STATE = 10
 
 
+class PluginFieldType(_Enum):
+    FLOAT16 = 0
+    FLOAT32 = 1
+    FLOAT64 = 2
+    INT8 = 3
+    INT16 = 4
+    INT32 = 5
+    CHAR = 6
+    DIMS = 7
+    UNKNOWN = 8
+    BF16 = 9
+    INT64 = 10
+    FP8 = 11
+    INT4 = 12
+    FP4 = 13
+
+
+class DimensionOperation(_Enum):
+    SUM = 0
+    PROD = 1
+    MAX = 2
+    MIN = 3
+    SUB = 4
+    EQUAL = 5
+    LESS = 6
+    FLOOR_DIV = 7
+    CEIL_DIV = 8
+
+
+class PluginCapabilityType(_Enum):
+    CORE = 0
+    BUILD = 1
+    RUNTIME = 2
+
+
+class TensorRTPhase(_Enum):
+    BUILD = 0
+    RUNTIME = 1
+
+
 class LayerType(_Enum):
     CONVOLUTION = 0
     CAST = 1

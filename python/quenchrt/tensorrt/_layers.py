@@ -356,3 +356,16 @@ class IGridSampleLayer(ILayer):
     interpolation_mode = member("interpolation", InterpolationMode)
     align_corners = flag("aligns_corners")
     sample_mode = member("mode", SampleMode)
+
+
+# Plugins
+
+
+class IPluginV2Layer(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.PLUGIN_V2
+
+
+class IPluginV3Layer(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.PLUGIN_V3

@@ -25,6 +25,9 @@ from ._layer_enums import (
     UnaryOperation,
 )
 from ._logging import ErrorRecorder, Log
+from ._plugin_adapters import V2Adapter, V3Adapter
+from ._plugin_interfaces import IPluginV2, IPluginV3
+from ._plugins import NativePlugin
 from ._tensor import ITensor
 from ._weights import Weights, WeightsLike
 
@@ -382,6 +385,39 @@ class INetworkDefinition(Scoped):
 
     def add_grid_sample(self, input: ITensor, grid: ITensor) -> _layers.IGridSampleLayer | None:
         return self._add(_layers.IGridSampleLayer, [input, grid])
+
+    # Plugins
+
+    def add_plugin_v2(
+        self, inputs: Iterable[ITensor], plugin: IPluginV2
+    ) -> _layers.IPluginV2Layer | None:
+        return self._add_plugin(_layers.IPluginV2Layer, inputs, plugin)
+
+    def add_plugin_v3(
+        self, inputs: Iterable[ITensor], shape_inputs: Iterable[ITensor], plugin: IPluginV3
+    ) -> _layers.IPluginV3Layer | None:
+        if list(shape_inputs):
+            self._log.error("a plugin's shape inputs are not supported")
+            return None
+        return self._add_plugin(_layers.IPluginV3Layer, inputs, plugin)
+
+    def _add_plugin(
+        self, kind: type[_Layer], inputs: Iterable[ITensor], plugin: IPluginV2 | IPluginV3
+    ) -> _Layer | None:
+        if not isinstance(plugin, IPluginV2 | IPluginV3):
+            raise TypeError(f"expected a plugin, not {plugin!r}")
+        ids = [self._id_of(tensor) for tensor in inputs]
+        with self._log.catching():
+            if isinstance(plugin, NativePlugin):
+                id = _native.add_plugin_layer(self._native, ids, plugin._native)
+            else:
+                adapter = V3Adapter(plugin) if isinstance(plugin, IPluginV3) else V2Adapter(plugin)
+                id = _native.add_python_plugin_layer(
+                    self._native, int(kind._TYPE), ids, adapter.clone()
+                )
+            self._wrap_tensors()
+            return kind(self, id)
+        return None
 
     # Control flow
 
