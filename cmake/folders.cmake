@@ -68,6 +68,13 @@ function(quench_library folder)
   quench_unite(quench_${name})
 endfunction()
 
+# For code that is slow to optimise, and gains nothing from it. The sanitizers choose their own level.
+function(quench_optimise_lightly target)
+  if(NOT QUENCH_SANITIZE)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
+endfunction()
+
 # Gives `target` the definition of embedded_headers().
 function(quench_embed_kernels target)
   set(folder ${PROJECT_SOURCE_DIR}/src/cuda/kernels)
