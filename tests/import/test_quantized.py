@@ -52,6 +52,7 @@ class Samples(quantization.CalibrationDataReader):
         return self.left.pop() if self.left else None
 
 
+# A mean of nine codes is never a tie, which the order of a sum would decide.
 CNN = """(float[4,3,8,8] x, bool[4,8,8,8] keep) => (float[4,16] y) {
     features = Conv<pads=[1,1,1,1]>(x, filters, offsets)
     leaky = LeakyRelu<alpha=0.1>(features)
@@ -60,7 +61,8 @@ CNN = """(float[4,3,8,8] x, bool[4,8,8,8] keep) => (float[4,16] y) {
     total = Add(gated, features)
     chosen = Where(keep, total, leaky)
     both = Concat<axis=1>(chosen, gate)
-    pooled = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(both)
+    pooled = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], count_include_pad=1>(
+        both)
     means = GlobalAveragePool(pooled)
     flat = Flatten(means)
     scores = Gemm<transB=1>(flat, classes, bias)
@@ -281,6 +283,7 @@ def test_nbits_with_a_bias_or_with_shuffled_blocks(device):
 
 
 def test_nbits_with_its_weights_left_out(device):
+    pytest.importorskip("onnxruntime", "1.32")
     inputs = [NBITS[0], codes("u1", 0, 3, 8), scales(0, 3), None, None, normal(5)]
     check_node(device, "MatMulNBits", inputs, **SIZES)
 
@@ -288,6 +291,7 @@ def test_nbits_with_its_weights_left_out(device):
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_packed_tables(device, bits, has_zeros):
+    pytest.importorskip("onnxruntime", "1.32")
     zeros = codes("u1", 7, -(-3 * bits // 8)) if has_zeros else None
     inputs = [codes("u1", 7, 6 * bits), np.int32([[6, 0, -2], [7, -8, 3]]), scales(7, 3), zeros]
     constants = ["x0", "x2", "x3"]
@@ -297,6 +301,7 @@ def test_packed_tables(device, bits, has_zeros):
 
 
 def test_a_table_of_fp8_with_one_scale(device):
+    pytest.importorskip("onnxruntime", "1.32")
     inputs = [normal(7, 20).astype(ml_dtypes.float8_e4m3fn), [6, 1], scales(1, 1)]
     check_node(device, "GatherBlockQuantized", inputs, constants=["x0", "x2"], block_size=0)
 
