@@ -190,6 +190,19 @@ def test_an_onnx_node_finds_its_plugin_at_any_shape(registry, plugin_model):
         np.testing.assert_array_equal(engine(x), plugin_model_result(x))
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_batch_of_an_old_plugin_is_its_first_inputs(registry, batch):
+    model = parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 18, "own": 1]>
+        model (float[{batch},3] x, float[4,3] weights) => (y) {{
+            y = own.ScaleIOExt<factor = 2.0>(x, weights)
+        }}"""
+    )
+    x, weights = ramp(batch, 3), ramp(4, 3)
+    y = quenchrt.build(model, device="cpu")(x, weights)
+    np.testing.assert_allclose(y, 2 * x + weights[:batch], 1e-6, strict=True)
+
+
 def test_the_commands_load_only_what_they_are_given(prefix, plugins_for, plugin_model, tmp_path):
     quench, trtexec, plan = prefix / "bin/quench", prefix / "bin/trtexec", tmp_path / "model.plan"
     library = plugins_for(10)

@@ -104,7 +104,7 @@ class PluginV2 final : public Plugin {
  private:
   nv::DimsExprs batched_shape(int output, std::span<const Dims> inputs, FormulaRecorder& recorder) {
     std::vector<nv::Dims64> items;
-    const nv::IDimensionExpr* batch = nullptr;
+    size_t batched = 0;
     for (size_t i = 0; i < inputs.size(); ++i) {
       items.push_back(without_first_axis(to_nv(inputs[i])));
       if (is_dynamic(from_nv(items.back()))) {
@@ -113,13 +113,14 @@ class PluginV2 final : public Plugin {
             "size after the batch",
             i, tuple_text(inputs[i]));
       }
-      if (batch == nullptr && inputs[i][0] != 1) batch = recorder.inputs()[i].d[0];
+      // The batch is the first input's, unless that is a constant beside an implicit batch.
+      if (inputs[batched][0] == 1 && inputs[i][0] < 0) batched = i;
     }
     Dims shape = from_nv(plugin_->getOutputDimensions64(output, items.data(), std::ssize(items)));
     shape.insert(shape.begin(), 1);
     nv::DimsExprs sizes = {to_nv(shape).nbDims, {}};
     for (int axis = 0; axis < sizes.nbDims; ++axis) sizes.d[axis] = recorder.constant(shape[axis]);
-    if (batch != nullptr) sizes.d[0] = batch;
+    if (!inputs.empty()) sizes.d[0] = recorder.inputs()[batched].d[0];
     return sizes;
   }
 
