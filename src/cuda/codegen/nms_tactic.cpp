@@ -11,6 +11,7 @@ constexpr int shortlist_threads = 256;
 constexpr int suppressor_threads = 1024;
 constexpr int sorted_batch = 2048;
 constexpr int candidate_box_bytes = 32;
+constexpr int chain_head_bytes = 256 * 4;
 
 /// How many blocks share a row to make its shortlist, or 0 if one block may as well read it all.
 int64_t shortlist_parts(const TacticRequest& request, const NmsTask& task) {
@@ -36,8 +37,8 @@ KernelTactic nms_tactic(const TacticRequest& request) {
   const Expr& wanted = request.region.body.columns;
   const int64_t parts = shortlist_parts(request, task);
   const int entry_bytes = request.region.wide_indices ? 16 : 8;
-  const int working_bytes =
-      (sorted_batch + warp_size) * entry_bytes + warp_size * (candidate_box_bytes + 8) + 16;
+  const int working_bytes = (sorted_batch + warp_size) * entry_bytes +
+                            warp_size * (candidate_box_bytes + 8) + chain_head_bytes + 16;
   const bool keeps_in_shared =
       wanted.range().max <= (request.gpu.shared_bytes - working_bytes) / candidate_box_bytes;
 

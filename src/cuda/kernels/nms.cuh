@@ -10,7 +10,8 @@ template <typename Problem>
 struct alignas(16) CandidateBox {
   using I = typename Problem::index_t;
   float left, top, right, bottom;
-  I label;
+  int label;
+  int next;  ///< Of a kept box: the place of the next in its chain, or -1.
   I position;
 
   static QUENCH_INLINE CandidateBox read(const Problem& problem, I row, I position) {
@@ -22,7 +23,8 @@ struct alignas(16) CandidateBox {
             down ? at[3] : at[1],
             across ? at[0] : at[2],
             down ? at[1] : at[3],
-            position - quotient<I>(position, problem.classes()) * problem.classes(),
+            int(position - quotient<I>(position, problem.classes()) * problem.classes()),
+            -1,
             position};
   }
 
@@ -178,7 +180,8 @@ struct Shortlister {
   }
 };
 
-/// Takes a row's candidates in sorted batches, until it has kept enough.
+/// Takes a row's candidates in sorted batches, until it has kept enough. Kept boxes are chained by
+/// their labels, the latest round's first, so that a candidate meets few of other classes.
 template <typename Problem>
 struct Suppressor {
   using Row = NmsRow<Problem>;
@@ -188,6 +191,7 @@ struct Suppressor {
   using Box = typename Row::Box;
   static constexpr int threads = 1024;
   static constexpr int capacity = 2048;
+  static constexpr int chains = 256;
 
   struct Shared {
     Box leaders[32];
@@ -195,7 +199,9 @@ struct Suppressor {
     Entry warp_bounds[32];
     int survivors[32];    ///< In each warp.
     unsigned hiders[32];  ///< For each leader, a bit for each earlier one that would hide it.
+    int heads[chains];
     Count found;
+    int visible;  ///< How many of the batch no kept box hides.
   };
   static_assert(sizeof(Box) == 32);
   static_assert(Problem::kept_offset == 0 || Problem::kept_offset == sizeof(Shared));
@@ -249,11 +255,11 @@ struct Suppressor {
     return warp_reduce<typename Row::Worse, 32>(shared.warp_bounds[lane]);
   }
 
-  /// Sorts the entries from after `last` to `bound` into the batch, and counts them. If they do not
+  /// Puts the entries from after `last` to `bound` into the batch, and counts them. If they do not
   /// fit, those that did are a sample from which to tighten the bound.
-  QUENCH_INLINE int sort_batch(I listed, const Entry& last, Entry& bound) const {
+  QUENCH_INLINE int fill_batch(I listed, const Entry& last, Entry& bound) const {
     for (;;) {
-      if (threadIdx.x == 0) shared.found = 0;
+      if (threadIdx.x == 0) shared.found = shared.visible = 0;
       __syncthreads();
       for_each_entry(listed, [&](const Entry& entry) {
         if (!(last < entry) || !Row::reaches(entry, bound)) return;
@@ -262,10 +268,69 @@ struct Suppressor {
       });
       __syncthreads();
       const Count found = shared.found;
-      sort_in_block<threads>(shared.batch, lesser<Count>(found, capacity));
       if (found <= capacity) return found;
+      sort_in_block<threads>(shared.batch, capacity);
       bound = shared.batch[capacity * capacity / 2 / found];
     }
+  }
+
+  /// By a kept box from place `first` on, where some round has started.
+  QUENCH_INLINE bool is_hidden(const Box& box, int first) const {
+    for (int place = shared.heads[box.label % chains]; place >= first;) {
+      const Box better = kept_boxes[place];
+      if (better.hides(box)) return true;
+      place = better.next;
+    }
+    return false;
+  }
+
+  /// Spares sorting those of the batch that are hidden already, which in a crowd are nearly all,
+  /// and gives how many remain. Where `places_matter`, as the limit lies within it, none or all go.
+  QUENCH_INLINE int drop_hidden(int count, bool places_matter) const {
+    constexpr int each = capacity / threads;
+    Entry mine[each];
+    Box boxes[each];
+#pragma unroll
+    for (int i = 0; i < each; ++i) {
+      mine[i] = shared.batch[lesser<int>(threadIdx.x + i * threads, count - 1)];
+      boxes[i] = Box::read(problem, row.index, mine[i].position);
+    }
+    bool stays[each];
+    bool any_stays = false;
+#pragma unroll
+    for (int i = 0; i < each; ++i) {
+      stays[i] = int(threadIdx.x) + i * threads < count && !is_hidden(boxes[i], 0);
+      any_stays |= stays[i];
+    }
+    if (!sync_block_any<threads>(any_stays)) return 0;
+    if (places_matter) return count;
+#pragma unroll
+    for (int i = 0; i < each; ++i) {
+      if (stays[i]) shared.batch[atomic_increment(&shared.visible)] = mine[i];
+    }
+    __syncthreads();
+    return shared.visible;
+  }
+
+  /// For one warp: stores the `chosen` leaders from place `kept` on, at the front of their chains.
+  QUENCH_INLINE void store_leaders(unsigned chosen, int kept) const {
+    const auto place_of = [&](unsigned bit) { return kept + bit_count(chosen & (bit - 1)); };
+    const unsigned own_bit = 1U << lane;
+    const bool is_kept = (chosen & own_bit) != 0 && place_of(own_bit) < problem.wanted();
+    Box box = shared.leaders[is_kept ? lane : 0];
+    const int chain = box.label % chains;
+    unsigned in_chain = warp_ballot(is_kept);
+#pragma unroll
+    for (int digit = 1; digit < chains; digit *= 2) {
+      const unsigned with_digit = warp_ballot((chain & digit) != 0);
+      in_chain &= (chain & digit) != 0 ? with_digit : ~with_digit;
+    }
+    const unsigned later = in_chain & ~(2 * own_bit - 1);
+    box.next = later != 0 ? place_of(later & -later) : shared.heads[chain];
+    __syncwarp();
+    if (!is_kept) return;
+    kept_boxes[place_of(own_bit)] = box;
+    if ((in_chain & (own_bit - 1)) == 0) shared.heads[chain] = place_of(own_bit);
   }
 
   /// Keeps those of the first `count` leaders that no other kept one hides. Gives the new total.
@@ -283,29 +348,20 @@ struct Suppressor {
       chosen = warp_ballot(lane < count && (hiders & chosen) == 0);
     } while (chosen != before);
 
-    const I slot = kept + bit_count(chosen & ((1U << lane) - 1));
-    if (warp == 0 && (chosen >> lane & 1) != 0 && slot < problem.wanted()) {
-      kept_boxes[slot] = shared.leaders[lane];
-    }
+    if (warp == 0) store_leaders(chosen, kept);
     __syncthreads();
     return lesser<I>(kept + bit_count(chosen), problem.wanted());
   }
 
   /// Gives each thread one of `count` sorted candidates. In each round, those that a kept box hides
-  /// drop out, and the best 32 that survive, the leaders, are settled among themselves.
-  QUENCH_INLINE I sift(const Entry* candidates, int count, I kept) const {
+  /// drop out, and the best 32 that survive, the leaders, are settled among themselves. None is
+  /// hidden by the first `compared` kept boxes.
+  QUENCH_INLINE I sift(const Entry* candidates, int count, I compared, I kept) const {
     bool survives = int(threadIdx.x) < count;
     const Box mine = Box::read(problem, row.index, candidates[survives ? threadIdx.x : 0].position);
-    I compared = 0;
     __syncthreads();
     for (;;) {
-      if (survives) {
-#pragma unroll 4
-        for (I i = compared; i < kept; ++i) {
-          const Box better = kept_boxes[i];
-          if (better.hides(mine)) survives = false;
-        }
-      }
+      survives = survives && !is_hidden(mine, compared);
       compared = kept;
       const unsigned votes = warp_ballot(survives);
       if (lane == 0) shared.survivors[warp] = bit_count(votes);
@@ -331,6 +387,7 @@ struct Suppressor {
     wait_for_inputs();
     if (row.index >= problem.rows()) return;
     const I listed = Problem::parts > 0 ? I(*row.listed()) : problem.columns();
+    if (threadIdx.x < chains) shared.heads[threadIdx.x] = -1;
     I kept = 0;
     long long left = Problem::limit;
     Entry last = {};  // Better than any candidate.
@@ -338,11 +395,15 @@ struct Suppressor {
     int lanes = problem.wanted() <= 200 ? 16 : 8;
     while (kept < problem.wanted() && left > 0 && last < Entry::none()) {
       Entry bound = listed <= threads ? Entry::none() : next_bound(listed, last, lanes);
-      const int count = lesser<long long>(sort_batch(listed, last, bound), left);
+      const int found = fill_batch(listed, last, bound);
+      const int remaining = kept > 0 && found > 0 ? drop_hidden(found, found > left) : found;
+      sort_in_block<threads>(shared.batch, remaining);
+      const int count = lesser<long long>(remaining, left);
+      const I compared = found > left ? 0 : kept;
       for (int first = 0; first < count && kept < problem.wanted(); first += threads) {
-        kept = sift(shared.batch + first, count - first, kept);
+        kept = sift(shared.batch + first, count - first, compared, kept);
       }
-      left -= count;
+      left -= found;
       last = bound;
       lanes = greater(lanes / 2, 4);
     }

@@ -60,6 +60,13 @@ std::vector<Sample> nms_samples() {
              ir::select(ir::less(column, 2500), ties, -std::numeric_limits<double>::infinity());
          output(ir::nms(scores, input(graph, DType::f32, {1, 9000, 1, 4}), {2500, 0.0625}, 300));
        }},
+      // Later batches are mostly hidden already, and some of the classes share a chain.
+      {"NMS of a crowd",
+       [](Graph& graph) {
+         const Value boxes =
+             ir::broadcast_to(input(graph, DType::f32, {1, 20, 1, 4}), {1, 20, 260, 4});
+         output(ir::nms(input(graph, DType::f32, {1, 20, 260}), boxes, {3000, 0.0078125}, 900));
+       }},
       awkward_sample(),
   };
 }
