@@ -43,25 +43,16 @@ bool are_equal(const Array& a, const Array& b) {
   return a.shape == b.shape && to_tensor(a).bytes.text() == to_tensor(b).bytes.text();
 }
 
-Engine reference_within(const onnx::Model& model, const Profile& profile,
+Engine reference_within(const onnx::Model& model, const Profile& profile, const Engine& judged,
                         const LoadOptions& options) {
   Settings settings = {.precision = Precision::fp32, .profiles = {profile}, .effort = 0};
   // Asked of each node, it also holds where the file itself has half precision.
   for (const onnx::Node& node : model.graph.nodes) {
     settings.node_precisions[importer::first_output(node)] = {Precision::fp32};
   }
-  return Internals::make_engine({model, settings}, cpu::open_device(), quiet(options),
-                                {.optimises = false});
-}
-
-bool has_plugin(const onnx::Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const onnx::Node& node) {
-    for (const onnx::Attribute& attribute : node.attributes) {
-      if (std::ranges::any_of(attribute.graphs, has_plugin)) return true;
-    }
-    return !importer::find_operator(node.op_type, node.domain) &&
-           importer::find_custom_operator(node);
-  });
+  PipelineHooks hooks = {.optimises = false};
+  if (judged.cuda_ordinal() >= 0) hooks.plugin_device = Internals::compiled(judged).shared_device();
+  return Internals::make_engine({model, settings}, cpu::open_device(), options, hooks);
 }
 
 void raise(std::optional<Precision>& precision, std::optional<Precision> least) {
@@ -93,25 +84,17 @@ std::vector<const onnx::Node*> working_nodes(const onnx::Graph& graph) {
   return nodes;
 }
 
-Engine make_reference(const onnx::Model& model, std::span<const Sample> samples,
-                      const LoadOptions& options) {
-  return reference_within(model, profile_for(samples), options);
-}
-
 Comparison::Comparison(Engine engine, std::vector<Sample> samples, const LoadOptions& options)
     : engine_(std::move(engine)),
       samples_(std::move(samples)),
       options_(quiet(options)),
       selections_(working_nodes(model().graph)) {
-  if (engine_.cuda_ordinal() >= 0 &&
-      (has_plugin(model().graph) ||
-       std::ranges::any_of(model().functions, has_plugin, &onnx::Function::body))) {
-    fail(
-        "the reference runs on the CPU, where a GPU's plugins cannot. Check the model without "
-        "them");
-  }
-  const Engine reference = make_reference(selections_.observed(model()), samples_, options);
+  const Engine reference = reference_for(selections_.observed(model()));
   for (const Sample& sample : samples_) expected_.push_back(run_sample(reference, sample));
+}
+
+Engine Comparison::reference_for(const onnx::Model& model) const {
+  return reference_within(model, profile_for(samples_), engine_, options_);
 }
 
 std::vector<std::vector<OutputError>> Comparison::errors(const Engine& engine) const {
@@ -162,7 +145,8 @@ const Engine& Comparison::follower() const {
     range.min[0] = 0;
     range.max[0] = std::max<int64_t>(range.opt[0], INT32_MAX);
   }
-  return follower_.emplace(reference_within(selections_.following(model()), profile, options_));
+  return follower_.emplace(
+      reference_within(selections_.following(model()), profile, engine_, options_));
 }
 
 void Comparison::allow_for_ties(size_t sample, std::span<const Array> outputs,

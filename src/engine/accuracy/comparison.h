@@ -18,10 +18,6 @@ double relative_error(const Tensor& actual, const Tensor& expected);
 /// The nodes that the outputs need and that depend on an input, in an order that can be run.
 std::vector<const onnx::Node*> working_nodes(const onnx::Graph& graph);
 
-/// The model on the CPU, in float32 throughout, and without any pass.
-Engine make_reference(const onnx::Model& model, std::span<const Sample> samples,
-                      const LoadOptions& options);
-
 struct OutputError {
   double elementwise = 0;
   double allowing_ties = 0;  ///< The same, or less where the reference could follow a near-tie.
@@ -38,6 +34,10 @@ class Comparison {
   const Settings& settings() const { return Internals::compiled(engine_).settings(); }
   const std::vector<Sample>& samples() const { return samples_; }
   const LoadOptions& options() const { return options_; }
+
+  /// That model on the CPU, in float32 throughout, and without any pass. Its plugins run where the
+  /// engine's do.
+  Engine reference_for(const onnx::Model& model) const;
 
   /// For each sample, that of each output.
   std::vector<std::vector<OutputError>> errors(const Engine& engine) const;

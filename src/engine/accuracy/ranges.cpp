@@ -62,8 +62,8 @@ onnx::Model with_ranges_as_outputs(onnx::Model model, const std::vector<std::str
 ValueRanges measure_ranges(const Comparison& comparison) {
   const std::vector<std::string> tensors = float_tensors(comparison);
   if (tensors.empty()) return {};
-  const Engine engine = make_reference(with_ranges_as_outputs(comparison.model(), tensors),
-                                       comparison.samples(), comparison.options());
+  const Engine engine =
+      comparison.reference_for(with_ranges_as_outputs(comparison.model(), tensors));
   ValueRanges ranges;
   for (const Sample& sample : comparison.samples()) {
     const std::vector<Array> ends = run_with_fixed_draws(engine, sample.feeds);

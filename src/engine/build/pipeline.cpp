@@ -7,6 +7,7 @@
 #include "base/work.h"
 #include "cpu/cpu_device.h"
 #include "engine/build/quantization.h"
+#include "engine/build/staged_calls.h"
 #include "passes/boundaries.h"
 #include "passes/pipeline.h"
 #include "runtime/nvtx.h"
@@ -135,6 +136,7 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   quantize_on_import(pipeline.model, pipeline.settings, pipeline.hooks.gates_rounding, options);
   const std::shared_ptr<ControlFlow> flow = import_model(pipeline.model, options);
   host::Pieces pieces = host::cut(flow);
+  if (const auto& gpu = pipeline.hooks.plugin_device) stage_calls_through(gpu, pieces.host_program);
   Variant variant = {Signature::of(flow->graph, pieces)};
   const bool is_plain = pieces.host_program.steps.empty();
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));

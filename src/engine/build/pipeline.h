@@ -32,6 +32,8 @@ struct PipelineHooks {
   bool gates_rounding = false;  ///< See quantize_on_import.
   /// Takes the place of Device::compile.
   std::function<std::unique_ptr<Program>(Schedule, const CompileOptions&)> compile;
+  /// Where plugins run, for an engine on the CPU that judges a GPU's.
+  std::shared_ptr<Device> plugin_device;
 };
 
 /// The way from a model to its programs.
