@@ -9,6 +9,7 @@ import runpy
 import shutil
 import sys
 import sysconfig
+from importlib import import_module
 from pathlib import Path
 
 from . import _native
@@ -26,6 +27,7 @@ def _take_over() -> None:
     """In this process, and in those that it starts."""
     sys.path.insert(1, _STAND_INS)
     _put_first("PYTHONPATH", _STAND_INS)
+    import_module("_quenchrt_metadata").install()
     # Now, since the script may put another package's folder first.
     for name in "tensorrt", "pytrt":
         stand_in(name)
