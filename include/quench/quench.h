@@ -95,6 +95,10 @@ class TimingCache {
   std::shared_ptr<Cache> cache_;
 };
 
+/// Gives GPU memory at a multiple of 256, or null if there is none. It may be ready only in that
+/// stream's order. The engine drops it once no work uses it. Any thread may do either.
+using GpuAllocator = std::function<std::shared_ptr<void>(size_t bytes, Stream stream)>;
+
 /// Where an engine runs and what it tells its caller. None of this is saved in a plan.
 struct LoadOptions {
   /// "cpu", "cuda", "cuda:1", or "auto": QUENCH_DEVICE if set, else a GPU if one works, else the
@@ -125,6 +129,9 @@ struct LoadOptions {
 
   /// Makes the draws of random operators repeatable from one engine to the next.
   std::optional<uint64_t> seed;
+
+  /// If set, the source of the GPU memory for weights, intermediate values and tuning.
+  GpuAllocator gpu_allocator;
 };
 
 /// Also what an engine computes, and how hard to tune it. These are saved in its plan.

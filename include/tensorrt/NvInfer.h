@@ -93,6 +93,13 @@ class IProgressMonitor : public IVersionedInterface {
   virtual void phaseFinish(char const* phase) = 0;
 };
 
+class IStreamWriter : public IVersionedInterface {
+ public:
+  InterfaceInfo getInterfaceInfo() const override { return {"IStreamWriter", 1, 0}; }
+  /// Gives how many it has taken.
+  virtual int64_t write(void const* data, int64_t bytes) = 0;
+};
+
 // Made by the library. They may be deleted in any order.
 
 class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scope {
@@ -112,6 +119,8 @@ class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scop
   virtual ILayer* getLayer(int32_t index) const noexcept = 0;
   virtual void markOutput(ITensor& tensor) noexcept = 0;
   virtual void unmarkOutput(ITensor& tensor) noexcept = 0;
+  virtual bool markOutputForShapes(ITensor& tensor) noexcept = 0;
+  virtual bool unmarkOutputForShapes(ITensor& tensor) noexcept = 0;
   virtual void removeTensor(ITensor& tensor) noexcept = 0;
 
   virtual ITensor* addInput64(char const* name, DataType type, Dims64 const& shape) noexcept = 0;
@@ -214,6 +223,26 @@ class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scop
     return add<IEinsumLayer>(inputs, count, {{"equation", equation}});
   }
 
+  // Attention
+
+  IAttention* addAttentionV2(ITensor& query, ITensor& key, ITensor& value,
+                             AttentionNormalizationOp op, CausalMaskKind causal) noexcept {
+    return add<IAttention>({&query, &key, &value}, {{"operation", op}, {"mode", causal}});
+  }
+  IAttention* addAttention(ITensor& query, ITensor& key, ITensor& value,
+                           AttentionNormalizationOp op, bool isCausal) noexcept {
+    return addAttentionV2(query, key, value, op, static_cast<CausalMaskKind>(isCausal));
+  }
+  IRotaryEmbeddingLayer* addRotaryEmbedding(ITensor& x, ITensor& cosines, ITensor& sines,
+                                            bool interleaved, int32_t depth) noexcept {
+    return add<IRotaryEmbeddingLayer>({&x, &cosines, &sines},
+                                      {{"interleaved", interleaved}, {"count", depth}});
+  }
+  IKVCacheUpdateLayer* addKVCacheUpdate(ITensor& cache, ITensor& update, ITensor& starts,
+                                        KVCacheMode mode) noexcept {
+    return add<IKVCacheUpdateLayer>({&cache, &update, &starts}, {{"mode", mode}});
+  }
+
   // Along axes
 
   IReduceLayer* addReduce(ITensor& x, ReduceOperation op, uint32_t axes, bool keepsAxes) noexcept {
@@ -224,6 +253,10 @@ class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scop
   INormalizationLayer* addNormalization(ITensor& x, ITensor& scale, ITensor& bias,
                                         uint32_t axes) noexcept {
     return add<INormalizationLayer>({&x, &scale, &bias}, {{"axis_mask", axes}});
+  }
+  INormalizationLayer* addNormalizationV2(ITensor& x, ITensor& scale, ITensor& bias,
+                                          uint32_t axes) noexcept {
+    return addNormalization(x, scale, bias, axes);
   }
   ICumulativeLayer* addCumulative(ITensor& x, ITensor& axis, CumulativeOperation op, bool exclusive,
                                   bool reverse) noexcept {
@@ -252,6 +285,9 @@ class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scop
     return add<IFillLayer>({}, {{"shape", shape}, {"operation", op}, {"to_type", type}});
   }
   IShapeLayer* addShape(ITensor& x) noexcept { return add<IShapeLayer>({&x}); }
+  IAssertionLayer* addAssertion(ITensor& condition, char const* message) noexcept {
+    return add<IAssertionLayer>({&condition}, {{"message", message}});
+  }
   IShuffleLayer* addShuffle(ITensor& x) noexcept { return add<IShuffleLayer>({&x}); }
   ISqueezeLayer* addSqueeze(ITensor& x, ITensor& axes) noexcept {
     return add<ISqueezeLayer>({&x, &axes});
@@ -413,10 +449,14 @@ class IBuilder : public quench_abi::Reporting {
   virtual IOptimizationProfile* createOptimizationProfile() noexcept = 0;
   virtual IHostMemory* buildSerializedNetwork(INetworkDefinition& network,
                                               IBuilderConfig& config) noexcept = 0;
+  virtual bool buildSerializedNetworkToStream(INetworkDefinition& network, IBuilderConfig& config,
+                                              IStreamWriter& writer) noexcept = 0;
   virtual ICudaEngine* buildEngineWithConfig(INetworkDefinition& network,
                                              IBuilderConfig& config) noexcept = 0;
   virtual bool isNetworkSupported(INetworkDefinition const& network,
                                   IBuilderConfig const& config) const noexcept = 0;
+  /// For its builds from now on, and the engines that they give. Null restores the default.
+  virtual void setGpuAllocator(IGpuAllocator* allocator) noexcept = 0;
   virtual ILogger* getLogger() const noexcept = 0;
   IPluginRegistry& getPluginRegistry() noexcept { return *::getPluginRegistry(); }
 

@@ -17,7 +17,8 @@ enum class LayerType : int32_t {
   kPARAMETRIC_RELU, kRESIZE, kTRIP_LIMIT, kRECURRENCE, kITERATOR, kLOOP_OUTPUT, kSELECT, kFILL,
   kQUANTIZE, kDEQUANTIZE, kCONDITION, kCONDITIONAL_INPUT, kCONDITIONAL_OUTPUT, kSCATTER, kEINSUM,
   kASSERTION, kONE_HOT, kNON_ZERO, kGRID_SAMPLE, kNMS, kREVERSE_SEQUENCE, kNORMALIZATION,
-  kPLUGIN_V3, kSQUEEZE, kUNSQUEEZE, kCUMULATIVE, kDYNAMIC_QUANTIZE, kFULLY_CONNECTED = 100
+  kPLUGIN_V3, kSQUEEZE, kUNSQUEEZE, kCUMULATIVE, kDYNAMIC_QUANTIZE, kATTENTION_INPUT,
+  kATTENTION_OUTPUT, kROTARY_EMBEDDING, kKVCACHE_UPDATE, kFULLY_CONNECTED = 100
 };
 enum class ActivationType : int32_t {
   kRELU, kSIGMOID, kTANH, kLEAKY_RELU, kELU, kSELU, kSOFTSIGN, kSOFTPLUS, kCLIP, kHARD_SIGMOID,
@@ -51,6 +52,9 @@ enum class ResizeCoordinateTransformation : int32_t { kALIGN_CORNERS, kASYMMETRI
 enum class ResizeSelector : int32_t { kFORMULA, kUPPER };
 enum class ResizeRoundMode : int32_t { kHALF_UP, kHALF_DOWN, kFLOOR, kCEIL };
 enum class BoundingBoxFormat : int32_t { kCORNER_PAIRS, kCENTER_SIZES };
+enum class AttentionNormalizationOp : int32_t { kNONE, kSOFTMAX };
+enum class CausalMaskKind : int32_t { kNONE, kUPPER_LEFT, kLOWER_RIGHT };
+enum class KVCacheMode : int32_t { kLINEAR };
 enum class TripLimit : int32_t { kCOUNT, kWHILE };
 enum class LoopOutput : int32_t { kLAST_VALUE, kCONCATENATE, kREVERSE };
 // clang-format on
@@ -308,6 +312,32 @@ QUENCH_LAYER(IMatrixMultiplyLayer, ILayer,
   })
 QUENCH_LAYER(IEinsumLayer, ILayer, QUENCH_SETTING(Equation, char const*, "equation"))
 
+// Attention. Programs test what these setters give; the build checks the values.
+
+#define QUENCH_TRUE_SETTING(Name, Type, key) \
+  bool set##Name(Type value) noexcept { return set(key, value), true; } \
+  Type get##Name() const noexcept { return get<Type>(key); }
+
+class IAttention : public ILayer {
+ public:
+  using ILayer::ILayer;
+  QUENCH_TRUE_SETTING(Name, char const*, "name")
+  QUENCH_TRUE_SETTING(Metadata, char const*, "metadata")
+  QUENCH_TRUE_SETTING(NormalizationOperation, AttentionNormalizationOp, "operation")
+  QUENCH_TRUE_SETTING(CausalKind, CausalMaskKind, "mode")
+  QUENCH_TRUE_SETTING(Causal, bool, "mode")
+  QUENCH_TRUE_SETTING(Decomposable, bool, "decomposable")
+  bool setInput(int32_t index, ITensor& tensor) noexcept {
+    return ILayer::setInput(index, tensor), getInput(index) != nullptr && getInput(index) == &tensor;
+  }
+  bool setMask(ITensor& mask) noexcept { return setInput(3, mask); }
+  ITensor* getMask() const noexcept { return getInput(3); }
+};
+QUENCH_LAYER(IRotaryEmbeddingLayer, ILayer,
+  QUENCH_SETTING(Interleaved, bool, "interleaved")
+  QUENCH_TRUE_SETTING(RotaryEmbeddingDim, int32_t, "count"))
+QUENCH_LAYER(IKVCacheUpdateLayer, ILayer, QUENCH_TRUE_SETTING(CacheMode, KVCacheMode, "mode"))
+
 // Along axes
 
 QUENCH_LAYER(IReduceLayer, ILayer,
@@ -350,6 +380,7 @@ QUENCH_LAYER(IFillLayer, ILayer,
   QUENCH_SETTING(ToType, DataType, "to_type")
   bool isAlphaBetaInt64() const noexcept { return read("alpha").isInteger; })
 QUENCH_LAYER(IShapeLayer, ILayer, )
+QUENCH_LAYER(IAssertionLayer, ILayer, QUENCH_SETTING(Message, char const*, "message"))
 QUENCH_LAYER(IShuffleLayer, ILayer,
   QUENCH_SETTING(FirstTranspose, Permutation, "first_transpose")
   QUENCH_SETTING(ReshapeDimensions, Dims, "shape")
@@ -453,7 +484,9 @@ QUENCH_LAYER(IIfConditionalOutputLayer, IIfConditionalBoundaryLayer, )
   X(kSCALE, IScaleLayer) X(kSCATTER, IScatterLayer) X(kSELECT, ISelectLayer) X(kSHAPE, IShapeLayer) \
   X(kSHUFFLE, IShuffleLayer) X(kSLICE, ISliceLayer) X(kSOFTMAX, ISoftMaxLayer) \
   X(kSQUEEZE, ISqueezeLayer) X(kTOPK, ITopKLayer) X(kTRIP_LIMIT, ITripLimitLayer) \
-  X(kUNARY, IUnaryLayer) X(kUNSQUEEZE, IUnsqueezeLayer)
+  X(kUNARY, IUnaryLayer) X(kUNSQUEEZE, IUnsqueezeLayer) X(kASSERTION, IAssertionLayer) \
+  X(kATTENTION_OUTPUT, IAttention) X(kKVCACHE_UPDATE, IKVCacheUpdateLayer) \
+  X(kROTARY_EMBEDDING, IRotaryEmbeddingLayer)
 // clang-format on
 
 namespace quench_abi {

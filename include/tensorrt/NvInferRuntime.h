@@ -226,6 +226,7 @@ class IExecutionContext : public quench_abi::Reporting {
   virtual Dims64 getTensorShape64(char const* name) const noexcept = 0;
   virtual Dims64 getTensorStrides64(char const* name) const noexcept = 0;
   virtual bool setInputShapeBinding(int32_t binding, int32_t const* values) noexcept = 0;
+  virtual bool getShapeBinding(int32_t binding, int32_t* values) const noexcept = 0;
   virtual bool allInputDimensionsSpecified() const noexcept = 0;
   virtual bool allInputShapesSpecified() const noexcept = 0;
   /// Gives how many inputs are still to be set, and the names of the first few; -1 on failure.
@@ -321,6 +322,8 @@ class IRuntime : public quench_abi::Reporting {
   /// cache.
   virtual void setEngineHostCodeAllowed(bool allowed) noexcept = 0;
   virtual bool getEngineHostCodeAllowed() const noexcept = 0;
+  /// For the engines that it opens from now on. Null restores the default.
+  virtual void setGpuAllocator(IGpuAllocator* allocator) noexcept = 0;
   virtual ILogger* getLogger() const noexcept = 0;
   IPluginRegistry& getPluginRegistry() noexcept { return *::getPluginRegistry(); }
 

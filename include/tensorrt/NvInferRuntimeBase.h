@@ -235,7 +235,7 @@ class IErrorRecorder : public IVersionedInterface {
   virtual RefCount decRefCount() = 0;
 };
 
-/// Declared for plugins' signatures. Quench allocates its own memory.
+/// Any thread may call it. It must outlast the engines and contexts that use it.
 class IGpuAllocator : public IVersionedInterface {
  public:
   InterfaceInfo getInterfaceInfo() const override { return {"IGpuAllocator", 1, 0}; }
@@ -248,6 +248,17 @@ class IGpuAllocator : public IVersionedInterface {
     return allocate(size, alignment, flags);
   }
   virtual bool deallocateAsync(void* memory, cudaStream_t) { return deallocate(memory); }
+};
+
+class IGpuAsyncAllocator : public IGpuAllocator {
+ public:
+  void* allocateAsync(uint64_t size, uint64_t alignment, AllocatorFlags flags,
+                      cudaStream_t stream) override = 0;
+  bool deallocateAsync(void* memory, cudaStream_t stream) override = 0;
+  void* allocate(uint64_t size, uint64_t alignment, AllocatorFlags flags) override {
+    return allocateAsync(size, alignment, flags, nullptr);
+  }
+  bool deallocate(void* memory) override { return deallocateAsync(memory, nullptr); }
 };
 
 class IBuilder;

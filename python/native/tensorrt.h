@@ -26,8 +26,9 @@ void bind_tensorrt_runtime(nanobind::module_& module);
 
 /// Calls `logger(severity, message)`. Any thread may call, copy or drop the result.
 Log::Sink to_log_sink(nanobind::callable logger);
-/// Options that log there, and heed Ctrl-C. Call it with the GIL.
-LoadOptions tensorrt_options(nanobind::callable logger);
+/// Options that log there, and heed Ctrl-C. `allocator` is None, or a GpuAllocatorAdapter of
+/// quenchrt.tensorrt._callbacks. Call it with the GIL.
+LoadOptions tensorrt_options(nanobind::callable logger, nanobind::handle allocator);
 
 /// Each field is its name, bytes, type and length.
 tensorrt::PluginFields fields_from_python(nanobind::handle given);

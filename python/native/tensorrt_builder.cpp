@@ -121,12 +121,13 @@ class PythonMonitor : public tensorrt::ProgressMonitor {
 };
 
 tensorrt::CudaEngine build_network(const Network& network, BuilderConfig config,
-                                   nb::callable logger, nb::handle calibrator, nb::handle monitor) {
+                                   nb::callable logger, nb::handle calibrator, nb::handle monitor,
+                                   nb::handle allocator) {
   PythonCalibrator python_calibrator(calibrator);
   PythonMonitor python_monitor(monitor);
   if (!calibrator.is_none()) config.calibrator = &python_calibrator;
   if (!monitor.is_none()) config.progress_monitor = &python_monitor;
-  const LoadOptions options = tensorrt_options(std::move(logger));
+  const LoadOptions options = tensorrt_options(std::move(logger), allocator);
   return without_gil([&, copy = network] { return build_engine(copy, config, options); });
 }
 
@@ -140,7 +141,7 @@ void bind_tensorrt_builder(nb::module_& module) {
     without_gil([copy = network] { tensorrt::check_network(copy); });
   });
   module.def("build_network", build_network, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-             nb::arg().none());
+             nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace quench::python

@@ -149,6 +149,7 @@ void bind_network(nb::module_& module) {
            [](Network& self, size_t id, int type) { self.set_dtype(id, from_data_type(type)); })
       .def("mark_output", &Network::mark_output)
       .def("unmark_output", &Network::unmark_output)
+      .def("mark_shape_output", &Network::mark_shape_output)
       .def("add_layer", add_layer, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("add_construct", &Network::add_construct)
       .def("set_input", &Network::set_input)

@@ -47,13 +47,13 @@ PluginHandle create_from_python(const CreatorHandle& creator, const std::string&
 }
 
 size_t add_plugin_layer(tensorrt::Network& network,
-                        const std::vector<std::optional<size_t>>& inputs,
+                        const std::vector<std::optional<size_t>>& inputs, int64_t shape_inputs,
                         const PluginHandle& handle) {
   const auto own =
       std::make_shared<PluginHandle>(PluginHandle{handle.fields, handle.plugin->clone()});
   using enum tensorrt::LayerType;
   return network.add_layer(own->plugin->is_v3() ? plugin_v3 : plugin_v2, inputs,
-                           {.plugin = {own, own->plugin.get()}});
+                           {.count = shape_inputs, .plugin = {own, own->plugin.get()}});
 }
 
 std::vector<CreatorHandle> all_creators() {

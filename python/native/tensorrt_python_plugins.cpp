@@ -95,19 +95,20 @@ class PythonPlugin final : public nv::IPluginV3,
 
   /// The adapter writes down what the plugin asks for, and this asks the builder for the same.
   int32_t getOutputShapes(const nv::DimsExprs* inputs, int32_t input_count,
-                          const nv::DimsExprs* /*shape_inputs*/, int32_t /*shape_input_count*/,
+                          const nv::DimsExprs* shape_inputs, int32_t shape_input_count,
                           nv::DimsExprs* outputs, int32_t output_count,
                           nv::IExprBuilder& builder) override {
     std::vector<const nv::IDimensionExpr*> terms;
-    std::vector<Dims> shapes(input_count);
-    for (int32_t i = 0; i < input_count; ++i) {
-      for (const nv::IDimensionExpr* size : std::span(inputs[i].d, inputs[i].nbDims)) {
+    std::vector<Dims> shapes(input_count + shape_input_count);
+    for (int32_t i = 0; i < std::ssize(shapes); ++i) {
+      const nv::DimsExprs& sizes = i < input_count ? inputs[i] : shape_inputs[i - input_count];
+      for (const nv::IDimensionExpr* size : std::span(sizes.d, sizes.nbDims)) {
         terms.push_back(size);
         shapes[i].push_back(size->isConstant() ? size->getConstantValue() : -1);
       }
     }
     return in_python([&] {
-      const nb::object answer = adapter_.attr("output_shapes")(shapes);
+      const nb::object answer = adapter_.attr("output_shapes")(shapes, input_count);
       for (const Dims& step : nb::cast<std::vector<Dims>>(answer[0])) {
         if (step.size() == 1) {
           terms.push_back(builder.constant(step[0]));
@@ -234,10 +235,11 @@ void bind_tensorrt_python_plugins(nb::module_& module) {
            creator.release() != nullptr;
   });
   module.def("add_python_plugin_layer", [](tensorrt::Network& network, int type,
-                                           const std::vector<size_t>& inputs, nb::object adapter) {
+                                           const std::vector<size_t>& inputs, int64_t shape_inputs,
+                                           nb::object adapter) {
     const auto plugin = tensorrt::adopt_plugin(new PythonPlugin(std::move(adapter)));
     return network.add_layer(static_cast<tensorrt::LayerType>(type), {inputs.begin(), inputs.end()},
-                             {.plugin = plugin});
+                             {.count = shape_inputs, .plugin = plugin});
   });
 }
 

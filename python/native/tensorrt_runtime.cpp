@@ -26,8 +26,9 @@ using tensorrt::Inspector;
 
 // Engines
 
-CudaEngine deserialize_engine(const Buffer& plan, nb::callable logger, bool trusts_code) {
-  LoadOptions options = tensorrt_options(std::move(logger));
+CudaEngine deserialize_engine(const Buffer& plan, nb::callable logger, bool trusts_code,
+                              nb::handle allocator) {
+  LoadOptions options = tensorrt_options(std::move(logger), allocator);
   if (trusts_code) options.ignore_code = false;
   return without_gil([&] { return CudaEngine::deserialize(bytes_of(plan), options); });
 }
@@ -36,14 +37,15 @@ nb::list describe_io_tensors(const CudaEngine& engine) {
   return list_of(engine.tensors(), [&](const tensorrt::IoTensor& tensor) {
     return nb::make_tuple(to_text(tensor.name), tensor.is_input,
                           tensorrt::to_data_type(tensor.dtype), engine.without_batch(tensor.shape),
-                          tensor.is_shape_input);
+                          tensor.is_shape_tensor());
   });
 }
 
 void bind_cuda_engine(nb::module_& module) {
   using Self = const CudaEngine&;
   nb::class_<CudaEngine>(module, "CudaEngine")
-      .def_static("deserialize", deserialize_engine)
+      .def_static("deserialize", deserialize_engine, nb::arg(), nb::arg(), nb::arg(),
+                  nb::arg().none())
       .def("serialize", [](Self self) { return serialize(self.compiled()); })
       .def("name", [](Self self) { return to_text(self.metadata().name); })
       .def("verbosity", [](Self self) { return static_cast<int>(self.metadata().verbosity); })
@@ -178,6 +180,7 @@ void bind_execution_context(nb::module_& module) {
       .def("set_input_shape", in_turn<size_t, Shape>(&ExecutionContext::set_input_shape))
       .def("set_batch_size", in_turn<int64_t>(&ExecutionContext::set_batch_size))
       .def("set_shape_values", in_turn<size_t, Shape>(&ExecutionContext::set_shape_values))
+      .def("shape_values", in_long_turn<size_t>(&ExecutionContext::shape_values))
       .def("has_all_shapes", in_turn(&ExecutionContext::has_all_shapes))
       .def("has_all_shape_values", in_turn(&ExecutionContext::has_all_shape_values))
       .def("infer_shapes", in_turn([](Self self) {
@@ -226,6 +229,32 @@ void bind_execution_context(nb::module_& module) {
       .def("report_to_profiler", in_turn(&ExecutionContext::report_to_profiler));
 }
 
+/// Any thread may call, copy or drop the result and the memory that it gives.
+GpuAllocator to_gpu_allocator(nb::handle adapter) {
+  const std::shared_ptr<PyObject> shared(adapter.inc_ref().ptr(), [](PyObject* dying) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire held;
+    nb::handle(dying).dec_ref();
+  });
+  return [shared](size_t bytes, Stream stream) -> std::shared_ptr<void> {
+    const nb::gil_scoped_acquire held;
+    const auto address = nb::cast<uintptr_t>(
+        nb::handle(shared.get())
+            .attr("allocate")(bytes, tensorrt::memory_alignment, to_address(stream)));
+    if (address == 0) return nullptr;
+    return {to_pointer(address), [shared](void* unused) {
+              if (!nb::is_alive()) return;
+              const nb::gil_scoped_acquire held_again;
+              const nb::error_scope pending;  // An engine may be freed while an exception unwinds.
+              try {
+                nb::handle(shared.get()).attr("deallocate")(to_address(unused));
+              } catch (nb::python_error& error) {
+                error.discard_as_unraisable(shared.get());
+              }
+            }};
+  };
+}
+
 }  // namespace
 
 Log::Sink to_log_sink(nb::callable logger) {
@@ -241,12 +270,13 @@ Log::Sink to_log_sink(nb::callable logger) {
   };
 }
 
-LoadOptions tensorrt_options(nb::callable logger) {
+LoadOptions tensorrt_options(nb::callable logger, nb::handle allocator) {
   const Log::Sink sink = to_log_sink(std::move(logger));
   LoadOptions options = without_gil([&] { return tensorrt::library_options(sink); });
   options.progress = [](std::string_view /*phase*/, int /*done*/, int /*total*/) {
     check_signals();
   };
+  if (!allocator.is_none()) options.gpu_allocator = to_gpu_allocator(allocator);
   return options;
 }
 

@@ -120,8 +120,9 @@ class GpuDevice final : public Device {
 std::optional<std::string> unavailable_reason() { return gpu_problem(); }
 
 std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
-                                    const Switches& switches) {
+                                    const Switches& switches, Allocator allocator) {
   Context context = bind_context(ordinal);
+  context.allocator = std::move(allocator);
   context.gpu.portable = switches.portable;
   log(Severity::verbose, "cuda:{} is {}, sm_{}, with {} multiprocessors{}", context.ordinal,
       context.name, context.gpu.architecture, context.gpu.multiprocessors,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,7 +15,9 @@ std::optional<std::string> unavailable_reason();
 
 /// Binds to the current context if there is one (on that GPU, if one is named), else to the
 /// primary context.
-std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
-                                    const Switches& switches = Switches::from_environment());
+std::shared_ptr<Device> open_device(
+    std::optional<int> ordinal, const Log& log,
+    const Switches& switches = Switches::from_environment(),
+    std::function<std::shared_ptr<void>(size_t, Stream)> allocator = {});
 
 }  // namespace quench::cuda

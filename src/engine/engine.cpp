@@ -45,8 +45,7 @@ CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_-
 namespace {
 
 Engine engine_of(Plan plan, const LoadOptions& options) {
-  return Internals::make_engine(std::move(plan),
-                                open_named_device(options.device, Log(options.log)), options);
+  return Internals::make_engine(std::move(plan), open_named_device(options), options);
 }
 
 void warn_of_generated_inputs(const Settings& settings, const Log& log) {

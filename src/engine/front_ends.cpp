@@ -21,4 +21,8 @@ bool locate_input(Context& context, size_t input, const void* pointer) {
   return kind != cuda::MemoryKind::device;
 }
 
+std::shared_ptr<void> allocate_beside(const Engine& engine, size_t bytes) {
+  return Internals::compiled(engine).device().allocate(bytes);
+}
+
 }  // namespace quench

@@ -19,4 +19,7 @@ bool supports_operator(std::string_view op_type);
 /// there. Gives whether the host can read it.
 bool locate_input(Context& context, size_t input, const void* pointer);
 
+/// Memory of the engine's device, at a multiple of 256. Freeing it waits for the device.
+std::shared_ptr<void> allocate_beside(const Engine& engine, size_t bytes);
+
 }  // namespace quench

@@ -1,5 +1,7 @@
 // A node that code from outside Quench computes, between two segments.
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/operators.h"
@@ -11,12 +13,21 @@ namespace {
 Outputs call_custom_operator(const OnnxNode& node) {
   std::vector<Value> operands;
   std::vector<onnx::CustomOperand> given;
+  const Dims shape_inputs = node.integers(onnx::shape_inputs_attribute);
+  std::vector<Shape> values;
+  for (const int64_t i : shape_inputs) {
+    if (i < 0 || i >= std::ssize(node.items()) || !is_integer(node.input(i)->dtype)) {
+      fail("its shape input {} must be one of its inputs, and hold integers", i);
+    }
+    constexpr int64_t typical_value = 16;
+    values.push_back(node.offsets(i, typical_value));
+  }
   for (int i = 0; i < std::ssize(node.items()); ++i) {
-    if (!node.has_input(i)) continue;
+    if (!node.has_input(i) || std::ranges::count(shape_inputs, i) > 0) continue;
     operands.push_back(node.input(i));
     given.push_back({operands.back()->dtype, operands.back()->shape});
   }
-  const onnx::CustomCall call = onnx::custom_operators()->bind(node.resolved(), given);
+  const onnx::CustomCall call = onnx::custom_operators()->bind(node.resolved(), given, values);
 
   for (size_t i = 0; i < operands.size(); ++i) {
     operands[i] = broadcast_to(cast(operands[i], call.inputs[i].dtype), call.inputs[i].shape);

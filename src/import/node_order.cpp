@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "onnx/custom_operators.h"
 
 namespace quench::importer {
 namespace {
@@ -87,6 +88,10 @@ std::vector<const onnx::Node*> needed_nodes(const onnx::Graph& graph) {
   for (const onnx::Node& node : graph.nodes) dependencies.push_back(producers_of(names_read(node)));
   Names outputs;
   for (const onnx::ValueInfo& output : graph.outputs) outputs.insert(output.name);
+  for (const onnx::Node& node : graph.nodes) {
+    if (node.op_type != onnx::assertion_operator) continue;
+    outputs.insert(node.outputs.begin(), node.outputs.end());
+  }
 
   std::vector<size_t> needed = post_order(graph, dependencies, producers_of(outputs));
   std::ranges::sort(needed);

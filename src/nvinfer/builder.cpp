@@ -225,6 +225,15 @@ class Builder final : public Reporting<nv::IBuilder> {
     const std::unique_ptr<nv::ICudaEngine> engine(buildEngineWithConfig(network, config));
     return engine ? engine->serialize() : nullptr;
   }
+  bool buildSerializedNetworkToStream(nv::INetworkDefinition& network, nv::IBuilderConfig& config,
+                                      nv::IStreamWriter& writer) noexcept override {
+    const std::unique_ptr<nv::IHostMemory> plan(buildSerializedNetwork(network, config));
+    return plan && log_.succeeds([&] {
+      const auto size = static_cast<int64_t>(plan->size());
+      const int64_t taken = given(&writer, "the writer")->write(plan->data(), size);
+      if (taken != size) fail("the writer took {} of the plan's {} bytes", taken, size);
+    });
+  }
   nv::ICudaEngine* buildEngineWithConfig(nv::INetworkDefinition& network,
                                          nv::IBuilderConfig& config) noexcept override {
     return log_.make([&] {
@@ -239,6 +248,7 @@ class Builder final : public Reporting<nv::IBuilder> {
                           const nv::IBuilderConfig& /*config*/) const noexcept override {
     return log_.succeeds([&] { tensorrt::check_network(network_in(*state_of(network))); });
   }
+  void setGpuAllocator(nv::IGpuAllocator* allocator) noexcept override { allocator_ = allocator; }
   nv::ILogger* getLogger() const noexcept override { return log_.logger(); }
 
  private:
@@ -255,12 +265,14 @@ class Builder final : public Reporting<nv::IBuilder> {
     config.prefers_dla = options.deviceType == nv::DeviceType::kDLA;
     config.max_batch_size = mMaxBatchSize;
     const Reporter log = log_.inherited();
-    return new_engine(log, tensorrt::build_engine(network_in(*state_of(network)), config,
-                                                  tensorrt::library_options(log.sink())));
+    LoadOptions setting = tensorrt::library_options(log.sink());
+    setting.gpu_allocator = to_gpu_allocator(allocator_);
+    return new_engine(log, tensorrt::build_engine(network_in(*state_of(network)), config, setting));
   }
 
   PluginLogging plugin_logging_{log_};
   tensorrt::Release release_;
+  nv::IGpuAllocator* allocator_ = nullptr;
   std::vector<std::shared_ptr<ProfileHandle>> profiles_;
 };
 

@@ -44,6 +44,12 @@ class ContextHandle final : public Reporting<nv::IExecutionContext> {
                                             values + element_count(context_.shape(input))));
     });
   }
+  bool getShapeBinding(int32_t binding, int32_t* values) const noexcept override {
+    return log_.succeeds([&] {
+      std::ranges::copy(context_.shape_values(context_.engine().tensor_of_binding(binding)),
+                        given(values, "the list of values"));
+    });
+  }
   bool allInputDimensionsSpecified() const noexcept override { return context_.has_all_shapes(); }
   bool allInputShapesSpecified() const noexcept override { return context_.has_all_shape_values(); }
   int32_t inferShapes(int32_t capacity, const char** names) noexcept override {

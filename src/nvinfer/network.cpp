@@ -256,6 +256,15 @@ class NetworkHandle final : public Reporting<nv::INetworkDefinition> {
   void unmarkOutput(nv::ITensor& tensor) noexcept override {
     log_.succeeds([&] { network_.unmark_output(state->id_of(&tensor)); });
   }
+  bool markOutputForShapes(nv::ITensor& tensor) noexcept override {
+    return log_.succeeds([&] { network_.mark_shape_output(state->id_of(&tensor)); });
+  }
+  bool unmarkOutputForShapes(nv::ITensor& tensor) noexcept override {
+    return log_.attempt(false, [&] {
+      const TensorId id = state->id_of(&tensor);
+      return network_.shape_outputs().contains(id) && (network_.unmark_output(id), true);
+    });
+  }
   void removeTensor(nv::ITensor& tensor) noexcept override {
     log_.succeeds([&] { network_.remove_tensor(state->id_of(&tensor)); });
   }
@@ -284,12 +293,18 @@ class NetworkHandle final : public Reporting<nv::INetworkDefinition> {
     });
   }
   nv::IPluginV3Layer* addPluginV3(nv::ITensor* const* inputs, int32_t count,
-                                  nv::ITensor* const* /*shape_inputs*/, int32_t shape_input_count,
+                                  nv::ITensor* const* shape_inputs, int32_t shape_input_count,
                                   nv::IPluginV3& plugin) noexcept override {
     return log_.make([&] {
-      if (shape_input_count != 0) fail("a plugin's shape inputs are not supported");
-      return static_cast<nv::IPluginV3Layer*>(
-          state->add_layer(nv::LayerType::kPLUGIN_V3, inputs, count, with_clone_of(plugin), {}));
+      std::vector<nv::ITensor*> all;
+      for (int32_t i = 0; i < count; ++i) all.push_back(given(inputs, "the array of inputs")[i]);
+      for (int32_t i = 0; i < shape_input_count; ++i) {
+        all.push_back(given(shape_inputs, "the array of shape inputs")[i]);
+      }
+      tensorrt::LayerSettings settings = with_clone_of(plugin);
+      settings.count = std::max(shape_input_count, 0);
+      return static_cast<nv::IPluginV3Layer*>(state->add_layer(
+          nv::LayerType::kPLUGIN_V3, all.data(), std::ssize(all), std::move(settings), {}));
     });
   }
 

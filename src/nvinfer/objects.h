@@ -22,6 +22,9 @@ nv::ICudaEngine* new_engine(const Reporter& reporter, tensorrt::CudaEngine engin
 nv::IExecutionContext* new_context(const Reporter& reporter, const tensorrt::CudaEngine& engine);
 nv::IHostMemory* new_host_memory(std::vector<std::byte> bytes);
 
+/// Empty for null.
+GpuAllocator to_gpu_allocator(nv::IGpuAllocator* allocator);
+
 /// A network and the handles of its parts. A parser shares it, and so may outlive the network.
 class NetworkState;
 std::shared_ptr<NetworkState> state_of(const nv::INetworkDefinition& network);

@@ -106,7 +106,7 @@ class EngineHandle final : public Reporting<nv::ICudaEngine> {
     return log_.attempt(nv::DataType::kFLOAT, [&] { return to_nv(named(name).dtype); });
   }
   bool isShapeInferenceIO(const char* name) const noexcept override {
-    return log_.attempt(false, [&] { return named(name).is_shape_input; });
+    return log_.attempt(false, [&] { return named(name).is_shape_tensor(); });
   }
   int32_t getTensorBytesPerComponent(const char* name,
                                      int32_t /*profile*/) const noexcept override {
@@ -188,6 +188,7 @@ class Runtime final : public Reporting<nv::IRuntime> {
   }
   void setEngineHostCodeAllowed(bool allowed) noexcept override { trusts_code_ = allowed; }
   bool getEngineHostCodeAllowed() const noexcept override { return trusts_code_; }
+  void setGpuAllocator(nv::IGpuAllocator* allocator) noexcept override { allocator_ = allocator; }
   nv::ILogger* getLogger() const noexcept override { return log_.logger(); }
 
  private:
@@ -195,14 +196,26 @@ class Runtime final : public Reporting<nv::IRuntime> {
     const Reporter log = log_.inherited();
     LoadOptions options = tensorrt::library_options(log.sink());
     if (trusts_code_) options.ignore_code = false;
+    options.gpu_allocator = to_gpu_allocator(allocator_);
     return new_engine(log, CudaEngine::deserialize(plan, options));
   }
 
   PluginLogging plugin_logging_{log_};
   bool trusts_code_ = false;
+  nv::IGpuAllocator* allocator_ = nullptr;
 };
 
 }  // namespace
+
+GpuAllocator to_gpu_allocator(nv::IGpuAllocator* allocator) {
+  if (allocator == nullptr) return {};
+  return [allocator](size_t bytes, Stream stream) -> std::shared_ptr<void> {
+    void* const memory = allocator->allocateAsync(bytes, tensorrt::memory_alignment, 0,
+                                                  static_cast<cudaStream_t>(stream));
+    if (memory == nullptr) return nullptr;
+    return {memory, [allocator](void* unused) { allocator->deallocateAsync(unused, nullptr); }};
+  };
+}
 
 nv::IRuntime* new_runtime(const Reporter& reporter) { return new Runtime(reporter); }
 

@@ -31,10 +31,18 @@ struct CustomCall {
   std::function<std::vector<std::vector<Expr>>(const Measure& measure)> result_shapes;
 };
 
+/// The attribute that lists a node's shape inputs: those whose values give sizes, and which its
+/// function does not get.
+inline constexpr const char* shape_inputs_attribute = "tensorrt_plugin_shape_input_indices";
+
+/// A node of this type is imported although nothing reads it. It requires its input to be true.
+inline constexpr const char* assertion_operator = "TensorRTAssertion";
+
 struct CustomOperators {
   bool (*knows)(const Node& node);
-  /// Throws Error.
-  CustomCall (*bind)(const Node& node, std::span<const CustomOperand> inputs);
+  /// `values` are those of the shape inputs, and `inputs` the others. Throws Error.
+  CustomCall (*bind)(const Node& node, std::span<const CustomOperand> inputs,
+                     std::span<const std::vector<Expr>> values);
 };
 
 /// They must last as long as the process.

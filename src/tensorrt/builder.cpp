@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/tensor.h"
 #include "tensorrt/precision.h"
 #include "tensorrt/progress.h"
+#include "tensorrt/shape_outputs.h"
 
 namespace quench::tensorrt {
 namespace {
@@ -82,14 +84,16 @@ BuilderConfig with_batch_profile(const Network& network, BuilderConfig config) {
   return config;
 }
 
-/// Of a tensor, with the network's inputs at one corner of a profile.
+/// Of a tensor, with the network's inputs at one corner of a profile, which must outlast this.
 class CornerShapes {
  public:
-  CornerShapes(const Network& network, const Profile& profile, Dims ShapeRange::*corner)
+  CornerShapes(const Network& network, const OptimizationProfile& profile, Dims ShapeRange::*corner)
       : network_(network) {
     for (const TensorId id : network.inputs()) {
-      const auto range = profile.find(network.name_in_model(id));
-      if (range == profile.end()) continue;
+      const std::string& name = network.name_in_model(id);
+      if (profile.values().contains(name)) fix_values(id, profile.values().at(name).*corner);
+      const auto range = profile.shapes().find(name);
+      if (range == profile.shapes().end()) continue;
       const Dims& shape = range->second.*corner;
       if (network.has_implicit_batch()) {
         batch_ = {shape.front()};
@@ -106,9 +110,37 @@ class CornerShapes {
   }
 
  private:
+  /// Gives a shape input's readers a constant in its place.
+  void fix_values(TensorId input, const Dims& values) {
+    const std::optional<Dims> shape = network_.shape_of(input);
+    if (!shape || is_dynamic(*shape) || element_count(*shape) != std::ssize(values)) return;
+    const auto add = [&](LayerType type, std::vector<std::optional<TensorId>> inputs,
+                         LayerSettings settings) {
+      return *network_.layer(network_.add_layer(type, std::move(inputs), std::move(settings)))
+                  .first_output();
+    };
+    const Weights wide = {DType::i64, values.data(), std::ssize(values)};
+    const TensorId constant =
+        add(LayerType::cast, {add(LayerType::constant, {}, {.kernel = wide, .shape = shape})},
+            {.to_type = network_.dtype_of(input)});
+    for (const LayerId reader : std::vector(network_.tensor(input).readers)) {
+      for (size_t i = 0; i < network_.layer(reader).inputs.size(); ++i) {
+        if (network_.layer(reader).input(i) == input) network_.set_input(reader, i, constant);
+      }
+    }
+  }
+
   Network network_;
   Dims batch_;
 };
+
+/// Those that its plugin is told of: all but its shape inputs.
+std::vector<TensorId> plugin_tensors(const Layer& layer) {
+  std::vector<TensorId> tensors = layer.sources();
+  tensors.resize(tensors.size() - layer.settings->count.value_or(0));
+  for (const std::optional<TensorId>& output : layer.outputs) tensors.push_back(*output);
+  return tensors;
+}
 
 /// Plugins are configured once, for all the profiles.
 Network with_plugin_ranges(Network network, const BuilderConfig& config) {
@@ -119,25 +151,27 @@ Network with_plugin_ranges(Network network, const BuilderConfig& config) {
   }
   if (plugins.empty()) return network;
   for (const OptimizationProfile& profile : config.profiles) {
-    const CornerShapes least(network, profile.shapes(), &ShapeRange::min);
-    const CornerShapes usual(network, profile.shapes(), &ShapeRange::opt);
-    const CornerShapes most(network, profile.shapes(), &ShapeRange::max);
+    const CornerShapes least(network, profile, &ShapeRange::min);
+    const CornerShapes usual(network, profile, &ShapeRange::opt);
+    const CornerShapes most(network, profile, &ShapeRange::max);
     for (auto& [id, ranges] : plugins) {
-      const std::vector<TensorId> inputs = network.layers()[id].sources();
-      for (size_t i = 0; i < inputs.size(); ++i) {
-        const ShapeRange own = {least.of(inputs[i]), usual.of(inputs[i]), most.of(inputs[i])};
+      const std::vector<TensorId> tensors = plugin_tensors(network.layers()[id]);
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        const ShapeRange own = {least.of(tensors[i]), usual.of(tensors[i]), most.of(tensors[i])};
         if (ranges.size() == i) ranges.push_back(own);
         widen(ranges[i], own);
       }
     }
   }
-  for (const auto& [id, ranges] : plugins) network.set(id, &LayerSettings::input_ranges, ranges);
+  for (const auto& [id, ranges] : plugins) network.set(id, &LayerSettings::plugin_ranges, ranges);
   return network;
 }
 
 Model model_to_build(const Network& network, const BuilderConfig& config) {
-  Model model = with_plugin_ranges(network, config).to_model();
   PlanMetadata metadata = {network.name, config.verbosity};
+  Network prepared = with_plugin_ranges(network, config);
+  encode_shape_outputs(prepared, metadata);
+  Model model = prepared.to_model();
   for (const OptimizationProfile& profile : config.profiles) {
     metadata.shape_values.push_back(profile.values());
   }

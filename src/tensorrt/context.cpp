@@ -10,6 +10,7 @@
 #include "base/tensor.h"
 #include "engine/front_ends.h"
 #include "tensorrt/inspector.h"
+#include "tensorrt/shape_outputs.h"
 
 namespace quench::tensorrt {
 namespace {
@@ -33,6 +34,7 @@ bool could_give_sizes(const IoTensor& input) {
 
 ExecutionContext::ExecutionContext(CudaEngine engine)
     : engine_(std::move(engine)),
+      plugin_resources_(std::make_shared<PluginResources>(engine_.compiled())),
       context_(engine_.create_context(0)),
       addresses_(engine_.tensors().size()),
       may_be_anywhere_(addresses_.size()),
@@ -44,6 +46,9 @@ ExecutionContext::ExecutionContext(CudaEngine engine)
     if (engine_.input(input).is_shape_input) shape_inputs_.push_back(input);
     may_be_anywhere_[input] =
         engine_.compiled().cuda_ordinal() >= 0 && could_give_sizes(engine_.input(input));
+  }
+  for (size_t tensor = 0; tensor < addresses_.size(); ++tensor) {
+    if (engine_.tensor(tensor).is_shape_output) shape_outputs_.push_back(tensor);
   }
   set_batch_size(1);
   depends_on_data_ = std::ranges::any_of(engine_.tensors(), &IoTensor::depends_on_data);
@@ -164,8 +169,28 @@ void ExecutionContext::infer_output_shapes() {
 
 std::vector<std::string> ExecutionContext::infer_shapes() {
   std::vector<std::string> missing = missing_inputs();
-  if (missing.empty()) infer_output_shapes();
-  return missing;
+  if (!missing.empty()) return missing;
+  infer_output_shapes();
+  write_shape_outputs();
+  return {};
+}
+
+void ExecutionContext::write_shape_outputs() const {
+  for (const size_t tensor : shape_outputs_) {
+    const Dims& encoded = (*output_shapes_)[tensor - input_shapes_.size()];
+    if (addresses_[tensor] == nullptr || is_dynamic(encoded)) continue;
+    decode_shape_output(encoded, engine_.tensor(tensor).dtype, addresses_[tensor]);
+  }
+}
+
+Dims ExecutionContext::shape_values(size_t tensor) {
+  const IoTensor& asked = engine_.tensor(tensor);
+  if (!asked.is_shape_tensor()) fail("\"{}\" is no shape input or shape output", asked.name);
+  infer_output_shapes();
+  if (asked.is_input) return values_of(tensor);
+  const Dims& encoded = (*output_shapes_)[tensor - input_shapes_.size()];
+  if (is_dynamic(encoded)) fail("only a run gives \"{}\". Read it at its address", asked.name);
+  return {encoded.begin() + 1, encoded.end()};
 }
 
 bool ExecutionContext::knows_shape(size_t tensor) const {
@@ -175,6 +200,7 @@ bool ExecutionContext::knows_shape(size_t tensor) const {
 Dims ExecutionContext::shape(size_t tensor) {
   const Dims& declared = engine_.tensor(tensor).shape;
   if (tensor < input_shapes_.size()) return input_shapes_[tensor].value_or(declared);
+  if (engine_.tensor(tensor).is_shape_output) return declared;
   if (!has_all_shapes() || !has_all_shape_values()) return declared;
   infer_output_shapes();
   return (*output_shapes_)[tensor - input_shapes_.size()];
@@ -183,7 +209,9 @@ Dims ExecutionContext::shape(size_t tensor) {
 int64_t ExecutionContext::max_output_size(size_t output) {
   const IoTensor& tensor = engine_.tensor(output);
   if (tensor.is_input || !infer_shapes().empty()) return -1;
-  const Dims largest = context_.largest_output_shape(output - input_shapes_.size());
+  const Dims largest = tensor.is_shape_output
+                           ? tensor.shape
+                           : context_.largest_output_shape(output - input_shapes_.size());
   return is_dynamic(largest) ? -1 : static_cast<int64_t>(size_in_bytes(tensor.dtype, largest));
 }
 
@@ -208,6 +236,7 @@ void ExecutionContext::set_bindings(std::span<void* const> bindings) {
 
 void ExecutionContext::set_output_allocator(size_t output, Allocator allocator) {
   const IoTensor& tensor = engine_.tensor(output);
+  if (tensor.is_shape_output) fail("\"{}\" is a shape output. Give it host memory", tensor.name);
   if (tensor.is_input) fail("only an output can have an allocator, and '{}' is none", tensor.name);
   if (allocator) {
     allocators_[output] = std::move(allocator);
@@ -217,10 +246,13 @@ void ExecutionContext::set_output_allocator(size_t output, Allocator allocator) 
 }
 
 void* ExecutionContext::allocate(size_t tensor, const Dims& shape, Stream stream) const {
+  const IoTensor& output = engine_.tensor(tensor);
+  if (output.is_shape_output && addresses_[tensor] != nullptr) {
+    decode_shape_output(shape, output.dtype, addresses_[tensor]);
+  }
   const auto found = allocators_.find(tensor);
   if (found == allocators_.end()) return addresses_[tensor];
   const Allocator allocator = found->second;  // It may replace itself.
-  const IoTensor& output = engine_.tensor(tensor);
   const size_t bytes = std::max<size_t>(size_in_bytes(output.dtype, shape), 1);
   void* const memory = allocator({.tensor = output.name,
                                   .memory = addresses_[tensor],
@@ -268,7 +300,9 @@ void ExecutionContext::launch(Stream stream) {
 
 void ExecutionContext::run(Stream stream, bool wait) {
   infer_output_shapes();
+  write_shape_outputs();
   try {
+    const PluginResources::Offer offer(plugin_resources_);
     launch(stream);
   } catch (const DetailedError& error) {
     if (error.details().kind != ErrorKind::null_pointer) throw;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "tensorrt/engine.h"
+#include "tensorrt/plugins/resources.h"
 
 namespace quench::tensorrt {
 
@@ -46,9 +47,12 @@ class ExecutionContext {
   void set_batch_size(int64_t size);
   /// Release 8's way to give a shape input, which otherwise lies at its address in host memory.
   void set_shape_values(size_t input, Dims values);
+  /// Of a shape input or a shape output.
+  Dims shape_values(size_t tensor);
   bool has_all_shapes() const;
   bool has_all_shape_values() const;
-  /// Gives the inputs that are still to be set. If there are none, checks them against each other.
+  /// Gives the inputs that are still to be set. If there are none, checks them against each other,
+  /// and writes those shape outputs that have an address and do not depend on data.
   std::vector<std::string> infer_shapes();
 
   /// Has -1 where a size depends on data, or on an input that is not yet set.
@@ -88,16 +92,19 @@ class ExecutionContext {
   Dims values_of(size_t input) const;
   std::vector<std::string> missing_inputs() const;
   void infer_output_shapes();
+  void write_shape_outputs() const;
   void* allocate(size_t tensor, const Dims& shape, Stream stream) const;
   void launch(Stream stream);
   void run(Stream stream, bool wait);
 
   CudaEngine engine_;
+  std::shared_ptr<PluginResources> plugin_resources_;
   Context context_;
   int64_t profile_ = 0;
 
   std::vector<std::optional<Dims>> input_shapes_;
   std::vector<size_t> shape_inputs_;
+  std::vector<size_t> shape_outputs_;
   std::map<size_t, Dims> given_values_;
   std::optional<std::vector<Dims>> output_shapes_;  ///< Absent if stale.
   std::map<size_t, Dims> inferred_from_;            ///< The shape inputs' values that gave those.

@@ -22,7 +22,7 @@ void narrow_to_ranges(IoTensor& input) {
   }
 }
 
-std::vector<IoTensor> io_tensors_of(const Engine& engine) {
+std::vector<IoTensor> io_tensors_of(const Engine& engine, const PlanMetadata& metadata) {
   const std::vector<Profile>& profiles = engine.profiles();
   const std::vector<std::optional<ShapeRange>> unlisted(std::max<size_t>(profiles.size(), 1));
   std::vector<IoTensor> tensors;
@@ -35,7 +35,17 @@ std::vector<IoTensor> io_tensors_of(const Engine& engine) {
     tensors.push_back(std::move(input));
   }
   const auto& outputs = profiles.empty() ? engine.outputs() : engine.outputs_within_profiles();
-  for (const TensorInfo& info : outputs) tensors.push_back({info, false, unlisted});
+  for (const TensorInfo& info : outputs) {
+    IoTensor& output = tensors.emplace_back(IoTensor{info, false, unlisted});
+    const auto rank = metadata.shape_outputs.find(info.name);
+    if (rank == metadata.shape_outputs.end()) continue;
+    const int64_t count = std::ssize(info.shape) - 1;
+    if (count < 0 || info.shape[0] != 0 || (rank->second == 0 && count != 1)) {
+      fail("the model's metadata is damaged: \"{}\" is no shape output", info.name);
+    }
+    output.is_shape_output = true;
+    output.shape = Dims(rank->second, count);
+  }
   return tensors;
 }
 
@@ -56,7 +66,7 @@ struct CudaEngine::State {
   Engine compiled;
   Log log;
   PlanMetadata metadata = read_metadata(compiled.model());
-  std::vector<IoTensor> tensors = io_tensors_of(compiled);
+  std::vector<IoTensor> tensors = io_tensors_of(compiled, metadata);
   std::vector<std::string> binding_names;
   std::vector<std::atomic<size_t>> memory_sizes;  ///< For each profile; 0 until it is asked for.
 };

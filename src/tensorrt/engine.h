@@ -24,6 +24,10 @@ struct IoTensor : TensorInfo {
   bool is_input = false;
   /// For each profile. Absent where that does not list this tensor.
   std::vector<std::optional<ShapeRange>> ranges;
+  bool is_shape_output = false;
+
+  /// Whether it lies in host memory.
+  bool is_shape_tensor() const { return is_shape_input || is_shape_output; }
 };
 
 /// TensorRT's ICudaEngine. Tensors are numbered inputs first. Copies share it, and so may threads.

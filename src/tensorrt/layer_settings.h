@@ -31,25 +31,30 @@ struct LayerSettings {
   /// ActivationType, PoolingType, TripLimit, LoopOutput, or the layer's kind of Operation.
   int64_t operation = 0;
   int64_t second_operation = 0;  ///< The MatrixOperation of input 1.
-  /// PaddingMode, ScaleMode, SampleMode, GatherMode, ScatterMode or BoundingBoxFormat.
+  /// PaddingMode, ScaleMode, SampleMode, GatherMode, ScatterMode, BoundingBoxFormat, CausalMaskKind
+  /// or KVCacheMode.
   std::optional<int64_t> mode;
   std::optional<DType> to_type;  ///< Of the result, or of the indices that it has.
 
   std::optional<int64_t> axis;
   std::optional<int64_t> axis_mask;
-  /// Output channels; TopK's k; the window of LRN; the most boxes that NMS considers.
+  /// Output channels; TopK's k; the window of LRN; the most boxes that NMS considers; the depth
+  /// that is rotated; a plugin's shape inputs, which are its last.
   std::optional<int64_t> count;
   int64_t groups = 1;
   int64_t elementwise_axes = 0;
   bool keeps_axes = false;
   bool reverse = false;
   bool exclusive = false;
+  bool interleaved = false;
+  bool decomposable = false;  ///< It has no effect.
 
   std::optional<Scalar> alpha;
   std::optional<Scalar> beta;
   double lrn_bias = 1;
   double epsilon = 1e-5;
   std::string equation;
+  std::string message;
 
   Weights kernel;  ///< Also a constant's elements, and a scale.
   Weights bias;    ///< Also a shift.
@@ -83,8 +88,9 @@ struct LayerSettings {
   bool aligns_corners = false;
 
   std::shared_ptr<Plugin> plugin;
-  /// Of a plugin, over all the profiles, if there are any. The build sets them.
-  std::optional<std::vector<ShapeRange>> input_ranges;
+  /// Of a plugin's inputs and outputs, over all the profiles, if there are any. The build sets
+  /// them.
+  std::optional<std::vector<ShapeRange>> plugin_ranges;
 };
 
 // Front ends reach the settings by name, which spares binding each of TensorRT's hundreds of

@@ -43,6 +43,7 @@ enum class LayerType : std::uint8_t {
   conditional_output = 36,
   scatter = 37,
   einsum = 38,
+  assertion = 39,
   one_hot = 40,
   non_zero = 41,
   grid_sample = 42,
@@ -53,7 +54,11 @@ enum class LayerType : std::uint8_t {
   squeeze = 47,
   unsqueeze = 48,
   cumulative = 49,
+  attention = 52,  ///< TensorRT's ATTENTION_OUTPUT.
+  rotary_embedding = 53,
+  kv_cache_update = 54,
   fully_connected = 100,  ///< Release 8 has it as 1.
+  shape_output = 101,     ///< Only the build adds it. See shape_outputs.h.
 };
 
 /// The kind of layer that TensorRT's parser makes of an ONNX operator. One that has no layer of its

@@ -14,6 +14,8 @@ namespace {
 constexpr const char* name_key = "tensorrt.name";
 constexpr const char* verbosity_key = "tensorrt.profiling_verbosity";
 constexpr const char* shape_values_key = "tensorrt.shape_values";
+/// Followed by the output's name. The value is its rank, since the model has its length.
+constexpr std::string_view shape_output_key = "tensorrt.shape_output.";
 constexpr const char* max_batch_key = "tensorrt.max_batch_size";
 
 constexpr std::array<std::string_view, 3> verbosity_names = {"LAYER_NAMES_ONLY", "NONE",
@@ -49,6 +51,9 @@ void write_metadata(const PlanMetadata& metadata, Model& model) {
   model.set_metadata(name_key, metadata.name);
   model.set_metadata(verbosity_key, std::string(verbosity));
   model.set_metadata(shape_values_key, shape_values_text(metadata.shape_values));
+  for (const auto& [output, rank] : metadata.shape_outputs) {
+    model.set_metadata(std::string(shape_output_key) + output, std::to_string(rank));
+  }
   if (metadata.max_batch_size) {
     model.set_metadata(max_batch_key, std::to_string(*metadata.max_batch_size));
   }
@@ -59,6 +64,9 @@ PlanMetadata read_metadata(const Model& model) {
   for (const auto& [key, value] : model.metadata()) {
     if (key == name_key) metadata.name = value;
     if (key == shape_values_key) metadata.shape_values = parse_shape_values(value);
+    if (key.starts_with(shape_output_key)) {
+      metadata.shape_outputs[key.substr(shape_output_key.size())] = value == "0" ? 0 : 1;
+    }
     if (int64_t size = 0; key == max_batch_key) {
       std::from_chars(value.data(), value.data() + value.size(), size);
       if (size > 0) metadata.max_batch_size = size;

@@ -3,6 +3,7 @@
 #include <quench/quench.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct PlanMetadata {
   std::vector<Profile> shape_values;  ///< For each profile, the ranges of shape inputs' values.
   /// If set, the first axis of each input and output is an implicit batch of up to this size.
   std::optional<int64_t> max_batch_size;
+  std::map<std::string, size_t> shape_outputs;  ///< Their true ranks. See shape_outputs.h.
 };
 
 void write_metadata(const PlanMetadata& metadata, Model& model);

@@ -282,6 +282,7 @@ std::optional<Dims> Network::shape_of(TensorId id) const {
 }
 
 bool Network::is_shape_tensor(TensorId id) const {
+  if (shape_outputs_.contains(id)) return true;
   if (!is_input(id) || !is_integer(dtype_of(id))) return false;
   if (!shape_inputs_) {
     shape_inputs_.emplace();
@@ -351,7 +352,19 @@ void Network::mark_output(TensorId id) {
 
 void Network::unmark_output(TensorId id) {
   std::erase(outputs_, id);
+  shape_outputs_.erase(id);
   shape_inputs_.reset();
+}
+
+void Network::mark_shape_output(TensorId id) {
+  const std::optional<Dims> shape = shape_of(id);
+  if (!is_integer(dtype_of(id)) || !shape || shape->size() > 1 || is_dynamic(*shape)) {
+    fail("\"{}\" cannot be a shape output, which is an integer or a list of a fixed length",
+         tensor(id).name);
+  }
+  if (is_output(id)) fail("\"{}\" is an output already. Unmark it first", tensor(id).name);
+  mark_output(id);
+  shape_outputs_.insert(id);
 }
 
 // Editing layers

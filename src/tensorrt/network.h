@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -132,6 +133,9 @@ class Network {
   void set_dtype(TensorId id, DType dtype);
   void mark_output(TensorId id);
   void unmark_output(TensorId id);
+  /// As an output that lies in host memory, and is known as soon as the shapes are.
+  void mark_shape_output(TensorId id);
+  const std::set<TensorId>& shape_outputs() const { return shape_outputs_; }
 
   // Layers. Their settings are checked when a shape is asked for, or by the build.
 
@@ -204,6 +208,7 @@ class Network {
   std::deque<Construct> constructs_;
   std::vector<TensorId> inputs_;
   std::vector<TensorId> outputs_;
+  std::set<TensorId> shape_outputs_;  ///< Among those.
   std::map<TensorId, Declared> declared_;
   /// A survey sees the parsed model whole, and so may know more sizes. An edit of that clears it.
   std::map<TensorId, TensorType> surveyed_;

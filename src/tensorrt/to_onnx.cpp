@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/front_ends.h"
+#include "onnx/custom_operators.h"
 #include "tensorrt/layers/kinds.h"
 #include "tensorrt/layers/writer.h"
 
@@ -106,6 +107,26 @@ class Assembly {
       append(nodes, lowered(id));
     }
     --depth_;
+    return nodes;
+  }
+
+  /// Those that the outputs need, and the assertions.
+  std::vector<onnx::Node> main_nodes() {
+    std::vector<TensorId> wanted = network_.outputs();
+    std::vector<onnx::Node> assertions;
+    for (LayerId id = 0; id < network_.layers().size(); ++id) {
+      const Layer& layer = network_.layers()[id];
+      if (layer.type != LayerType::assertion) continue;
+      if (places_[id]) fail("layer \"{}\" must be outside loops and conditionals", layer.name);
+      wanted.push_back(*layer.input(0));
+      assertions.push_back({.name = layer.name,
+                            .op_type = onnx::assertion_operator,
+                            .inputs = {key(wanted.back())},
+                            .outputs = {inner_name(fmt::format("(Assertion* {})", id), "holds")},
+                            .attributes = {attribute("message", layer.settings->message)}});
+    }
+    std::vector<onnx::Node> nodes = nodes_for(wanted, {});
+    append(nodes, assertions);
     return nodes;
   }
 
@@ -325,7 +346,7 @@ onnx::Model to_onnx(const Network& network, Deduction& deduction, WeightsUse use
   graph.outputs = std::move(outputs);
 
   Assembly assembly(network, deduction);
-  std::ranges::move(assembly.nodes_for(network.outputs(), {}), std::back_inserter(graph.nodes));
+  std::ranges::move(assembly.main_nodes(), std::back_inserter(graph.nodes));
   if (use == WeightsUse::copy) copy_weights(assembly.initializers);
   std::ranges::move(assembly.initializers, std::back_inserter(graph.initializers));
 

@@ -58,7 +58,8 @@ CUresult check_launch(const CUDA_KERNEL_NODE_PARAMS& launch) {
 }
 
 bool is_capturing(CUstream stream) {
-  return stream != nullptr && stream != CU_STREAM_LEGACY && stream->capture != nullptr;
+  return stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD &&
+         stream->capture != nullptr;
 }
 
 }  // namespace

@@ -1,8 +1,10 @@
 """Programs that were written for TensorRT: finding Quench, Polygraphy, and `pytrt`."""
 
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,3 +114,32 @@ def test_pytrt_replaces_a_plan_that_it_cannot_load(dense, tmp_path):
     with pytest.warns(UserWarning, match="NVIDIA"):
         pytrt.Trt().BuildEngine(dense.path, plan)
     assert quenchrt.load(plan).inputs[0].name == "x"
+
+
+def test_metadata_finds_tensorrt_and_pip_does_not(monkeypatch):
+    def python(*arguments):
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+    monkeypatch.setenv("QUENCH_TENSORRT_API", "11")
+    found = python("-c", "from importlib.metadata import version; print(version('TensorRT'))")
+    assert found.stdout.split() == ["11.1.0.106"], found.stderr
+    assert "not found: tensorrt" in python("-m", "pip", "show", "tensorrt").stderr
+
+
+@pytest.mark.parametrize("driver", ["null_driver", "gpu"])
+def test_a_gpu_allocator_gives_the_memory_and_gets_it_back(request, write_model, driver):
+    given = request.getfixturevalue(driver)
+    environment = os.environ | {"QUENCH_DEVICE": given} if driver == "gpu" else given
+    model = write_model(
+        "(float[n,32] x) => (y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }",
+        w=np.random.default_rng(0).standard_normal((32, 32), np.float32),
+    )
+    command = sys.executable, Path(__file__).with_name("gpu_allocator_session.py"), model
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert "your allocator has refused" in result.stdout + result.stderr
+    seen = json.loads(result.stdout.splitlines()[-1])
+    assert min(seen["built"], seen["loaded"]) >= 32 * 32 * 4
+    assert seen["run"] >= seen["loaded"] + 64 * 32 * 4
+    assert seen["afterwards"] == 0

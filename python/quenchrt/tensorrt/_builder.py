@@ -3,7 +3,13 @@
 from .. import _native
 from .._native import Error
 from ._basics import IHostMemory, Scoped
-from ._callbacks import CalibratorAdapter, IInt8Calibrator, IStreamWriter
+from ._callbacks import (
+    CalibratorAdapter,
+    GpuAllocatorAdapter,
+    IGpuAllocator,
+    IInt8Calibrator,
+    IStreamWriter,
+)
 from ._config import IBuilderConfig, IOptimizationProfile
 from ._engine import ICudaEngine
 from ._enums import BuilderFlag
@@ -20,6 +26,7 @@ class Builder(Scoped):
         "__weakref__",
         "_log",
         "fp16_mode",
+        "gpu_allocator",
         "int8_calibrator",
         "int8_mode",
         "max_batch_size",
@@ -41,6 +48,7 @@ class Builder(Scoped):
 
     def reset(self) -> None:
         self.max_batch_size = self.max_threads = 1
+        self.gpu_allocator: IGpuAllocator | None = None
         # Release 7 had these here, for build_cuda_engine.
         self.fp16_mode = self.int8_mode = self.strict_type_constraints = False
         self.int8_calibrator: IInt8Calibrator | None = None
@@ -90,9 +98,10 @@ class Builder(Scoped):
         settings = config._to_native()
         settings.max_batch_size = self.max_batch_size
         adapter = None if calibrator is None else CalibratorAdapter(calibrator, log)
+        allocator = GpuAllocatorAdapter.of(self.gpu_allocator)
         try:
             engine = _native.build_network(
-                network._native, settings, log.write, adapter, config.progress_monitor
+                network._native, settings, log.write, adapter, config.progress_monitor, allocator
             )
         except Error as error:
             log.error(f"cannot build the engine: {error}")

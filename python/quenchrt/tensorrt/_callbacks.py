@@ -25,6 +25,30 @@ class IOutputAllocator:
         """Called once the output has its memory."""
 
 
+class IGpuAllocator:
+    """Gives the GPU memory of a builder's or a runtime's engines. Override either form of each."""
+
+    def allocate(self, size: int, alignment: int, flags: int) -> Any:
+        raise NotImplementedError("an IGpuAllocator must define allocate or allocate_async")
+
+    def deallocate(self, memory: int) -> bool:
+        raise NotImplementedError("an IGpuAllocator must define deallocate or deallocate_async")
+
+    def allocate_async(self, size: int, alignment: int, flags: int, stream: int) -> Any:
+        return self.allocate(size, alignment, flags)
+
+    def deallocate_async(self, memory: int, stream: int) -> bool:
+        return self.deallocate(memory)
+
+
+class IGpuAsyncAllocator(IGpuAllocator):
+    pass
+
+
+class IAlgorithmSelector:
+    """Scripts' annotations name it. A config takes none."""
+
+
 class IProfiler:
     def report_layer_time(self, layer_name: str, ms: float) -> None:
         raise NotImplementedError("an IProfiler must define report_layer_time")
@@ -132,6 +156,26 @@ class ContextCallbacks:
     def report_layer_time(self, layer: str, milliseconds: float) -> None:
         if self.profiler is not None:
             self.profiler.report_layer_time(layer, milliseconds)
+
+
+class GpuAllocatorAdapter:
+    def __init__(self, allocator: IGpuAllocator) -> None:
+        self._allocator = allocator
+
+    @staticmethod
+    def of(allocator: IGpuAllocator | None) -> "GpuAllocatorAdapter | None":
+        if allocator is not None and not isinstance(allocator, IGpuAllocator):
+            raise TypeError(f"gpu_allocator must be an IGpuAllocator, not {allocator!r}")
+        return None if allocator is None else GpuAllocatorAdapter(allocator)
+
+    def allocate(self, size: int, alignment: int, stream: int) -> int:
+        try:
+            return to_address(self._allocator.allocate_async(size, alignment, 0, stream) or 0)
+        except Exception as error:
+            raise Error(f"the GPU allocator raised {error!r}") from error
+
+    def deallocate(self, memory: int) -> None:
+        self._allocator.deallocate_async(memory, 0)
 
 
 class CalibratorAdapter:

@@ -120,6 +120,13 @@ class IExecutionContext(Scoped):
                 return True
         return False
 
+    def get_shape(self, binding: "Binding") -> list[int]:
+        """The values of a shape input or a shape output."""
+        if tensor := self._engine._bound(binding):
+            with self._log.catching():
+                return self._native.shape_values(tensor.index)
+        return []
+
     def _set_shape(self, tensor: "Tensor | None", shape: ShapeLike) -> bool:
         if tensor is None:
             return False

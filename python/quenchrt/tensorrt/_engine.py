@@ -7,7 +7,7 @@ from typing import Any
 from .. import _native
 from .._native import Error
 from ._basics import Dims, IHostMemory, Scoped, bit, to_buffer, to_dims
-from ._callbacks import IStreamReader, IStreamReaderV2
+from ._callbacks import GpuAllocatorAdapter, IGpuAllocator, IStreamReader, IStreamReaderV2
 from ._context import IExecutionContext
 from ._enums import (
     DataType,
@@ -42,7 +42,7 @@ class Tensor:
     is_input: bool
     dtype: DataType
     shape: list[int]
-    is_shape_input: bool
+    is_shape_tensor: bool
 
 
 class ICudaEngine(Scoped):
@@ -65,8 +65,8 @@ class ICudaEngine(Scoped):
     def __init__(self, native: _native.CudaEngine, log: Log) -> None:
         self._native, self._log = native, log
         self._tensors = [
-            Tensor(index, name, is_input, DataType(dtype), shape, is_shape_input)
-            for index, (name, is_input, dtype, shape, is_shape_input) in enumerate(native.tensors())
+            Tensor(index, name, is_input, DataType(dtype), shape, on_host)
+            for index, (name, is_input, dtype, shape, on_host) in enumerate(native.tensors())
         ]
         self._by_name = {tensor.name: tensor for tensor in self._tensors}
         self._bindings = native.binding_names()
@@ -180,7 +180,7 @@ class ICudaEngine(Scoped):
 
     def is_shape_inference_io(self, name: str) -> bool:
         tensor = self._named(name)
-        return tensor is not None and tensor.is_shape_input
+        return tensor is not None and tensor.is_shape_tensor
 
     def get_tensor_location(self, name: str) -> TensorLocation:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
@@ -262,7 +262,7 @@ class ICudaEngine(Scoped):
 
     def is_shape_binding(self, binding: Binding) -> bool:
         tensor = self._bound(binding)
-        return tensor is not None and tensor.is_shape_input
+        return tensor is not None and tensor.is_shape_tensor
 
     def is_execution_binding(self, binding: Binding) -> bool:
         return not self.is_shape_binding(binding)
@@ -310,6 +310,7 @@ class Runtime(Scoped):
         "__weakref__",
         "_log",
         "engine_host_code_allowed",
+        "gpu_allocator",
         "max_threads",
         "temporary_directory",
     )
@@ -321,6 +322,7 @@ class Runtime(Scoped):
         self._log.introduce()
         self.DLA_core, self.max_threads = -1, 1
         self.engine_host_code_allowed = False
+        self.gpu_allocator: IGpuAllocator | None = None
         self.temporary_directory: str | None = None
 
     @property
@@ -337,8 +339,10 @@ class Runtime(Scoped):
         plan = to_buffer(serialized_engine, "the plan (None if its build failed: see the log)")
         trusts_code = bool(self.engine_host_code_allowed)
         log = self._log.inherited()
+        allocator = GpuAllocatorAdapter.of(self.gpu_allocator)
         try:
-            return ICudaEngine(_native.CudaEngine.deserialize(plan, log.write, trusts_code), log)
+            native = _native.CudaEngine.deserialize(plan, log.write, trusts_code, allocator)
+            return ICudaEngine(native, log)
         except Error as error:
             self._log.error(f"cannot deserialize the engine: {error}")
             return None

@@ -164,6 +164,21 @@ class BoundingBoxFormat(_Enum):
     CENTER_SIZES = 1
 
 
+class AttentionNormalizationOp(_Enum):
+    NONE = 0
+    SOFTMAX = 1
+
+
+class CausalMaskKind(_Enum):
+    NONE = 0
+    UPPER_LEFT = 1
+    LOWER_RIGHT = 2
+
+
+class KVCacheMode(_Enum):
+    LINEAR = 0
+
+
 class TripLimit(_Enum):
     COUNT = 0
     WHILE = 1

@@ -17,12 +17,15 @@ from ._layer import (
 )
 from ._layer_enums import (
     ActivationType,
+    AttentionNormalizationOp,
     BoundingBoxFormat,
+    CausalMaskKind,
     CumulativeOperation,
     ElementWiseOperation,
     FillOperation,
     GatherMode,
     InterpolationMode,
+    KVCacheMode,
     MatrixOperation,
     PaddingMode,
     PoolingType,
@@ -37,6 +40,7 @@ from ._layer_enums import (
     UnaryOperation,
 )
 from ._release import GoneIn11
+from ._tensor import ITensor
 
 # Element by element
 
@@ -177,6 +181,39 @@ class IEinsumLayer(ILayer):
     equation = Setting(["equation"], str, str)
 
 
+# Attention
+
+
+class IAttention(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.ATTENTION_OUTPUT
+    norm_op = member("operation", AttentionNormalizationOp)
+    causal_kind = member("mode", CausalMaskKind)
+    causal = Setting(["mode"], bool, lambda is_causal: int(bool(is_causal)))
+    decomposable = flag("decomposable")
+
+    @property
+    def mask(self) -> ITensor | None:
+        return self.get_input(3)
+
+    @mask.setter
+    def mask(self, mask: ITensor) -> None:
+        self.set_input(3, mask)
+
+
+class IRotaryEmbeddingLayer(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.ROTARY_EMBEDDING
+    interleaved = flag("interleaved")
+    rotary_embedding_dim = integer("count")
+
+
+class IKVCacheUpdateLayer(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.KV_CACHE_UPDATE
+    cache_mode = member("mode", KVCacheMode)
+
+
 # Along axes
 
 
@@ -263,6 +300,12 @@ class IFillLayer(ILayer):
 class IShapeLayer(ILayer):
     __slots__ = ()
     _TYPE = LayerType.SHAPE
+
+
+class IAssertionLayer(ILayer):
+    __slots__ = ()
+    _TYPE = LayerType.ASSERTION
+    message = Setting(["message"], str, str)
 
 
 class IShuffleLayer(ILayer):

@@ -12,10 +12,13 @@ from ._enums import DataType, NetworkDefinitionCreationFlag
 from ._layer import ILayer, Setting
 from ._layer_enums import (
     ActivationType,
+    AttentionNormalizationOp,
+    CausalMaskKind,
     CumulativeOperation,
     ElementWiseOperation,
     FillOperation,
     GatherMode,
+    KVCacheMode,
     MatrixOperation,
     PoolingType,
     ReduceOperation,
@@ -118,6 +121,19 @@ class INetworkDefinition(Scoped):
 
     def unmark_output(self, tensor: ITensor) -> None:
         self._native.unmark_output(self._id_of(tensor))
+
+    def mark_output_for_shapes(self, tensor: ITensor) -> bool:
+        """It lies in host memory, and `infer_shapes` writes it."""
+        with self._log.catching():
+            self._native.mark_shape_output(self._id_of(tensor))
+            return True
+        return False
+
+    def unmark_output_for_shapes(self, tensor: ITensor) -> bool:
+        was_marked = tensor.is_network_output and tensor.is_shape_tensor
+        if was_marked:
+            self.unmark_output(tensor)
+        return was_marked
 
     def remove_tensor(self, tensor: ITensor) -> None:
         with self._log.catching():
@@ -269,6 +285,52 @@ class INetworkDefinition(Scoped):
     def add_einsum(self, inputs: Iterable[ITensor], equation: str) -> _layers.IEinsumLayer | None:
         return self._add(_layers.IEinsumLayer, inputs, equation=equation)
 
+    # Attention
+
+    def add_attention_v2(
+        self,
+        query: ITensor,
+        key: ITensor,
+        value: ITensor,
+        norm_op: AttentionNormalizationOp,
+        causal_kind: CausalMaskKind,
+    ) -> _layers.IAttention | None:
+        return self._add(
+            _layers.IAttention, [query, key, value], norm_op=norm_op, causal_kind=causal_kind
+        )
+
+    def add_attention(
+        self,
+        query: ITensor,
+        key: ITensor,
+        value: ITensor,
+        norm_op: AttentionNormalizationOp,
+        causal: bool,
+    ) -> _layers.IAttention | None:
+        return self._add(_layers.IAttention, [query, key, value], norm_op=norm_op, causal=causal)
+
+    def add_rotary_embedding(
+        self,
+        input: ITensor,
+        cos_cache: ITensor,
+        sin_cache: ITensor,
+        interleaved: bool,
+        rotary_embedding_dim: int,
+    ) -> _layers.IRotaryEmbeddingLayer | None:
+        return self._add(
+            _layers.IRotaryEmbeddingLayer,
+            [input, cos_cache, sin_cache],
+            interleaved=interleaved,
+            rotary_embedding_dim=rotary_embedding_dim,
+        )
+
+    def add_kv_cache_update(
+        self, cache: ITensor, update: ITensor, write_indices: ITensor, cache_mode: KVCacheMode
+    ) -> _layers.IKVCacheUpdateLayer | None:
+        return self._add(
+            _layers.IKVCacheUpdateLayer, [cache, update, write_indices], cache_mode=cache_mode
+        )
+
     # Along axes
 
     def add_reduce(
@@ -283,6 +345,8 @@ class INetworkDefinition(Scoped):
         self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int
     ) -> _layers.INormalizationLayer | None:
         return self._add(_layers.INormalizationLayer, [input, scale, bias], axes=axesMask)
+
+    add_normalization_v2 = add_normalization  # Either takes a scale for each channel or group.
 
     def add_cumulative(
         self, input: ITensor, axis: ITensor, op: CumulativeOperation, exclusive: bool, reverse: bool
@@ -328,6 +392,9 @@ class INetworkDefinition(Scoped):
 
     def add_shape(self, input: ITensor) -> _layers.IShapeLayer | None:
         return self._add(_layers.IShapeLayer, [input])
+
+    def add_assertion(self, condition: ITensor, message: str) -> _layers.IAssertionLayer | None:
+        return self._add(_layers.IAssertionLayer, [condition], message=message)
 
     def add_shuffle(self, input: ITensor) -> _layers.IShuffleLayer | None:
         return self._add(_layers.IShuffleLayer, [input])
@@ -391,29 +458,30 @@ class INetworkDefinition(Scoped):
     def add_plugin_v2(
         self, inputs: Iterable[ITensor], plugin: IPluginV2
     ) -> _layers.IPluginV2Layer | None:
-        return self._add_plugin(_layers.IPluginV2Layer, inputs, plugin)
+        return self._add_plugin(_layers.IPluginV2Layer, inputs, [], plugin)
 
     def add_plugin_v3(
         self, inputs: Iterable[ITensor], shape_inputs: Iterable[ITensor], plugin: IPluginV3
     ) -> _layers.IPluginV3Layer | None:
-        if list(shape_inputs):
-            self._log.error("a plugin's shape inputs are not supported")
-            return None
-        return self._add_plugin(_layers.IPluginV3Layer, inputs, plugin)
+        return self._add_plugin(_layers.IPluginV3Layer, inputs, list(shape_inputs), plugin)
 
     def _add_plugin(
-        self, kind: type[_Layer], inputs: Iterable[ITensor], plugin: IPluginV2 | IPluginV3
+        self,
+        kind: type[_Layer],
+        inputs: Iterable[ITensor],
+        shape_inputs: list[ITensor],
+        plugin: IPluginV2 | IPluginV3,
     ) -> _Layer | None:
         if not isinstance(plugin, IPluginV2 | IPluginV3):
             raise TypeError(f"expected a plugin, not {plugin!r}")
-        ids = [self._id_of(tensor) for tensor in inputs]
+        ids = [self._id_of(tensor) for tensor in (*inputs, *shape_inputs)]
         with self._log.catching():
             if isinstance(plugin, NativePlugin):
-                id = _native.add_plugin_layer(self._native, ids, plugin._native)
+                id = _native.add_plugin_layer(self._native, ids, len(shape_inputs), plugin._native)
             else:
                 adapter = V3Adapter(plugin) if isinstance(plugin, IPluginV3) else V2Adapter(plugin)
                 id = _native.add_python_plugin_layer(
-                    self._native, int(kind._TYPE), ids, adapter.clone()
+                    self._native, int(kind._TYPE), ids, len(shape_inputs), adapter.clone()
                 )
             self._wrap_tensors()
             return kind(self, id)

@@ -60,9 +60,11 @@ class V3Adapter:
     def output_types(self, inputs: list[int]) -> list[int]:
         return list(map(int, self._build.get_output_data_types(list(map(DataType, inputs)))))
 
-    def output_shapes(self, inputs: list[list[int]]) -> _Formulas:
+    def output_shapes(self, inputs: list[list[int]], count: int) -> _Formulas:
+        """After `count` shapes come the values of the shape inputs."""
         builder = IExprBuilder(inputs)
-        return _formulas(builder, self._build.get_output_shapes(builder._inputs, [], builder))
+        shapes, values = builder._inputs[:count], builder._inputs[count:]
+        return _formulas(builder, self._build.get_output_shapes(shapes, values, builder))
 
     def supports(self, position: int, all: _Ranges, inputs: int) -> bool:
         return bool(self._build.supports_format_combination(position, _ranges(all), inputs))
@@ -125,7 +127,9 @@ class V2Adapter:
         types = list(map(DataType, inputs))
         return [int(self._plugin.get_output_datatype(i, types)) for i in range(self.output_count())]
 
-    def output_shapes(self, inputs: list[list[int]]) -> _Formulas:
+    def output_shapes(self, inputs: list[list[int]], count: int) -> _Formulas:
+        if count < len(inputs):
+            raise ValueError("only an IPluginV3 may have shape inputs")
         builder = IExprBuilder(inputs)
         shape_of = self._plugin.get_output_dimensions
         return _formulas(

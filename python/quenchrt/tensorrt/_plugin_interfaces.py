@@ -194,6 +194,16 @@ class IPluginV3OneRuntime:
         pass
 
 
+class IPluginResource:
+    """What plugins share through the registry, which keeps a clone."""
+
+    def clone(self) -> "IPluginResource":
+        raise NotImplementedError("an IPluginResource must define clone")
+
+    def release(self) -> Any:
+        raise NotImplementedError("an IPluginResource must define release")
+
+
 class IPluginCreatorInterface:
     name: str
     plugin_version: str

@@ -1,6 +1,8 @@
 """The registry of plugins, and handles of those that C++ libraries define."""
 
 import os
+import threading
+from collections import Counter
 from collections.abc import Iterable
 
 from .. import _native
@@ -12,6 +14,7 @@ from ._plugin_interfaces import (
     IPluginCreator,
     IPluginCreatorInterface,
     IPluginCreatorV3One,
+    IPluginResource,
     IPluginV2,
     IPluginV3,
     PluginField,
@@ -67,6 +70,9 @@ class IPluginRegistry:
 
     def __init__(self) -> None:
         self._python_creators: dict[tuple[str, ...], IPluginCreatorInterface] = {}
+        self._resources: dict[str, IPluginResource] = {}
+        self._holders: Counter[str] = Counter()
+        self._resource_lock = threading.RLock()
 
     def register_creator(
         self, creator: IPluginCreatorInterface, plugin_namespace: str = ""
@@ -103,6 +109,24 @@ class IPluginRegistry:
         with Log(Logger()).catching():
             return _native.load_plugin_library(os.fsencode(plugin_path))
         return None
+
+    def acquire_plugin_resource(self, key: str, resource: IPluginResource) -> IPluginResource:
+        """The one that is kept under that key, which at first is a clone of `resource`."""
+        with self._resource_lock:
+            if key not in self._resources:
+                self._resources[key] = resource.clone()
+            self._holders[key] += 1
+            return self._resources[key]
+
+    def release_plugin_resource(self, key: str) -> int:
+        """Gives 0, or -1 if nothing holds it. The last holder's call releases it."""
+        with self._resource_lock:
+            if key not in self._resources:
+                return -1
+            self._holders[key] -= 1
+            if self._holders[key] == 0:
+                self._resources.pop(key).release()
+            return 0
 
     def _wrap(self, native: _native.PluginCreator) -> IPluginCreatorInterface:
         if native.key() in self._python_creators:

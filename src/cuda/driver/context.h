@@ -30,6 +30,9 @@ class Lifeline {
   std::optional<unsigned long long> id_;
 };
 
+/// As the public GpuAllocator.
+using Allocator = std::function<std::shared_ptr<void>(size_t bytes, void* stream)>;
+
 /// A CUDA context, which Quench never destroys, and the facts about its GPU.
 struct Context {
   CUcontext handle = nullptr;
@@ -40,6 +43,7 @@ struct Context {
   size_t memory_bytes = 0;
   size_t l2_bytes = 0;
   bool maps_memory = false;  ///< Whether addresses can be reserved first and backed later.
+  Allocator allocator;       ///< The caller's, if it has one.
 
   /// Whether a run finds weights of that size gone from the L2 cache. Activations need room too,
   /// and the halves of a large GPU's cache repeat each other.

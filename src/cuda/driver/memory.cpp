@@ -38,13 +38,36 @@ size_t page_bytes(const Context& context) {
   return bytes;
 }
 
+DeviceMemory memory_from_driver(const Context& context, size_t bytes, std::string_view purpose) {
+  Address address = 0;
+  check_allocation(driver().cuMemAlloc(&address, bytes), bytes, purpose);
+  return own(context, pointer_at(address),
+             [](void* start) { driver().cuMemFree(address_of(start)); });
+}
+
+DeviceMemory memory_from_caller(const Context& context, size_t bytes, std::string_view purpose) {
+  struct Loan {
+    std::shared_ptr<void> memory;
+    DeviceMemory fence;  ///< Freed first, because that waits for the GPU and a pool does not.
+  };
+  // Unlike the legacy stream, this one may be waited for while another thread captures.
+  const auto loan = std::make_shared<Loan>(Loan{context.allocator(bytes, CU_STREAM_PER_THREAD)});
+  if (!loan->memory) {
+    fail("out of GPU memory: your allocator has refused {} bytes for {}", bytes, purpose);
+  }
+  if (address_of(loan->memory.get()) % buffer_alignment != 0) {
+    fail("your GPU allocator must give addresses that are multiples of {}", buffer_alignment);
+  }
+  wait_for(CU_STREAM_PER_THREAD);
+  loan->fence = memory_from_driver(context, 1, purpose);
+  return {loan, loan->memory.get()};
+}
+
 }  // namespace
 
 DeviceMemory allocate_memory(const Context& context, size_t bytes, std::string_view purpose) {
-  Address address = 0;
-  check_allocation(driver().cuMemAlloc(&address, std::max<size_t>(bytes, 1)), bytes, purpose);
-  return own(context, pointer_at(address),
-             [](void* start) { driver().cuMemFree(address_of(start)); });
+  const auto source = context.allocator ? memory_from_caller : memory_from_driver;
+  return source(context, std::max<size_t>(bytes, 1), purpose);
 }
 
 void copy_memory(Address to, Address from, size_t bytes, CUstream stream) {
@@ -56,7 +79,7 @@ void set_memory(Address start, uint8_t value, size_t bytes, CUstream stream) {
 }
 
 Arena::Arena(const Context& context, bool may_grow) : context_(context) {
-  if (!may_grow || !context.maps_memory) return;
+  if (!may_grow || !context.maps_memory || context.allocator) return;
   const size_t span = round_up(context.memory_bytes, page_bytes(context));
   if (driver().cuMemAddressReserve(&start_, span, 0, 0, 0) != CUDA_SUCCESS) return;
   addresses_ = own(context, pointer_at(start_),

@@ -110,8 +110,7 @@ Engine make_observer(const Plan& plan, std::span<const std::string> tensors,
   for (const std::string& name : tensors) {
     outputs.push_back({name, onnx::ValueInfo::Kind::tensor, DType::f32});
   }
-  return Internals::make_engine(
-      std::move(observer), open_named_device(options.device, Log(options.log)), quiet(options));
+  return Internals::make_engine(std::move(observer), open_named_device(options), quiet(options));
 }
 
 struct Calibrator::State {

@@ -34,8 +34,9 @@ std::optional<std::string> cpu_fallback_reason() {
   return device_in_environment().empty() ? cuda::unavailable_reason() : std::nullopt;
 }
 
-std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log) {
-  std::string choice = lower_case(name);
+std::shared_ptr<Device> open_named_device(const LoadOptions& options) {
+  const Log log(options.log);
+  std::string choice = lower_case(options.device);
   const std::string_view setting = device_in_environment();
   const bool from_environment = choice == "auto" && !setting.empty();
   if (from_environment) choice = lower_case(setting);
@@ -51,7 +52,10 @@ std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log)
     fail("\"{}\"{} is not a device. Use auto, cpu, cuda or cuda:N", choice, source);
   }
   const std::optional<std::string> obstacle = cuda::unavailable_reason();
-  if (!obstacle) return cuda::open_device(number, log);
+  if (!obstacle) {
+    return cuda::open_device(number, log, cuda::Switches::from_environment(),
+                             options.gpu_allocator);
+  }
   if (choice != "auto") {
     fail("cannot use the device \"{}\"{}: {}. The device \"cpu\" needs no GPU", choice, source,
          *obstacle);

@@ -1,13 +1,14 @@
 #pragma once
 
+#include <quench/quench.h>
+
 #include <memory>
-#include <string_view>
 
 #include "runtime/device.h"
 
 namespace quench {
 
-/// See LoadOptions::device.
-std::shared_ptr<Device> open_named_device(std::string_view name, const Log& log);
+/// By `device` and `gpu_allocator`.
+std::shared_ptr<Device> open_named_device(const LoadOptions& options);
 
 }  // namespace quench

@@ -6,6 +6,7 @@
 #include "import/operators.h"
 #include "import/ops/activations.h"
 #include "import/ops/interpolation.h"
+#include "onnx/custom_operators.h"
 
 namespace quench::importer {
 namespace {
@@ -256,6 +257,14 @@ Value pyramid_roi_align(const OnnxNode& node) {
   return reshape(div(total, mul(y.count, x.count)), part_of(shape, 0, 5));
 }
 
+/// What an IAssertionLayer becomes.
+Value assertion(const OnnxNode& node) {
+  if (node.input(0)->dtype != DType::boolean) fail("its condition must be boolean");
+  const std::string message = fmt::format("the assertion \"{}\" must hold", node.text("message"));
+  for (const Expr& holds : node.offsets(0, 1)) node.graph().require_at_least(holds, 1, message);
+  return node.input(0);
+}
+
 }  // namespace
 
 Operators plugin_operators() {
@@ -266,6 +275,7 @@ Operators plugin_operators() {
       {"MultiscaleDeformableAttnPlugin_TRT", deformable_attention, Types::widened, any_domain},
       {"PillarScatterPlugin", pillar_scatter, Types::as_given, any_domain},
       {"PyramidROIAlign_TRT", pyramid_roi_align, Types::widened, any_domain},
+      {onnx::assertion_operator, assertion, Types::as_given, any_domain},
   };
 }
 

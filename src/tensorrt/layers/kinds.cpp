@@ -11,8 +11,8 @@ namespace {
 
 std::map<LayerType, LayerKind> all_kinds() {
   std::map<LayerType, LayerKind> table;
-  for (const auto family : {boundary_layers, indexing_layers, plugin_layers, pointwise_layers,
-                            reducing_layers, shaping_layers, window_layers}) {
+  for (const auto family : {attention_layers, boundary_layers, indexing_layers, plugin_layers,
+                            pointwise_layers, reducing_layers, shaping_layers, window_layers}) {
     for (const LayerKind& row : family()) table.emplace(row.type, row);
   }
   return table;

@@ -34,7 +34,7 @@ enum class Batch : std::uint8_t { any, explicit_only };
 struct LayerKind {
   LayerType type;
   std::string_view name;  ///< As in a default layer name.
-  /// Null for a boundary layer that has no nodes of its own.
+  /// Null for a layer whose nodes to_onnx.cpp writes.
   Results (*lower)(LayerWriter& layer);
   int least_inputs = 1;
   int most_inputs = 1;
@@ -43,6 +43,7 @@ struct LayerKind {
 };
 
 // One for each file.
+std::vector<LayerKind> attention_layers();
 std::vector<LayerKind> boundary_layers();
 std::vector<LayerKind> indexing_layers();
 std::vector<LayerKind> plugin_layers();

@@ -178,11 +178,20 @@ Results resize_layer(LayerWriter& layer) {
        attribute("exclude_outside", settings.excludes_outside ? 1 : 0)});
 }
 
+/// An empty tensor, whose other sizes are the input's values.
+Results shape_output_layer(LayerWriter& layer) {
+  const std::vector<Integer> values = layer.integers_of(0);
+  return layer.node("Expand", {layer.number(int64_t{0}, layer.dtype(0)),
+                               layer.join({layer.list(Dims{0}), layer.list(values)})});
+}
+
 }  // namespace
 
 std::vector<LayerKind> shaping_layers() {
   using enum LayerType;
   return {
+      {assertion, "Assertion", nullptr, 1, 1, Batch::explicit_only, 0},
+      {shape_output, "ShapeOutput", shape_output_layer, 1, 1, Batch::explicit_only},
       {concatenation, "Concatenation", concatenation_layer, 1, any_number},
       {constant, "Constant", constant_layer, 0, 0},
       {fill, "Fill", fill_layer, 0, 3, Batch::explicit_only},

@@ -1,6 +1,7 @@
 #include "tensorrt/plugins/nodes.h"
 
 #include <mutex>
+#include <numeric>
 
 #include "tensorrt/layers/writer.h"
 #include "tensorrt/plugins/registry.h"
@@ -25,22 +26,33 @@ struct PluginSignature {
   std::vector<DType> result_types;
   ShapeFormulas formulas;
   bool hides_batch = false;
+  bool has_shape_inputs = false;  ///< They are not among the `types`.
 
   int input_count() const { return static_cast<int>(types.size() - result_types.size()); }
+  /// How many of its tensors it takes to bound them all: the inputs, unless values give sizes.
+  int bounded_count() const { return has_shape_inputs ? std::ssize(types) : input_count(); }
 };
 
-/// `ranges` are the inputs'.
+/// `inputs` ends with the values of any shape inputs. `ranges` are for none of the tensors, or for
+/// at least the `bounded_count`.
 std::vector<PluginRange> describe_ranges(const PluginSignature& signature,
                                          std::span<const Dims> inputs,
                                          std::span<const ShapeRange> ranges) {
   const auto with_outputs = [&](std::vector<Dims> shapes) {
-    for (Dims& output : signature.formulas.evaluate(shapes)) shapes.push_back(std::move(output));
+    const std::vector<Dims> outputs = signature.formulas.evaluate(shapes);
+    shapes.resize(signature.input_count());
+    shapes.insert(shapes.end(), outputs.begin(), outputs.end());
     return shapes;
   };
   const auto at = [&](Dims ShapeRange::*corner) {
     std::vector<Dims> shapes(inputs.begin(), inputs.end());
-    for (size_t i = 0; i < ranges.size(); ++i) shapes[i] = ranges[i].*corner;
-    return with_outputs(std::move(shapes));
+    if (ranges.empty()) return with_outputs(std::move(shapes));
+    for (int i = 0; i < signature.input_count(); ++i) shapes[i] = ranges[i].*corner;
+    shapes = with_outputs(std::move(shapes));
+    for (int i = signature.input_count(); i < signature.bounded_count(); ++i) {
+      if (is_dynamic(shapes[i])) shapes[i] = ranges[i].*corner;
+    }
+    return shapes;
   };
   const std::vector<Dims> shapes = with_outputs({inputs.begin(), inputs.end()});
   const std::vector<Dims> min = at(&ShapeRange::min);
@@ -80,8 +92,10 @@ bool choose_types(Plugin& plugin, std::vector<PluginRange>& all, int inputs, int
 
 PluginSignature signature_of(Plugin& plugin, std::span<const DType> given,
                              std::span<const Dims> shapes) {
-  PluginSignature signature = {.formulas = plugin.output_shapes(shapes),
-                               .hides_batch = plugin.hides_batch()};
+  const size_t shape_inputs = shapes.size() - given.size();
+  PluginSignature signature = {.formulas = plugin.output_shapes(shapes, shape_inputs),
+                               .hides_batch = plugin.hides_batch(),
+                               .has_shape_inputs = shape_inputs > 0};
   // The V2 family is older than INT64.
   for (const DType type : given) {
     signature.types.push_back(binding_type(type, plugin.is_v3() ? Release::v10 : Release::v8));
@@ -117,6 +131,8 @@ PluginSignature saved_signature(const Attributes& saved, size_t inputs) {
   PluginSignature signature = {types_named("types"), types_named("result_types"),
                                ShapeFormulas::restore(saved),
                                integer_named(saved, "hides_batch") != 0};
+  signature.has_shape_inputs =
+      !attribute_named(saved, onnx::shape_inputs_attribute).integers.empty();
   const size_t outputs = signature.result_types.size();
   if (outputs == 0 || signature.types.size() != inputs + outputs ||
       signature.formulas.outputs.size() != outputs) {
@@ -130,7 +146,7 @@ PluginSignature saved_signature(const Attributes& saved, size_t inputs) {
 /// A plugin that is configured for some shapes.
 struct ConfiguredPlugin {
   std::shared_ptr<LoadedPlugin> loaded;
-  Dims largest;  ///< The inputs' sizes, one after another.
+  Dims largest;  ///< The sizes of the `bounded_count` tensors, one after another.
 
   ConfiguredPlugin(const PluginKey& key, const std::string& layer, const Attributes& saved)
       : largest(attribute_named(saved, "largest").integers) {
@@ -140,9 +156,9 @@ struct ConfiguredPlugin {
                            : restore_v3(as_v3_creator(creator), layer, saved);
   }
 
-  bool covers(std::span<const Dims> inputs) const {
+  bool covers(std::span<const Dims> shapes) const {
     auto most = largest.begin();
-    for (const Dims& shape : inputs) {
+    for (const Dims& shape : shapes) {
       for (const int64_t size : shape) {
         if (most == largest.end() || size > *most) return false;
         ++most;
@@ -156,11 +172,14 @@ Attributes configure_and_save(Plugin& plugin, const PluginSignature& signature,
                               std::span<const Dims> shapes, std::span<const ShapeRange> ranges) {
   const std::vector<PluginRange> all = describe_ranges(signature, shapes, ranges);
   Dims largest;
-  for (int i = 0; i < signature.input_count(); ++i) {
+  for (int i = 0; i < signature.bounded_count(); ++i) {
     Dims most = from_nv(all[i].max);
     if (signature.hides_batch) most.at(0) = std::max(most.at(0), all.back().max.d[0]);
-    if (is_dynamic(most))
-      fail("no optimization profile bounds its input {}, which is {}", i, tuple_text(most));
+    if (is_dynamic(most)) {
+      const int output = i - signature.input_count();
+      fail("no optimization profile bounds its {} {}, which is {}", output < 0 ? "input" : "output",
+           output < 0 ? i : output, tuple_text(most));
+    }
     largest.insert(largest.end(), most.begin(), most.end());
   }
   Attributes saved = plugin.save(all, signature.input_count());
@@ -172,8 +191,8 @@ Attributes configure_and_save(Plugin& plugin, const PluginSignature& signature,
 struct PluginNode {
   PluginKey key;
   PluginSignature signature;
-  /// Gives a plugin that covers those input shapes.
-  std::function<ConfiguredPlugin(std::span<const Dims> inputs)> configure;
+  /// Gives a plugin that covers those shapes, of the `bounded_count` tensors.
+  std::function<ConfiguredPlugin(std::span<const Dims> shapes)> configure;
   std::mutex mutex;
   std::optional<ConfiguredPlugin> latest;
 };
@@ -184,8 +203,8 @@ class PluginFunction final : public DeviceFunction {
 
   size_t set_shapes(std::span<const Dims> shapes) override {
     return blaming(node_->key, [&] {
-      const auto inputs = shapes.first(node_->signature.input_count());
-      if (!configured_ || !configured_->covers(inputs)) attach(inputs);
+      const auto bounded = shapes.first(node_->signature.bounded_count());
+      if (!configured_ || !configured_->covers(bounded)) attach(bounded);
       return attached_.back()->set_shapes(shapes);
     });
   }
@@ -196,11 +215,12 @@ class PluginFunction final : public DeviceFunction {
   }
 
  private:
-  void attach(std::span<const Dims> inputs) {
+  void attach(std::span<const Dims> bounded) {
     const std::scoped_lock lock(node_->mutex);
     std::optional<ConfiguredPlugin>& latest = node_->latest;
-    if (!latest || !latest->covers(inputs)) latest = node_->configure(inputs);
-    attached_.push_back(latest->loaded->attach(node_->signature.types, std::ssize(inputs)));
+    if (!latest || !latest->covers(bounded)) latest = node_->configure(bounded);
+    const PluginSignature& signature = node_->signature;
+    attached_.push_back(latest->loaded->attach(signature.types, signature.input_count()));
     configured_ = latest;
   }
 
@@ -227,7 +247,7 @@ void bind_saved(PluginNode& bound, const onnx::Node& node, size_t inputs) {
     bound.latest.emplace(bound.key, node.name, node.attributes);
   }
   bound.configure = [](std::span<const Dims>) -> ConfiguredPlugin {
-    fail("its inputs are larger than it was built for. Build the engine with a wider profile");
+    fail("its tensors are larger than it was built for. Build the engine with a wider profile");
   };
 }
 
@@ -238,34 +258,52 @@ bool is_bounded(const Expr& size) {
   return bounded;
 }
 
-void bind_parsed(PluginNode& bound, const onnx::Node& node,
-                 std::span<const onnx::CustomOperand> inputs) {
-  if (!attribute_named(node.attributes, "tensorrt_plugin_shape_input_indices").integers.empty()) {
-    fail("shape inputs are not supported");
+/// `max` is 0 where only a run can say.
+ShapeRange range_of_sizes(const Sizes& sizes) {
+  ShapeRange range;
+  for (const Expr& size : sizes) {
+    range.min.push_back(is_bounded(size) ? std::max<int64_t>(size.range().min, 0) : INT32_MAX);
+    range.opt.push_back(size.hint());
+    range.max.push_back(is_bounded(size) ? size.range().max : 0);
   }
+  return range;
+}
+
+/// The inputs' shapes, and then the shape inputs' values.
+std::vector<Sizes> formula_operands(std::span<const onnx::CustomOperand> inputs,
+                                    std::span<const Sizes> values) {
+  std::vector<Sizes> operands;
+  for (const onnx::CustomOperand& input : inputs) operands.push_back(input.shape);
+  operands.insert(operands.end(), values.begin(), values.end());
+  return operands;
+}
+
+void bind_parsed(PluginNode& bound, const onnx::Node& node,
+                 std::span<const onnx::CustomOperand> inputs, std::span<const Sizes> values) {
   nv::IPluginCreatorInterface& creator = creator_for(bound.key);
   const auto fields = std::make_shared<PluginFields>(node.attributes, field_names_of(creator));
   const std::shared_ptr<Plugin> plugin = create_plugin(creator, node.name, *fields);
 
   std::vector<DType> types;
   std::vector<Dims> shapes;
-  std::vector<ShapeRange> ranges;  // `max` is 0 where only a run can say.
+  std::vector<ShapeRange> ranges;
   for (const auto& [dtype, sizes] : inputs) {
     types.push_back(dtype);
+    ranges.push_back(range_of_sizes(sizes));
+  }
+  const std::vector<Sizes> operands = formula_operands(inputs, values);
+  for (const Sizes& sizes : operands) {
     Dims& shape = shapes.emplace_back();
-    ShapeRange& range = ranges.emplace_back();
-    for (const Expr& size : sizes) {
-      shape.push_back(size.is_constant() ? size.constant() : -1);
-      range.min.push_back(is_bounded(size) ? std::max<int64_t>(size.range().min, 0) : INT32_MAX);
-      range.opt.push_back(size.hint());
-      range.max.push_back(is_bounded(size) ? size.range().max : 0);
-    }
+    for (const Expr& size : sizes) shape.push_back(size.is_constant() ? size.constant() : -1);
   }
   bound.signature = signature_of(*plugin, types, shapes);
+  for (const Sizes& output : bound.signature.formulas.evaluate(operands, {})) {
+    ranges.push_back(range_of_sizes(output));
+  }
   // It keeps the fields, which the plugin may point into.
   bound.configure = [&bound, fields, plugin, shapes, ranges,
                      layer = node.name](std::span<const Dims> now) mutable {
-    for (size_t i = 0; i < ranges.size(); ++i) {
+    for (size_t i = 0; i < now.size(); ++i) {
       widen(ranges[i], {now[i], now[i], now[i]});
       if (!is_within(ranges[i].opt, ranges[i].min, ranges[i].max)) ranges[i].opt = now[i];
     }
@@ -275,10 +313,10 @@ void bind_parsed(PluginNode& bound, const onnx::Node& node,
 }
 
 onnx::CustomCall call_of(const std::shared_ptr<PluginNode>& bound,
-                         std::span<const onnx::CustomOperand> inputs) {
+                         std::span<const onnx::CustomOperand> inputs,
+                         std::span<const Sizes> values) {
   const PluginSignature& signature = bound->signature;
-  std::vector<Sizes> shapes;
-  for (const onnx::CustomOperand& input : inputs) shapes.push_back(input.shape);
+  const std::vector<Sizes> shapes = formula_operands(inputs, values);
   onnx::CustomCall call = {.function = [bound] { return std::make_unique<PluginFunction>(bound); },
                            .result_types = signature.result_types};
   for (Sizes& shape : signature.formulas.evaluate(shapes, {})) {
@@ -286,7 +324,7 @@ onnx::CustomCall call_of(const std::shared_ptr<PluginNode>& bound,
         {signature.types[inputs.size() + call.outputs.size()], std::move(shape)});
   }
   const Sizes& first = call.outputs[0].shape;
-  for (Sizes shape : shapes) {
+  for (Sizes shape : std::span(shapes).first(inputs.size())) {
     // A constant serves the whole batch.
     if (signature.hides_batch && !shape.empty() && !first.empty() && shape[0] == 1)
       shape[0] = first[0];
@@ -302,16 +340,17 @@ bool is_plugin_node(const onnx::Node& node) {
   return node.op_type == saved_plugin_operator || find_creator(key_of(node)) != nullptr;
 }
 
-onnx::CustomCall bind_plugin(const onnx::Node& node, std::span<const onnx::CustomOperand> inputs) {
+onnx::CustomCall bind_plugin(const onnx::Node& node, std::span<const onnx::CustomOperand> inputs,
+                             std::span<const Sizes> values) {
   const auto bound = std::make_shared<PluginNode>();
   bound->key = key_of(node);
   return blaming(bound->key, [&] {
     if (node.op_type == saved_plugin_operator) {
       bind_saved(*bound, node, inputs.size());
     } else {
-      bind_parsed(*bound, node, inputs);
+      bind_parsed(*bound, node, inputs, values);
     }
-    return call_of(bound, inputs);
+    return call_of(bound, inputs, values);
   });
 }
 
@@ -332,6 +371,10 @@ Attributes saved_plugin_attributes(Plugin& plugin, std::span<const DType> types,
     saved.push_back(attribute("types", numbers_of(signature.types)));
     saved.push_back(attribute("result_types", numbers_of(signature.result_types)));
     saved.push_back(attribute("hides_batch", signature.hides_batch ? 1 : 0));
+    Dims shape_inputs(shapes.size() - types.size());
+    std::iota(shape_inputs.begin(), shape_inputs.end(), std::ssize(types));
+    if (!shape_inputs.empty())
+      saved.push_back(attribute(onnx::shape_inputs_attribute, shape_inputs));
     return saved;
   });
 }

@@ -13,6 +13,8 @@ namespace quench::tensorrt {
 inline constexpr std::string_view saved_plugin_operator = "TensorRTPlugin";
 
 /// The attributes of such a node. Without `ranges` it has only types and shapes, and cannot run.
+/// `shapes` are the inputs', and then the values of any shape inputs. `ranges` are the inputs', and
+/// then the outputs'.
 Attributes saved_plugin_attributes(Plugin& plugin, std::span<const DType> types,
                                    std::span<const Dims> shapes,
                                    const std::vector<ShapeRange>* ranges);

@@ -43,8 +43,8 @@ class Plugin {
 
   virtual int output_count() const = 0;
   virtual std::vector<DType> output_types(std::span<const DType> inputs) = 0;
-  /// A dynamic size is -1.
-  virtual ShapeFormulas output_shapes(std::span<const Dims> inputs) = 0;
+  /// From the inputs' shapes, and then the values of that many shape inputs. -1 is any size.
+  virtual ShapeFormulas output_shapes(std::span<const Dims> inputs, size_t shape_inputs) = 0;
   virtual bool supports(int position, std::vector<PluginRange> all, int inputs) = 0;
   /// Configures a clone, and gives what `restore_v2` or `restore_v3` needs.
   virtual Attributes save(std::vector<PluginRange> all, int inputs) = 0;

@@ -2,6 +2,7 @@
 
 #include "tensorrt/layers/writer.h"
 #include "tensorrt/plugins/plugin.h"
+#include "tensorrt/plugins/resources.h"
 
 namespace quench::tensorrt {
 namespace {
@@ -66,7 +67,8 @@ class PluginV2 final : public Plugin {
     return types;
   }
 
-  ShapeFormulas output_shapes(std::span<const Dims> inputs) override {
+  ShapeFormulas output_shapes(std::span<const Dims> inputs, size_t shape_inputs) override {
+    if (shape_inputs > 0) fail("only an IPluginV3 may have shape inputs");
     FormulaRecorder recorder(inputs);
     std::vector<nv::DimsExprs> outputs;
     for (int i = 0; i < output_count(); ++i) {
@@ -145,7 +147,10 @@ class AttachedV2 final : public DeviceFunction {
         inputs_(inputs),
         outputs_(std::ssize(types) - inputs),
         workspace_(workspace) {
-    if (nv::IPluginV2Ext* ext = as_ext(*plugin_)) ext->attachToContext(nullptr, nullptr, nullptr);
+    if (nv::IPluginV2Ext* ext = as_ext(*plugin_)) {
+      ext->attachToContext(resources_->cudnn_for(*ext), resources_->cublas_for(*ext),
+                           resources_->getGpuAllocator());
+    }
   }
   ~AttachedV2() override {
     if (nv::IPluginV2Ext* ext = as_ext(*plugin_)) ext->detachFromContext();
@@ -172,6 +177,7 @@ class AttachedV2 final : public DeviceFunction {
   }
 
  private:
+  std::shared_ptr<PluginResources> resources_ = PluginResources::offered();
   std::shared_ptr<LoadedPlugin> original_;
   OwnedV2 plugin_;
   nv::IPluginV2DynamicExt* dynamic_;

@@ -2,6 +2,7 @@
 
 #include "tensorrt/layers/writer.h"
 #include "tensorrt/plugins/plugin.h"
+#include "tensorrt/plugins/resources.h"
 
 namespace quench::tensorrt {
 namespace {
@@ -61,13 +62,14 @@ class PluginV3 final : public Plugin {
     return types;
   }
 
-  ShapeFormulas output_shapes(std::span<const Dims> inputs) override {
+  ShapeFormulas output_shapes(std::span<const Dims> inputs, size_t shape_inputs) override {
     FormulaRecorder recorder(inputs);
     std::vector<nv::DimsExprs> outputs(output_count());
-    check_status(
-        build_of(*plugin_).getOutputShapes(recorder.inputs().data(), std::ssize(inputs), nullptr, 0,
-                                           outputs.data(), std::ssize(outputs), recorder),
-        "getOutputShapes");
+    const nv::DimsExprs* const shapes = recorder.inputs().data();
+    const size_t count = inputs.size() - shape_inputs;
+    check_status(build_of(*plugin_).getOutputShapes(shapes, count, shapes + count, shape_inputs,
+                                                    outputs.data(), std::ssize(outputs), recorder),
+                 "getOutputShapes");
     return recorder.finish(outputs);
   }
 
@@ -100,7 +102,7 @@ class AttachedV3 final : public DeviceFunction {
   AttachedV3(std::shared_ptr<LoadedPlugin> original, nv::IPluginV3OneRuntime& source,
              std::span<const DType> types, int inputs, size_t workspace, int32_t tactic)
       : original_(std::move(original)),
-        plugin_(check_made(source.attachToContext(&resources_), "attachToContext")),
+        plugin_(check_made(source.attachToContext(resources_.get()), "attachToContext")),
         runtime_(runtime_of(*plugin_)),
         descs_(descs_of(types)),
         inputs_(inputs),
@@ -129,8 +131,8 @@ class AttachedV3 final : public DeviceFunction {
   }
 
  private:
+  std::shared_ptr<PluginResources> resources_ = PluginResources::offered();
   std::shared_ptr<LoadedPlugin> original_;
-  nv::IPluginResourceContext resources_;
   OwnedV3 plugin_;
   nv::IPluginV3OneRuntime& runtime_;
   std::vector<PluginDesc> descs_;
