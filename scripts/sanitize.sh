@@ -23,7 +23,7 @@ export ASAN_OPTIONS=allocator_may_return_null=1
 export TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0
 export UBSAN_OPTIONS=print_stacktrace=1
 
-core=(base shape onnx ir import runtime engine cli)
+core=(base shape onnx ir import runtime engine nvinfer cli)
 case ${1:-} in
 --core)
   # What is exempt is compiled as for ./run-tests, so ccache has it.

@@ -51,6 +51,7 @@ quench_tests(cuda EXCEPT "/tests/cuda/(codegen|shim)/" USES quench_support quenc
 add_dependencies(cuda_tests quench-nvrtc)
 target_compile_definitions(cuda_tests PRIVATE QUENCH_HELPER="$<TARGET_FILE:quench-nvrtc>")
 quench_tests(engine)
+quench_tests(nvinfer)
 quench_tests(cli)
 
 quench_sources(null_driver_sources ${CMAKE_CURRENT_SOURCE_DIR}/null_driver "")
