@@ -77,7 +77,15 @@ struct ShapeRange {
 };
 
 /// Shapes that get kernels of their own, tuned at `opt`. Other shapes still run.
+///
+/// A key is an input's name, a pattern for several in which `*` stands for any text, or the name of
+/// a dynamic axis, with shapes of one size each: {"batch", {{1}, {4}, {8}}}. The first of these
+/// that applies to an input holds.
 using Profile = std::map<std::string, ShapeRange>;
+
+/// By output: the input that it is fed to in the next step of a Sequence. In patterns, each `*` of
+/// the input stands for what the output's matched: {"present.*", "past_key_values.*"}.
+using StateNames = std::map<std::string, std::string>;
 
 /// The tuner's choices, to carry from one build to another. Choices for other devices and releases
 /// are kept but not used. Copies share the content, and threads may share it too.
@@ -139,6 +147,7 @@ struct BuildOptions : LoadOptions {
   /// Inputs and outputs keep the model's types whatever this is.
   Precision precision = Precision::tf32;
   std::vector<Profile> profiles;
+  StateNames state;
   /// From 0, which takes the likeliest tactics untimed, to 5, which tries the most.
   int effort = 3;
   /// The most scratch memory, in bytes, that one tactic may use.
@@ -270,7 +279,8 @@ class Context {
 
   /// Runs on device pointers (on the CPU, host pointers), which may differ on every call, overlap
   /// and have any alignment. On a GPU it only enqueues, after this context's earlier runs on
-  /// whatever stream. The stream may be capturing, once these shapes have run uncaptured.
+  /// whatever stream. The stream may be capturing, once these shapes have run uncaptured. A cache
+  /// that the model scatters into is not copied if its input and its output have one address.
   void enqueue(Span<const void* const> inputs, Span<void* const> outputs, Stream stream);
   /// For any model, and the only form for outputs that depend on data. Either form waits for the
   /// stream wherever data decides a size or a branch, and such a run cannot be captured.
@@ -301,6 +311,41 @@ class Context {
   std::shared_ptr<Runner> runner_;
 };
 
+/// Steps of a model whose state stays on the device between them. A cache that the model appends to
+/// or writes into is updated in place. It keeps its engine alive, and is used by one thread at a
+/// time.
+///
+/// State starts as zeros, and empty on an axis that grows. To feed a state input replaces it. A
+/// step that throws leaves the state as it was, but for what it has written into a cache at
+/// positions that it was given.
+class Sequence {
+ public:
+  Sequence(Sequence&&) = default;
+  Sequence& operator=(Sequence&&) = default;
+
+  /// The engine's outputs that are not state. Results are numbered so.
+  const std::vector<TensorInfo>& outputs() const;
+
+  /// These run on host memory, whatever the device, and wait.
+  std::vector<Array> run(const Feeds& feeds);
+  void run(const Feeds& feeds, const OutputAllocator& allocate);
+  /// As Context::enqueue: the feeds' data and the outputs are the device's. It cannot be captured.
+  void enqueue(const Feeds& feeds, const OutputAllocator& allocate, Stream stream);
+
+  /// A copy on the host, by input. Empty before the first step.
+  Feeds state();
+  void reset();
+  /// The device memory that the state holds now.
+  size_t memory_bytes() const;
+
+ private:
+  friend class Engine;
+  struct State;
+  explicit Sequence(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
 /// A compiled model. It owns its weights and depends on no file. Copies share it, and any number
 /// of threads may use it at once.
 class Engine {
@@ -327,7 +372,9 @@ class Engine {
   const std::vector<TensorInfo>& outputs() const;
   /// As `outputs`, but an axis is also fixed if it has one size throughout the profiles.
   const std::vector<TensorInfo>& outputs_within_profiles() const;
+  /// By inputs' names alone. An axis that was given no range may be as long as INT32_MAX.
   const std::vector<Profile>& profiles() const;
+  const StateNames& state() const;  ///< Without patterns.
   Model model() const;
   Precision precision() const;
   /// Those that were asked for, and those that the tolerance needed.
@@ -348,6 +395,9 @@ class Engine {
   /// flight. Name the stream that it will enqueue on, if any. Set all its shapes. Throws Error for
   /// a bad index that this thread's earlier loans, or a captured run, have left unreported.
   Context borrow_context(std::optional<Stream> stream = std::nullopt) const;
+
+  /// Any number may be open. Throws Error if the engine has no state.
+  Sequence sequence() const;
 
   /// Runs in a borrowed context.
   std::vector<Array> run(const Feeds& feeds) const;

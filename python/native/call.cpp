@@ -34,13 +34,21 @@ std::vector<void*> to_pointers(const std::vector<uintptr_t>& addresses) {
   return pointers;
 }
 
-/// Linux would grant an array that it has no memory for, and kill the process that fills it.
+}  // namespace
+
+void check_location(const InputArray& array, const TensorInfo& input, const Engine& engine,
+                    bool on_host) {
+  const int expected = on_host ? host : engine.cuda_ordinal();
+  if (location_of(array) == expected) return;
+  fail("input \"{}\" is on {}, but this run takes its inputs on {}. Move it there", input.name,
+       location_name(location_of(array)), location_name(expected));
+}
+
+// Linux would grant an array that it has no memory for, and kill the process that fills it.
 void check_host_memory(size_t bytes) {
   constexpr size_t worth_asking = size_t{64} << 20U;
   if (bytes >= worth_asking && bytes > host_memory().available) fail_out_of_host_memory(bytes);
 }
-
-}  // namespace
 
 PendingCall::PendingCall(const Engine& engine, std::vector<InputArray> inputs,
                          std::optional<uintptr_t> stream)
@@ -49,16 +57,12 @@ PendingCall::PendingCall(const Engine& engine, std::vector<InputArray> inputs,
   context_ = engine.borrow_context(stream_);
   ensure(inputs_.size() == engine.inputs().size(), "every input has an array");
 
-  const int expected = stream ? engine.cuda_ordinal() : host;
   bool new_shapes = false;
   Dims shape;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const InputArray& array = inputs_[i];
     const TensorInfo& input = engine.inputs()[i];
-    if (location_of(array) != expected) {
-      fail("input \"{}\" is on {}, but this run takes its inputs on {}. Move it there", input.name,
-           location_name(location_of(array)), location_name(expected));
-    }
+    check_location(array, input, engine, !stream);
     shape.assign(array.shape_ptr(), array.shape_ptr() + array.ndim());
     new_shapes |= shape != context_->input_shape(i);
     context_->set_input_shape(i, shape);

@@ -14,6 +14,12 @@ namespace quench::python {
 
 using InputArray = nanobind::ndarray<nanobind::ro, nanobind::c_contig>;
 
+/// Throws Error unless the array is on the engine's GPU or, for a run from the host, on the host.
+void check_location(const InputArray& array, const TensorInfo& input, const Engine& engine,
+                    bool on_host);
+/// Throws Error if the host has no room for outputs of that many bytes.
+void check_host_memory(size_t bytes);
+
 /// One run, in two halves, so that the caller's own framework can allocate the outputs between
 /// them. Call its methods with the GIL held; they release it while they work.
 class PendingCall {

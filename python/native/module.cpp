@@ -18,6 +18,7 @@
 #include "cli/trtexec/trtexec.h"
 #include "conversions.h"
 #include "model.h"
+#include "sequence.h"
 #include "signals.h"
 #include "tensorrt.h"
 
@@ -90,6 +91,7 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
       .def_rw("ignore_code", &BuildOptions::ignore_code)
       .def_rw("seed", &BuildOptions::seed)
       .def_rw("profiles", &BuildOptions::profiles)
+      .def_rw("state", &BuildOptions::state)
       .def_rw("effort", &BuildOptions::effort)
       .def_rw("workspace_limit", &BuildOptions::workspace_limit)
       .def_prop_rw(
@@ -135,6 +137,13 @@ void bind_engine(nb::module_& module) {
             return wider;
           },
           WithoutGil())
+      .def_prop_ro("state",
+                   [](const Engine& self) {
+                     nb::dict names;
+                     for (const auto& [output, input] : self.state())
+                       names[to_text(output)] = to_text(input);
+                     return names;
+                   })
       .def("save", &Engine::save, WithoutGil())
       .def("serialize", serialize<Engine>)
       .def(
@@ -179,6 +188,7 @@ NB_MODULE(_native, module) {
   bind_error(module);
   nb::class_<BuildOptions> options = bind_options(module);
   bind_engine(module);
+  bind_sequence(module);
   bind_sources(module);
   bind_model(module);
   bind_tensorrt_runtime(module);

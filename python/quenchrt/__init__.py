@@ -10,12 +10,14 @@ from ._compile import compile
 from ._engine import Engine, TensorInfo
 from ._native import Error
 from ._native import version as __version__
+from ._sequence import Sequence
 
 __all__ = [
     "CheckReport",
     "Engine",
     "Error",
     "Fault",
+    "Sequence",
     "TensorInfo",
     "__version__",
     "build",

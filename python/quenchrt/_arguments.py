@@ -14,7 +14,7 @@ from ._native import Error, ShapeRange
 PathLike = str | os.PathLike[str]
 Source = PathLike | bytes | bytearray | memoryview
 Shape = Sequence[int]
-Profile = Mapping[str, Sequence[Shape] | Shape]
+Profile = Mapping[str, Sequence[Shape] | Shape | int]
 
 _T = TypeVar("_T")
 
@@ -63,6 +63,17 @@ def to_ranges(shapes: Profile | Sequence[Profile] | None) -> list[dict[str, list
     return [_to_profile(profile) for profile in profiles]
 
 
+def to_state(state: object) -> dict[str, str]:
+    if state is None:
+        return {}
+    if not isinstance(state, Mapping):
+        raise Error('state must map outputs to inputs, as in {"present.*": "past_key_values.*"}')
+    return {
+        expect(output, str, "an output's name"): expect(fed, str, "an input's name")
+        for output, fed in state.items()
+    }
+
+
 def _to_profile(profile: object) -> dict[str, list[list[int]]]:
     if not isinstance(profile, Mapping):
         raise Error("shapes must map input names to (min, opt, max), or be a list of such maps")
@@ -73,6 +84,8 @@ def _to_profile(profile: object) -> dict[str, list[list[int]]]:
 
 
 def _to_range(shapes: Any, name: str) -> list[list[int]]:
+    if isinstance(shapes, int | np.integer):
+        shapes = [shapes]
     if not _is_list(shapes) or not any(map(_is_list, shapes)):
         shapes = [shapes] * 3
     if len(shapes) != 3:

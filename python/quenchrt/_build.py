@@ -1,9 +1,19 @@
 """The two ways to get an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from . import _native
-from ._arguments import PathLike, Profile, Source, expect, to_count, to_path, to_profiles, to_source
+from ._arguments import (
+    PathLike,
+    Profile,
+    Source,
+    expect,
+    to_count,
+    to_path,
+    to_profiles,
+    to_source,
+    to_state,
+)
 from ._engine import Engine
 from ._models import ModelSource, opened
 from ._samples import Samples, to_samples, to_tolerance
@@ -17,6 +27,7 @@ def build(
     tolerance: float | None = None,
     samples: Samples | None = None,
     *,
+    state: Mapping[str, str] | None = None,
     calibration: str = "least-error",
     node_precisions: dict[str, str] | None = None,
     effort: int = 3,
@@ -31,11 +42,14 @@ def build(
             torch.export.ExportedProgram or a torch.onnx.ONNXProgram.
         precision: "fp32", "tf32", "fp16", "bf16" or "int8". Inputs and outputs keep their types.
         shapes: For each dynamic input, (min, opt, max) shapes or one shape; or a list of such
-            profiles. They guide tuning, and other shapes still run.
+            profiles. They guide tuning, and other shapes still run. A key may also be a pattern
+            with `*`, or the name of an axis, with (min, opt, max) sizes or one size.
         device: "cpu", "cuda", "cuda:1", or "auto": QUENCH_DEVICE, else a GPU, else the CPU.
         tolerance: The largest relative L2 error of any output on the samples. The build raises as
             few nodes as it can to a higher precision to meet it, or else fails.
         samples: Typical feeds, or a folder of .npy or .npz files: for the tolerance, and for int8.
+        state: What `Engine.sequence` keeps between steps: for each such output, the input that it
+            goes to. Both may be patterns, as in {"present.*": "past_key_values.*"}.
         calibration: How int8 finds its scales: "least-error", "entropy" or "min-max".
         node_precisions: A precision for single ONNX nodes, by name or by an output's name.
         effort: From 0, which takes the likeliest kernels untimed, to 5, which tries the most.
@@ -46,6 +60,7 @@ def build(
     options = _options(device, seed, dump)
     options.precision = expect(precision, str, "precision")
     options.profiles = to_profiles(shapes)
+    options.state = to_state(state)
     options.effort = to_count(effort, "effort", limit=6)
     options.workspace_limit = to_count(workspace_limit, "workspace_limit")
     options.tolerance = to_tolerance(tolerance)

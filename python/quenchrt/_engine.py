@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from . import _native
 from ._arguments import PathLike, Shape, to_dims, to_path
 from ._frameworks import Framework, framework_of, numpy_dtype
 from ._native import Error
+
+if TYPE_CHECKING:
+    from . import _sequence
 
 # NumPy and CuPy raise the first two, and torch the last.
 _ALLOCATION_ERRORS = (MemoryError, ValueError, RuntimeError)
@@ -67,6 +70,17 @@ class Engine:
     @property
     def precision(self) -> str:
         return self._native.precision
+
+    @property
+    def state(self) -> dict[str, str]:
+        """For each output that a sequence keeps, the input that it goes to."""
+        return self._native.state
+
+    def sequence(self) -> "_sequence.Sequence":
+        """Starts a series of steps whose state stays on the device. Many may be open at once."""
+        from ._sequence import Sequence
+
+        return Sequence(self)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """As `run`, with the inputs by position or by name. Gives one array, or a tuple of them.
@@ -160,11 +174,7 @@ class Engine:
         for name, dtype in types.inputs.items():
             array: Any = feeds[name]
             if not isinstance(array, framework.array_type) or array.dtype != dtype:
-                array, is_foreign = framework.adopt(array, name), True
-                if array.dtype != dtype:
-                    raise Error(
-                        f'input "{name}" is {array.dtype}, but the model takes {dtype}. Convert it'
-                    )
+                array, is_foreign = _adopt(framework, array, name, dtype), True
             inputs.append(framework.export(array))
 
         call = _native.PendingCall(self._native, inputs, framework.stream())
@@ -187,13 +197,8 @@ class Engine:
             name = names[output]
             if name not in targets:
                 return _allocate(framework, dtypes, outputs, output, shape)
-            if list(targets[name].shape) != shape:
-                raise Error(
-                    f'output "{name}" has the shape {shape}, '
-                    f"but the array for it has {list(targets[name].shape)}"
-                )
             outputs.append(out[name])
-            return framework.address(targets[name])
+            return _address_for(framework, targets[name], name, shape)
 
         if (shapes := call.output_shapes) is not None:
             call.run([place(output, shape) for output, shape in enumerate(shapes)])
@@ -248,6 +253,21 @@ def _unpickle(plan: bytes, device: str) -> Engine:
         if device == "cpu":
             raise
         return load(plan)  # This machine, or this worker, need not have that GPU.
+
+
+def _adopt(framework: Framework, value: Any, name: str, dtype: Any) -> Any:
+    array = framework.adopt(value, name)
+    if array.dtype != dtype:
+        raise Error(f'input "{name}" is {array.dtype}, but the model takes {dtype}. Convert it')
+    return array
+
+
+def _address_for(framework: Framework, target: Any, name: str, shape: list[int]) -> int:
+    if list(target.shape) != shape:
+        raise Error(
+            f'output "{name}" has the shape {shape}, but the array for it has {list(target.shape)}'
+        )
+    return framework.address(target)
 
 
 def _allocate(

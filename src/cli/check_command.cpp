@@ -46,7 +46,7 @@ bool check_command(Arguments arguments) {
   if (!samples.empty()) options.samples = read_samples(samples, engine.model());
   if (!inputs.empty() || samples.empty()) {
     Feeds feeds = to_feeds(engine, inputs);
-    feeds.merge(generate_feeds(engine, shapes_to_use(arguments, inputs)));
+    feeds.merge(generate_feeds(engine, shapes_to_use(engine, arguments, inputs)));
     options.samples.push_back({std::move(feeds), inputs.empty() ? "generated" : "--input"});
   }
   const CheckReport report = check(engine, options);

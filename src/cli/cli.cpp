@@ -69,7 +69,10 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
   add_list(command, "--node-precision", arguments.node_precisions, "NODE=PRECISION",
            "For one ONNX node");
   add_list(command, "--shape", arguments.shapes, "NAME=SIZES",
-           "As x=1..8..32,3,224,224: each axis is a size or min..opt..max");
+           "As x=1..8..32,3,224,224: each axis is a size or min..opt..max. NAME may have a *, "
+           "or be that of an axis");
+  add_list(command, "--state", arguments.state, "OUTPUT=INPUT",
+           "What a sequence keeps between steps, as 'present.*=past_key_values.*'");
   add_list(command, "--plugin", arguments.plugins, "FILE", "A library of TensorRT plugins to load");
   command.add_option("--device", arguments.device, "auto (the default), cpu, cuda or cuda:N");
   command.add_option("--effort", arguments.effort, "Of tuning, from 0 to 5; 3 by default");

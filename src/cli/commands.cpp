@@ -8,12 +8,15 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "cli/bench/sweep.h"
 #include "cli/feeds.h"
 #include "cli/files.h"
 #include "cli/flags.h"
 #include "cli/printing.h"
 #include "cli/samples.h"
+#include "engine/front_ends.h"
 #include "engine/settings/file_uses.h"
+#include "engine/settings/patterns.h"
 
 namespace quench::cli {
 namespace {
@@ -50,6 +53,11 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
   if (const std::optional<double> mib = arguments.workspace_mib) {
     if (!(*mib >= 0 && *mib < 1e12)) fail("--workspace {} is not a size in MiB", *mib);
     options.workspace_limit = static_cast<size_t>(*mib * 1024 * 1024);
+  }
+  for (const std::string_view flag : arguments.state) {
+    const size_t equals = flag.find('=');
+    if (equals == flag.npos) fail("write --state {} as OUTPUT=INPUT", flag);
+    options.state[unquote(flag.substr(0, equals))] = unquote(flag.substr(equals + 1));
   }
   options.profiles = parse_profiles(arguments.shapes);
   if (options.profiles.empty() && !inputs.empty()) {
@@ -138,6 +146,10 @@ Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
         "To change them, give the ONNX model",
         arguments.file);
   }
+  if (is_plan && !arguments.state.empty()) {
+    fail("\"{}\" is a plan, which has its own --state. To change it, give the ONNX model",
+         arguments.file);
+  }
   const FileUses files = files_named_by(arguments, is_plan);
   BuildOptions options = options_for(arguments, inputs);
   if (!profiles.empty()) options.profiles = profiles;
@@ -147,11 +159,16 @@ Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
   return engine;
 }
 
-Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs) {
+std::vector<Profile> profiles_for(const Model& model, const Arguments& arguments) {
+  return resolve_profiles(source_of(model).graph, parse_profiles(arguments.shapes));
+}
+
+Shapes shapes_to_use(const Engine& engine, const Arguments& arguments, const NamedTensors& inputs) {
   Shapes shapes;
   for (const auto& [name, input] : inputs) shapes[name] = input.dims;
-  if (const std::vector<Profile> profiles = parse_profiles(arguments.shapes); !profiles.empty()) {
-    for (const auto& [name, range] : profiles.front()) shapes.emplace(name, range.opt);
+  if (const auto points = typical_shapes(engine, profiles_for(engine.model(), arguments));
+      !points.empty()) {
+    shapes.insert(points.front().begin(), points.front().end());
   }
   return shapes;
 }
@@ -184,7 +201,7 @@ void run_command(const Arguments& arguments) {
 
 void inspect_command(const Arguments& arguments) {
   const Engine engine = open_engine(arguments);
-  const Report report = engine.inspect(shapes_to_use(arguments));
+  const Report report = engine.inspect(shapes_to_use(engine, arguments));
   fmt::print("{}",
              arguments.json ? to_json(engine, report) + "\n" : inspection_text(engine, report));
 }

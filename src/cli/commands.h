@@ -19,6 +19,7 @@ struct Arguments {
   std::string page;
   std::vector<std::string> inputs;
   std::vector<std::string> shapes;
+  std::vector<std::string> state;
   std::optional<std::string> precision;
   std::optional<std::string> float_precision;  ///< Of what INT8 leaves in floats.
   std::optional<double> tolerance;
@@ -50,7 +51,10 @@ struct Arguments {
 Engine open_engine(const Arguments& arguments, const NamedTensors& inputs = {},
                    const std::vector<Profile>& profiles = {});
 /// Those of the inputs, and for the rest the first `opt` in the --shape flags.
-Shapes shapes_to_use(const Arguments& arguments, const NamedTensors& inputs = {});
+Shapes shapes_to_use(const Engine& engine, const Arguments& arguments,
+                     const NamedTensors& inputs = {});
+/// The --shape flags, by the names of the model's inputs.
+std::vector<Profile> profiles_for(const Model& model, const Arguments& arguments);
 void check_seconds(const Arguments& arguments);
 
 // Results go to stdout. Refusals are thrown as Error.

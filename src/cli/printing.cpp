@@ -181,6 +181,12 @@ std::string inspection_text(const Engine& engine, const Report& report) {
   text += line("memory", fmt::format("weights {}, arena {}", size_text(report.weight_bytes),
                                      size_text(report.arena_bytes)));
   for (const Profile& profile : engine.profiles()) text += line("profile", profile_text(profile));
+  if (const StateNames& state = engine.state(); !state.empty()) {
+    text +=
+        line("state",
+             fmt::format("{} -> {}{}", state.begin()->first, state.begin()->second,
+                         state.size() > 1 ? fmt::format(" and {} more", state.size() - 1) : ""));
+  }
   for (const auto& [tensor, own] : engine.node_precisions()) {
     text += line(
         "node",

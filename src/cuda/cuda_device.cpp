@@ -1,5 +1,7 @@
 #include "cuda/cuda_device.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "cuda/program.h"
 #include "schedule/moments.h"
@@ -72,6 +74,29 @@ class GpuDevice final : public Device {
   void copy(void* to, const void* from, size_t bytes, Stream stream) override {
     const ContextScope scope(context_);
     copy_memory(address_of(to), address_of(from), bytes, as_cuda(stream));
+  }
+
+  void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t row_bytes,
+                 size_t rows, Stream stream) override {
+    constexpr size_t largest_pitch = INT32_MAX;
+    if (std::max(to_pitch, from_pitch) > largest_pitch) {
+      return Device::copy_rows(to, to_pitch, from, from_pitch, row_bytes, rows, stream);
+    }
+    const ContextScope scope(context_);
+    const CUDA_MEMCPY2D block = {.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                 .srcDevice = address_of(from),
+                                 .srcPitch = from_pitch,
+                                 .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                 .dstDevice = address_of(to),
+                                 .dstPitch = to_pitch,
+                                 .WidthInBytes = row_bytes,
+                                 .Height = rows};
+    check(driver().cuMemcpy2DAsync(&block, as_cuda(stream)), "copy rows of memory");
+  }
+
+  void clear(void* memory, size_t bytes, Stream stream) override {
+    const ContextScope scope(context_);
+    set_memory(address_of(memory), 0, bytes, as_cuda(stream));
   }
 
   void synchronize(Stream stream) override {

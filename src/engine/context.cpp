@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "engine/build/internals.h"
 #include "engine/report/step_details.h"
+#include "engine/run/feeds.h"
 #include "engine/run/runner.h"
 #include "engine/settings/names.h"
 
@@ -21,36 +22,19 @@ void check_position(size_t position, size_t count, std::string_view what) {
 std::vector<Array> submit_feeds(Runner& runner, const Feeds& feeds, PartTimes* times = nullptr) {
   const Ports& ports = runner.model().ports();
   runner.forget_input_values();
-  const auto is_fed = [&](const TensorInfo& input) { return feeds.contains(input.name); };
-  if (std::ranges::count_if(ports.inputs, is_fed) != std::ssize(feeds)) {
-    for (const auto& [name, array] : feeds) input_position(ports.inputs, name);
-  }
+  check_names(feeds, ports.inputs);
 
   std::vector<const void*> inputs;
   bool are_generated = false;
   for (const TensorInfo& input : ports.inputs) {
-    const auto feed = feeds.find(input.name);
-    if (feed == feeds.end()) {
-      fail("input \"{}\" is missing. It is {} {}", input.name, to_string(input.dtype),
-           shape_text(input));
-    }
-    const Array& array = feed->second;
-    if (array.dtype != input.dtype) {
-      fail("input \"{}\" is {}, but the model takes {}. Convert it", input.name,
-           to_string(array.dtype), to_string(input.dtype));
-    }
+    const Array& array = feed_for(feeds, input);
     runner.set_input_shape(inputs.size(), array.shape);
     inputs.push_back(array.data);
     are_generated |= array.is_generated;
   }
 
   std::vector<Array> results;
-  const OutputAllocator allocate = [&](size_t output, const Dims& shape) {
-    const DType dtype = ports.outputs[output].dtype;
-    const auto bytes = std::make_shared<Bytes>(Bytes::allocate(size_in_bytes(dtype, shape)));
-    results.push_back({dtype, shape, bytes->data(), bytes});
-    return bytes->mutable_data();
-  };
+  const OutputAllocator allocate = allocate_into(results, ports.outputs);
   runner.submit_from_host({.inputs = inputs, .allocate = &allocate, .are_generated = are_generated},
                           times);
   return results;

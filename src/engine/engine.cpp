@@ -12,6 +12,7 @@
 #include "engine/accuracy/means.h"
 #include "engine/accuracy/repair.h"
 #include "engine/accuracy/samples.h"
+#include "engine/build/decoder.h"
 #include "engine/build/internals.h"
 #include "engine/build/interruption.h"
 #include "engine/report/trace.h"
@@ -58,6 +59,7 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   const onnx::Model& source = Internals::source(model);
   Plan plan = {source, settings_of(options, source)};
   check_settings(plan.settings);
+  plan.settings.decoder_profiles = decoder_profiles(source, plan.settings);
   std::vector<Sample> samples = fit_samples(plan.model, options.samples);
   if (options.precision == Precision::int8) {
     plan.settings.scales = scales_for(model, samples, options);
@@ -172,6 +174,8 @@ const std::vector<TensorInfo>& Engine::outputs_within_profiles() const {
 Model Engine::model() const { return Model(state_->model.source()); }
 
 const std::vector<Profile>& Engine::profiles() const { return state_->model.settings().profiles; }
+
+const StateNames& Engine::state() const { return state_->model.settings().state; }
 
 Precision Engine::precision() const { return state_->model.settings().precision; }
 

@@ -1,5 +1,7 @@
 #include "import/import.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/limits.h"
 #include "base/work.h"
@@ -25,6 +27,31 @@ Value output_value(ControlFlow& flow, const onnx::ValueInfo& declared, const Ite
   return importer::encode(item.tensor, dtype, {.saturate = false});
 }
 
+/// Nothing in a decoder need relate the lengths of two layers' caches, yet caches that grow alike
+/// are equally long. With one symbol for them, the layers share their kernels.
+void assume_equal_lengths(Graph& graph, const std::map<std::string, std::string>& state) {
+  std::vector<std::pair<Expr, Expr>> lengths;  // Before a step and after it.
+  for (const Port& output : graph.outputs) {
+    if (!state.contains(output.name)) continue;
+    const auto input = std::ranges::find(graph.inputs, state.at(output.name), &Port::name);
+    if (input == graph.inputs.end() || input->value->rank() != output.value->rank()) continue;
+    for (int axis = 0; axis < output.value->rank(); ++axis) {
+      const Expr& before = input->value->shape[axis];
+      const Expr& after = output.value->shape[axis];
+      const Atom* own = before.as_atom();
+      if (own == nullptr || own->kind != Atom::Kind::symbol || before == after) continue;
+      const auto like = std::ranges::find_if(lengths, [&](const auto& other) {
+        return other.second == replace(after, [&](const Atom& symbol) {
+                 return symbol.id == own->id ? std::optional(other.first) : std::nullopt;
+               });
+      });
+      if (like == lengths.end() || !graph.assume_equal(like->first, before)) {
+        lengths.emplace_back(before, after);
+      }
+    }
+  }
+}
+
 void import_graph(Import& import, const importer::InputSizes& sizes) {
   const onnx::Graph& source = import.model.graph;
   const importer::Items outputs =
@@ -33,6 +60,7 @@ void import_graph(Import& import, const importer::InputSizes& sizes) {
     import.flow.graph.outputs.push_back(
         {source.outputs[i].name, output_value(import.flow, source.outputs[i], outputs[i])});
   }
+  assume_equal_lengths(import.flow.graph, import.options.state);
 }
 
 int64_t count_nodes(const onnx::Graph& graph) {

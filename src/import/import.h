@@ -16,6 +16,10 @@ struct Model;
 struct Node;
 }  // namespace onnx
 
+// The hints of a dynamic axis without a range: an input's first, and any other.
+inline constexpr int64_t typical_batch = 1;
+inline constexpr int64_t typical_length = 128;
+
 struct AxisRange {
   int64_t min = 0;
   int64_t hint = 1;
@@ -27,6 +31,11 @@ struct ImportOptions {
   std::map<std::string, std::vector<AxisRange>> ranges;
   /// See Graph::may_assume. Unlisted dynamic axes are then also taken not to be empty.
   bool may_assume = true;
+  /// The inputs that are state, by the output that gives each its next value.
+  std::map<std::string, std::string> state;
+  /// Whether GroupQueryAttention writes only the new tokens, as it does where its past and its
+  /// present share memory. Otherwise it also clears what follows them.
+  bool shares_caches = false;
   /// If set, is shown each tensor that a node of the main graph gives, perhaps more than once.
   std::function<void(const std::string& name, DType dtype, const Shape& shape)> observe;
   /// If set, may replace what a node of the main graph reads. Inputs that are not ordinary float

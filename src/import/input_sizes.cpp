@@ -13,9 +13,6 @@
 namespace quench::importer {
 namespace {
 
-constexpr int64_t typical_batch = 1;
-constexpr int64_t typical_length = 128;
-
 using Hints = std::map<std::string, int64_t>;
 
 void check_type(const onnx::ValueInfo& input) {

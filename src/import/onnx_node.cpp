@@ -111,6 +111,8 @@ onnx::Node OnnxNode::resolved() const {
   return node;
 }
 
+bool OnnxNode::shares_caches() const { return scope_.options().shares_caches; }
+
 uint64_t OnnxNode::identity() const { return scope_.identity_of(node_); }
 
 const std::vector<Expr>& OnnxNode::trips() const { return scope_.trips(); }

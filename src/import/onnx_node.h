@@ -73,6 +73,7 @@ class OnnxNode {
   ControlFlow& flow() const;
   Graph& graph() const { return flow().graph; }
   int64_t opset() const { return opset_; }
+  bool shares_caches() const;  ///< See ImportOptions.
   /// Differs for each node, and for each call of the function that it is in. It follows from names
   /// alone, and so is the same in every variant and in a model that is cut short.
   uint64_t identity() const;

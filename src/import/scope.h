@@ -26,6 +26,7 @@ class Scope {
 
   ControlFlow& flow() const { return import_.flow; }
   Graph& graph() const { return flow().graph; }
+  const ImportOptions& options() const { return import_.options; }
   /// See OnnxNode::identity.
   uint64_t identity_of(const onnx::Node& node) const;
   const std::vector<Expr>& trips() const { return trips_; }

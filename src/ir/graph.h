@@ -71,10 +71,13 @@ struct Gather {
 
 /// A copy of data, then result[index(i, k)] = updates[i] for every i. Operands: data, updates,
 /// then integer tensors of the shape of updates, over which the variables run as for Gather.
+/// An update is dropped if a coordinate of its index is negative.
 struct Scatter {
   Index index;
   Shape extents;
   std::optional<ReduceOp> combine;  ///< Without one, any of several writers to a place wins.
+  /// The graph's output that it is, if that holds `data` when a run starts. See passes/in_place.h.
+  std::optional<int> in_place;
   bool operator==(const Scatter&) const = default;
 };
 

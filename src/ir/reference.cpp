@@ -166,6 +166,7 @@ class Evaluator {
     const int64_t count = size_ == 0 ? 0 : updates.size();
     for (int64_t i = 0; i < count; ++i) {
       const int64_t place = place_of(i, updates.dims, scatter.index, operands_.subspan(2), extents);
+      if (place < 0) continue;
       if (scatter.combine) {
         result.set(place, combine(*scatter.combine, result.get(place), updates.get(i)));
       } else {
@@ -366,6 +367,7 @@ class Evaluator {
     int64_t place = 0;
     for (size_t axis = 0; axis < index.size(); ++axis) {
       const int64_t at = index[axis].evaluate(symbols_, variables);
+      if (at < 0 && node_.is<op::Scatter>()) return -1;
       ensure(at >= 0 && at < data_dims[axis], "a gather or scatter stays in bounds");
       place = place * data_dims[axis] + at;
     }

@@ -43,8 +43,9 @@ struct Describe {
     return fmt::format("gather {} extents={}", to_string(op.index), to_string(op.extents));
   }
   std::string operator()(const op::Scatter& op) const {
-    return fmt::format("scatter {} extents={} combine={}", to_string(op.index),
-                       to_string(op.extents), op.combine ? op_name(*op.combine) : "none");
+    return fmt::format("scatter {} extents={} combine={}{}", to_string(op.index),
+                       to_string(op.extents), op.combine ? op_name(*op.combine) : "none",
+                       op.in_place ? " in place" : "");
   }
   std::string operator()(const op::Concat& op) const {
     return fmt::format("concat axis={}", op.axis);

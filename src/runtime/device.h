@@ -17,7 +17,8 @@
 namespace quench {
 
 /// One run. The symbols meet the schedule's requirements and lie in their ranges. The pointers
-/// are the device's, 16-byte aligned, and no output overlaps anything else.
+/// are the device's, 16-byte aligned, and no output overlaps anything else, but for one that is
+/// updated in place and its input, of which no kernel reads what another writes.
 struct Call {
   std::span<const int64_t> symbols;
   std::span<const void* const> inputs;
@@ -104,6 +105,11 @@ class Device {
   virtual std::shared_ptr<void> allocate_pinned(size_t bytes) { return allocate(bytes); }
   /// Between any two of host and device memory, in stream order.
   virtual void copy(void* to, const void* from, size_t bytes, Stream stream) = 0;
+  /// The same for rows of device memory, each `pitch` bytes after the one before.
+  virtual void copy_rows(void* to, size_t to_pitch, const void* from, size_t from_pitch,
+                         size_t row_bytes, size_t rows, Stream stream);
+  /// Sets device memory to zero, in stream order.
+  virtual void clear(void* memory, size_t bytes, Stream stream);
   virtual void synchronize(Stream stream) = 0;
   /// A stream of its own, not ordered with the default stream.
   virtual std::shared_ptr<void> create_stream() = 0;

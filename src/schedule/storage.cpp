@@ -85,6 +85,9 @@ Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
       facts_[value].demanded = true;
       facts_[value].output = static_cast<int>(position);
     }
+    if (const auto* scatter = value->as<op::Scatter>(); scatter != nullptr && scatter->in_place) {
+      facts_[value].output = *scatter->in_place;
+    }
   }
   std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { count_uses(node); });
   for (const Value node : nodes) {
@@ -144,6 +147,11 @@ void Storage::demand_attention_operand(Value value, bool few_queries) {
   } else if (ir::is_op(source, ScalarOp::cast) && source->dtype == DType::f32 &&
              is_half(source->operands[0]->dtype)) {
     demand_attention_operand(source->operands[0], few_queries);
+  } else if (ir::is_op(source, ScalarOp::select) && ir::known_uniform(source->operands[2]) &&
+             few_queries) {
+    facts_[source].forbidden =
+        true;  // It hides a cache's padding. Storing it would copy the cache.
+    demand_attention_operand(source->operands[1], few_queries);
   } else {
     facts_[source].demanded = true;
   }

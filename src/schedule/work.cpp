@@ -46,8 +46,12 @@ class WorkList {
     } else if (const auto* reduce = node->as<op::Reduce>()) {
       const auto columns = std::span(node->operands[0]->shape).last(reduce->axes);
       add({Work::Kind::reduce, node, home, node->size(), product(columns)});
-    } else if (node->is<op::Scatter>()) {
-      add_copy(node->operands[0], home, variables_over(node->shape));
+    } else if (const auto* scatter = node->as<op::Scatter>()) {
+      // An append is the last part of a concat, and joins its producer as those do.
+      if (scatter->in_place && scatter->extents.empty()) {
+        return add_copy(node->operands[1], home, scatter->index);
+      }
+      if (!scatter->in_place) add_copy(node->operands[0], home, variables_over(node->shape));
       add({Work::Kind::scatter, node, home, 1, node->operands[1]->size()});
     } else if (node->is<op::Concat>() && is_best_in_parts(node)) {
       add_parts(node, home);
@@ -157,7 +161,9 @@ Store lower_scatter(Value node, Lowering& lowering, const Expr& position) {
   const Index index = unflatten(position, updates->shape);
   const Index bound =
       lowering.bind(std::span(node->operands).subspan(2), scatter.extents, index, true);
-  Access access{0, flatten(substitute(scatter.index, bound), node->shape), {}};
+  const Index target = substitute(scatter.index, bound);
+  Access access{0, flatten(target, node->shape), {}};
+  for (const Expr& coordinate : target) add_condition(access.guard, coordinate);
   add_condition(access.guard, node->size() - 1);
   return {access, lowering.evaluate(updates, index), false, scatter.combine};
 }

@@ -99,6 +99,17 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* pCopy, CUstream /*hStream*/) {
+  if (pCopy->WidthInBytes > pCopy->srcPitch || pCopy->WidthInBytes > pCopy->dstPitch) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  for (size_t row = 0; row < pCopy->Height; ++row) {
+    std::memmove(host(pCopy->dstDevice + row * pCopy->dstPitch),
+                 host(pCopy->srcDevice + row * pCopy->srcPitch), pCopy->WidthInBytes);
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream /*hStream*/) {
   std::memset(host(dstDevice), uc, N);
   return CUDA_SUCCESS;

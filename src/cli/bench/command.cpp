@@ -23,9 +23,9 @@ std::vector<Shapes> choose(std::vector<Shapes> points, const Arguments& argument
 /// A plan has its profiles, and is measured at whatever is asked.
 Subject sweep_plan(const Arguments& arguments) {
   const Engine engine = open_engine(arguments);
-  const std::vector<Profile> asked = parse_profiles(arguments.shapes);
+  const std::vector<Profile> asked = profiles_for(engine.model(), arguments);
   std::vector<Shapes> points =
-      choose(typical_shapes(asked.empty() ? engine.profiles() : asked), arguments);
+      choose(typical_shapes(engine, asked.empty() ? engine.profiles() : asked), arguments);
   if (arguments.batches.empty()) return {engine, points};
 
   Shapes declared;
@@ -39,11 +39,12 @@ Subject sweep_plan(const Arguments& arguments) {
 
 /// A model is tuned for each point.
 Subject sweep_model(const Arguments& arguments) {
-  std::vector<Shapes> points = choose(typical_shapes(parse_profiles(arguments.shapes)), arguments);
-  if (arguments.batches.empty()) return {open_engine(arguments), points};
+  if (arguments.batches.empty()) return sweep_plan(arguments);
 
+  const Model model = Model::read(arguments.file);
+  std::vector<Shapes> points = choose(typical_shapes(profiles_for(model, arguments)), arguments);
   Shapes declared;
-  for (const ModelPort& input : Model::read(arguments.file).inputs()) {
+  for (const ModelPort& input : model.inputs()) {
     declared[input.name] = input.shape.value_or(Dims{-1, -1});
   }
   points = at_batch_sizes(points, declared, arguments.batches);
@@ -53,6 +54,11 @@ Subject sweep_model(const Arguments& arguments) {
     for (const auto& [name, dims] : point) profile[name] = {dims, dims, dims};
   }
   return {open_engine(arguments, {}, profiles), points};
+}
+
+Subject at_one_point(const Arguments& arguments, const NamedTensors& inputs) {
+  const Engine engine = open_engine(arguments, inputs);
+  return {engine, {shapes_to_use(engine, arguments, inputs)}};
 }
 
 Measurement measure(const Engine& engine, const Feeds& feeds, const Arguments& arguments) {
@@ -80,10 +86,9 @@ void bench_command(const Arguments& arguments) {
     fail("a file has one shape, so --input cannot go with --sweep or --batch. Leave it out");
   }
   const NamedTensors inputs = read_inputs(arguments.inputs);
-  const auto [engine, points] =
-      !sweeps   ? Subject{open_engine(arguments, inputs), {shapes_to_use(arguments, inputs)}}
-      : is_plan ? sweep_plan(arguments)
-                : sweep_model(arguments);
+  const auto [engine, points] = !sweeps   ? at_one_point(arguments, inputs)
+                                : is_plan ? sweep_plan(arguments)
+                                          : sweep_model(arguments);
 
   std::vector<Measurement> measurements;
   for (const Shapes& point : points) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "engine/settings/patterns.h"
 
 namespace quench::cli {
 namespace {
@@ -31,6 +32,22 @@ std::vector<Shapes> typical_shapes(const std::vector<Profile>& profiles) {
   for (const Profile& profile : profiles) {
     Shapes& point = points.emplace_back();
     for (const auto& [name, range] : profile) point[name] = range.opt;
+  }
+  return points;
+}
+
+std::vector<Shapes> typical_shapes(const Engine& engine, const std::vector<Profile>& profiles) {
+  const std::vector<TensorInfo>& inputs = engine.inputs();
+  const std::vector<Dims> tuned = engine.complete_shapes();
+  std::vector<Shapes> points = typical_shapes(profiles);
+  for (size_t i = 0; i < profiles.size(); ++i) {
+    for (size_t input = 0; input < inputs.size(); ++input) {
+      const auto range = profiles[i].find(inputs[input].name);
+      if (range == profiles[i].end() || range->second.max.size() != tuned[input].size()) continue;
+      for (size_t axis = 0; axis < tuned[input].size(); ++axis) {
+        if (range->second.max[axis] == open_end) points[i][range->first][axis] = tuned[input][axis];
+      }
+    }
   }
   return points;
 }

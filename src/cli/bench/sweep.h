@@ -9,6 +9,8 @@ namespace quench::cli {
 
 /// Each profile's `opt`.
 std::vector<Shapes> typical_shapes(const std::vector<Profile>& profiles);
+/// The same, but an axis that was given no range has the size that the engine was tuned at.
+std::vector<Shapes> typical_shapes(const Engine& engine, const std::vector<Profile>& profiles);
 
 /// Each point at each batch size, which goes to every first axis that is dynamic in `declared`.
 /// An input that a point leaves out has its declared shape, so its other axes must be fixed.

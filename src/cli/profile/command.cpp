@@ -38,7 +38,8 @@ void profile_command(const Arguments& arguments) {
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);
   Feeds feeds = to_feeds(engine, inputs);
-  add_generated_feeds(engine, engine.complete_shapes(shapes_to_use(arguments, inputs)), feeds);
+  add_generated_feeds(engine, engine.complete_shapes(shapes_to_use(engine, arguments, inputs)),
+                      feeds);
 
   Context context = engine.create_context();
   const double half = arguments.seconds / 2;

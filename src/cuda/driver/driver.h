@@ -35,6 +35,7 @@ struct Driver {
   QUENCH_FUNCTION(cuMemFreeHost);
   QUENCH_FUNCTION(cuMemGetInfo);
   QUENCH_FUNCTION(cuMemcpyAsync);
+  QUENCH_FUNCTION(cuMemcpy2DAsync);
   QUENCH_FUNCTION(cuMemsetD8Async);
   QUENCH_FUNCTION(cuMemGetAllocationGranularity);
   QUENCH_FUNCTION(cuMemAddressReserve);

@@ -14,6 +14,7 @@
 #include "engine/build/quantization.h"
 #include "engine/settings/devices.h"
 #include "engine/settings/names.h"
+#include "engine/settings/patterns.h"
 
 namespace quench {
 namespace {
@@ -22,8 +23,8 @@ namespace {
 constexpr size_t screening_samples = 2;
 
 Workloads tensors_to_scale(const onnx::Model& model, const BuildOptions& options) {
-  const Profile profile = options.profiles.empty() ? Profile() : options.profiles.front();
-  return quantizable_tensors(model, import_within(profile));
+  const std::vector<Profile> profiles = resolve_profiles(model.graph, options.profiles);
+  return quantizable_tensors(model, import_within(profiles.empty() ? Profile() : profiles.front()));
 }
 
 /// Scales that were made for another model would otherwise go unnoticed.
@@ -47,7 +48,10 @@ void check_coverage(const Scales& scales, const Workloads& wanted, const Log& lo
 
 Plan untuned(const onnx::Model& model, const std::vector<Profile>& profiles,
              size_t workspace_limit) {
-  return {model, {.profiles = profiles, .effort = 0, .workspace_limit = workspace_limit}};
+  return {model,
+          {.profiles = resolve_profiles(model.graph, profiles),
+           .effort = 0,
+           .workspace_limit = workspace_limit}};
 }
 
 std::vector<std::string> names_of(const Workloads& tensors) {

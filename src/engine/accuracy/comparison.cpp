@@ -46,6 +46,7 @@ bool are_equal(const Array& a, const Array& b) {
 Engine reference_within(const onnx::Model& model, const Profile& profile, const Engine& judged,
                         const LoadOptions& options) {
   Settings settings = {.precision = Precision::fp32, .profiles = {profile}, .effort = 0};
+  settings.state = Internals::compiled(judged).settings().state;
   // Asked of each node, it also holds where the file itself has half precision.
   for (const onnx::Node& node : model.graph.nodes) {
     settings.node_precisions[importer::first_output(node)] = {Precision::fp32};
@@ -186,6 +187,7 @@ Settings Comparison::raised(const NodePrecisions& nodes) const {
 
 Engine Comparison::trial(const onnx::Model& model, Settings settings) const {
   settings.profiles = {profile_for(samples_)};
+  settings.decoder_profiles.clear();
   settings.effort = 0;
   return Internals::make_engine({model, std::move(settings)},
                                 Internals::compiled(engine_).shared_device(), options_);

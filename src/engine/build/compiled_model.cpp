@@ -72,11 +72,13 @@ CompiledModel::CompiledModel(Plan plan, std::shared_ptr<Device> device, const Lo
 }
 
 void CompiledModel::compile_profiles(const Monitor::Progress& progress) {
-  if (settings_.profiles.empty()) {
+  const std::vector<Profile>& profiles =
+      settings_.decoder_profiles.empty() ? settings_.profiles : settings_.decoder_profiles;
+  if (profiles.empty()) {
     Monitor monitor("default", log_, progress, dump_folder_);
     variants_.push_back(pipeline().compile({}, monitor));
   }
-  for (const Profile& profile : settings_.profiles) {
+  for (const Profile& profile : profiles) {
     Monitor monitor(fmt::format("profile-{}", variants_.size()), log_, progress, dump_folder_);
     variants_.push_back(pipeline().compile(profile, monitor));
   }

@@ -31,6 +31,7 @@ class CompiledModel {
   const Settings& settings() const { return settings_; }
   const Ports& ports() const { return ports_; }
   const Ports& ports_within_profiles() const { return ports_within_profiles_; }
+  const std::vector<Variant>& tuned_variants() const { return variants_; }
   RandomSequence& random_sequence() { return random_sequence_; }
   WiderEngines& wider_engines() { return wider_engines_; }
   const Log& log() const { return log_; }

@@ -8,6 +8,8 @@
 #include "cpu/cpu_device.h"
 #include "engine/build/quantization.h"
 #include "engine/build/staged_calls.h"
+#include "engine/settings/patterns.h"
+#include "ir/symbols.h"
 #include "passes/boundaries.h"
 #include "passes/pipeline.h"
 #include "runtime/nvtx.h"
@@ -46,6 +48,8 @@ std::vector<std::vector<int64_t>> tuning_points(const Signature& signature,
     // Empty tensors time nothing.
     for (size_t id = 0; id < point.size(); ++id) {
       if (point[id] == 0 && typical[id] > 0) point[id] = 1;
+      // An axis that was given no range has no ends to tune at.
+      if (ir::is_open_ended(signature.host_program.symbols[id])) point[id] = typical[id];
     }
 
     std::vector<Dims> shapes;
@@ -101,7 +105,8 @@ std::vector<Requirement> share_out(std::span<const Requirement> added, bool alwa
   std::vector<Requirement> own;
   for (const Requirement& requirement : added) {
     const bool is_early = (always_runs || requirement.assumed) &&
-                          signature.host_program.is_set_before_running(requirement.expr, false);
+                          signature.host_program.is_set_before_running(requirement.expr, false) &&
+                          !signature.depends_on_capacity(requirement.expr);
     (is_early ? signature.requirements : own).push_back(requirement);
   }
   return own;
@@ -134,10 +139,18 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   const NvtxRange range("build");
   monitor.report("importing", 0, 0);
   quantize_on_import(pipeline.model, pipeline.settings, pipeline.hooks.gates_rounding, options);
+  options.state = pipeline.settings.state;
+  options.shares_caches = !options.state.empty();
   const std::shared_ptr<ControlFlow> flow = import_model(pipeline.model, options);
   host::Pieces pieces = host::cut(flow);
   if (const auto& gpu = pipeline.hooks.plugin_device) stage_calls_through(gpu, pieces.host_program);
   Variant variant = {Signature::of(flow->graph, pieces)};
+  if (pipeline.hooks.optimises && !pipeline.hooks.compile) {
+    variant.signature.in_place =
+        update_in_place(pieces, variant.signature.outputs.size(),
+                        state_positions(pipeline.model.graph, options.state));
+    variant.signature.host_program = pieces.host_program;  // With the capacities' symbols.
+  }
   const bool is_plain = pieces.host_program.steps.empty();
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));
 

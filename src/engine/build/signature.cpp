@@ -1,10 +1,12 @@
 #include "engine/build/signature.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "engine/settings/names.h"
+#include "ir/symbols.h"
 
 namespace quench {
 namespace {
@@ -101,7 +103,27 @@ std::optional<Misfit> Signature::bind(const std::vector<Dims>& shapes,
   for (const Requirement& requirement : requirements) {
     if (!requirement.holds(values)) return Misfit{&requirement};
   }
+  set_capacities(values, false);
   return std::nullopt;
+}
+
+void Signature::set_capacities(std::span<int64_t> values, bool leaves_room) const {
+  constexpr int64_t least_step = 256;
+  for (const InPlaceOutput& cache : in_place) {
+    if (!cache.axis) continue;
+    const int64_t length = std::max<int64_t>(cache.length.evaluate(values), 0);
+    // In steps that grow with it, all the moves together copy about three times the cache.
+    const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(length)));
+    const int64_t step = leaves_room ? std::max(power / 2, least_step) : 1;
+    values[cache.capacity] =
+        std::max(length, std::min((length + step - 1) / step * step, largest_size));
+  }
+}
+
+bool Signature::depends_on_capacity(const Expr& expr) const {
+  const int newest = ir::newest_symbol(expr);  // Capacities are the last to be added.
+  return std::ranges::any_of(
+      in_place, [&](const InPlaceOutput& cache) { return cache.axis && cache.capacity == newest; });
 }
 
 std::string Signature::explain(const Misfit& misfit, const std::vector<Dims>& shapes,
@@ -138,6 +160,17 @@ Ports describe_ports(const onnx::Model& model, std::span<const Signature* const>
     }
   }
   return ports;
+}
+
+void check_state(const TensorInfo& output, const TensorInfo& input) {
+  const auto may_agree = [](int64_t a, int64_t b) { return a < 0 || b < 0 || a == b; };
+  if (output.dtype != input.dtype || !std::ranges::equal(output.shape, input.shape, may_agree)) {
+    fail(
+        "output \"{}\" is {} {}, so it cannot be the state for input \"{}\", which is {} {}. The "
+        "types must be equal, and an axis that grows must be exported as dynamic",
+        output.name, to_string(output.dtype), shape_text(output), input.name,
+        to_string(input.dtype), shape_text(input));
+  }
 }
 
 void check_shape(const TensorInfo& input, const Dims& shape) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/plan/plan_precisions.h"
+#include "engine/settings/patterns.h"
 #include "onnx/foreign_files.h"
 
 namespace quench {
@@ -26,9 +27,9 @@ enum SectionKind : uint32_t {
 };
 
 /// A profile lists its inputs by position, since a name need not be the UTF-8 that JSON demands.
-Bytes pack_settings(const Settings& settings, const onnx::Model& model) {
+Json pack_profiles(const std::vector<Profile>& given, const onnx::Model& model) {
   Json profiles = Json::array();
-  for (const Profile& profile : settings.profiles) {
+  for (const Profile& profile : given) {
     Json& ranges = profiles.emplace_back(Json::array());
     for (const onnx::ValueInfo& input : model.graph.inputs) {
       Json& range = ranges.emplace_back();
@@ -38,11 +39,44 @@ Bytes pack_settings(const Settings& settings, const onnx::Model& model) {
       }
     }
   }
-  const Json json = {{"release", version()},
-                     {"precision", to_string(settings.precision)},
-                     {"effort", settings.effort},
-                     {"workspace_limit", settings.workspace_limit},
-                     {"profiles", profiles}};
+  return profiles;
+}
+
+std::vector<Profile> unpack_profiles(const Json& json, const onnx::Model& model) {
+  std::vector<Profile> profiles;
+  for (const Json& ranges : json) {
+    Profile& profile = profiles.emplace_back();
+    for (size_t input = 0; input < model.graph.inputs.size(); ++input) {
+      const Json& range = ranges.at(input);
+      if (range.is_null()) continue;
+      profile[model.graph.inputs[input].name] = {
+          range.at("min").get<Dims>(), range.at("opt").get<Dims>(), range.at("max").get<Dims>()};
+    }
+  }
+  return profiles;
+}
+
+StateNames unpack_state(const Json& json, const onnx::Graph& graph) {
+  StateNames state;
+  for (const auto& [output, input] : json.get<std::map<size_t, size_t>>()) {
+    if (output >= graph.outputs.size() || input >= graph.inputs.size()) {
+      fail("the plan's settings are damaged: its state is not among the model's ports");
+    }
+    state[graph.outputs[output].name] = graph.inputs[input].name;
+  }
+  return resolve_state(graph, state);
+}
+
+Bytes pack_settings(const Settings& settings, const onnx::Model& model) {
+  Json json = {{"release", version()},
+               {"precision", to_string(settings.precision)},
+               {"effort", settings.effort},
+               {"workspace_limit", settings.workspace_limit},
+               {"profiles", pack_profiles(settings.profiles, model)}};
+  if (!settings.state.empty()) json["state"] = state_positions(model.graph, settings.state);
+  if (!settings.decoder_profiles.empty()) {
+    json["decoder_profiles"] = pack_profiles(settings.decoder_profiles, model);
+  }
   return Bytes::copy_of(json.dump());
 }
 
@@ -51,15 +85,9 @@ Settings unpack_settings(const Bytes& text, const onnx::Model& model) try {
   Settings settings = {.precision = parse_precision(json.at("precision").get<std::string>()),
                        .effort = json.at("effort").get<int>(),
                        .workspace_limit = json.at("workspace_limit").get<size_t>()};
-  for (const Json& ranges : json.at("profiles")) {
-    Profile& profile = settings.profiles.emplace_back();
-    for (size_t input = 0; input < model.graph.inputs.size(); ++input) {
-      const Json& range = ranges.at(input);
-      if (range.is_null()) continue;
-      profile[model.graph.inputs[input].name] = {
-          range.at("min").get<Dims>(), range.at("opt").get<Dims>(), range.at("max").get<Dims>()};
-    }
-  }
+  settings.profiles = unpack_profiles(json.at("profiles"), model);
+  settings.state = unpack_state(json.value("state", Json::array()), model.graph);
+  settings.decoder_profiles = unpack_profiles(json.value("decoder_profiles", Json::array()), model);
   return settings;
 } catch (const Json::exception& error) {
   fail("the plan's settings are damaged: {}", error.what());

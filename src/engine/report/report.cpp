@@ -91,6 +91,7 @@ std::string to_json(const Engine& engine, const Report& report) {
                      {"inputs", ports_json(engine.inputs(), report.input_shapes)},
                      {"outputs", ports_json(engine.outputs(), report.output_shapes)},
                      {"profiles", profiles_json(engine.profiles())},
+                     {"state", engine.state()},
                      {"kernels", report.kernels},
                      {"weight_bytes", report.weight_bytes},
                      {"arena_bytes", report.arena_bytes},

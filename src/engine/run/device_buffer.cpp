@@ -7,6 +7,19 @@
 
 namespace quench {
 
+void Queue::copy(DType dtype, const Dims& shape, void* to, const Dims& to_room, const void* from,
+                 const Dims& from_room) const {
+  const size_t bytes = byte_size(dtype, element_count(shape));
+  size_t axis = 0;
+  size_t rows = 1;
+  while (axis < shape.size() && to_room[axis] == shape[axis] && from_room[axis] == shape[axis]) {
+    rows *= shape[axis++];
+  }
+  if (bytes == 0 || rows == 1 || axis == shape.size()) return copy(to, from, bytes);
+  const auto pitch = [&](const Dims& room) { return byte_size(dtype, element_count(room)) / rows; };
+  device.copy_rows(to, pitch(to_room), from, pitch(from_room), bytes / rows, rows, stream);
+}
+
 std::byte* DeviceBuffer::reserve(const Queue& queue, size_t bytes, size_t kept) {
   if (bytes > capacity_) {
     if (queue.capturing) {

@@ -17,6 +17,12 @@ struct Queue {
   void copy(void* to, const void* from, size_t bytes) const {
     if (bytes > 0) device.copy(to, from, bytes, stream);
   }
+  void clear(void* memory, size_t bytes) const {
+    if (bytes > 0) device.clear(memory, bytes, stream);
+  }
+  /// Copies a tensor between buffers whose own shapes may be greater than its, on one axis.
+  void copy(DType dtype, const Dims& shape, void* to, const Dims& to_room, const void* from,
+            const Dims& from_room) const;
 };
 
 /// Device memory that grows on cost.

@@ -47,6 +47,7 @@ bool Interpreter::begin(const Run& run) {
   if (host_program_.randomness) set_random_state(*host_program_.randomness);
   try {
     take(host_program_.steps);
+    variant_.signature.set_capacities(symbols_, run.leaves_room);
     check_part(host_program_.last_part());
     return true;
   } catch (const BrokenAssumption&) {
@@ -55,6 +56,11 @@ bool Interpreter::begin(const Run& run) {
 }
 
 void Interpreter::finish(std::span<void* const> outputs) {
+  last_inputs_.assign(run_.inputs.begin(), run_.inputs.end());
+  for (const InPlaceOutput& cache : variant_.signature.in_place) {
+    last_inputs_[cache.input] = outputs[cache.output];
+  }
+  run_.inputs = last_inputs_;
   part_outputs_.assign(outputs.begin(), outputs.end());
   run_segment(host_program_.last_part());
 }

@@ -37,6 +37,7 @@ class Interpreter {
     RandomState random_state;
     /// Whether a bad index is an Error wherever the host waits for the device anyway.
     bool stops_at_faults = true;
+    bool leaves_room = false;  ///< See Signature::set_capacities.
   };
 
   Interpreter(const Variant& variant, Device& device);
@@ -44,6 +45,7 @@ class Interpreter {
   /// Takes every step, after which the outputs' shapes are known. False if sizes on the way break
   /// what the variant assumes. What `run` refers to must last until `finish`.
   bool begin(const Run& run);
+  /// An output that is updated in place must hold its input.
   void finish(std::span<void* const> outputs);
 
   std::span<const int64_t> symbols() const { return symbols_; }
@@ -100,6 +102,7 @@ class Interpreter {
   std::vector<int64_t> symbols_;
   Run run_;
   // Members, so that a run allocates nothing.
+  std::vector<void*> last_inputs_;
   std::vector<const void*> part_inputs_;
   std::vector<void*> part_outputs_;
   std::vector<Dims> part_shapes_;

@@ -172,25 +172,58 @@ void Runner::find_inputs(const CallerBuffers& buffers, bool capturing) {
       }
       input = {given->second.bytes.data(), is_read ? input.bytes : 0, true};
     }
+    const auto* kept = buffers.state != nullptr ? buffers.state->at_input(i) : nullptr;
+    if (kept != nullptr && !kept->is_fed) input = {kept->memory.data(), input.bytes};
     check_pointer(input, "input", ports[i]);
     inputs_.push_back(input);
     host_inputs_.push_back(input.on_host ? input.pointer : nullptr);
   }
 }
 
-void Runner::find_outputs(const CallerBuffers& buffers, std::span<const int64_t> symbols) {
+void Runner::find_outputs(const CallerBuffers& buffers, const Queue& queue) {
   const std::vector<TensorInfo>& ports = model_.ports().outputs;
-  const std::vector<PortInfo>& outputs = variant_->signature.outputs;
+  const Signature& signature = variant_->signature;
+  auto next_cache = signature.in_place.begin();  // They are in the outputs' order.
   outputs_.clear();
   for (size_t i = 0; i < ports.size(); ++i) {
+    const bool is_cache = next_cache != signature.in_place.end() && next_cache->output == i;
+    const InPlaceOutput* cache = is_cache ? &*next_cache++ : nullptr;
     const Dims measured =
-        is_known(output_shapes_[i]) ? Dims() : evaluate(outputs[i].shape, symbols);
+        is_known(output_shapes_[i]) ? Dims() : evaluate(signature.outputs[i].shape, symbols_);
     const Dims& shape = measured.empty() ? output_shapes_[i] : measured;
-    const size_t bytes = size_in_bytes(ports[i].dtype, shape);
-    void* pointer =
-        buffers.allocate != nullptr ? (*buffers.allocate)(i, shape) : buffers.outputs[i];
-    outputs_.push_back({pointer, bytes, buffers.on_host});
-    check_pointer(outputs_.back(), "output", ports[i]);
+    CallerBuffer output = {nullptr, size_in_bytes(ports[i].dtype, shape), buffers.on_host};
+    if (buffers.state != nullptr && buffers.state->at_output(i) != nullptr) {
+      output.pointer = buffers.state->place(queue, i, shape, is_cache ? room_of(*cache) : shape);
+      output.on_host = false;
+      output.is_its_input = is_cache;
+    } else {
+      output.pointer =
+          buffers.allocate != nullptr ? (*buffers.allocate)(i, shape) : buffers.outputs[i];
+      output.is_its_input = is_cache && output.pointer == run_.inputs[cache->input] &&
+                            output.bytes == input_bytes_[cache->input];
+    }
+    check_pointer(output, "output", ports[i]);
+    outputs_.push_back(output);
+  }
+}
+
+Dims Runner::room_of(const InPlaceOutput& cache) const {
+  Dims room = input_shapes_[cache.input];
+  if (cache.axis) room[*cache.axis] = symbols_[cache.capacity];
+  return room;
+}
+
+void Runner::start_in_place_outputs(const Queue& queue, const SequenceState* state) const {
+  for (const InPlaceOutput& cache : variant_->signature.in_place) {
+    void* const to = staged_outputs_[cache.output];
+    const void* const from = run_.inputs[cache.input];
+    if (to == from || to == nullptr) continue;
+    const DType dtype = model_.ports().inputs[cache.input].dtype;
+    const Dims& shape = input_shapes_[cache.input];
+    const Dims room = room_of(cache);
+    const auto* kept = state != nullptr ? state->at_input(cache.input) : nullptr;
+    if (cache.needs_zeros && room != shape) queue.clear(to, size_in_bytes(dtype, room));
+    queue.copy(dtype, shape, to, room, from, kept != nullptr && !kept->is_fed ? kept->room : shape);
   }
 }
 
@@ -201,10 +234,12 @@ Interpreter& Runner::interpreter() {
 }
 
 void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* times) {
+  if (buffers.state != nullptr) buffers.state->prepare(queue, variant_->signature);
   find_inputs(buffers, queue.capturing);
   run_ = {queue.stream, queue.capturing, symbols_, staging_.stage_inputs(queue, inputs_),
           host_inputs_, lent_arena_,     times};
   run_.stops_at_faults = !on_bad_index_ && !buffers.are_generated;
+  run_.leaves_room = buffers.state != nullptr;
   if (variant_->signature.host_program.randomness && !fixes_draws_ && !queue.capturing) {
     if (!random_state_) random_state_ = model_.random_sequence().next();
     run_.random_state = *random_state_;
@@ -216,8 +251,9 @@ void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* ti
     return run(buffers, queue, times);
   }
   std::ranges::copy(current.symbols(), symbols_.begin());
-  find_outputs(buffers, current.symbols());
+  find_outputs(buffers, queue);
   staged_outputs_ = staging_.stage_outputs(queue, outputs_);
+  start_in_place_outputs(queue, buffers.state);
   current.finish(staged_outputs_);
   staging_.finish(queue);
 }
@@ -240,6 +276,7 @@ void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* time
   const auto mark_end = [&] {
     if (!ordered) return;
     last_run_->record(stream);
+    if (buffers.state != nullptr) buffers.state->mark_end(stream);
     busy_stream_ = stream;
   };
 
@@ -296,6 +333,7 @@ double Runner::time_repeats(size_t count) {
       if (!current.begin(run_) || !std::ranges::equal(current.symbols(), symbols_)) {
         fail("the model cannot be timed on these inputs: its sizes differ from run to run");
       }
+      start_in_place_outputs({device_, run_.stream}, nullptr);
       current.finish(staged_outputs_);
     }
   });

@@ -9,6 +9,7 @@
 
 #include "engine/build/compiled_model.h"
 #include "engine/run/interpreter.h"
+#include "engine/run/sequence_state.h"
 #include "engine/run/staging.h"
 
 namespace quench {
@@ -20,6 +21,8 @@ struct CallerBuffers {
   const OutputAllocator* allocate = nullptr;  ///< Takes the place of `outputs`.
   bool on_host = false;                       ///< Even if the device is a GPU.
   bool are_generated = false;                 ///< See Array::is_generated.
+  /// Has the memory for its own outputs, and for those of its inputs that are not fed.
+  SequenceState* state = nullptr;
 };
 
 /// CU_STREAM_PER_THREAD. It stands for another stream in each thread.
@@ -80,7 +83,11 @@ class Runner {
   Interpreter& interpreter();
   void check_buffers(const CallerBuffers& buffers) const;
   void find_inputs(const CallerBuffers& buffers, bool capturing);
-  void find_outputs(const CallerBuffers& buffers, std::span<const int64_t> symbols);
+  void find_outputs(const CallerBuffers& buffers, const Queue& queue);
+  /// The shape of the memory of an output that is updated in place.
+  Dims room_of(const InPlaceOutput& cache) const;
+  /// Sees that those outputs hold their inputs.
+  void start_in_place_outputs(const Queue& queue, const SequenceState* state) const;
   void run(const CallerBuffers& buffers, const Queue& queue, PartTimes* times);
   Stream own_stream();
   void report(const std::string& message) const;

@@ -61,9 +61,10 @@ void Staging::stage(const Queue& queue, std::span<const CallerBuffer> buffers, S
 }
 
 bool Staging::overlaps_another(const CallerBuffer& buffer) const {
-  return std::ranges::any_of(in_place_, [&](const CallerBuffer& other) {
+  const auto overlaps = std::ranges::count_if(in_place_, [&](const CallerBuffer& other) {
     return std::max(start_of(buffer), start_of(other)) < std::min(end_of(buffer), end_of(other));
   });
+  return overlaps > (buffer.is_its_input ? 1 : 0);
 }
 
 }  // namespace quench

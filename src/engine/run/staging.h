@@ -12,6 +12,8 @@ struct CallerBuffer {
   const void* pointer = nullptr;
   size_t bytes = 0;
   bool on_host = false;  ///< Even if the device is a GPU.
+  /// Whether it is an output that the program updates in place, and lies exactly on its input.
+  bool is_its_input = false;
 };
 
 /// Stands in for those of the caller's buffers that a program cannot use: host memory on a GPU,

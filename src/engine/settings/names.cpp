@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "base/error.h"
 #include "base/tensor.h"
@@ -76,18 +77,29 @@ std::string shape_text(const TensorInfo& info) {
 std::string shapes_text(const std::vector<TensorInfo>& inputs, const std::vector<Dims>& shapes) {
   std::vector<std::string> parts;
   for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto alike = std::ranges::count(shapes, shapes[i]);
+    const bool are_many = alike > 3;
+    if (are_many && &*std::ranges::find(shapes, shapes[i]) != &shapes[i]) continue;
     parts.push_back(inputs[i].name + "=" + shape_text(shapes[i]));
+    if (are_many) parts.back() += fmt::format(" and {} more of that shape", alike - 1);
   }
   return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string names_text(const std::vector<std::string>& names) {
+  constexpr size_t most = 12;
+  if (names.empty()) return "none";
+  const auto shown = std::span(names).first(std::min(names.size(), most));
+  return fmt::format("\"{}\"{}", fmt::join(shown, "\", \""),
+                     names.size() > most ? fmt::format(" and {} more", names.size() - most) : "");
 }
 
 size_t input_position(const std::vector<TensorInfo>& inputs, std::string_view name) {
   const auto found = std::ranges::find(inputs, name, &TensorInfo::name);
   if (found != inputs.end()) return found - inputs.begin();
   std::vector<std::string> names;
-  for (const TensorInfo& input : inputs) names.push_back('"' + input.name + '"');
-  if (names.empty()) names.emplace_back("none");
-  fail("the model has no input \"{}\". Its inputs are {}", name, fmt::join(names, ", "));
+  for (const TensorInfo& input : inputs) names.push_back(input.name);
+  fail("the model has no input \"{}\". Its inputs are {}", name, names_text(names));
 }
 
 std::string lower_case(std::string_view text) {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "engine/settings/names.h"
+#include "engine/settings/patterns.h"
 #include "import/operators.h"
 
 namespace quench {
@@ -39,14 +40,16 @@ NodePrecisions by_first_output(const NodePrecisions& given, const onnx::Graph& g
 }  // namespace
 
 Settings settings_of(const BuildOptions& options, const onnx::Model& model) {
-  return {options.precision,
-          options.profiles,
-          options.effort,
-          options.workspace_limit,
-          options.float_precision,
-          by_first_output(options.node_precisions, model.graph),
-          options.precision == Precision::int8 ? options.scales : Scales(),
-          options.tolerance};
+  Settings settings = {options.precision,
+                       resolve_profiles(model.graph, options.profiles),
+                       options.effort,
+                       options.workspace_limit,
+                       options.float_precision,
+                       by_first_output(options.node_precisions, model.graph),
+                       options.precision == Precision::int8 ? options.scales : Scales(),
+                       options.tolerance};
+  settings.state = resolve_state(model.graph, options.state);
+  return settings;
 }
 
 Precisions precisions_of(const Settings& settings) {

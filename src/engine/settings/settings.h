@@ -21,9 +21,12 @@ struct Settings {
   std::optional<double> tolerance;
   InputMeans input_means;
   bool tolerance_met_on_generated_inputs = false;
+  StateNames state;
+  /// If there are any, they are compiled in place of `profiles`. See engine/build/decoder.h.
+  std::vector<Profile> decoder_profiles;
 };
 
-/// Throws Error if a node that the options name is not in the model.
+/// Throws Error if a node or a port that the options name is not in the model.
 Settings settings_of(const BuildOptions& options, const onnx::Model& model);
 Precisions precisions_of(const Settings& settings);
 

@@ -5,6 +5,7 @@
 #include "import/indices.h"
 #include "import/operators.h"
 #include "import/ops/attention.h"
+#include "import/ops/indexing.h"
 #include "import/ops/quantization.h"
 
 namespace quench::importer {
@@ -165,6 +166,13 @@ Value contrib_rotary_embedding(const OnnxNode& node) {
   return given->rank() == 3 ? merge_heads(y) : y;
 }
 
+/// Input `past`, with zeros after it up to `length` tokens.
+Value lengthened_past(const OnnxNode& node, int past, Shape shape, const Expr& length) {
+  shape[2] = node.input_of_rank(past, 4)->shape[2];
+  const Value old = with_shape(node.input(past), shape, "the past");
+  return pad(old, Shape(4), {0, 0, length - shape[2], 0});
+}
+
 /// A cache of `length` tokens: each row's first `earlier` of input `past`, then the new ones, then
 /// zeros.
 Value updated_cache(const OnnxNode& node, int past, Value fresh, Value earlier,
@@ -175,10 +183,7 @@ Value updated_cache(const OnnxNode& node, int past, Value fresh, Value earlier,
   const Value added = select(less(step, size_value(graph, fresh->shape[2])),
                              take_along(fresh, 2, broadcast_to(step, shape)), 0);
   if (!node.has_input(past)) return added;
-  Shape held = shape;
-  held[2] = node.input_of_rank(past, 4)->shape[2];
-  const Value old = with_shape(node.input(past), held, "the past");
-  return select(less(step, 0), pad(old, Shape(4), {0, 0, length - held[2], 0}), added);
+  return select(less(step, 0), lengthened_past(node, past, shape, length), added);
 }
 
 /// Each row of the batch has a length of its own, so the cache may be longer than what it holds.
@@ -200,10 +205,14 @@ Outputs group_query_attention(const OnnxNode& node) {
   const Expr batch = x[0]->shape[0];
   const Expr tokens = x[0]->shape[2];
   const Expr held = node.has_input(3) ? node.input_of_rank(3, 4)->shape[2] : 0;
+  if (node.has_input(4)) {
+    graph.require_equal(node.input_of_rank(4, 4)->shape[2], held,
+                        "the past keys and values must be equally long");
+  }
   const Expr length = max(node.size(6), held);
   const Value given = add(reshape(cast(node.input(5), DType::i64), {batch}), 1);
-  const Value totals =
-      checked_between(node.flow(), given, 0, min(length, held + tokens), "sequence length").value;
+  const auto [totals, is_valid] =
+      checked_between(node.flow(), given, 0, min(length, held + tokens), "sequence length");
   // A prompt may be padded at its end, and has no past.
   const Value earlier = maximum(sub(totals, size_value(graph, tokens)), 0);
   const Value places = add(unsqueeze(earlier, 1), count_up(graph, tokens));
@@ -213,11 +222,20 @@ Outputs group_query_attention(const OnnxNode& node) {
     for (const int i : {0, 1})
       x[i] = rotated(node, x[i], 7, positions, node.flag("rotary_interleaved"));
   }
-  const Value k = updated_cache(node, 3, x[1], earlier, length);
-  const Value v = updated_cache(node, 4, x[2], earlier, length);
+  const Value query = reshape(places, {batch, 1, tokens, 1});
+  const bool is_shared = node.shares_caches() && node.has_input(3) && node.has_input(4);
+  if (is_shared) graph.require_at_least(length, tokens, "the new tokens must fit in the cache");
+  const Positions written = {query, is_valid != nullptr ? along(is_valid, 0, 4) : nullptr};
+  const auto present = [&](int past, Value fresh) {
+    if (!is_shared) return updated_cache(node, past, fresh, earlier, length);
+    return put_along(lengthened_past(node, past, fresh->shape, length), 2, written, fresh);
+  };
+  const Value k = present(3, x[1]);
+  const Value v = present(4, x[2]);
 
   const Value key = count_up(graph, length);
-  const Value query = reshape(places, {batch, 1, tokens, 1});
+  // What follows a row's tokens may be anything, and a weight of 0 does not stop a NaN.
+  const Value values = is_shared ? select(less(along(key, 2, 4), along(totals, 0, 4)), v, 0) : v;
   Value sees = less(key, along(totals, 0, 4));
   if (node.flag("causal", true)) sees = both(sees, less_equal(key, query));
   if (const int64_t window = node.integer("local_window_size", -1); window >= 0) {
@@ -228,7 +246,7 @@ Outputs group_query_attention(const OnnxNode& node) {
     bias = cast(node.input_of_rank(10, 4), DType::f32);
     bias = pad(bias, Shape(4), {0, 0, 0, length - bias->shape[3]});
   }
-  return {attend(node, x[0], k, v, select(sees, bias, -infinity)), k, v};
+  return {attend(node, x[0], k, values, select(sees, bias, -infinity)), k, v};
 }
 
 }  // namespace

@@ -94,24 +94,12 @@ Places places_along(const Positions& positions, int axis, const Expr& extent) {
   return {shape, index, {positions.value}, {extent}, axis, positions.is_valid};
 }
 
-/// An update that is not valid goes to a spare place, past the end of the longest indexed axis.
-Value scatter_valid(const Places& places, Value x, Value updates) {
-  const auto longest = std::ranges::max_element(places.extents, {},
-                                                [](const Expr& extent) { return extent.hint(); }) -
-                       places.extents.begin();
-  const int axis = places.first_axis + static_cast<int>(longest);
-  const Expr& size = places.extents[longest];
-  std::vector<Value> positions = places.positions;
-  positions[longest] =
-      select(places.is_valid, cast(positions[longest], DType::i64), size_value(*x->graph, size));
-  Shape extents = places.extents;
-  extents[longest] = size + 1;
-  Index index = places.index;
-  index[axis] = Expr::variable(updates->rank() + static_cast<int>(longest), size + 1);
-  Shape spare(x->rank());
-  spare[axis] = 1;
-  const Value roomy = pad(x, Shape(x->rank()), spare);
-  return slice(scatter(roomy, updates, index, positions, extents, std::nullopt), axis, 0, size);
+/// An update that is not valid goes before the start of the first indexed axis, and so is dropped.
+Value scatter_valid(Places places, Value x, Value updates) {
+  places.positions[0] = select(places.is_valid, add(cast(places.positions[0], DType::i64), 1), 0);
+  places.extents[0] = places.extents[0] + 1;
+  places.index[places.first_axis] = Expr::variable(updates->rank(), places.extents[0]) - 1;
+  return scatter(x, updates, places.index, places.positions, places.extents, std::nullopt);
 }
 
 Value scatter_to(const Places& places, Value x, Value updates, const std::string& reduction) {
@@ -151,27 +139,30 @@ Value scatter_nd(const OnnxNode& node) {
                     node.input(0), node.input(2), reduction_of(node));
 }
 
-/// Each place of the cache looks up its own update, if it has one, which fuses as a scatter cannot.
 Value tensor_scatter(const OnnxNode& node) {
   const Value cache = node.input(0, 2);
   const int rank = cache->rank();
   const int axis = node.axis(rank, -2);
+  const Expr& length = cache->shape[axis];
   Shape update_shape = cache->shape;
   update_shape[axis] = node.input_of_rank(1, rank)->shape[axis];
   const Value update = with_shape(node.input(1), update_shape, "the update");
-  Value step = along(count_up(node.graph(), cache->shape[axis]), axis, rank);
-  if (node.has_input(2)) step = sub(step, along(node.input(2), 0, rank));
-  if (node.choice("mode", {"linear", "circular"}) == "circular") {
-    const Value length = size_value(node.graph(), cache->shape[axis]);
-    step = wrap_negative(apply(ScalarOp::rem, {step, length}), cache->shape[axis]);
-  } else {
-    const Expr room = cache->shape[axis] - update_shape[axis];
-    node.graph().require_at_least(room, 0, "the update must fit in the cache");
-    if (node.has_input(2)) checked_between(node.flow(), node.input(2), 0, room, "write index");
+  const Expr room = length - update_shape[axis];
+  node.graph().require_at_least(room, 0, "the update must fit in the cache");
+  const bool is_circular = node.choice("mode", {"linear", "circular"}) == "circular";
+
+  Positions places = {along(count_up(node.graph(), update_shape[axis]), axis, rank)};
+  if (node.has_input(2)) {
+    const Value starts = along(node.input(2), 0, rank);
+    places.value = add(places.value, cast(starts, DType::i64));
+    if (is_circular) {
+      const Value turns = apply(ScalarOp::rem, {places.value, size_value(node.graph(), length)});
+      places.value = wrap_negative(turns, length);
+    } else {
+      places.is_valid = checked_between(node.flow(), starts, 0, room, "write index").is_valid;
+    }
   }
-  const Value is_updated =
-      both(less_equal(0, step), less(step, size_value(node.graph(), update_shape[axis])));
-  return select(is_updated, take_along(update, axis, broadcast_to(step, cache->shape)), cache);
+  return put_along(cache, axis, places, update);
 }
 
 Value reverse_sequence(const OnnxNode& node) {
@@ -230,6 +221,11 @@ Value true_positions(ControlFlow& flow, Value x) {
       scatter_to(places_along({places}, 0, count + 1), full(graph, DType::i64, {count + 1}, 0.0),
                  count_up(graph, x->size()), "none");
   return slice(found, 0, 1, count);
+}
+
+Value put_along(Value x, int axis, Positions positions, Value updates) {
+  positions.value = broadcast_to(positions.value, updates->shape);
+  return scatter_to(places_along(positions, axis, x->shape[axis]), x, updates, "none");
 }
 
 Value put(Value vector, const Positions& positions, Value updates) {
