@@ -138,7 +138,7 @@ class CostFilter(Layer):
         at32 = self.down32(at16, left[3])
         at16 = self.up16(self.enlarge16(at32) + at16, left[2])
         at8 = self.up8(self.enlarge8(at16) + at8, left[1])
-        return self.end(self.enlarge4(at8) + self.transformer(at4))
+        return self.end(self.transformer(self.enlarge4(at8)) + at4)
 
 
 def _interpolate(rows: Tensor, places: Tensor) -> Tensor:
