@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    cases = "groups (ten, general, cpu, all), workloads, or patterns such as 'reid-*'"
+    cases = "groups (ten, modern, general, cpu, all), workloads, or patterns such as 'reid-*'"
 
     option = commands.add_parser("speed", parents=[common], help="time the cases").add_argument
     option("cases", nargs="*", default=["ten"], help=cases)

@@ -11,7 +11,7 @@ from bench.session import Session, together
 PRECISIONS = ("fp32", "tf32", "fp16")
 
 _COLUMNS = (
-    Column("workload", "workload", width=15),
+    Column("workload", "workload", width=21),
     Column("precision", "precision"),
     Column("shape", "sizes", width=14),
     *ERROR_COLUMNS,

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
-from bench.models import WORKLOADS
+from bench.models import MODERN, WORKLOADS
 from bench.workload import Range, Sizes, Workload
 
 
@@ -44,13 +45,22 @@ _GENERAL = [
     *_along("batch", "whisper", 1, 8),
     *_along("batch", "raft", 1, 4),
 ]
-CASES = [*_TEN, *_along("batch", "reid-extras", 1, 32), *_GENERAL, *_along("batch", "minilm", 1)]
+_MODERN = [Case(name, name) for name in MODERN]
+CASES = [
+    *_TEN,
+    *_along("batch", "reid-extras", 1, 32),
+    *_MODERN,
+    *_GENERAL,
+    *_along("batch", "minilm", 1),
+]
 _LARGE = {"segmentation-10", "reid-32", "estimator-1000"}
 _CPU = [
     *(case for case in _TEN if case.name not in _LARGE),
     *(case for case in CASES if case.name in ("resnet50-1", "mobilenet-1", "minilm-1")),
 ]
-GROUPS = {"ten": _TEN, "general": _GENERAL, "cpu": _CPU, "all": CASES}
+SETS = {"ten": _TEN, "modern": _MODERN, "general": _GENERAL}
+"""The groups that each have a mean of their own. No case is in two."""
+GROUPS = {**SETS, "cpu": _CPU, "all": CASES}
 
 _ONE_ENGINE = {"reid", "reid-extras"}
 """Workloads whose cases are profiles of one engine. Each other case has an engine to itself."""
@@ -68,6 +78,16 @@ def select(patterns: Iterable[str]) -> list[Case]:
             raise ValueError(f"no case matches '{pattern}'. Choose from: {known}")
         chosen += found
     return [case for case in CASES if case in chosen]
+
+
+def ratios_by_set(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, float]]:
+    """The ratio of each case that has one among these results, for each set that has any."""
+    ratios = {row["case"]: row["ratio"] for row in rows if "ratio" in row}
+    sets = {
+        name: {case.name: ratios[case.name] for case in cases if case.name in ratios}
+        for name, cases in SETS.items()
+    }
+    return {name: found for name, found in sets.items() if found}
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _POINTER_STEP = 256
 class Engine:
     def __init__(self, store: Store, spec: EngineSpec) -> None:
         self._store, self._spec = store, spec
+        self._held_feeds: dict[tuple[int, ...], Feeds] = {}
         self._plan = store.root / "plans" / f"{spec.name}.plan"
 
     def start(self, caches: Path, cold: bool) -> None:
@@ -40,6 +41,10 @@ class Engine:
         synchronize(self._store.device)
         # A collection of all that torch has imported would look like a stall of the engine.
         gc.freeze()
+
+    def hold_feeds(self, sweep: Sequence[Sizes]) -> None:
+        """Makes these inputs once, ahead of the build's turn. A large KV cache takes seconds."""
+        self._held_feeds = {tuple(sizes.values()): self._feeds(sizes) for sizes in sweep}
 
     def build(self, effort: int | None = None) -> Row:
         profiles = [self._workload.profile(ranges) for ranges in self._spec.profiles if ranges]
@@ -148,5 +153,7 @@ class Engine:
         return torch.cuda.mem_get_info()[0] if self._store.device == "cuda" else 0
 
     def _feeds(self, sizes: Sizes) -> Feeds:
+        if held := self._held_feeds.get(tuple(sizes.values())):
+            return held
         feeds = self._workload.feeds(sizes)
         return {name: feed.to(self._store.device) for name, feed in feeds.items()}

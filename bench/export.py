@@ -12,7 +12,11 @@ _OLDEST_DYNAMO_OPSET = 18
 
 
 def export(
-    workload: Workload, path: Path, exporter: str = "torchscript", opset: int | None = None
+    workload: Workload,
+    path: Path,
+    exporter: str = "torchscript",
+    opset: int | None = None,
+    device: str = "cpu",
 ) -> None:
     # Tracing runs the model, so the sizes are small. Sizes of 1, or equal ones, would be taken
     # for facts about the model.
@@ -27,15 +31,15 @@ def export(
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            workload.module(),
-            tuple(workload.feeds(sizes).values()),
-            path,
+            workload.module().to(device),
+            tuple(feed.to(device) for feed in workload.feeds(sizes).values()),
+            str(path),
             input_names=list(dynamic),
             output_names=list(workload.outputs),
             opset_version=opset or max(workload.opset, _OLDEST_DYNAMO_OPSET if dynamo else 0),
             dynamo=dynamo,
             dynamic_axes=None if dynamo else dynamic,
-            dynamic_shapes=tuple(dynamic.values()) if dynamo else None,
+            dynamic_shapes=tuple(dynamic.values()) if dynamo and sizes else None,
             external_data=False,
             verbose=False,
         )

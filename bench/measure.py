@@ -54,7 +54,7 @@ def relative_error(outputs: Iterable[Tensor], expected: Iterable[Tensor]) -> flo
 
 def error_limit(workload: Workload, precision: str, half_error: float) -> float:
     """The relative error allowed to Quench, where PyTorch's own FP16 has `half_error`."""
-    if precision == "fp16":
+    if precision == "fp16" or workload.exported_in_half:
         return min(3e-2, 1.5 * half_error)
     if precision == "tf32":
         return 3e-3

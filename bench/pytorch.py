@@ -29,8 +29,8 @@ def references(workload: Workload, sweep: Iterable[Sizes], device: str) -> Itera
     half = copy.deepcopy(exact).half()
     for sizes in sweep:
         feeds = {name: feed.to(device) for name, feed in workload.feeds(sizes).items()}
-        outputs = _run(exact, feeds)
-        half_error = relative_error(_run(half, _halved(workload, feeds)), outputs)
+        outputs = _run(exact, workload.converted(feeds, torch.float32))
+        half_error = relative_error(_run(half, workload.converted(feeds, torch.float16)), outputs)
         yield Reference([output.cpu() for output in outputs], half_error)
 
 
@@ -51,18 +51,22 @@ class Peer:
         feeds = {name: feed.to(self._device) for name, feed in workload.feeds(self._sizes).items()}
         if workload.precision == "fp16":
             self._module.half()
-            feeds = _halved(workload, feeds)
+            feeds = workload.converted(feeds, torch.float16)
         for layer in self._module.modules():
             if isinstance(layer, nn.modules.conv._ConvNd) and layer.weight.dim() in _CHANNELS_LAST:
                 layout = _CHANNELS_LAST[layer.weight.dim()]
                 layer.weight.data = layer.weight.data.to(memory_format=layout)
-        self._feeds = {
-            name: feed.to(memory_format=torch.channels_last) if feed.dim() == 4 else feed
-            for name, feed in feeds.items()
-        }
+        # Without convolutions, an input of rank 4 is a KV cache, which that layout would slow.
+        if any(isinstance(layer, nn.Conv2d) for layer in self._module.modules()):
+            feeds = {
+                name: feed.to(memory_format=torch.channels_last) if feed.dim() == 4 else feed
+                for name, feed in feeds.items()
+            }
+        self._feeds = feeds
         _run(self._module, self._feeds)
 
-    def compile(self, cache: Path, max_autotune: bool) -> None:
+    def compile(self, cache: Path, max_autotune: bool) -> int:
+        """Returns the number of graphs that the compiler made of the model."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
         # Every case has a process, and each would otherwise start a compiler per core.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
@@ -77,6 +81,9 @@ class Peer:
         call()
         self._call_compiled = _as_graph(call) if self._device == "cuda" else call
         synchronize(self._device)
+        # Every case's process stays on the GPU until it is timed.
+        torch.cuda.empty_cache()
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
     def eager_ms(self) -> float:
         return median_ms(lambda: _run(self._module, self._feeds), self._device)
@@ -111,14 +118,6 @@ def _run(module: Callable[..., Tensor | tuple[Tensor, ...]], feeds: Feeds) -> li
     with torch.no_grad():
         result = module(*feeds.values())
     return list(result) if isinstance(result, tuple) else [result]
-
-
-def _halved(workload: Workload, feeds: Feeds) -> Feeds:
-    kept = {entry.name for entry in workload.inputs if entry.needs_float32}
-    return {
-        name: feed.half() if feed.is_floating_point() and name not in kept else feed
-        for name, feed in feeds.items()
-    }
 
 
 def _allow_tf32(allowed: bool) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench.cases import Case, EngineSpec, engines_for
+from bench.cases import SETS, Case, EngineSpec, engines_for, ratios_by_set
 from bench.engine import Engine
 from bench.pytorch import Peer
 from bench.report import ERROR_COLUMNS, Column, Report, Row, judge_error, noting_failure
@@ -23,7 +23,7 @@ from bench.worker import Worker, WorkerError
 from bench.workload import Sizes
 
 _COLUMNS = (
-    Column("case", "case", width=15),
+    Column("case", "case", width=21),
     Column("quench_ms", "Quench ms", ".3f"),
     Column("eager_ms", "eager ms", ".3f"),
     Column("compiled_ms", "compiled ms", ".3f"),
@@ -92,9 +92,11 @@ def run(session: Session, cases: Sequence[Case], options: Options, report: Repor
         if options.replays:
             _replay(each, options.replays)
         report.add(each.row)
-    if ratios := [each.row["ratio"] for each in runs.values() if "ratio" in each.row]:
-        title = f"Geometric mean of compiled / Quench over {len(ratios)} of {len(runs)} cases"
-        report.conclude("mean_ratio", title, statistics.geometric_mean(ratios))
+    for name, ratios in ratios_by_set(each.row for each in runs.values()).items():
+        title = f"Compiled / Quench over {len(ratios)} of the {len(SETS[name])} cases of '{name}'"
+        mean = statistics.geometric_mean(ratios.values())
+        report.conclude(f"{name}_mean_ratio", f"{title}, geometric mean", mean)
+        report.conclude(f"{name}_least_ratio", f"{title}, least", min(ratios.values()))
     # Last, because a fault here would end a worker that still had a case to time.
     if options.profiles:
         for each in runs.values():
@@ -110,7 +112,9 @@ def _prepare_engine(
 ) -> None:
     rows = [each.row for each in runs]
     with noting_failure(*rows):
-        engine = session.start_engine(spec, [each.sizes for each in runs], cold=not options.warm)
+        sweep = [each.sizes for each in runs]
+        engine = session.start_engine(spec, sweep, cold=not options.warm)
+        engine.call(Engine.hold_feeds, sweep)
         with turns:
             built = engine.call(Engine.build, options.effort)
             for each in runs:
@@ -168,9 +172,11 @@ def _prepare_peer(session: Session, run: _Run, options: Options) -> None:
         peer = session.worker(f"pytorch-{case.name}", state)
         peer.call(Peer.load)
         run.peer = peer
-        peer.call(Peer.compile, store.cache("inductor"), autotune)
+        graphs = peer.call(Peer.compile, store.cache("inductor"), autotune)
         run.compiled = True
-        run.row["max_autotune"] = autotune
+        run.row.update(max_autotune=autotune, compiled_graphs=graphs)
+        if graphs != 1:
+            run.row["problems"].append(f"torch.compile made {graphs} graphs, which slows it")
         session.say(f"{case.name}: torch.compile is ready")
 
 

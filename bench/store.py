@@ -30,12 +30,15 @@ class Store:
         return WORKLOADS[name](self.small)
 
     def model_path(self, name: str) -> Path:
-        return self._folder() / f"{name}-{self.exporter}.onnx"
+        # Over 2 GiB, the exporter puts weights beside the file, under names that others use too.
+        return self._folder() / f"{name}-{self.exporter}" / "model.onnx"
 
     def make_model(self, name: str) -> None:
         torch.set_num_threads(min(_THREADS, torch.get_num_threads()))
+        workload = self.workload(name)
+        device = self.device if workload.slow_to_trace else "cpu"
         with _atomically(self.model_path(name)) as path:
-            export(self.workload(name), path, self.exporter)
+            export(workload, path, self.exporter, device=device)
 
     def reference_path(self, name: str, sizes: Sizes) -> Path:
         return self._folder() / ("-".join([name, *map(str, sizes.values()), self.device]) + ".pt")
@@ -48,7 +51,7 @@ class Store:
                 torch.save(tuple(reference), path)
 
     def reference(self, name: str, sizes: Sizes) -> Reference:
-        return Reference(*torch.load(self.reference_path(name, sizes)))
+        return Reference(*torch.load(self.reference_path(name, sizes), mmap=True))
 
     def cache(self, name: str) -> Path:
         return self.root / "caches" / name

@@ -77,6 +77,10 @@ class Workload:
     unit size and stop rounding errors from growing, as training would."""
     half_parts: tuple[str, ...] = ()
     """Submodules that the exported file itself holds in FP16."""
+    exported_in_half: bool = False
+    """Whether all of the file is FP16, with its inputs and outputs."""
+    slow_to_trace: bool = False
+    """Whether it is exported on the GPU, where there is one. Tracing runs the model."""
     makes_constants_on_cpu: bool = False
     """Whether its forward pass does, wherever its inputs are."""
 
@@ -93,11 +97,20 @@ class Workload:
                     parameter.mul_(gain)
         for name in self.half_parts:
             module.get_submodule(name).half()
-        return module
+        return module.half() if self.exported_in_half else module
 
     def feeds(self, sizes: Sizes, seed: int = 0) -> Feeds:
         generator = torch.Generator().manual_seed(seed)
-        return {entry.name: entry.fill(entry.shape(sizes), generator) for entry in self.inputs}
+        feeds = {entry.name: entry.fill(entry.shape(sizes), generator) for entry in self.inputs}
+        return self.converted(feeds, torch.float16) if self.exported_in_half else feeds
+
+    def converted(self, feeds: Feeds, dtype: torch.dtype) -> Feeds:
+        """The feeds for the module after its conversion to that type."""
+        kept = {entry.name for entry in self.inputs if entry.needs_float32}
+        return {
+            name: feed.to(dtype) if feed.is_floating_point() and name not in kept else feed
+            for name, feed in feeds.items()
+        }
 
     def profile(self, ranges: Mapping[str, Range]) -> dict[str, tuple[Shape, Shape, Shape]]:
         """The min, opt and max shape of each input, as `quenchrt.build` takes them."""

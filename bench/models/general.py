@@ -1,4 +1,4 @@
-"""Well-known models from torchvision and transformers, to show that speed is not specific to ours.
+"""Well-known models from other libraries, to show that speed is not specific to ours.
 
 The libraries are slow to import and optional, so each is imported only by the model that uses it.
 """
@@ -41,12 +41,17 @@ def resnet50(small: bool) -> Workload:
     return _classifier(architecture, small, {"*.bn3.weight": 0.25, "*.downsample.0.weight": 0.8})
 
 
-def vit(small: bool) -> Workload:
-    def architecture() -> Any:
-        models = _vision("vision_transformer")
-        return models.VisionTransformer(64, 16, 2, 4, 64, 128) if small else models.vit_b_16()
+VIT_GAINS = {"*.attn.proj.weight": 0.5, "*.fc2.weight": 0.5}
 
-    return _classifier(architecture, small, {"*.out_proj.weight": 0.5})
+
+def timm_vit(name: str, small: bool) -> Any:
+    """torchvision's ViT hides its attention from `torch.compile`, which would flatter Quench."""
+    sizes = {"img_size": 64, "embed_dim": 64, "depth": 2, "num_heads": 4} if small else {}
+    return import_module("timm").create_model(name, **sizes)
+
+
+def vit(small: bool) -> Workload:
+    return _classifier(lambda: timm_vit("vit_base_patch16_224", small), small, VIT_GAINS)
 
 
 def swin(small: bool) -> Workload:

@@ -22,6 +22,16 @@ class Chain(Layer, nn.Sequential):
     pass
 
 
+class Skip(Chain):
+    """Adds its input to what its layers make of it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        update = x
+        for layer in self:
+            update = layer(update)
+        return x + update
+
+
 class Residual(Layer):
     """relu(last(body(x)) + shortcut(x))"""
 

@@ -5,10 +5,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
+from bench import chart
 from bench.cases import engines_for, select
 from bench.measure import relative_error
 from bench.worker import Worker, WorkerError
@@ -17,6 +19,7 @@ from bench.workload import Range
 
 def test_cases_are_selected_by_group_workload_or_pattern():
     assert len(select(["ten"])) == 10
+    assert len(select(["modern"])) == 14
     assert [case.name for case in select(["bert-1", "reid", "*-step"])] == [
         "decoder-step",
         "reid-1",
@@ -30,6 +33,22 @@ def test_cases_are_selected_by_group_workload_or_pattern():
 def test_both_reid_cases_are_profiles_of_one_engine():
     ((spec, _),) = engines_for(select(["reid"]), small=False, static=False)
     assert spec.profiles == [{"batch": Range(1, 1, 1)}, {"batch": Range(1, 32, 32)}]
+
+
+def test_the_chart_gives_each_set_a_mean_of_its_own(tmp_path, monkeypatch, capsys):
+    ratios = {"reid-1": 2, "reid-32": 8, "upscaler": 1, "llm-prefill": 4}
+    rows = [*({"case": case, "ratio": r} for case, r in ratios.items()), {"case": "llm-step-1"}]
+    path = tmp_path / "speed.json"
+    path.write_text(json.dumps({"hardware": "A & B", "results": rows}))
+    monkeypatch.setattr(sys, "argv", ["chart", str(path)])
+    chart.main()
+    ten, modern = (
+        list(panel.itertext())
+        for panel in ElementTree.fromstring(capsys.readouterr().out).findall("{*}g")
+    )
+    assert {"The ten cases: 4.00 in the geometric mean", "reid-32", "A & B"} <= set(ten)
+    assert {"The modern set: 2.00 in the geometric mean", "upscaler"} <= set(modern)
+    assert "llm-step-1" not in modern
 
 
 def test_a_nan_in_any_output_is_an_infinite_error():

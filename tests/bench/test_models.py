@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.cases import select
-from bench.models import WORKLOADS
+from bench.models import MODERN, WORKLOADS
 
 DEPLOYED_GFLOP = {
     "segmentation-1": 159,
@@ -16,6 +16,8 @@ DEPLOYED_GFLOP = {
     "reid-1": 8.1,
     "estimator-193": 60,
     "estimator-1000": 494,
+    "yolo11s-1": 21.6,
+    "diffusion-unet": 1607,
 }
 
 
@@ -36,3 +38,16 @@ def test_weights_do_not_depend_on_the_callers_random_state():
     first = workload.module().state_dict()
     torch.rand(3)
     torch.testing.assert_close(workload.module().state_dict(), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [*MODERN, "vit"])
+def test_the_peer_traces_one_graph(name):
+    workload = WORKLOADS[name](True)
+    feeds = workload.converted(workload.feeds(workload.opt_sizes()), torch.float16)
+    module = workload.module().half()
+    torch.compiler.reset()
+    with torch.no_grad():
+        # As in the benchmark, an eager call comes first. transformers installs hooks in it.
+        expected = module(*feeds.values())
+        compiled = torch.compile(module, backend="eager", fullgraph=True, dynamic=False)
+        torch.testing.assert_close(compiled(*feeds.values()), expected)

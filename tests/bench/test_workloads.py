@@ -8,7 +8,7 @@ import torch
 import quenchrt
 from bench.export import export
 from bench.measure import error_limit, relative_error
-from bench.models import WORKLOADS
+from bench.models import MODERN, WORKLOADS
 from bench.pytorch import references
 
 # The TorchScript exporter's opsets: the oldest that can spell the model, and a recent one.
@@ -28,7 +28,7 @@ EXPORTS = [
     *((name, "dynamo", 18) for name in OPSETS),
     # From opset 23 on, attention is one operator.
     ("estimator", "dynamo", 23),
-    *((name, "torchscript", 17) for name in WORKLOADS if name not in OPSETS),
+    *((name, "torchscript", 17) for name in WORKLOADS if name not in OPSETS | MODERN),
 ]
 TARGETS = [("cpu", "fp32"), ("cpu", "fp16"), ("cuda", "fp32"), ("cuda", "tf32"), ("cuda", "fp16")]
 
@@ -56,9 +56,19 @@ def sweep_with_references(name, device):
 def test_one_engine_matches_pytorch_at_every_shape(
     exported, name, exporter, opset, device, precision
 ):
+    assert_matches_pytorch(name, exported(name, exporter, opset), device, precision)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+@pytest.mark.parametrize("name", MODERN)
+def test_a_modern_model_matches_pytorch(exported, name, device):
+    assert_matches_pytorch(name, exported(name, "torchscript", 17), device, "fp16")
+
+
+def assert_matches_pytorch(name, path, device, precision):
     workload = WORKLOADS[name](True)
     engine = quenchrt.build(
-        exported(name, exporter, opset),
+        path,
         precision=precision,
         shapes=workload.profile(workload.ranges),
         device=device,
