@@ -18,6 +18,10 @@ struct Target {
   bool norms_after_products = false;
   /// Whether a convolution of repeated pixels is better run on the originals, once for each phase.
   bool convolves_before_upsampling = false;
+  /// Whether a product's epilogue can combine two adjacent columns, as a gated layer needs.
+  bool pairs_columns = false;
+  /// Whether attention for few queries can copy a KV cache to its output while reading it.
+  bool attention_copies_cache = false;
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {
@@ -26,7 +30,9 @@ struct Target {
             .longest_fused_row = 8192,
             .depthwise_as_reduction = true,
             .norms_after_products = true,
-            .convolves_before_upsampling = true};
+            .convolves_before_upsampling = true,
+            .pairs_columns = true,
+            .attention_copies_cache = true};
   }
 };
 

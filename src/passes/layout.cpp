@@ -45,6 +45,24 @@ int axis_of(const Expr& digit) {
   return axis;
 }
 
+/// One view for two that follow each other along this axis, and in their source too.
+Value rejoined(Value first, Value second, int axis) {
+  if (ir::source_of(first) != ir::source_of(second) || ir::is_guarded(first) ||
+      ir::is_guarded(second) || !first->is<op::Reindex>() || !second->is<op::Reindex>()) {
+    return nullptr;
+  }
+  Shape shape = first->shape;
+  shape[axis] = shape[axis] + second->shape[axis];
+  const Index index = substitute(ir::view_of(first).index, variables_over(shape));
+  Index further = variables_over(second->shape);
+  further[axis] = further[axis] + first->shape[axis];
+  if (substitute(index, further) != ir::view_of(second).index ||
+      substitute(index, variables_over(first->shape)) != ir::view_of(first).index) {
+    return nullptr;
+  }
+  return ir::reindex(ir::source_of(first), shape, index);
+}
+
 class LayoutChooser {
  public:
   Value operator()(const Site& site) {
@@ -148,7 +166,12 @@ class LayoutChooser {
     }
 
     std::vector<Value> parts;
-    for (const Value part : node->operands) parts.push_back(ir::transpose(part, order));
+    for (const Value part : node->operands) {
+      const Value both = parts.empty() ? nullptr : rejoined(parts.back(), part, joined);
+      if (both != nullptr) parts.pop_back();
+      parts.push_back(both != nullptr ? both : part);
+    }
+    for (Value& part : parts) part = ir::transpose(part, order);
     std::vector<int> inverse(order.size());
     for (size_t i = 0; i < order.size(); ++i) inverse[order[i]] = static_cast<int>(i);
     return ir::transpose(ir::concat(parts, inverse[joined]), inverse);

@@ -32,6 +32,14 @@ void choose_layouts(Graph& graph, const PassOptions& options);
 /// Not ahead of a decision, nor where a constant could overflow or absorb another.
 void simplify(Graph& graph, const PassOptions& options);
 
+/// Runs a product of enlarged pixels on the originals, also where they are one part of a concat.
+/// Each sum keeps its terms, but they are regrouped, so not ahead of a decision.
+void multiply_before_resampling(Graph& graph, const PassOptions& options);
+
+/// Makes one product of two that follow each other with no activation, where that is less work.
+/// The new weights are rounded once, as the value between the two was. Not ahead of a decision.
+void merge_linear_layers(Graph& graph, const PassOptions& options);
+
 /// Makes one product of several that share their input. Each column is computed as before.
 void merge_siblings(Graph& graph, const PassOptions& options);
 
@@ -48,6 +56,10 @@ void defer_norms(Graph& graph, const PassOptions& options);
 /// product stays padded, so that a chain of them pads once. Padding that may hold a NaN which the
 /// true channels lack is cleared before the next product.
 void pad_channels(Graph& graph, const PassOptions& options);
+
+/// Makes one product of the two sides of a gated layer, f(x a) g(x b), if the target wants that.
+/// Their columns alternate, so that the epilogue has both. Each column is computed as before.
+void pair_gates(Graph& graph, const PassOptions& options);
 
 /// Spreads long reductions and scans with few rows over the whole device, in two stages.
 /// Partial results keep all their digits, and a variance is merged without cancellation.

@@ -150,7 +150,7 @@ TEST_F(Passes, AMaskOfTheLeastFloatLeavesTheScaleAlone) {
 }
 
 TEST_F(Passes, RepeatedPixelsAreConvolvedOnce) {
-  target = Target::gpu(1);
+  target = gpu_like_target(1);
   const Value x = input({1, 4, graph.add_symbol({1, 6}, 5), 64});
   const auto enlarged = [&](int64_t down, int64_t across, int64_t cropped, const Shape& pads) {
     const Shape shape = {1, 4 * down - cropped, x->shape[2] * across, 64};
@@ -165,7 +165,7 @@ TEST_F(Passes, RepeatedPixelsAreConvolvedOnce) {
 }
 
 TEST_F(Passes, FewFiltersWithLargeWindowsGoByColumns) {
-  target = Target::gpu(1);
+  target = gpu_like_target(1);
   const Value x = input({2, 18, graph.add_symbol({5, 20}, 17), 16});
   compile({ir::conv(x, weight({3, 5, 5, 16}), {{1, 1}, {1, 1}, {2, 3}, {2, 0}}, 1)});
   EXPECT_EQ(weight_shapes(), (std::vector<Shape>{{16, 5, 1, 16}}));

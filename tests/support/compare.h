@@ -23,6 +23,13 @@ using Runner = std::function<Run(const Schedule&)>;
 Runner runner_on(const std::shared_ptr<Device>& device, const CompileOptions& options = {});
 Runner cpu_runner();
 
+/// A GPU's, less the two forms of region that the CPU back end cannot run.
+inline Target gpu_like_target(int multiprocessors = 132) {
+  Target target = Target::gpu(multiprocessors);
+  target.pairs_columns = target.attention_copies_cache = false;
+  return target;
+}
+
 struct Trial {
   Target target = Target::cpu();
   Precision precision = Precision::fp32;

@@ -63,7 +63,7 @@ class Sketch : public ::testing::Test {
     return schedule.buffers[schedule.regions.at(region).writes.at(0)].dtype;
   }
 
-  Target target = Target::gpu();
+  Target target = gpu_like_target();
   Graph graph;
   Schedule schedule;
 
