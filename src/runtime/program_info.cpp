@@ -65,10 +65,12 @@ RegionCost::RegionCost(const Region& region, std::span<const Buffer> buffers) {
     products_.back().push_back(body.rows);
     precision_ = name_of(conv->math);
   } else if (const auto* attention = std::get_if<AttentionTask>(&region.task)) {
-    const auto& [q, k, v, scale, bias, math, zeroes_nan_rows] = *attention;
+    const auto& [q, k, v, scale, bias, math, zeroes_nan_rows, k_copy, v_copy] = *attention;
     for (const Function* part : {&q, &k, &v, &scale, &bias}) {
       add_loads(sweeps, part->code, part->shape);
     }
+    if (k_copy) sweeps[k_copy->buffer].push_back(k.shape);
+    if (v_copy) sweeps[v_copy->buffer].push_back(v.shape);
     const Expr& keys = scale.shape.back();
     products_ = {{body.rows, keys, q.shape.back()}, {body.rows, keys, body.columns}};
     precision_ = name_of(math);

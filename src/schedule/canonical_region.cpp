@@ -25,10 +25,11 @@ struct Walk {
     if (instruction.kind == Instruction::Kind::load) on_buffer(instruction.access.buffer);
     for_each_expr(instruction, on_expr);
   }
-  void operator()(Store& store) const {
-    on_buffer(store.access.buffer);
-    all(store.access.offset, store.access.guard);
+  void operator()(Access& access) const {
+    on_buffer(access.buffer);
+    all(access.offset, access.guard);
   }
+  void operator()(Store& store) const { all(store.access); }
   void operator()(Strided& operand) const {
     on_buffer(operand.buffer);
     all(operand.offset, operand.shape, operand.strides);
@@ -37,7 +38,11 @@ struct Walk {
   void operator()(Function& function) const { all(function.shape, function.code); }
   void operator()(MatMulTask& task) const { all(task.a, task.b); }
   void operator()(ConvTask& task) const { all(task.x, task.w, task.conv.pads, task.result); }
-  void operator()(AttentionTask& task) const { all(task.q, task.k, task.v, task.scale, task.bias); }
+  void operator()(AttentionTask& task) const {
+    all(task.q, task.k, task.v, task.scale, task.bias);
+    if (task.k_copy) all(*task.k_copy);
+    if (task.v_copy) all(*task.v_copy);
+  }
   void operator()(ScanTask& task) const { all(task.operand); }
   void operator()(SortTask& task) const { all(task.operand); }
   void operator()(NmsTask& task) const { all(task.scores, task.boxes, task.classes); }
@@ -45,6 +50,7 @@ struct Walk {
   void operator()(Region& region) const {
     std::visit(*this, region.task);
     all(region.body);
+    if (region.next) all(region.next->task, region.next->body);
     for (int& buffer : region.reads) on_buffer(buffer);
     for (int& buffer : region.writes) on_buffer(buffer);
   }

@@ -10,12 +10,16 @@ namespace quench {
 struct Embedding {
   Expr position;
   Guard guard;
+  /// Whether it has an element for each two columns. The position is then valid in both, and the
+  /// guard picks the even one.
+  bool is_paired = false;
   bool operator==(const Embedding&) const = default;
 };
 
 /// Element i of a loop over `size` reads a larger tensor at `offset`, in which i is variable 0. If
-/// that is a slice, gives the embedding in a loop that is at the tensor's `element`.
+/// that is a slice, gives the embedding in a loop that is at the tensor's `element`. The small
+/// loop's neighbours must lie `neighbour_step` apart there.
 std::optional<Embedding> embed_slice(const Expr& offset, const Expr& size, const Expr& element,
-                                     const Expr& tensor_size);
+                                     const Expr& tensor_size, const Expr& neighbour_step = 1);
 
 }  // namespace quench

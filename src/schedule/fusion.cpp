@@ -14,6 +14,7 @@ namespace {
 
 constexpr int most_instructions = 1500;
 constexpr size_t most_members = 96;
+constexpr int64_t few_columns = 16;
 
 /// Shallow work first: what a side branch feeds into a main path is then ready in time to fuse.
 std::vector<const Work*> by_depth(const std::vector<Work>& list) {
@@ -43,7 +44,7 @@ std::vector<Group> in_running_order(std::vector<Group> groups) {
   }
   std::vector<int> pending;
   for (size_t i = 0; i < groups.size(); ++i) {
-    if (!has_successor[i]) pending.push_back(static_cast<int>(i));
+    if (!has_successor[i] && !groups[i].members.empty()) pending.push_back(static_cast<int>(i));
   }
   std::ranges::reverse(pending);
 
@@ -66,11 +67,21 @@ std::vector<Group> in_running_order(std::vector<Group> groups) {
   return ordered;
 }
 
+/// A task with few columns has neighbouring rows in neighbouring threads, so it can write a slice
+/// transposed too.
+std::optional<Embedding> slice_in(const Group& group, const Work& work, const Expr& offset) {
+  const Expr element = row_major_position(group.rows, group.columns);
+  const Expr size = group.rows * group.columns;
+  std::optional<Embedding> found = embed_slice(offset, work.size(), element, size);
+  if (found || group.columns.range().max > few_columns) return found;
+  return embed_slice(offset, work.size(), element, size, group.columns);
+}
+
 /// Where work that is smaller than a task fits into its epilogue: all that it reads there must be
 /// one slice.
 std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
   // The arithmetic is done for every element, so the slice should be much of the whole.
-  constexpr int64_t smallest_share = 4;
+  const int64_t smallest_share = group.columns.range().max <= few_columns ? few_columns : 4;
   if (work.size().hint() * smallest_share < (group.rows * group.columns).hint()) return {};
   const Expr own = Expr::variable(0, work.size());
   std::optional<Embedding> found;
@@ -79,17 +90,42 @@ std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
       if (member.work->place != read.place) continue;
       const Expr offset = substitute(read.offset, column_variable, own);
       const bool is_in_step = offset == own && member.work->size() == work.size();
-      const std::optional<Embedding> wanted =
-          !member.part
-              ? embed_slice(offset, work.size(), row_major_position(group.rows, group.columns),
-                            member.work->size())
-          : is_in_step ? member.part
-                       : std::nullopt;
+      const std::optional<Embedding> wanted = !member.part ? slice_in(group, work, offset)
+                                              : is_in_step ? member.part
+                                                           : std::nullopt;
       if (!member.work->defines() || !wanted || (found && found != wanted)) return std::nullopt;
       found = wanted;
     }
   }
   return found;
+}
+
+/// Where work that combines each two adjacent columns of a MatMul fits into its epilogue.
+std::optional<Embedding> pairing_in(const Group& group, const Work& work) {
+  const Work& task = *group.members[0].work;
+  if (!task.value->is<op::MatMul>() || !group.columns.is_constant() ||
+      group.columns.constant() % 2 != 0 || work.size() * 2 != task.size()) {
+    return std::nullopt;
+  }
+  const Expr own = Expr::variable(0, work.size());
+  bool reads_group = false;
+  for (const Work::Read& read : work.reads) {
+    for (const Group::Member& member : group.members) {
+      if (member.work->place != read.place) continue;
+      const Expr offset = join_digits(substitute(read.offset, column_variable, own));
+      const bool fits = member.work == &task ? offset == own * 2 || offset == own * 2 + 1
+                                             : member.work->defines() && member.part &&
+                                                   member.part->is_paired && offset == own;
+      if (!fits) return std::nullopt;
+      reads_group = true;
+    }
+  }
+  if (!reads_group) return std::nullopt;
+  const Expr column = Expr::variable(column_variable, group.columns);
+  return Embedding{
+      Expr::variable(row_variable, group.rows) * floor_div(group.columns, 2) + floor_div(column, 2),
+      {-mod(column, 2)},
+      true};
 }
 
 class Fuser {
@@ -106,6 +142,7 @@ class Fuser {
     for (const int candidate : candidates(work, latest)) {
       if (chosen < 0 && try_join(candidate, work)) chosen = candidate;
     }
+    if (chosen < 0) chosen = join_delayed_task(work, needs);
     if (chosen < 0) {
       chosen = static_cast<int>(groups_.size());
       const Work::Kind kind = work.is_elementwise() ? Work::Kind::define : work.kind;
@@ -118,6 +155,8 @@ class Fuser {
                          [&](int g) { return g != chosen; });
     std::ranges::sort(group.after);
     group.after.erase(std::unique(group.after.begin(), group.after.end()), group.after.end());
+    is_awaited_.resize(groups_.size());
+    for (const int earlier : group.after) is_awaited_[earlier] = true;
     std::vector<int>& writers = writers_[work.place];
     if (writers.empty() || writers.back() != chosen) writers.push_back(chosen);
     for (const Work::Read& read : work.reads) {
@@ -132,6 +171,27 @@ class Fuser {
   static bool is_main_read(const Work& work, const Work::Read& read) {
     constexpr double share = 16;
     return ir::typical_size(read.place.value) * share >= static_cast<double>(work.size().hint());
+  }
+
+  /// A task that nothing has waited for yet can move behind all that the work needs, and so take
+  /// it on. For a large result that is worth starting later. Gives the task's new number, or -1.
+  int join_delayed_task(const Work& work, std::vector<int>& needs) {
+    constexpr int64_t large = 1 << 17;
+    if (!work.is_elementwise() || work.size().hint() < large) return -1;
+    for (const int task : std::vector(needs)) {
+      if (groups_[task].kind != Work::Kind::task || is_awaited_[task] || !try_join(task, work)) {
+        continue;
+      }
+      const int last = static_cast<int>(groups_.size());
+      Group moved = std::exchange(groups_[task], {});
+      for (const Group::Member& member : moved.members) {
+        std::ranges::replace(writers_[member.work->place], task, last);
+      }
+      groups_.push_back(std::move(moved));
+      std::ranges::replace(needs, task, last);
+      return last;
+    }
+    return -1;
   }
 
   void append_writers(const Place& place, std::vector<int>& groups) const {
@@ -183,7 +243,8 @@ class Fuser {
     }
     if (group.kind == Work::Kind::task && work.is_elementwise() &&
         work.size() != group.rows * group.columns) {
-      const std::optional<Embedding> part = embedding_in(group, work);
+      std::optional<Embedding> part = embedding_in(group, work);
+      if (!part && target_.pairs_columns) part = pairing_in(group, work);
       if (part) group.members.push_back({&work, false, part});
       return part.has_value();
     }
@@ -219,7 +280,8 @@ class Fuser {
   }
 
   const Target& target_;
-  std::vector<Group> groups_;
+  std::vector<Group> groups_;  ///< One that has moved leaves an empty one.
+  std::vector<bool> is_awaited_;
   std::map<Place, std::vector<int>> writers_;
   std::map<Place, int> readers_;  ///< The last group, without a task, to read much of it.
 };

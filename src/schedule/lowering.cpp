@@ -83,6 +83,11 @@ int Lowering::load(Value value, const Index& index, bool inside) {
 }
 
 int Lowering::evaluate(Value value, const Index& index, bool inside) {
+  if (value == odd_elements_.first) {
+    const Expr parity = mod(flatten(index, value->shape), 2);
+    ensure(parity.is_constant(), "paired work reads either the even columns or the odd ones");
+    if (parity == 1) return odd_elements_.second;
+  }
   if (const auto found = defined_.find(value); found != defined_.end()) return found->second;
   for (const Evaluated& known : evaluated_[value]) {
     if (known.inside == inside && known.index == index && known.restriction == restriction_)

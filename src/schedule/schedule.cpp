@@ -26,6 +26,10 @@ void for_each_expr(Instruction& instruction, const std::function<void(Expr&)>& c
   std::ranges::for_each(instruction.access.guard, change);
 }
 
+bool pairs_columns(const Body& body) {
+  return std::ranges::count(body.code, Instruction::Kind::partner, &Instruction::kind) > 0;
+}
+
 std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable) {
   std::vector<int> moving = {variable};
   const auto moves = [&](const Expr& expr) {
@@ -37,7 +41,8 @@ std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable
                    std::ranges::any_of(step.access.guard, moves) ||
                    std::ranges::any_of(step.operands, [&](int i) -> bool { return varies[i]; });
     if (step.kind == Kind::reduce && variable == column_variable) changes = false;
-    if (step.kind == Kind::result) changes = variable <= column_variable;
+    if (step.kind == Kind::result || step.kind == Kind::partner)
+      changes = variable <= column_variable;
     if (step.kind == Kind::moment) changes = variable == row_variable;
     if (step.kind == Kind::bind && changes) moving.push_back(step.variable);
     varies.push_back(changes);

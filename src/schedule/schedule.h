@@ -12,7 +12,8 @@
 /// expressions. Offsets and strides count elements.
 namespace quench {
 
-/// Flat memory. A back end may assume that no two overlap and that each is 16-byte aligned.
+/// Flat memory. A back end may assume that each is 16-byte aligned, and that no two overlap unless
+/// it has asked for aliases. Even then no region reads an element that it writes.
 struct Buffer {
   enum class Kind : std::uint8_t { input, output, constant, temporary };
   Kind kind = Kind::temporary;
@@ -21,6 +22,9 @@ struct Buffer {
   int position = 0;  ///< Among the inputs or the outputs.
   Tensor constant;   ///< May lie in the model file: a back end keeps its own copy.
   OriginPtr origin;
+  int64_t row_size = 0;  ///< The last dimension of its value, if that is fixed.
+  /// Another temporary, no alias itself, that has the same memory. See aliasing.h.
+  std::optional<int> alias;
 };
 
 /// One element of a buffer. Where the guard fails the offset may be wild: a load then gives 0,
@@ -43,6 +47,7 @@ struct Instruction {
     bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
     reduce,    ///< `combine` of the operand over all the columns of this row.
     result,    ///< The task's result at this row and column.
+    partner,   ///< That of a MatMul in the next column, where this one is even.
     moment,    ///< The Moment `number` of this row of a MatMul's a (see moments.h).
   };
   Kind kind = Kind::constant;
@@ -122,6 +127,9 @@ struct AttentionTask {
   Function q, k, v, scale, bias;
   Math math = Math::f32;
   bool zeroes_nan_rows = false;
+  /// With few queries: where each element of k or v is written as it is read, over that function's
+  /// variables. Of the heads that share an element, the guard picks the first.
+  std::optional<Access> k_copy, v_copy;
 };
 
 /// See op::Scan and op::Sort. The operand's shape is {rows, columns}.
@@ -144,6 +152,14 @@ struct NmsTask {
 using Task =
     std::variant<std::monostate, MatMulTask, ConvTask, AttentionTask, ScanTask, SortTask, NmsTask>;
 
+/// A MatMul whose `a` is what one store of a region's body writes. See chains.h.
+struct NextProduct {
+  MatMulTask task;
+  Body body;
+  int store = 0;
+  bool is_stored = false;  ///< Whether that store is still needed.
+};
+
 /// One unit of work: a task with the body that consumes its result (and has no reductions), or a
 /// body alone. It never reads a buffer that it writes.
 struct Region {
@@ -159,6 +175,7 @@ struct Region {
   bool wide_indices = false;
   std::string kind;  ///< "matmul", "conv", "attention", "reduce", "pointwise", ...
   std::vector<OriginPtr> origins;
+  std::optional<NextProduct> next;  ///< Never in a schedule's own regions.
 };
 
 struct PortInfo {
@@ -185,6 +202,8 @@ void for_each_expr(Instruction& instruction, const std::function<void(Expr&)>& c
 /// For each instruction, whether its value changes with `variable`, directly or through operands
 /// and bound variables. A `reduce` does not change with the column; a `result` changes with both.
 std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable);
+
+bool pairs_columns(const Body& body);
 
 std::string to_string(const Region& region);
 std::string to_string(const Schedule& schedule);

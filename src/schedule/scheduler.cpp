@@ -82,6 +82,9 @@ class Assembler {
     if (!added) return found->second;
     const Value value = place.value;
     Buffer buffer{.dtype = place.dtype, .size = value->size(), .origin = value->origin};
+    if (value->rank() > 0 && value->shape.back().is_constant()) {
+      buffer.row_size = value->shape.back().constant();
+    }
     if (place.output >= 0) {
       buffer.kind = Buffer::Kind::output;
       buffer.position = place.output;
@@ -121,6 +124,15 @@ class Assembler {
     return is_written && decisions.is_exact(work.value) ? work.place.dtype : DType::f32;
   }
 
+  void define_partner(const Work& task, Lowering& lowering, const std::set<Place>& shared) const {
+    int partner = lowering.emit(
+        {.kind = Instruction::Kind::partner, .dtype = working_type(task.value->dtype)});
+    const DType seen_as =
+        type_seen_by_readers(task, task.place.output >= 0 || shared.contains(task.place));
+    if (is_half(seen_as)) partner = lowering.rounded(partner, seen_as);
+    lowering.define_odd_elements(task.value, partner);
+  }
+
   Body body_of(const Group& group, const std::set<Place>& shared) {
     Body body{group.rows, group.columns};
     Lowering lowering = new_lowering(column_variable + 1);
@@ -128,8 +140,10 @@ class Assembler {
       const Embedding where =
           part.value_or(Embedding{per_row ? Expr::variable(row_variable, group.rows)
                                           : row_major_position(group.rows, group.columns)});
-      lowering.restrict_loads(where.guard);
+      lowering.restrict_loads(where.is_paired ? Guard() : where.guard);
+      if (where.is_paired) define_partner(*group.members[0].work, lowering, shared);
       Store store = lower_work(*work, lowering, where.position);
+      lowering.define_odd_elements(nullptr, 0);
       for (const Expr& condition : where.guard) add_condition(store.access.guard, condition);
       const bool is_written =
           !work->defines() || work->place.output >= 0 || shared.contains(work->place);
@@ -209,7 +223,16 @@ class Assembler {
                          function_of(x[3]),
                          function_of(x[4]),
                          math,
-                         node->as<op::Attention>()->zeroes_nan_rows};
+                         node->as<op::Attention>()->zeroes_nan_rows,
+                         copy_of(x[1]),
+                         copy_of(x[2])};
+  }
+
+  std::optional<Access> copy_of(Value operand) {
+    const Value cache = ir::source_of(operand);
+    if (!storage_.is_copied_by_reader(cache)) return std::nullopt;
+    return Access{use(storage_.home(cache), region_.writes), ir::address_of(operand),
+                  first_showing(operand).value_or(Guard())};
   }
 
   void add_origins(Value value, bool is_member) {
@@ -254,7 +277,7 @@ class Assembler {
 Schedule make_schedule(const Graph& graph, const Target& target, const Precisions& precision) {
   const std::vector<Value> nodes = graph.live_nodes();
   const PrecisionPolicy policy(graph, nodes, precision);
-  const Storage storage(graph, nodes, policy);
+  const Storage storage(graph, nodes, policy, target);
   const std::vector<Work> work = list_work(graph, nodes, storage);
   const std::vector<Group> groups = fuse(work, target);
   const std::set<Place> shared = shared_places(groups);

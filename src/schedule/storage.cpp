@@ -72,8 +72,38 @@ std::optional<Strided> layout_in_source(Value product, int position) {
 
 }  // namespace
 
+std::optional<Guard> first_showing(Value view) {
+  if (ir::is_guarded(view)) return std::nullopt;
+  const Expr address = ir::address_of(view);
+  const Index at = variables_over(view->shape);
+  Guard guard;
+  Shape distinct = view->shape;
+  Dims repeats(view->rank(), 1);
+  for (int axis = 0; axis < view->rank() - 2; ++axis) {
+    const Expr& extent = view->shape[axis];
+    for (int64_t count = extent.is_constant() ? extent.constant() : 1; count > 1; --count) {
+      if (extent.constant() % count != 0) continue;
+      const Expr within = Expr::variable(view->rank(), count);
+      const Expr group = Expr::variable(axis, extent.constant() / count);
+      if (substitute(address, axis, group * count + within).uses(view->rank())) continue;
+      add_condition(guard, -mod(at[axis], count));
+      distinct[axis] = extent.constant() / count;
+      repeats[axis] = count;
+      break;
+    }
+  }
+  Index firsts = variables_over(distinct);
+  for (int axis = 0; axis < view->rank(); ++axis) firsts[axis] = firsts[axis] * repeats[axis];
+  const Expr once = substitute(address, firsts);
+  const Traversal order = memory_order(distinct, once);
+  const bool is_permutation = product(distinct) == ir::source_of(view)->size() &&
+                              join_digits(substitute(once, order.index)) ==
+                                  flatten(variables_over(order.sizes), order.sizes);
+  return is_permutation ? std::optional(guard) : std::nullopt;
+}
+
 Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
-                 const PrecisionPolicy& precision)
+                 const PrecisionPolicy& precision, const Target& target)
     : precision_(precision), facts_(graph) {
   for (size_t position = 0; position < graph.outputs.size(); ++position) {
     const Value value = graph.outputs[position].value;
@@ -90,6 +120,9 @@ Storage::Storage(const Graph& graph, const std::vector<Value>& nodes,
     }
   }
   std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { count_uses(node); });
+  for (const Value node : nodes) {
+    if (target.attention_copies_cache && node->is<op::Attention>()) let_attention_copy(node);
+  }
   for (const Value node : nodes) {
     estimate(node);
     facts_[node].stored = should_store(node);
@@ -157,6 +190,21 @@ void Storage::demand_attention_operand(Value value, bool few_queries) {
   }
 }
 
+/// A decoder's step appends to its KV cache and returns it. The attention that reads all of the
+/// cache can write it too, which saves reading it twice.
+void Storage::let_attention_copy(Value attention) {
+  const Range queries = attention->shape.rbegin()[1].range();
+  if (queries.min < 1 || queries.max > few_queries) return;
+  for (const Value operand : {attention->operands[1], attention->operands[2]}) {
+    const Value cache = ir::source_of(operand);
+    Facts& own = facts_[cache];
+    if (cache->is<op::Concat>() && own.output >= 0 && own.users == 2 && first_showing(operand)) {
+      own.copied_by_reader = true;
+      own.demanded = false;
+    }
+  }
+}
+
 void Storage::forbid_scores(Value value, double scores) {
   const bool can_inline =
       is_transparent(value) || value->is<op::Pointwise>() || value->is<op::Gather>();
@@ -191,6 +239,7 @@ void Storage::estimate(Value node) {
 
 bool Storage::should_store(Value node) const {
   const Facts& own = facts_[node];
+  if (own.copied_by_reader) return false;
   if (own.demanded || node->is<op::Input>() || node->is<op::Constant>()) return true;
   if (has_task(node) || node->is<op::Reduce>() || node->is<op::Scatter>()) return true;
   if (own.cost > dearest_inline && !node->is<op::Reindex>()) return true;

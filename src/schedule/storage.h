@@ -4,6 +4,7 @@
 #include <tuple>
 #include <vector>
 
+#include "base/target.h"
 #include "ir/query.h"
 #include "passes/precision.h"
 #include "schedule/schedule.h"
@@ -32,11 +33,14 @@ struct OperandPlace {
 /// the region that computes it, it never reaches memory.
 class Storage {
  public:
-  Storage(const Graph& graph, const std::vector<Value>& nodes, const PrecisionPolicy& precision);
+  Storage(const Graph& graph, const std::vector<Value>& nodes, const PrecisionPolicy& precision,
+          const Target& target);
 
   bool is_stored(Value value) const { return facts_[value].stored; }
   /// Of computing an element from stored values, in additions.
   int cost(Value value) const { return is_stored(value) ? 1 : facts_[value].cost; }
+  /// Whether this output is written by the attention that reads it, and is not stored otherwise.
+  bool is_copied_by_reader(Value value) const { return facts_[value].copied_by_reader; }
   /// Where readers find a stored value.
   Place home(Value value) const;
   OperandPlace operand(Value product, int position) const;
@@ -51,6 +55,7 @@ class Storage {
     bool continues = false;  ///< A task or reduction, or the sole use of such: free to fuse there.
     bool slides = false;     ///< A view reads it along diagonals, so lanes share no element.
     bool stored = false;
+    bool copied_by_reader = false;
     int cost = 0;          ///< Of computing an element from stored values.
     Value sink = nullptr;  ///< The pointwise node in which all its uses, all pointwise, meet again.
     bool escapes = false;  ///< There is none.
@@ -64,6 +69,7 @@ class Storage {
   void count_uses(Value node);
   void note_sink(Value operand, Value user);
   void demand_attention_operand(Value value, bool few_queries);
+  void let_attention_copy(Value attention);
   void forbid_scores(Value value, double scores);
   void estimate(Value node);
   bool should_store(Value node) const;
@@ -71,6 +77,10 @@ class Storage {
   const PrecisionPolicy& precision_;
   ir::NodeMap<Facts> facts_;
 };
+
+/// For a view that shows all of its source, and repeats it only for the heads that share it: where
+/// it shows each element for the first time.
+std::optional<Guard> first_showing(Value view);
 
 /// Whether the node has a task of its own: a product, a scan, a sort or an NMS.
 inline bool has_task(Value node) {

@@ -33,6 +33,8 @@ std::string text_of(const Instruction& step) {
       return fmt::format("bind i{} < {} to{}", step.variable, step.expr, operands);
     case Instruction::Kind::reduce:
       return fmt::format("reduce {}{}", op_name(step.combine), operands);
+    case Instruction::Kind::partner:
+      return "partner";
     case Instruction::Kind::moment:
       return fmt::format("moment {}", to_integer(step.number));
     default:
@@ -77,6 +79,8 @@ struct TaskText {
   std::string operator()(const AttentionTask& task) const {
     return line(task.math) + line("q", task.q) + line("k", task.k) + line("v", task.v) +
            line("scale", task.scale) + line("bias", task.bias) +
+           (task.k_copy ? fmt::format("  copies k to {}\n", text_of(*task.k_copy)) : "") +
+           (task.v_copy ? fmt::format("  copies v to {}\n", text_of(*task.v_copy)) : "") +
            (task.zeroes_nan_rows ? "  zeroes NaN rows\n" : "");
   }
   std::string operator()(const ScanTask& task) const {
@@ -103,6 +107,11 @@ std::string to_string(const Region& region) {
                         store.combine ? op_name(*store.combine) : "", store.value,
                         store.per_row ? " for each row" : "");
   }
+  if (const std::optional<NextProduct>& next = region.next) {
+    text +=
+        fmt::format("then, from store {}{}, {}", next->store, next->is_stored ? "" : " alone",
+                    to_string(Region{.task = next->task, .body = next->body, .kind = "matmul"}));
+  }
   return text;
 }
 
@@ -111,8 +120,9 @@ std::string to_string(const Schedule& schedule) {
   std::string text;
   for (size_t i = 0; i < schedule.buffers.size(); ++i) {
     const Buffer& buffer = schedule.buffers[i];
-    text += fmt::format("b{}: {} {}[{}]\n", i, kinds.at(static_cast<size_t>(buffer.kind)),
-                        dtype_name(buffer.dtype), buffer.size);
+    text += fmt::format("b{}: {} {}[{}]{}\n", i, kinds.at(static_cast<size_t>(buffer.kind)),
+                        dtype_name(buffer.dtype), buffer.size,
+                        buffer.alias ? fmt::format(", the memory of b{}", *buffer.alias) : "");
   }
   for (size_t i = 0; i < schedule.regions.size(); ++i) {
     const Region& region = schedule.regions[i];

@@ -176,6 +176,7 @@ std::vector<Work> list_work(const Graph& graph, const std::vector<Value>& nodes,
   for (const Value node : nodes) list.add_node(node);
   for (size_t position = 0; position < graph.outputs.size(); ++position) {
     const Value value = graph.outputs[position].value;
+    if (storage.is_copied_by_reader(value)) continue;
     list.fill({value, value->dtype, static_cast<int>(position)});
   }
   return list.take();

@@ -68,19 +68,22 @@ TEST(RandomGraphs, LargeOnesForTheCpu) {
 }
 
 TEST(RandomGraphs, LargeOnesForAGpuInHalf) {
-  check_random_graphs(
-      cpu_runner(),
-      {.target = Target::gpu(), .precision = Precision::fp16, .seed = 6000, .scale = Scale::large},
-      6);
+  check_random_graphs(cpu_runner(),
+                      {.target = gpu_like_target(),
+                       .precision = Precision::fp16,
+                       .seed = 6000,
+                       .scale = Scale::large},
+                      6);
 }
 
 TEST(RandomGraphs, ForAGpuInFloat) {
-  check_random_graphs(cpu_runner(), {.target = Target::gpu(), .seed = 3000}, graphs);
+  check_random_graphs(cpu_runner(), {.target = gpu_like_target(), .seed = 3000}, graphs);
 }
 
 TEST(RandomGraphs, ForAGpuInHalf) {
-  check_random_graphs(
-      cpu_runner(), {.target = Target::gpu(), .precision = Precision::fp16, .seed = 4000}, graphs);
+  check_random_graphs(cpu_runner(),
+                      {.target = gpu_like_target(), .precision = Precision::fp16, .seed = 4000},
+                      graphs);
 }
 
 }  // namespace

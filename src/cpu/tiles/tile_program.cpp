@@ -287,6 +287,7 @@ class TileLowering {
         return load(instruction.access, dtype);
       case Instruction::Kind::result:
         return load({window_buffer}, dtype);
+      case Instruction::Kind::partner:
       case Instruction::Kind::moment:
         fail("internal error: the CPU's products do not sum their rows. Please report this");
       case Instruction::Kind::reduce:
