@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cuda/program.h"
+#include "schedule/aliasing.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
@@ -55,6 +56,7 @@ class GpuDevice final : public Device {
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);
     absorb_moments(schedule);
+    alias_concat_parts(schedule);
     if (options.dump) options.dump("schedule.txt", to_string(schedule));
     return compile_program(schedule, options, resources_, libraries_);
   }

@@ -5,9 +5,11 @@
 
 #include "cuda/run/executor.h"
 #include "cuda/run/launch_plan.h"
+#include "cuda/tune/chaining.h"
 #include "cuda/tune/retime.h"
 #include "cuda/tune/run_tuner.h"
 #include "cuda/tune/tuner.h"
+#include "schedule/chains.h"
 
 namespace quench::cuda {
 namespace {
@@ -74,6 +76,33 @@ void upload_weights(const Schedule& schedule, Compiled& compiled) {
   }
 }
 
+/// Appends the chains that might beat their two steps to the regions. Gives their first steps.
+std::vector<int> add_chains(const Schedule& schedule, const std::vector<Point>& points,
+                            std::vector<CanonicalRegion>& regions, Compiled& compiled) {
+  std::vector<int> firsts;
+  std::map<std::string, bool> worth_trying;  // By the text, since layers repeat.
+  for (const auto& [first, region] : find_chains(schedule)) {
+    CanonicalRegion chain = canonicalise(schedule, region);
+    const auto [verdict, is_new] = worth_trying.try_emplace(chain.text);
+    if (is_new) {
+      verdict->second = is_worth_chaining(
+          {chain.schedule, chain.region(), compiled.context().gpu, points.front()});
+    }
+    if (!verdict->second) continue;
+    CompiledStep& step = compiled.steps[first];
+    step.chain_buffers = chain.buffers;
+    for (const int earlier : compiled.steps[first + 1].after) {
+      if (earlier != first && std::ranges::count(step.after, earlier) == 0) {
+        step.after.push_back(earlier);
+      }
+    }
+    std::ranges::sort(step.after);
+    regions.push_back(std::move(chain));
+    firsts.push_back(first);
+  }
+  return firsts;
+}
+
 Compiled compile(const Schedule& schedule, const CompileOptions& options,
                  std::shared_ptr<Resources> resources, Libraries& libraries) {
   Compiled compiled = {std::move(resources), schedule.buffers};
@@ -89,10 +118,18 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
 
   KernelStore kernels(compiled.context(), options);
   compiled.arguments = make_argument_block(schedule, kernels);
+  // Untimed, a chain cannot show that it is faster.
+  const Switches& switches = compiled.resources->switches;
+  const bool forces_chains = switches.tactic_prefix.starts_with("chain");
+  const std::vector<int> chains = forces_chains || (options.effort > 0 && !switches.force_tactic())
+                                      ? add_chains(schedule, points, regions, compiled)
+                                      : std::vector<int>();
   std::vector<std::vector<Choice>> choices =
       tune({regions, points, options, libraries, constant_bytes(schedule)}, *compiled.resources,
            kernels);
   for (size_t i = 0; i < points.size(); ++i) {
+    remember(take_faster_chains(choices[i], chains, forces_chains), options, *compiled.resources,
+             kernels);
     compiled.tunings.push_back({points[i], std::move(choices[i])});
   }
   upload_weights(schedule, compiled);

@@ -109,6 +109,19 @@ TEST_P(GpuTactics, EachGeneratedProduct) {
   }
 }
 
+TEST_P(GpuTactics, EachChainOfProducts) {
+  const Layers::Model mlp = [](Layers& net) {
+    const Value x = Layers::relu(net.input({net.size({1, 20000}, 9000), 16}));
+    return ir::add(x, net.linear(Layers::relu(net.linear(x, 128)), 16));
+  };
+  const std::set<std::string> names = check_each_tactic(mlp, "chain");
+  const bool is_in_half = GetParam() == Precision::fp16 || GetParam() == Precision::bf16;
+  const bool has_wgmma =
+      std::ranges::any_of(check_each_tactic(dense_layers, ""),
+                          [](const auto& name) { return name.starts_with("wgmma"); });
+  EXPECT_EQ(names.contains("in the chain before"), is_in_half && has_wgmma);
+}
+
 TEST_P(GpuTactics, EachAlgorithmOfCublasLt) {
   if (!SharedLibrary::open(toolkit_sonames("libcublasLt"))) GTEST_SKIP() << "no cuBLASLt";
   check_library(dense_layers, "cublaslt");

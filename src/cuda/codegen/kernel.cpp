@@ -2,8 +2,18 @@
 
 namespace quench::cuda {
 
+TensorMap address_space_map(Math math, TensorMap::Axis columns, TensorMap::Axis rows) {
+  const auto bytes = static_cast<int64_t>(byte_size(operand_type(math, 0)));
+  return {.math = math,
+          .axes = {std::move(columns),
+                   std::move(rows),
+                   {int64_t{1} << 30, 16 / bytes},
+                   {int64_t{1} << 30, (int64_t{1} << 34) / bytes}}};
+}
+
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
   const Task& task = request.region.task;
+  if (request.region.next) return chain_tactics(request);
   if (std::holds_alternative<std::monostate>(task)) return loop_tactics(request);
   if (std::holds_alternative<AttentionTask>(task)) return attention_tactics(request);
   if (std::holds_alternative<MatMulTask>(task) || std::holds_alternative<ConvTask>(task)) {

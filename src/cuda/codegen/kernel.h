@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,11 +32,17 @@ struct TensorMap {
     int box = 1;
     int step = 1;  ///< The box takes every step-th of the elements that it spans.
   };
-  int buffer = 0;  ///< A constant or a temporary.
+  std::optional<int> buffer;  ///< A constant or a temporary. Without one, it starts at `sizes`.
   int64_t offset = 0;
   Math math = Math::f16;   ///< tf32 is CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, which rounds.
   std::vector<Axis> axes;  ///< Two to five, the innermost first.
 };
+
+/// A map of the matrices with these columns and rows at every aligned address. So it serves a
+/// caller's pointer, and an offset that depends on the sizes, without being encoded anew. Its last
+/// two coordinates are the distance from `sizes`, modulo 2^64, in units of 16 and of 2^34 bytes. It
+/// cannot start at address 0: TMA touches the start of a map for a box that lies outside it.
+TensorMap address_space_map(Math math, TensorMap::Axis columns, TensorMap::Axis rows);
 
 /// Cache hints, which speed up the kernels before and after a launch. No result depends on them.
 struct Hints {
@@ -88,10 +95,14 @@ struct TacticRequest {
 /// The tactics worth timing for any region, the likeliest first. Never empty. Deterministic.
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request);
 
+/// Whether a region with a NextProduct has tactics, and they might beat two kernels.
+bool is_worth_chaining(const TacticRequest& request);
+
 // By kind of task.
 std::vector<KernelTactic> loop_tactics(const TacticRequest& request);       ///< No task.
 std::vector<KernelTactic> gemm_tactics(const TacticRequest& request);       ///< MatMul and Conv.
 std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request);  ///< May be empty.
+std::vector<KernelTactic> chain_tactics(const TacticRequest& request);      ///< Likewise.
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
 std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.
 KernelTactic nms_tactic(const TacticRequest& request);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "cuda/codegen/vector_lowering.h"
 #include "schedule/moments.h"
@@ -124,6 +125,20 @@ void KernelWriter::add_function(std::string_view name, const Function& function,
       code.text());
 }
 
+void KernelWriter::add_store(std::string_view name, const Access& access, const Shape& shape,
+                             int axis, int vector_width) {
+  VectorLowering lowering(*this);
+  const Body body = {.code = {{.kind = Instruction::Kind::result}}, .stores = {{access}}};
+  const VectorLowering::Expansion expansion = lowering.expand(
+      body, vector_elements({shape}, axis, vector_width, lowering),
+      [&](int, int element) { return lowering.graph().leaf(fmt::format("values[{}]", element)); });
+  Printer code(lowering.graph());
+  code.write(lowering.write(body, body.stores[0], expansion));
+  add_method(fmt::format("void {}({}const float (&values)[{}], bool inside)", name,
+                         coordinate_parameters(shape.size()), vector_width),
+             code.text());
+}
+
 void KernelWriter::add_prefetch(std::string_view name, const Function& function, int axis,
                                 int vector_width) {
   VectorLowering lowering(*this);
@@ -143,7 +158,7 @@ void KernelWriter::add_prefetch(std::string_view name, const Function& function,
 }
 
 void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_constants,
-                                Shape row_shape) {
+                                Shape row_shape, const NextProduct* forwarded) {
   VectorLowering lowering(*this, hoists_constants);
   ScalarGraph& graph = lowering.graph();
   if (row_shape.empty()) row_shape = {body.rows};
@@ -158,19 +173,28 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
   }
   const VectorLowering::Expansion expansion =
       lowering.expand(body, elements, [&](int i, int element) {
-        const bool is_moment = body.code[i].kind == Instruction::Kind::moment;
-        const int64_t position =
-            !is_moment
-                ? element
-                : vector_width +
-                      (body.code[i].number == Scalar(static_cast<int64_t>(Moment::elements)) ? 0
-                                                                                             : 1);
+        const Instruction& instruction = body.code[i];
+        int position = instruction.kind == Instruction::Kind::partner ? element ^ 1 : element;
+        if (instruction.kind == Instruction::Kind::moment) {
+          const bool is_sum = instruction.number == Scalar(static_cast<int64_t>(Moment::elements));
+          position = vector_width + (is_sum ? 0 : 1);
+        }
         return graph.leaf(fmt::format("result[{}]", position), ScalarGraph::results);
       });
   VectorLowering::Expansion row_start = expansion.subset({0});
   row_start.elements[0][column_variable].exists = {-group};
   std::vector<Id> stores;
+  int forwarded_width = 0;
   for (const Store& store : body.stores) {
+    if (forwarded != nullptr && &store == &body.stores[forwarded->store]) {
+      const int fold = forwarded->task.a.shape[1] == body.columns ? 1 : 2;
+      for (; forwarded_width * fold < vector_width; ++forwarded_width) {
+        stores.push_back(graph.effect(fmt::format("forwarded[{}] = $", forwarded_width),
+                                      {expansion.values[store.value][forwarded_width * fold]}));
+      }
+      add_constant("forwarded_width", forwarded_width);
+      if (!forwarded->is_stored) continue;
+    }
     std::ranges::copy(lowering.write(body, store, store.per_row ? row_start : expansion),
                       std::back_inserter(stores));
   }
@@ -214,9 +238,15 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
       result == body.code.end() ? "const auto& result"
                                 : fmt::format("const {} (&result)[{}]", value_type(result->dtype),
                                               vector_width + (has_moments(body) ? 2 : 0));
-  add_method(
-      fmt::format("void finish({}, const Fetched& fetched, {}{})", coordinates, parameter, last),
-      finish.text());
+  const std::string out =
+      forwarded != nullptr ? fmt::format(", float (&forwarded)[{}]", forwarded_width) : "";
+  add_method(fmt::format("void finish({}, const Fetched& fetched, {}{}{})", coordinates, parameter,
+                         last, out),
+             finish.text());
+}
+
+void KernelWriter::end_part(std::string_view name) {
+  parts_ += fmt::format("struct {} : Problem {{\n{}}};\n\n", name, std::exchange(members_, {}));
 }
 
 std::string KernelWriter::add_tensor_map(TensorMap map) {
@@ -269,6 +299,10 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
   add_field("char*", "scratch", "scratch");
   add_field("bool", "backwards", "hints.backwards != 0");
   add_field("unsigned", "block", "hints.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x");
+  if (!std::ranges::all_of(tensor_maps_,
+                           [](const TensorMap& map) { return map.buffer.has_value(); })) {
+    add_field("const void*", "map_origin", "sizes");
+  }
   for (size_t i = 0; i < tensor_maps_.size(); ++i) {
     parameters += fmt::format(", const __grid_constant__ TensorMap map{}", i);
     add_field("const TensorMap*", fmt::format("map{}", i), fmt::format("&map{}", i));
@@ -278,6 +312,7 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
   for (const std::string& header : includes_) source += fmt::format("#include \"{}\"\n", header);
   source += fmt::format("\nstruct Problem {{\n  using index_t = {};\n{}\n{}}};\n\n",
                         region_.wide_indices ? "long long" : "int", fields, members_);
+  source += parts_;
   source +=
       fmt::format("extern \"C\" __global__ void __launch_bounds__({}, {})\n", threads, min_blocks);
   source += fmt::format(

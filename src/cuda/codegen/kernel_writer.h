@@ -32,6 +32,10 @@ class KernelWriter {
   /// `axis`, from a multiple of `vector_width`. Elements past the end of that axis are 0. All are 0
   /// unless `inside`, and then the other coordinates may be anything.
   void add_function(std::string_view name, const Function& function, int axis, int vector_width);
+  /// `void name(index_t i0, .., const float (&values)[vector_width], bool inside)`: the converse,
+  /// which writes one vector through an access over variables_over(shape).
+  void add_store(std::string_view name, const Access& access, const Shape& shape, int axis,
+                 int vector_width);
   /// `void name(index_t i0, .., bool inside)`: starts fetching what that function would read from
   /// the model's inputs. It may precede wait_for_inputs().
   void add_prefetch(std::string_view name, const Function& function, int axis, int vector_width);
@@ -46,8 +50,13 @@ class KernelWriter {
   /// move to `Constants constants(index_t column)`, and both halves take its result last.
   /// `fetch_uses_constants` is then 0 if the first half ignores it.
   /// With `row_shape` a row is given by its coordinates in that shape.
+  ///
+  /// With `forwarded`, finish() ends with `float (&forwarded)[forwarded_width]`, which gets the
+  /// values of the store that the next product reads.
   void add_epilogue(const Body& body, int vector_width, bool hoists_constants = false,
-                    Shape row_shape = {});
+                    Shape row_shape = {}, const NextProduct* forwarded = nullptr);
+  /// Moves the members so far to `struct name`, which derives from Problem.
+  void end_part(std::string_view name);
   /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.
   std::string add_tensor_map(TensorMap map);
   /// `statements` are indented lines, as a Printer writes them.
@@ -70,6 +79,7 @@ class KernelWriter {
   const Region& region_;
   std::vector<std::string> includes_;
   std::string members_;
+  std::string parts_;
   std::vector<int> buffers_;
   std::vector<int> symbols_;
   std::vector<TensorMap> tensor_maps_;

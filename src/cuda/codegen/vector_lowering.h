@@ -49,7 +49,8 @@ class VectorLowering {
   /// Later accesses happen only if this bool holds.
   void enable_if(Id condition) { enabled_ = condition; }
 
-  Expansion expand(const Function& function, std::vector<ElementIndex> elements);
+  Expansion expand(const Function& function, std::vector<ElementIndex> elements,
+                   const Provider& provider = {});
   Expansion expand(const Body& body, std::vector<ElementIndex> elements, const Provider& provider);
   /// The statements that make the store at every element.
   std::vector<Id> write(const Body& body, const Store& store, const Expansion& expansion);

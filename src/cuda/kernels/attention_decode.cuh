@@ -1,13 +1,16 @@
 #pragma once
 
 // Attention for few queries, as in decoding, or for few keys. It uses no tensor cores: keys and
-// values are read once for each query, straight into registers, in any layout.
+// values are read straight into registers, in any layout.
 
 #include "attention_problem.cuh"
 #include "online_softmax.cuh"
 
+/// A *row* is one query of one batch. `shared_rows` consecutive ones have the same keys and values,
+/// as the heads of grouped-query attention do, and are computed together.
+///
 /// A group of `group_threads` threads shares each dot product, and takes `unrolled_keys` keys at a
-/// time. A query has `groups` of them in each of `kv_splits` blocks (split-KV). The blocks' partial
+/// time. Rows have `groups` of them in each of `kv_splits` blocks (split-KV). The blocks' partial
 /// results are combined in a cluster's shared memory, or else by a second kernel, through scratch.
 template <typename Problem>
 struct DecodeAttention {
@@ -18,15 +21,23 @@ struct DecodeAttention {
   static constexpr int groups = Problem::groups;
   static constexpr int unrolled_keys = Problem::unrolled_keys;
   static constexpr int kv_splits = Problem::kv_splits;
+  static constexpr int shared_rows = Problem::shared_rows;
   static constexpr int block_rows = Problem::block_rows;
   static constexpr int value_steps = Problem::value_steps;
 
   static constexpr int reach = group_threads * vector_width;
   static constexpr int width = value_steps * reach;  ///< The columns of one block.
   static constexpr int row_threads = group_threads * groups;
+  static constexpr int threads = block_rows / shared_rows * row_threads;
   static constexpr int warp_groups = (row_threads < 32 ? row_threads : 32) / group_threads;
   static constexpr int row_warps = groups / warp_groups;
   using RowPartial = PartialSoftmax<width>;
+  using Floats = float[vector_width];
+
+  struct Row {
+    I batch;
+    I query;
+  };
 
   const Problem& problem;
   I rows = problem.batches() * problem.queries();
@@ -37,13 +48,17 @@ struct DecodeAttention {
   int group = threadIdx.x % row_threads / group_threads;
   int thread_column = threadIdx.x % group_threads * vector_width;
   // Threads past the last row repeat it, since shuffles need them.
-  I row = lesser<I>(first_row + threadIdx.x / row_threads, rows - 1);
-  I batch = quotient<I>(row, problem.queries());
-  I query = row - batch * problem.queries();
+  I own_row = lesser<I>(first_row + threadIdx.x / row_threads * shared_rows, rows - shared_rows);
+  I batch = row_at(own_row).batch;
 
-  float row_max = no_score;
-  float row_sum = 0;
-  float output[value_steps][vector_width] = {};
+  float row_max[shared_rows] = {};
+  float row_sum[shared_rows] = {};
+  float output[shared_rows][value_steps][vector_width] = {};
+
+  QUENCH_INLINE Row row_at(I row) const {
+    const I its_batch = quotient<I>(row, problem.queries());
+    return {its_batch, row - its_batch * problem.queries()};
+  }
 
   QUENCH_INLINE I key_at(I start, int i) const {
     return start + (i * kv_splits + split) * groups + group;
@@ -54,120 +69,171 @@ struct DecodeAttention {
     return lesser<I>(key_at(start, i), problem.keys() - 1);
   }
 
+  /// Whether this thread writes the key to the outputs that are copies of k and v.
+  QUENCH_INLINE bool copies(I key) const {
+    return (key < problem.keys()) & (row_at(own_row).query == 0);
+  }
+
+  template <typename T>
+  static QUENCH_INLINE void widen_all(Floats& floats, const Vector<T, vector_width>& loaded) {
+#pragma unroll
+    for (int i = 0; i < vector_width; ++i) floats[i] = widen(loaded.at[i]);
+  }
+
+  QUENCH_INLINE void add_dot_products(float (&dots)[shared_rows][unrolled_keys], I start,
+                                      int column) const {
+    decltype(problem.k(0, 0, 0)) loaded[unrolled_keys];
+#pragma unroll
+    for (int i = 0; i < unrolled_keys; ++i) {
+      loaded[i] = problem.k(batch, nearest_key(start, i), column);
+    }
+    Floats q[shared_rows];
+#pragma unroll
+    for (int r = 0; r < shared_rows; ++r) {
+      problem.q(row_at(own_row + r).batch, row_at(own_row + r).query, column, q[r]);
+    }
+#pragma unroll
+    for (int i = 0; i < unrolled_keys; ++i) {
+      Floats k;
+      widen_all(k, loaded[i]);
+      if constexpr (Problem::copies_k) {
+        const I key = key_at(start, i);
+        problem.copy_k(batch, key, column, k, copies(key) & (first_column == 0));
+      }
+#pragma unroll
+      for (int j = 0; j < shared_rows * vector_width; ++j) {
+        dots[j / vector_width][i] += q[j / vector_width][j % vector_width] * k[j % vector_width];
+      }
+    }
+  }
+
   QUENCH_INLINE void process_keys(I start) {
-    float values[unrolled_keys][value_steps][vector_width];
-    float scales[unrolled_keys][1];
-    float biases[unrolled_keys][1];
+    const auto value_column = [&](int step) { return first_column + step * reach + thread_column; };
+    decltype(problem.v(0, 0, 0)) values[unrolled_keys][value_steps];
+    float scales[shared_rows][unrolled_keys][1];
+    float biases[shared_rows][unrolled_keys][1];
 #pragma unroll
     for (int i = 0; i < unrolled_keys; ++i) {
       const I key = nearest_key(start, i);
 #pragma unroll
       for (int step = 0; step < value_steps; ++step) {
-        problem.v(batch, key, first_column + step * reach + thread_column, values[i][step]);
+        values[i][step] = problem.v(batch, key, value_column(step));
       }
-      problem.scale(batch, query, key, scales[i]);
-      problem.bias(batch, query, key, biases[i]);
+#pragma unroll
+      for (int r = 0; r < shared_rows; ++r) {
+        const Row row = row_at(own_row + r);
+        problem.scale(row.batch, row.query, key, scales[r][i]);
+        problem.bias(row.batch, row.query, key, biases[r][i]);
+      }
     }
 
-    float scores[unrolled_keys] = {};
+    float scores[shared_rows][unrolled_keys] = {};
 #pragma unroll 4
     for (int column = 0; column < Problem::key_columns; column += reach) {
-      float q[vector_width];
-      float k[unrolled_keys][vector_width];
-      problem.q(batch, query, column + thread_column, q);
+      add_dot_products(scores, start, column + thread_column);
+    }
+
+#pragma unroll
+    for (int r = 0; r < shared_rows; ++r) {
+      float next = row_max[r];
 #pragma unroll
       for (int i = 0; i < unrolled_keys; ++i) {
-        problem.k(batch, nearest_key(start, i), column + thread_column, k[i]);
+        const float dot = warp_reduce<scalar::Sum, group_threads>(scores[r][i]);
+        scores[r][i] = key_at(start, i) < problem.keys()
+                           ? score_of(dot, scales[r][i][0], biases[r][i][0])
+                           : -infinity();
+        next = max_or_nan(next, scores[r][i]);
       }
+      update_row_max(r, next);
 #pragma unroll
-      for (int i = 0; i < unrolled_keys * vector_width; ++i) {
-        scores[i / vector_width] += q[i % vector_width] * k[i / vector_width][i % vector_width];
+      for (float& score : scores[r]) {
+        score = weight_of(score, next);
+        row_sum[r] += score;
       }
     }
 
-    float next = row_max;
 #pragma unroll
-    for (int i = 0; i < unrolled_keys; ++i) {
-      const float dot = warp_reduce<scalar::Sum, group_threads>(scores[i]);
-      scores[i] = key_at(start, i) < problem.keys() ? score_of(dot, scales[i][0], biases[i][0])
-                                                    : -infinity();
-      next = max_or_nan(next, scores[i]);
-    }
-    update_row_max(next);
+    for (int i = 0; i < unrolled_keys * value_steps; ++i) {
+      const int place = i / value_steps;
+      const int step = i % value_steps;
+      Floats v;
+      widen_all(v, values[place][step]);
+      if constexpr (Problem::copies_v) {
+        const I key = key_at(start, place);
+        problem.copy_v(batch, key, value_column(step), v, copies(key));
+      }
 #pragma unroll
-    for (int i = 0; i < unrolled_keys; ++i) {
-      const float weight = weight_of(scores[i], row_max);
-      row_sum += weight;
-#pragma unroll
-      for (int j = 0; j < value_steps * vector_width; ++j) {
-        output[j / vector_width][j % vector_width] +=
-            weight * values[i][j / vector_width][j % vector_width];
+      for (int j = 0; j < shared_rows * vector_width; ++j) {
+        const int r = j / vector_width;
+        output[r][step][j % vector_width] += scores[r][place] * v[j % vector_width];
       }
     }
   }
 
-  QUENCH_INLINE void update_row_max(float next) {
-    const float factor = weight_of(row_max, next);
-    row_max = next;
-    row_sum *= factor;
+  QUENCH_INLINE void update_row_max(int r, float next) {
+    const float factor = weight_of(row_max[r], next);
+    row_max[r] = next;
+    row_sum[r] *= factor;
 #pragma unroll
     for (int j = 0; j < value_steps * vector_width; ++j) {
-      output[j / vector_width][j % vector_width] *= factor;
+      output[r][j / vector_width][j % vector_width] *= factor;
     }
   }
 
   /// Combines the groups of a warp.
-  QUENCH_INLINE void write_partial(RowPartial& partial) {
-    update_row_max(warp_reduce<scalar::Max, warp_groups, group_threads>(row_max));
+  QUENCH_INLINE void write_partial(int r, RowPartial& partial) {
+    update_row_max(r, warp_reduce<scalar::Max, warp_groups, group_threads>(row_max[r]));
     const auto total = [](float x) {
       return warp_reduce<scalar::Sum, warp_groups, group_threads>(x);
     };
     const bool writes = group % warp_groups == 0;
 #pragma unroll
     for (int j = 0; j < value_steps * vector_width; ++j) {
-      const float value = total(output[j / vector_width][j % vector_width]);
+      const float value = total(output[r][j / vector_width][j % vector_width]);
       if (writes) {
         partial.values[j / vector_width * reach + thread_column + j % vector_width] = value;
       }
     }
-    row_sum = total(row_sum);
+    const float sum = total(row_sum[r]);
     if (writes && thread_column == 0) {
-      partial.row_max = row_max;
-      partial.row_sum = row_sum;
+      partial.row_max = row_max[r];
+      partial.row_sum = sum;
     }
   }
 
-  /// Where the splits of this block's row leave their partial results.
+  /// Where the splits leave their partial results, for each of this block's rows in turn.
   QUENCH_INLINE RowPartial* split_partials() const {
     if constexpr (Problem::is_clustered) {
-      return reinterpret_cast<RowPartial*>(shared_memory()) + row_warps;
+      return reinterpret_cast<RowPartial*>(shared_memory()) + block_rows * row_warps;
     } else {
-      const long long block = static_cast<long long>(first_row) * gridDim.y + blockIdx.y;
-      return reinterpret_cast<RowPartial*>(problem.scratch) + block * kv_splits;
+      const long long block =
+          static_cast<long long>(first_row / block_rows) * gridDim.y + blockIdx.y;
+      return reinterpret_cast<RowPartial*>(problem.scratch) + block * block_rows * kv_splits;
     }
+  }
+
+  QUENCH_INLINE void finish(int block_row, int column, const PartialSoftmax<1>& whole) const {
+    if (first_row + block_row >= rows) return;
+    const Row row = row_at(first_row + block_row);
+    finish_row(problem, row.batch, row.query, first_column + column, whole);
   }
 
   QUENCH_INLINE void combine_splits() const {
-    for (int column = threadIdx.x; column < width; column += blockDim.x) {
-      finish_row(problem, batch, query, first_column + column,
-                 combine_partials<1, kv_splits>(split_partials(), column));
+    for (int i = threadIdx.x; i < block_rows * width; i += blockDim.x) {
+      finish(i / width, i % width,
+             combine_partials<1, kv_splits>(split_partials() + i / width * kv_splits, i % width));
     }
   }
 
   QUENCH_INLINE void combine_warps(const RowPartial* partials) const {
-    for (int i = threadIdx.x; i < block_rows * width; i += block_rows * row_threads) {
+    for (int i = threadIdx.x; i < block_rows * width; i += threads) {
       const int column = i % width;
       const PartialSoftmax<1> combined =
           combine_partials<1, row_warps>(partials + i / width * row_warps, column);
       if constexpr (kv_splits == 1) {
-        const I its_row = first_row + i / width;
-        const I its_batch = block_rows == 1 ? batch : quotient<I>(its_row, problem.queries());
-        const I its_query = its_row - its_batch * problem.queries();
-        if (its_row < rows) {
-          finish_row(problem, its_batch, its_query, first_column + column, combined);
-        }
+        finish(i / width, column, combined);
       } else {
-        RowPartial* partial = split_partials() + split;
+        RowPartial* partial = split_partials() + i / width * kv_splits + split;
         if constexpr (Problem::is_clustered) partial = map_shared_rank(partial, 0);
         partial->values[column] = combined.values[0];
         if (column == 0) {
@@ -182,23 +248,21 @@ struct DecodeAttention {
     if (first_row >= rows) return wait_for_inputs();
     // No block's shared memory may be written before it has started.
     if constexpr (Problem::is_clustered) cluster_sync();
-      // A KV cache is a model input, so it can be prefetched while the previous kernel runs.
-#pragma unroll
-    for (int i = 0; i < unrolled_keys; ++i) {
-      const I key = key_at(0, i);
-      for (int column = 0; column < width; column += reach) {
-        problem.prefetch_k(batch, key, column + thread_column, key < problem.keys());
-        problem.prefetch_v(batch, key, first_column + column + thread_column, key < problem.keys());
-      }
-    }
+    prefetch_first_keys();
     wait_for_inputs();
 
+#pragma unroll
+    for (float& score : row_max) score = no_score;
 #pragma unroll 1
     for (I start = 0; start < problem.keys(); start += unrolled_keys * kv_splits * groups) {
       process_keys(start);
     }
     RowPartial* partials = reinterpret_cast<RowPartial*>(shared_memory());
-    write_partial(partials[threadIdx.x / (warp_groups * group_threads)]);
+#pragma unroll
+    for (int r = 0; r < shared_rows; ++r) {
+      const int block_row = threadIdx.x / row_threads * shared_rows + r;
+      write_partial(r, partials[block_row * row_warps + group / warp_groups]);
+    }
     __syncthreads();
     combine_warps(partials);
     if constexpr (Problem::is_clustered) {
@@ -207,12 +271,22 @@ struct DecodeAttention {
     }
   }
 
-  /// The second kernel, which has one block for each of the first one's rows.
+  /// A KV cache is a model input, so it can be prefetched while the previous kernel runs.
+  QUENCH_INLINE void prefetch_first_keys() const {
+#pragma unroll
+    for (int i = 0; i < unrolled_keys; ++i) {
+      const I key = key_at(0, i);
+      for (int column = 0; column < width; column += reach) {
+        problem.prefetch_k(batch, key, column + thread_column, key < problem.keys());
+        problem.prefetch_v(batch, key, first_column + column + thread_column, key < problem.keys());
+      }
+    }
+  }
+
+  /// The second kernel, which has one block for all the splits of the first one's.
   QUENCH_INLINE void run_combine() {
     wait_for_inputs();
-    first_row = blockIdx.x;
-    batch = quotient<I>(first_row, problem.queries());
-    query = first_row - batch * problem.queries();
+    first_row = I(blockIdx.x) * block_rows;
     if (first_row < rows) combine_splits();
   }
 };

@@ -272,7 +272,10 @@ struct FlashAttention {
       softmax.add_biases(scores, biases, key);
     }
     constexpr bool may_skip = Problem::skips_masked_tiles && !Mma::spans_warps;
-    return softmax.template weigh<may_skip>(scores, output, is_unbiased);
+    return softmax.template weigh<may_skip>(scores, is_unbiased, [&](int row, float factor) {
+#pragma unroll
+      for (int i = 0; i < value_dim / 4; ++i) Softmax::at(output, row, i) *= factor;
+    });
   }
 
   QUENCH_INLINE void process_tile(I key, int stage, int in_window) {

@@ -47,12 +47,15 @@ concept DecodeAttentionProblem = AttentionProblem<P, 1> &&
   typename Constant<P::value_steps>;    // The vectors of v in a thread, for each key.
   typename Constant<P::unrolled_keys>;  // The keys that a group has in flight.
   typename Constant<P::groups>;         // In a block, for each query.
+  typename Constant<P::shared_rows>;    // The consecutive queries that have the same k and v.
   typename Constant<P::block_rows>;     // The queries of a block.
+  typename Constant<P::copies_k>;       // If so, copy_k(batch, key, column, vector, inside) must
+  typename Constant<P::copies_v>;       // be given all of k. Likewise for v.
   typename Constant<P::kv_splits>;      // The blocks that divide a query's keys.
   typename Constant<P::is_clustered>;   // Whether those form a cluster, or need a second kernel.
   problem.q(i, i, i, vector);
-  problem.k(i, i, i, vector);
-  problem.v(i, i, i, vector);
+  problem.k(i, i, i).at;                // A Vector of floats or halves.
+  problem.v(i, i, i).at;
   problem.scale(i, i, i, one);
   problem.bias(i, i, i, one);
   problem.prefetch_k(i, i, i, inside);  // These may precede wait_for_inputs().
@@ -100,6 +103,50 @@ concept FlashAttentionProblem = AttentionProblem<P, 4> && HasFlashOperands<P, El
   typename Constant<P::skips_masked_tiles>;   // Whether testing for them is worth its cost.
   problem.scale(i, i, i, scales);
   problem.bias(i, i, i, biases);
+};
+
+/// q, k and v are halves, given by address. Their rows are a fixed pitch apart.
+template <typename P>
+concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
+    (P::bias_kind != Bias::by_position || HasUniformityTest<P>) &&
+    requires(const P& problem, typename P::index_t i, bool inside, float (&scales)[4],
+             float (&one)[1], float (&fragment)[P::bias_keys / 2]) {
+  typename Constant<P::consumer_groups>;     // Warpgroups: `query_groups` of 64 queries,
+  typename Constant<P::query_groups>;        // times `kv_splits`.
+  typename Constant<P::kv_splits>;
+  typename Constant<P::takes_turns>;         // Whether they start their products in ping-pong order.
+  typename Constant<P::consumer_registers>;  // For setmaxnreg, which 0 turns off.
+  typename Constant<P::producer_registers>;
+  typename Constant<P::interleaves_batches>;
+
+  typename Constant<P::tile_keys>;           // Of one warpgroup.
+  typename Constant<P::stage_keys>;          // Of all the splits.
+  typename Constant<P::has_one_tile>;        // Whether there are never more keys than that.
+  typename Constant<P::has_whole_tiles>;
+  typename Constant<P::fewest_last_keys>;    // In the last tile.
+
+  typename Constant<P::stages>;              // Of k, and of v.
+  typename Constant<P::query_stages>;
+  typename Constant<P::key_row_bytes>;       // Of the swizzle of q and k.
+  typename Constant<P::value_row_bytes>;
+  typename Constant<P::exchange_offset>;     // In bytes, as are the next three.
+  typename Constant<P::partials_offset>;
+  typename Constant<P::schedule_offset>;
+  typename Constant<P::barrier_offset>;
+
+  { problem.q(i, i, i, inside) } -> SameAs<const typename P::Element*>;  // Likewise k and v.
+  typename Constant<P::q_pitch>;
+  problem.q_map();
+
+  problem.scale(i, i, i, scales);
+  problem.bias(i, i, i, one);
+  // A thread's part of (batch, 16 queries, `bias_keys` keys), as wgmma has its accumulators. If
+  // the scale varies by key, scale_fragment() is the same for that.
+  problem.bias_fragment(i, i, i, fragment);
+  // Unless this is 0, TMA loads a StagedBias for each score from staged_bias(), as it loads q. The
+  // fragment holds those when bias_fragment() is called.
+  typename Constant<P::bias_stages>;
+  typename Constant<P::staged_bias_bytes>;
 };
 
 // clang-format on

@@ -123,9 +123,10 @@ struct WarpSoftmax {
   }
 
   /// Turns scores into weights. If `is_unbiased` they are still unscaled dot products. With
-  /// `may_skip` it returns false early if every weight would be exactly 0.
-  template <bool may_skip>
-  QUENCH_INLINE bool weigh(Scores& scores, Output& output, bool is_unbiased) {
+  /// `may_skip` it returns false early if every weight would be exactly 0. If the maxima rise,
+  /// it calls `rescale(row, factor)` for what has been summed so far.
+  template <bool may_skip, typename Rescale>
+  QUENCH_INLINE bool weigh(Scores& scores, bool is_unbiased, Rescale rescale) {
     constexpr float unit = log2_units ? 1 : 1 / log2_e;
     float factors[rows];
     float tile_max[rows];
@@ -143,7 +144,7 @@ struct WarpSoftmax {
     }
     if (may_skip && !warp_any(!(rise < -150 * unit))) return false;
     if (warp_any(!(rise <= 8 * unit))) {
-      update_row_max(tile_max, output);
+      update_row_max(tile_max, rescale);
       if (log2_units && has_huge_scores) apply_factors(scores, factors);
     }
 
@@ -174,7 +175,8 @@ struct WarpSoftmax {
     }
   }
 
-  QUENCH_INLINE void update_row_max(const float (&tile_max)[rows], Output& output) {
+  template <typename Rescale>
+  QUENCH_INLINE void update_row_max(const float (&tile_max)[rows], Rescale rescale) {
     bool is_huge = false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
@@ -183,8 +185,7 @@ struct WarpSoftmax {
       row_max[row] = next;
       is_huge |= fabsf(next) > 0x1p22F;
       row_sums[row] *= factor;
-#pragma unroll
-      for (int i = 0; i < Problem::value_dim / 4; ++i) at(output, row, i) *= factor;
+      rescale(row, factor);
     }
     has_huge_scores = warp_any(is_huge);
   }

@@ -47,3 +47,34 @@ struct BlockReduce {
     return reinterpret_cast<T*>(shared_memory() + offset)[warp * row_threads + row()];
   }
 };
+
+/// One thread's sum of squared deviations from a mean that is not known yet, so that a variance
+/// takes no second pass. Each batch is measured from the running mean, and so nothing cancels.
+class RunningDeviations {
+ public:
+  template <int count>
+  QUENCH_INLINE void add(const float (&values)[count], const bool (&exists)[count]) {
+    const float pivot = count_ == 0 ? values[0] : mean_;
+    float sum = 0;
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const float deviation = exists[i] ? values[i] - pivot : 0;
+      sum += deviation;
+      squares = fmaf(deviation, deviation, squares);
+      count_ += exists[i] ? 1.0F : 0.0F;
+    }
+    const float shift = sum * flushed_reciprocal(greater(count_, 1.0F));
+    mean_ = pivot + shift;
+    squares_ += squares == infinity() ? squares : max_or_nan(fmaf(-sum, shift, squares), 0.0F);
+  }
+
+  QUENCH_INLINE float squares_about(float mean) const {
+    return count_ == 0 ? 0 : fmaf(count_ * (mean_ - mean), mean_ - mean, squares_);
+  }
+
+ private:
+  float count_ = 0;
+  float mean_ = 0;
+  float squares_ = 0;
+};

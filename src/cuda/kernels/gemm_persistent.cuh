@@ -3,135 +3,13 @@
 // Persistent, warp-specialised Hopper GEMM. TMA producers prefetch the next tile while one group of
 // consumers, or two in ping-pong, multiply. Small weights stay in shared memory for all tiles.
 //
-// The epilogue runs on the accumulator registers. For that TMA permutes the columns of B, so that
-// those which wgmma leaves in one thread are adjacent in the result.
+// Two blocks may form a cluster, whose tiles share A or B. Multicast then halves the L2 cache's
+// traffic for that operand.
 
-#include "gemm_wgmma.cuh"
-#include "tma_pipeline.cuh"
+#include "gemm_mainloop.cuh"
 
-/// The pipeline of P::A or P::B, whose stages start at `first_stage` in shared memory.
-template <typename Operand, int stages, int first_stage, int barrier_offset>
-struct OperandPipeline : TmaPipeline<stages, barrier_offset> {
-  QUENCH_INLINE explicit OperandPipeline(unsigned count = 0)
-      : TmaPipeline<stages, barrier_offset>(count) {}
-
-  QUENCH_INLINE unsigned offset() const {
-    return first_stage + this->stage() * Operand::stage_bytes;
-  }
-
-  template <int rank>
-  QUENCH_INLINE void produce(const TmaBox<rank>& box) {
-    this->wait_until_empty();
-    this->expect_bytes(Operand::box_bytes);
-    this->load(offset(), box);
-    this->advance();
-  }
-};
-
-/// Runs the generated epilogue on the accumulator registers. A thread has two rows of each slab,
-/// and `vector_width` adjacent columns in each run of four vectors.
 template <typename P>
-class RegisterEpilogue {
-  using index_t = typename P::index_t;
-  using Mma = WarpgroupMma<P>;
-  static constexpr int rows = 2 * Mma::slabs;
-  static constexpr int run_columns = 4 * P::vector_width;
-  static constexpr int runs = P::tile_columns / run_columns;
-  static constexpr int constants_depth =
-      P::fetch_uses_constants ? P::fetch_depth : P::constants_depth;
-
- public:
-  QUENCH_INLINE RegisterEpilogue(const P& problem, const Tile<P>& tile, const Mma& mma)
-      : problem_(problem),
-        mma_(mma),
-        column_(tile.first_column + threadIdx.x % 4 * P::vector_width) {
-#pragma unroll
-    for (int row = 0; row < rows; ++row) {
-      rows_[row] = problem.result_row(0, tile.row_tile, mma.tile_row(row));
-    }
-  }
-
-  /// Before the main loop, which hides these loads.
-  QUENCH_INLINE void start() {
-#pragma unroll
-    for (int run = 0; run < runs; ++run) {
-      if (run < constants_depth) load_constants(run);
-      if (run < P::fetch_depth) fetch(run);
-    }
-  }
-
-  /// `a` is the offset of a tile in shared memory.
-  QUENCH_INLINE void add_moments(unsigned a) {
-    if constexpr (P::moments > 0) {
-#pragma unroll
-      for (int row = 0; row < rows; ++row) {
-        partial_moments_[row].add(a + mma_.tile_row(row) * 128);
-      }
-    }
-  }
-
-  QUENCH_INLINE void finish() {
-    if constexpr (P::moments > 0) {
-#pragma unroll
-      for (int row = 0; row < rows; ++row) moments_[row] = partial_moments_[row].totals();
-    }
-#pragma unroll
-    for (int row = 0; row < rows; ++row) centre_moments(problem_, rows_[row], moments_[row].at);
-#pragma unroll
-    for (int run = 0; run < runs; ++run) {
-      load_constants(run + constants_depth);
-      fetch(run + P::fetch_depth);
-#pragma unroll
-      for (int row = 0; row < rows; ++row) finish(run, row);
-    }
-  }
-
- private:
-  QUENCH_INLINE bool has_run(int run) const {
-    return P::columns() % P::tile_columns == 0 || column_ + run * run_columns < P::columns();
-  }
-
-  // Out-of-range rows and columns load from row or column 0, which avoids branches.
-
-  QUENCH_INLINE index_t column_to_load(int run) const {
-    return has_run(run) ? column_ + run * run_columns : 0;
-  }
-
-  QUENCH_INLINE void load_constants(int run) {
-    if (run < runs) constants_[run] = problem_.constants(column_to_load(run));
-  }
-
-  QUENCH_INLINE void fetch(int run) {
-    if (run >= runs) return;
-#pragma unroll
-    for (int row = 0; row < rows; ++row) {
-      fetched_[run][row] =
-          problem_.fetch(greater<index_t>(rows_[row], 0), column_to_load(run), constants_[run]);
-    }
-  }
-
-  QUENCH_INLINE void finish(int run, int row) const {
-    float accumulators[P::vector_width + P::moments];
-#pragma unroll
-    for (int element = 0; element < P::vector_width; ++element) {
-      accumulators[element] = mma_.accumulator(row, run * P::vector_width + element);
-    }
-#pragma unroll
-    for (int i = 0; i < P::moments; ++i) accumulators[P::vector_width + i] = moments_[row].at[i];
-    if (rows_[row] < 0 || !has_run(run)) return;
-    problem_.finish(rows_[row], column_ + run * run_columns, fetched_[run][row], accumulators,
-                    constants_[run]);
-  }
-
-  const P& problem_;
-  const Mma& mma_;
-  index_t column_;
-  index_t rows_[rows];  ///< Of the result; negative where there is none.
-  QuadMoments<P> partial_moments_[rows];
-  Vector<float, 2> moments_[rows];
-  typename P::Constants constants_[runs];
-  typename P::Fetched fetched_[runs][rows];
-};
+inline constexpr bool is_clustered = P::A::multicast || P::B::multicast;
 
 /// The consumer groups come first in the block. Then one producer warp loads A, and another B.
 template <typename P>
@@ -142,6 +20,8 @@ class PersistentGemm {
   static constexpr int group_warps = P::consumer_threads / 32;
   static constexpr int a_tiles = P::k_steps / P::a_reuse;  ///< For each tile of the result.
   static constexpr int b_offset = P::a_stages * A::stage_bytes;
+  static constexpr int cluster_rows = P::B::multicast ? 2 : 1;  ///< In tiles.
+  static constexpr int cluster_columns = P::A::multicast ? 2 : 1;
   using PipelineOfA = OperandPipeline<A, P::a_stages, 0, P::barrier_offset + 32>;
   using PipelineOfB =
       OperandPipeline<B, P::stages, b_offset, P::barrier_offset + 32 + 16 * P::a_stages>;
@@ -149,7 +29,7 @@ class PersistentGemm {
  public:
   QUENCH_INLINE explicit PersistentGemm(const P& problem)
       : problem_(problem),
-        all_tiles_(problem.row_tiles() * ceil_div<index_t>(P::columns(), P::tile_columns)) {}
+        all_tiles_(Tile<P>::template count_in_clusters<cluster_rows, cluster_columns>(problem)) {}
 
   QUENCH_INLINE void run() const {
     if (!has_tile(0)) return wait_for_inputs();
@@ -157,6 +37,10 @@ class PersistentGemm {
     const int producer = warp - P::consumer_groups * group_warps;
     if (producer == 0 && elect_one()) init();
     __syncthreads();
+    if constexpr (is_clustered<P>) {
+      cluster_arrive();
+      cluster_wait();
+    }
     if (producer < 0) {
       if constexpr (P::consumer_registers > 0) setmaxnreg_inc<P::consumer_registers>();
       wait_for_inputs();
@@ -184,7 +68,8 @@ class PersistentGemm {
   /// tiles have the same columns.
   QUENCH_INLINE Tile<P> tile(index_t count) const {
     const index_t id = index_t(blockIdx.x) + count * index_t(gridDim.x);
-    return Tile<P>(problem_, problem_.backwards ? all_tiles_ - 1 - id : id);
+    return Tile<P>(problem_, problem_.backwards ? all_tiles_ - 1 - id : id, cluster_rows,
+                   cluster_columns);
   }
 
   QUENCH_INLINE void init() const {
@@ -199,6 +84,7 @@ class PersistentGemm {
     } else {
       PipelineOfB::init(group_warps);
     }
+    if constexpr (is_clustered<P>) fence_mbarrier_init();
     fence_async_proxy();
   }
 
@@ -209,9 +95,10 @@ class PersistentGemm {
       const index_t row_tile = tile(count).row_tile;
 #pragma unroll 1
       for (int a_tile = 0; a_tile < a_tiles; ++a_tile) {
-        pipeline.produce(problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse));
+        pipeline.produce(problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse), A::box_bytes);
       }
     }
+    pipeline.drain();
   }
 
   QUENCH_INLINE void produce_b() const {
@@ -230,68 +117,43 @@ class PersistentGemm {
         const index_t column = tile(count).first_column;
 #pragma unroll 1
         for (int step = 0; step < P::k_steps; ++step) {
-          pipeline.produce(problem_.box(B{}, 0, column, step));
+          pipeline.produce(problem_.box(B{}, 0, column, step), B::box_bytes);
         }
       }
+      pipeline.drain();
     }
   }
 
-  /// Multiplies by one tile of A, at each position of the window that it serves.
-  template <int bytes>
-  static QUENCH_INLINE void consume_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue,
-                                           PipelineOfA& a, PipelineOfB& b, int a_tile) {
-    a.wait_until_full();
-#pragma unroll P::unroll
-    for (int position = 0; position < P::a_reuse; ++position) {
-      const unsigned stationary = b_offset + (a_tile * P::a_reuse + position) * B::stage_bytes;
-      if constexpr (!P::stationary_weights) b.wait_until_full();
-      mma.template multiply<bytes>(a.offset() + P::window_offset(position),
-                                   P::stationary_weights ? stationary : b.offset());
-      epilogue.add_moments(a.offset());
-      if (P::stationary_weights && position > 0) continue;
-      wgmma_wait<1>();
-      __syncwarp();
-      if (position == 0 && a_tile > 0) a.release_previous();
-      if constexpr (!P::stationary_weights) {
-        if (position > 0 || a_tile > 0) b.release_previous();
-        b.advance();
-      }
+  static QUENCH_INLINE auto weights_of(index_t count) {
+    if constexpr (P::stationary_weights) {
+      return ResidentOperand<B::stage_bytes>{b_offset};
+    } else {
+      return PipelineOfB(count % (2 * P::stages) * P::k_steps);
     }
-    a.advance();
   }
 
   QUENCH_INLINE void consume(int group) const {
-    constexpr int whole_a_tiles = P::whole_k_steps / P::a_reuse;
     if constexpr (P::stationary_weights) mbarrier_wait(weights_barrier(), 0);
 #pragma unroll 1
     for (index_t count = group; has_tile(count); count += P::consumer_groups) {
+      const Tile<P> own = tile(count);
       WarpgroupMma<P> mma;
-      RegisterEpilogue<P> epilogue(problem_, tile(count), mma);
+      RegisterEpilogue<P> epilogue(problem_, problem_,
+                                   !is_clustered<P> || own.exists ? own.row_tile : -1,
+                                   own.first_column, mma);
       epilogue.start();
       PipelineOfA a(count % (2 * P::a_stages) * a_tiles);
-      PipelineOfB b(count % (2 * P::stages) * P::k_steps);
+      auto b = weights_of(count);
       // Ping-pong order. It also keeps the waits below unambiguous: a parity identifies a phase
       // only once the other group has seen the previous one complete.
       if (P::consumer_groups > 1 && count > 0) {
         mbarrier_wait(order_barrier(group), (count - 1) / 2 % 2);
       }
-#pragma unroll 1
-      for (int a_tile = 0; a_tile < whole_a_tiles; ++a_tile) {
-        consume_a_tile<P::row_bytes>(mma, epilogue, a, b, a_tile);
-      }
-      if constexpr (whole_a_tiles < a_tiles) {
-#pragma unroll 1
-        for (int a_tile = whole_a_tiles; a_tile < a_tiles; ++a_tile) {
-          consume_a_tile<P::last_bytes>(mma, epilogue, a, b, a_tile);
+      multiply_tile<P, P::k_steps>(mma, epilogue, a, b, [&] {
+        if (P::consumer_groups > 1 && threadIdx.x % 32 == 0) {
+          mbarrier_arrive(order_barrier(1 - group));
         }
-      }
-      if (P::consumer_groups > 1 && threadIdx.x % 32 == 0) {
-        mbarrier_arrive(order_barrier(1 - group));
-      }
-      mma.drain();
-      __syncwarp();
-      a.release_previous();
-      if constexpr (!P::stationary_weights) b.release_previous();
+      });
       epilogue.finish();
     }
   }

@@ -145,6 +145,8 @@ concept TmaGemmProblem = TmaProblem<P> && HasStagedEpilogue<P> && requires {
 template <typename P>
 concept PersistentGemmProblem = TmaProblem<P> && requires {
   typename Constant<P::columns()>;
+  typename Constant<P::A::multicast>;          // Whether a cluster of two blocks shares it.
+  typename Constant<P::B::multicast>;
   typename Constant<P::consumer_groups>;       // 2 for ping-pong.
   typename Constant<P::stationary_weights>;    // Whether B is loaded once, a stage for each K step.
   typename Constant<P::consumer_registers>;    // For setmaxnreg, which 0 turns off.
@@ -152,6 +154,17 @@ concept PersistentGemmProblem = TmaProblem<P> && requires {
   typename Constant<P::fetch_depth>;           // How many runs ahead fetch() is called.
   typename Constant<P::constants_depth>;       // The same for constants().
   typename Constant<P::fetch_uses_constants>;  // If so, constants() keeps pace with fetch().
+};
+
+/// Each has the members of a PersistentGemmProblem, and columns that its tiles divide. But the
+/// second has no A, and the first's finish() also gives what the second reads.
+template <typename First, typename Second>
+concept ChainedGemmProblems = TmaOperand<First, typename First::A> &&
+    TmaOperand<First, typename First::B> && TmaOperand<Second, typename Second::B> &&
+    HasHoistedEpilogue<Second, Second::vector_width + Second::moments> &&
+    First::tile_rows == Second::tile_rows && Second::row_bytes == 128 && requires {
+  typename Constant<First::forwarded_width>;      // `vector_width`, or half of it after a gate.
+  typename Constant<First::weights_stage_bytes>;  // Of the ring that streams both kinds of weights.
 };
 
 // clang-format on

@@ -18,18 +18,39 @@ struct Tile {
   bool exists;
 
   /// Rasterises along the shorter side, so that the larger operand is read from memory once.
-  QUENCH_INLINE Tile(const P& problem, index_t id) : split(blockIdx.x % P::split_k) {
+  ///
+  /// A cluster has `down` by `across` tiles, with consecutive ids. One that lies past the edge does
+  /// not exist, and is put on its neighbour so that it still loads what they share.
+  QUENCH_INLINE Tile(const P& problem, index_t id, int down = 1, int across = 1)
+      : split(blockIdx.x % P::split_k) {
     const index_t row_tiles = problem.row_tiles();
     const index_t column_tiles = ceil_div<index_t>(problem.columns(), P::tile_columns);
-    const index_t inner = P::rows_first ? row_tiles : column_tiles;
-    const index_t outer = P::rows_first ? column_tiles : row_tiles;
-    const index_t line = quotient(id, inner);
+    const index_t cluster_rows = ceil_div<index_t>(row_tiles, down);
+    const index_t cluster_columns = ceil_div<index_t>(column_tiles, across);
+    const index_t inner = P::rows_first ? cluster_rows : cluster_columns;
+    const index_t outer = P::rows_first ? cluster_columns : cluster_rows;
+    const index_t cluster = quotient<index_t>(id, down * across);
+    const index_t rank = id - cluster * (down * across);
+    const index_t line = quotient(cluster, inner);
     batch = quotient(line, outer);
-    const index_t along = id - line * inner;
-    const index_t across = line - batch * outer;
-    row_tile = P::rows_first ? along : across;
-    first_column = (P::rows_first ? across : along) * P::tile_columns;
+    const index_t along = cluster - line * inner;
+    const index_t other = line - batch * outer;
+    row_tile = (P::rows_first ? along : other) * down + (down > 1 ? rank : 0);
+    index_t column_tile = (P::rows_first ? other : along) * across + (across > 1 ? rank : 0);
     exists = inner > 0 && outer > 0 && batch < problem.batches();
+    if (down * across > 1) {
+      exists &= row_tile < row_tiles && column_tile < column_tiles;
+      row_tile = lesser<index_t>(row_tile, row_tiles - 1);
+      column_tile = lesser<index_t>(column_tile, column_tiles - 1);
+    }
+    first_column = column_tile * P::tile_columns;
+  }
+
+  /// Of one batch, with those that only fill up a cluster.
+  template <int down, int across>
+  static QUENCH_INLINE index_t count_in_clusters(const P& problem) {
+    return ceil_div<index_t>(problem.row_tiles(), down) * down *
+           ceil_div<index_t>(problem.columns(), P::tile_columns * across) * across;
   }
 
   /// Where split `part` starts, when `count` steps are divided among the blocks of the cluster.

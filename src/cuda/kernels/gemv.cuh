@@ -77,12 +77,12 @@ QUENCH_INLINE void gemv(const P& problem) {
   };
   if constexpr (P::B::constant) read_b(0);
 
-  // Each of the first threads finishes one element.
-  const index_t column = tile.first_column + threadIdx.x % P::tile_columns;
-  const index_t row =
-      threadIdx.x < count && column < problem.columns()
-          ? problem.result_row(tile.batch, tile.row_tile, threadIdx.x / P::tile_columns)
-          : -1;
+  // Each of the first threads finishes one vector.
+  const int first = threadIdx.x * P::vector_width;
+  const index_t column = tile.first_column + first % P::tile_columns;
+  const index_t row = first < count && column < problem.columns()
+                          ? problem.result_row(tile.batch, tile.row_tile, first / P::tile_columns)
+                          : -1;
   const index_t result_column = row < 0 ? 0 : problem.result_column(tile.batch, column);
   const auto constants = problem.constants(result_column);
 
@@ -122,15 +122,16 @@ QUENCH_INLINE void gemv(const P& problem) {
   }
   __syncthreads();
   if (row < 0) return;
-  float result[1 + P::moments] = {};
+  float result[P::vector_width + P::moments] = {};
 #pragma unroll
   for (int warp = 0; warp < P::consumer_threads / 32; ++warp) {
-    result[0] += lines[warp][threadIdx.x];
+#pragma unroll
+    for (int i = 0; i < P::vector_width; ++i) result[i] += lines[warp][first + i];
 #pragma unroll
     for (int i = 0; i < P::moments; ++i) {
-      result[1 + i] += lines[warp][count + threadIdx.x / P::tile_columns * 2 + i];
+      result[P::vector_width + i] += lines[warp][count + first / P::tile_columns * 2 + i];
     }
   }
-  centre_moments(problem, row, result + 1);
+  centre_moments(problem, row, result + P::vector_width);
   problem.finish(row, result_column, fetched, result, constants);
 }

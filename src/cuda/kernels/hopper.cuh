@@ -64,6 +64,15 @@ QUENCH_INLINE void cluster_arrive() {
 }
 QUENCH_INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+/// Arrives at the barrier that block `rank` has at this address.
+QUENCH_INLINE void mbarrier_arrive_in_block(unsigned barrier, int rank) {
+  asm volatile(
+      "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
 /// Starts a copy from this block's shared memory. `to` and `barrier` are those of block `rank`.
 QUENCH_INLINE void copy_to_peer_block(int rank, unsigned to, unsigned from, int bytes,
                                       unsigned barrier) {
@@ -116,6 +125,15 @@ QUENCH_INLINE void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barri
                 barrier);
 }
 
+/// The same copy into both blocks of a cluster of two, each with its own barrier.
+template <int rank>
+QUENCH_INLINE void tma_multicast(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
+  QUENCH_ON_BOX(
+      "{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor",
+      ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%2, ",
+      "], [%1], both; }", to, barrier);
+}
+
 /// Into the L2 cache.
 template <int rank>
 QUENCH_INLINE void tma_prefetch(const TmaBox<rank>& box) {
@@ -130,11 +148,19 @@ QUENCH_INLINE void tma_prefetch(const TmaBox<rank>& box) {
 /// An operand's address, strides and swizzle in shared memory.
 using MatrixDescriptor = unsigned long long;
 
-/// accumulators[64, n] += left[64, k] * right[n, k], where k is 32 bytes and the operands are
-/// descriptors. Each n is an instruction of its own, so the generator spells out its text and
-/// registers.
-#define QUENCH_WGMMA(Type, accumulators, left, right, text, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned." text ";" : __VA_ARGS__ : "l"(left), "l"(right))
+/// accumulators[64, n] (+)= left[64, k] * right, where k is 32 bytes and the operands are
+/// descriptors. codegen/wgmma.h spells out the text and the registers for each n.
+#define QUENCH_WGMMA(Type, accumulators, left, right, accumulates, text, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned." text ";"                       \
+               : __VA_ARGS__                                                  \
+               : "l"(left), "l"(right), "n"(int{accumulates}))
+
+/// The same where `left` is four registers, as for wgmma_from_registers().
+#define QUENCH_WGMMA_FROM_REGISTERS(Type, accumulators, left, right, accumulates, text, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned." text ";"                                      \
+               : __VA_ARGS__                                                                 \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right),         \
+                 "n"(int{accumulates}))
 
 /// accumulators[64, 64] (+)= left[64, k] * right, where k is 32 bytes. Each warp holds 16 rows of
 /// `left` and of the accumulators, as for mma_sync(). `right` is [64, k], or for halves
@@ -183,3 +209,8 @@ QUENCH_INLINE void fence_operand(int& accumulator) {
   asm volatile("" : "+r"(accumulator)::"memory");
 }
 QUENCH_INLINE void fence_operand(unsigned& operand) { asm volatile("" : "+r"(operand)::"memory"); }
+template <typename Register, int count>
+QUENCH_INLINE void fence_operands(Register (&registers)[count]) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) fence_operand(registers[i]);
+}

@@ -289,17 +289,30 @@ QUENCH_INLINE float tanh(float x) {
   return 1.0F - 2.0F * flushed_reciprocal(1.0F + approximate_exp2(2.0F * log2_e * x));
 }
 
-// The polynomial is a minimax fit of log2(erfc(t)) / t on [0, 4], beyond which erf is 1. In the
-// tail it is weighted for the relative error of erfc, which is what a GELU of a negative number
-// has.
+// A minimax fit of log2(erfc(t)) / t on [0, 4], at t = `unit` * x. In the tail it is weighted for
+// the relative error of erfc, which is what a GELU of a negative number has. It goes on smoothly
+// to 6.
+QUENCH_INLINE float log2_erfc_slope(float x, float unit) {
+  const float square = unit * unit;
+  float slope =
+      fmaf(0.000210263999F * square * square * square, x, -0.00396976154F * square * square * unit);
+  slope = fmaf(slope, x, 0.0313759521F * square * square);
+  slope = fmaf(slope, x, -0.150020465F * square * unit);
+  slope = fmaf(slope, x, -0.918078005F * square);
+  return fmaf(slope, x, -1.62793219F * unit);
+}
+
 QUENCH_INLINE float erf(float x) {
   const float t = min_or_nan(fabsf(x), 4.0F);
-  float slope = fmaf(0.000210263999F, t, -0.00396976154F);
-  slope = fmaf(slope, t, 0.0313759521F);
-  slope = fmaf(slope, t, -0.150020465F);
-  slope = fmaf(slope, t, -0.918078005F);
-  slope = fmaf(slope, t, -1.62793219F);
-  return copysignf(1.0F - approximate_exp2(slope * t), x);
+  return copysignf(1.0F - approximate_exp2(log2_erfc_slope(t, 1) * t), x);
+}
+
+/// max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), in a fifth fewer instructions than it is spelled
+/// with.
+QUENCH_INLINE float gelu(float x) {
+  const float half = 0.5F * x;
+  const float t = min_or_nan(fabsf(half), 4.25F);
+  return fmaf(-t, approximate_exp2(log2_erfc_slope(t, 1.41421356F) * t), half + fabsf(half));
 }
 
 }  // namespace coarse

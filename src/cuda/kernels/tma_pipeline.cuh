@@ -9,7 +9,10 @@
 ///   empty  completes when every consumer warp has released the stage
 ///
 /// The phase flips with each trip round the ring.
-template <int stages, int barrier_offset>
+///
+/// A `multicast` ring has the same contents in both blocks of a cluster. Both producers wait for
+/// the consumers of both blocks, and they take turns at loading.
+template <int stages, int barrier_offset, bool multicast = false>
 class TmaPipeline {
  public:
   /// In one thread. A ring that is filled only once needs no empty barriers.
@@ -18,7 +21,8 @@ class TmaPipeline {
 #pragma unroll
     for (int stage = 0; stage < stages; ++stage) {
       mbarrier_init(full_barrier(stage), 1);
-      if constexpr (refills) mbarrier_init(empty_barrier(stage), consumer_warps);
+      if constexpr (refills)
+        mbarrier_init(empty_barrier(stage), consumer_warps * (multicast ? 2 : 1));
     }
   }
 
@@ -46,16 +50,47 @@ class TmaPipeline {
   /// `offset` is in shared memory.
   template <int rank>
   QUENCH_INLINE void load(unsigned offset, const TmaBox<rank>& box) const {
-    tma_load(shared_address(shared_memory()) + offset, box, full_barrier(stage_));
+    const unsigned to = shared_address(shared_memory()) + offset;
+    if constexpr (!multicast) {
+      tma_load(to, box, full_barrier(stage_));
+    } else if ((stage_ + stages * phase_ + blockIdx.x) % 2 == 0) {
+      tma_multicast(to, box, full_barrier(stage_));
+    }
+  }
+
+  /// Last of all. A block must outlive the other's arrivals at its barriers.
+  QUENCH_INLINE void drain() {
+    if constexpr (multicast) {
+#pragma unroll 1
+      for (int i = 0; i < stages; ++i, advance()) wait_until_empty();
+    }
+  }
+
+  /// Instead of those, in a whole warp that has written the stage itself.
+  QUENCH_INLINE void commit_and_advance() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(full_barrier(stage_));
+    advance();
   }
 
   // In a whole consumer warp.
 
   QUENCH_INLINE void wait_until_full() const { mbarrier_wait(full_barrier(stage_), phase_); }
 
+  QUENCH_INLINE void release_and_advance() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty_barrier(stage_));
+    advance();
+  }
+
   /// One group of wgmmas stays in flight, so a warp releases the stage before its current one.
   QUENCH_INLINE void release_previous() const {
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty_barrier((stage_ == 0 ? stages : stage_) - 1));
+    const unsigned barrier = empty_barrier((stage_ == 0 ? stages : stage_) - 1);
+    if constexpr (multicast) {
+      if (threadIdx.x % 32 < 2) mbarrier_arrive_in_block(barrier, threadIdx.x % 32);
+    } else {
+      if (threadIdx.x % 32 == 0) mbarrier_arrive(barrier);
+    }
   }
 
  private:

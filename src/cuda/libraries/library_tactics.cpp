@@ -190,7 +190,8 @@ class Composer {
 std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegion& canonical,
                                     const Point& point, const Gpu& gpu,
                                     const Selection& selection) {
-  if (has_moments(canonical.region().body)) return {};
+  const Body& body = canonical.region().body;
+  if (has_moments(body) || pairs_columns(body) || canonical.region().next) return {};
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
   const auto* conv = std::get_if<ConvTask>(&canonical.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};

@@ -23,6 +23,7 @@ struct Choice {
   Digest key;                               ///< Covers all that the choice depends on.
   /// Generated tactics that came close, and need no more workspace. None if the cache chose.
   std::vector<std::shared_ptr<const Tactic>> rivals;
+  bool is_chain = false;  ///< Whether its tactics do the next step too.
 
   double expected_microseconds() const { return microseconds.value_or(3); }
 };
@@ -35,6 +36,13 @@ struct CompiledStep {
   std::string kind;
   std::vector<OriginPtr> origins;
   RegionCost cost;
+  std::vector<int> chain_buffers;  ///< As `buffers`, of the chain that it may start.
+
+  /// Those that the choice's tactics are given.
+  std::span<const int> buffers_for(const Choice& choice) const {
+    if (choice.best->calls.empty()) return {};
+    return choice.is_chain ? chain_buffers : buffers;
+  }
 };
 
 /// How the steps run near one tuning point.

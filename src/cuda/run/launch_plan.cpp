@@ -21,10 +21,14 @@ LaunchPlan::LaunchPlan(const Compiled& compiled, Bucket bucket, const Branches& 
   std::vector<Allocation> allocations;
   for (const Buffer& buffer : compiled.buffers) {
     sizes_.push_back(byte_size(buffer.dtype, greatest_value(buffer.size, bucket_)));
-    allocations.push_back({buffer.kind == Buffer::Kind::temporary ? sizes_.back() : 0, {}});
+    const bool has_memory = buffer.kind == Buffer::Kind::temporary && !buffer.alias;
+    allocations.push_back({has_memory ? sizes_.back() : 0, {}});
   }
   for (int step = 0; step < std::ssize(compiled.steps); ++step) {
-    for (const int buffer : compiled.steps[step].buffers) allocations[buffer].steps.push_back(step);
+    for (const int buffer : buffers_of(step)) {
+      std::vector<int>& steps = allocations[owner_of(buffer)].steps;
+      if (steps.empty() || steps.back() != step) steps.push_back(step);
+    }
     allocations.push_back({tactics_[step]->workspace_bytes(bucket_), {step}});
   }
   FinishesBefore order;
@@ -43,7 +47,8 @@ std::vector<ProgramInfo::Block> LaunchPlan::blocks() const {
   std::vector<ProgramInfo::Block> blocks;
   std::map<int, size_t> block_of_buffer;
   for (int step = 0; step < std::ssize(tactics_); ++step) {
-    for (const int id : compiled_.steps[step].buffers) {
+    for (const int used : buffers_of(step)) {
+      const int id = owner_of(used);
       const Buffer& buffer = compiled_.buffers[id];
       if (buffer.kind != Buffer::Kind::temporary || sizes_[id] == 0) continue;
       const auto [known, is_new] = block_of_buffer.try_emplace(id, blocks.size());
@@ -78,11 +83,12 @@ StepTraffic LaunchPlan::traffic_of(size_t step) const {
                          .blocks = tactics_[step]->blocks(bucket_),
                          .is_reversible = tactics_[step]->can_run_backwards()};
   const std::string& kind = compiled_.steps[step].kind;
-  for (const int buffer : compiled_.steps[step].buffers) {
+  for (const int buffer : buffers_of(step)) {
     const size_t bytes = sizes_[buffer];
     traffic.bytes += bytes;
     if (compiled_.buffers[buffer].kind != Buffer::Kind::constant) {
-      if (bytes > compiled_.context().l2_bytes / 8) traffic.large_buffers.push_back(buffer);
+      if (bytes > compiled_.context().l2_bytes / 8)
+        traffic.large_buffers.push_back(owner_of(buffer));
     } else if (kind == "matmul" || kind == "conv" || bytes <= small_table) {
       traffic.weights.push_back({address_of_buffer(0, buffer), bytes});
     }
@@ -91,17 +97,25 @@ StepTraffic LaunchPlan::traffic_of(size_t step) const {
   return traffic;
 }
 
+std::span<const int> LaunchPlan::buffers_of(size_t step) const {
+  return compiled_.steps[step].buffers_for(compiled_.tuning_for(bucket_).choices[step]);
+}
+
+int LaunchPlan::owner_of(int buffer) const {
+  return compiled_.buffers[buffer].alias.value_or(buffer);
+}
+
 Address LaunchPlan::address_of_buffer(Address arena, int buffer) const {
   const Buffer& facts = compiled_.buffers[buffer];
   if (belongs_to_caller(facts)) return arena + compiled_.arguments.offset_of(facts);
-  if (facts.kind == Buffer::Kind::temporary) return arena + offsets_[buffer];
+  if (facts.kind == Buffer::Kind::temporary) return arena + offsets_[owner_of(buffer)];
   return address_of(compiled_.weights.at({buffer, facts.dtype}).get());
 }
 
 Frontier LaunchPlan::record_step(GraphRecorder& recorder, Address arena, size_t step,
                                  const Frontier& after) const {
   const NvtxRange range(compiled_.steps[step].kind, compiled_.steps[step].origins);
-  const std::vector<int>& buffers = compiled_.steps[step].buffers;
+  const std::span<const int> buffers = buffers_of(step);
   Addresses addresses = {.sizes = arena, .hints = hints_[step]};
   for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));
   tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],

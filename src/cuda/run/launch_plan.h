@@ -29,6 +29,9 @@ class LaunchPlan {
  private:
   void plan_hints();
   StepTraffic traffic_of(size_t step) const;
+  std::span<const int> buffers_of(size_t step) const;
+  /// The buffer that has its memory: itself, unless it is an alias.
+  int owner_of(int buffer) const;
   Address address_of_buffer(Address arena, int buffer) const;
 
   const Compiled& compiled_;

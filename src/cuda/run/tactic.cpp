@@ -64,12 +64,17 @@ CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& 
   const CUtensorMapSwizzle swizzle = width == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
                                      : width == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                    : CU_TENSOR_MAP_SWIZZLE_128B;
+  // Beside a short row may lie the other parts of a concat, which are not wanted.
+  const bool is_short = sizes[0] * element_bytes <= 64 && strides[1] > 64;
+  const CUtensorMapL2promotion promotion =
+      is_short ? CU_TENSOR_MAP_L2_PROMOTION_L2_64B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const Address first = map.buffer ? addresses.buffers[*map.buffer] : addresses.sizes;
   CUtensorMap encoded;
   check(driver().cuTensorMapEncodeTiled(
             &encoded, types.at(static_cast<size_t>(map.math)), sizes.size(),
-            pointer_at(addresses.buffers[map.buffer] + map.offset * element_bytes), sizes.data(),
-            &strides[1], box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+            pointer_at(first + map.offset * element_bytes), sizes.data(), &strides[1], box.data(),
+            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encode a TMA tensor map");
   return encoded;
 }

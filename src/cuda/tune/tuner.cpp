@@ -176,7 +176,7 @@ class Tuner {
       least = std::min(least, workspace_of(job, job.untried.back()));
     }
     // If no tactic is within the limit, the most frugal ones stay.
-    if (least > options_.workspace_limit) {
+    if (least > options_.workspace_limit && !job.untried.empty()) {
       options_.log(Severity::warning,
                    "a {} step cannot do with less than {} bytes of workspace, and so exceeds the "
                    "limit of {}",
@@ -186,7 +186,7 @@ class Tuner {
       return workspace_of(job, tactic) > std::max(options_.workspace_limit, least);
     });
     apply_switches(job.untried);
-    if (options_.effort == 0) job.untried.resize(1);
+    if (options_.effort == 0 && job.untried.size() > 1) job.untried.resize(1);
     job.key = key_of(job);
   }
 
@@ -204,7 +204,9 @@ class Tuner {
       if (job.generated) job.candidates.resize(granted[i]);  // Else the first one has failed.
     }
     play_round(jobs);
-    for (const Job& job : jobs) {
+    for (Job& job : jobs) {
+      // A chain's two steps can run in its place.
+      if (!job.generated && job.canonical->region().next) select_everywhere(job, {});
       if (job.generated) continue;
       fail("internal error: no tactic works for this region. Please report this\n{}",
            job.canonical->text);
@@ -213,7 +215,7 @@ class Tuner {
 
   /// At a later point that is the first point's winner, which costs nothing to compile.
   void enter_first_candidate(Job& job) const {
-    if (job.recalled) {
+    if (job.recalled || job.untried.empty()) {
       job.untried.clear();
       return;
     }
@@ -222,7 +224,7 @@ class Tuner {
       const Tactic& winner = *jobs_[job.first_job].generated;
       if (const Tactic* same = find_named(job.untried, winner.name)) {
         first = same;
-      } else if (workspace_of(job, winner) <= options_.workspace_limit) {
+      } else if (!winner.calls.empty() && workspace_of(job, winner) <= options_.workspace_limit) {
         first = &winner;
       }
     }

@@ -64,6 +64,11 @@ Value learned(Graph& graph, const Shape& scores) {
   return ir::broadcast_to(input(graph, DType::f32, {scores[1], scores[2], scores[3]}), scores);
 }
 
+Value learned_and_padded(Graph& graph, const Shape& scores) {
+  const Value learned = float_input(graph, DType::f16, {scores[2], scores[3]});
+  return ir::add(learned, padding(-1e4)(graph, scores));
+}
+
 struct Spec {
   std::string name;
   Precision precision = Precision::fp16;
@@ -138,6 +143,31 @@ Sample step_sample(const Spec& spec) {
           spec.precision};
 }
 
+/// `sharing` heads have each cached one.
+Sample returned_cache_sample(const Spec& spec, int64_t sharing) {
+  return {spec.name,
+          [=](Graph& graph) {
+            const Expr past = graph.add_symbol({0, 4096}, spec.keys);
+            const auto heads = [&](int64_t count, const Expr& tokens) {
+              return input(graph, storage_for(spec.precision), {2, count, tokens, spec.head_dim});
+            };
+            const auto cached = [&] {
+              const Value cache = heads(2, past);
+              const Value present = ir::concat({cache, heads(2, spec.queries)}, 2);
+              output(present);
+              Shape shape = present->shape;
+              shape[1] = 2 * sharing;
+              Index at = variables_over(shape);
+              at[1] = floor_div(at[1], sharing);
+              return ir::reindex(present, shape, at);
+            };
+            const Value q = heads(2 * sharing, spec.queries);
+            const Value k = cached();
+            attend(spec, q, k, cached());
+          },
+          spec.precision};
+}
+
 Sample shared_head_sample(const Spec& spec) {
   return {spec.name,
           [=](Graph& graph) {
@@ -189,6 +219,30 @@ std::vector<Sample> attention_samples() {
       sample_of({"heads of 80, transposed", fp16, 18, 45, 80, 80, no_mask, true}),
       sample_of({"heads of 128", bf16, 64, 70, 128, 128}),
       sample_of({"heads of 256 and 300", tf32, 17, 20, 256, 300}),
+  };
+}
+
+std::vector<Sample> pipelined_samples() {
+  using enum Precision;
+  constexpr double least_float = std::numeric_limits<float>::lowest();
+  return {
+      sample_of({"heads of 128", fp16, 140, 300, 128, 128}),
+      sample_of({"heads of 96 and 24", bf16, 200, 280, 96, 24, padding(-1e35)}),
+      sample_of({"a band far from the first tile", fp16, 600, 600, 16, 16, causal(-infinity, 30)}),
+      sample_of({"a causal mask by the least float", fp16, 300, 0, 16, 16, causal(least_float)}),
+      sample_of({"a learned bias", fp16, 70, 301, 32, 32, learned}),
+      sample_of({"a learned bias in aligned rows", fp16, 70, 296, 32, 32, learned}),
+      sample_of({"a half bias under padding", fp16, 60, 200, 16, 16, learned_and_padded}),
+      sample_of({"a scale for each score", fp16, 66, 150, 16, 16, no_mask, false, true}),
+  };
+}
+
+std::vector<Sample> cache_copy_samples() {
+  using enum Precision;
+  return {
+      returned_cache_sample({"two heads to a cache", fp16, 1, 300, 32, 32}, 2),
+      returned_cache_sample({"six heads to a cache", bf16, 1, 70, 24, 24, padding(-1e10)}, 6),
+      returned_cache_sample({"two tokens, heads of 7", fp32, 2, 40, 7, 7}, 1),
   };
 }
 

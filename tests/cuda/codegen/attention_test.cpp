@@ -1,4 +1,4 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "cuda/codegen/samples.h"
 
@@ -15,6 +15,24 @@ TEST(AttentionTactics, TilesMatchTheReferenceOnAFullChip) {
 
 TEST(AttentionTactics, TilesMatchTheReferenceWithSharedHeads) {
   expect_right_on_shim(shared_head_samples());
+}
+
+TEST(AttentionTactics, PersistentBlocksMatchTheReference) {
+  for (const Sample& sample : pipelined_samples()) {
+    EXPECT_THAT(tactics_of(sample, tiny_gpu),
+                ::testing::Contains(::testing::Field(&cuda::KernelTactic::name,
+                                                     ::testing::StartsWith("attention tma"))))
+        << sample.name;
+  }
+  expect_right_on_shim(pipelined_samples(), {.multiprocessors = 4});
+}
+
+TEST(AttentionTactics, DecodingWritesTheCacheThatItReads) {
+  for (const Sample& sample : cache_copy_samples()) {
+    EXPECT_EQ(schedule_of(sample).regions.size(), 1) << to_string(schedule_of(sample));
+  }
+  expect_right_on_shim(cache_copy_samples());
+  expect_right_on_shim({cache_copy_samples().front()}, turing);
 }
 
 TEST(AttentionTactics, DecodingMatchesTheReferenceInClusters) {

@@ -236,6 +236,16 @@ TEST(Gemm, PersistentBlocksTakeSeveralTiles) {
   });
 }
 
+TEST(Gemm, ClustersShareAnOperandByMulticast) {
+  expect_right({
+      {linear(Math::f16, length, 264, 96),
+       small_hopper,
+       {"64x32 .*streamed=2.*multicast=A", "128x64 .*warps=8.*multicast=B"},
+       {600, 0, 70}},
+      {conv_case(Math::f16, {1, 19, 21, 80}, {32, 3, 3, 80}), small_hopper, {"halo.*multicast=B"}},
+  });
+}
+
 TEST(Gemm, FewRowsNeedNoTensorCores) {
   expect_right({
       {linear(Math::f32, 3, 520, 21), small_ampere, {"gemv 4x16", "gemv 4x2.*stages=3"}},

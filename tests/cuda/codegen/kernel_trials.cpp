@@ -5,6 +5,8 @@
 
 #include "ir/reference.h"
 #include "passes/pipeline.h"
+#include "schedule/aliasing.h"
+#include "schedule/chains.h"
 #include "schedule/moments.h"
 #include "schedule/scheduler.h"
 #include "support/compare.h"
@@ -48,6 +50,13 @@ Schedule schedule_of(const Sample& sample) {
   if (sample.optimize) optimize(graph, {Target::gpu(), sample.precision});
   Schedule schedule = make_schedule(graph, Target::gpu(), sample.precision);
   absorb_moments(schedule);
+  alias_concat_parts(schedule);
+  if (const std::vector<ChainedRegion> chains = find_chains(schedule);
+      sample.chains && !chains.empty()) {
+    const auto first = schedule.regions.begin() + chains.back().first;
+    *first = chains.back().region;
+    schedule.regions.erase(first + 1);
+  }
   return schedule;
 }
 

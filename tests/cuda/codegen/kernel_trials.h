@@ -15,6 +15,7 @@ struct Sample {
   std::function<void(Graph&)> build;
   Precision precision = Precision::fp32;
   bool optimize = false;
+  bool chains = false;  ///< Whether the last two products that can be are one region.
 };
 
 /// So small that tensors which the shim runs quickly get the tactics of large ones.

@@ -100,6 +100,11 @@ Sample pooling_sample(int64_t window, int64_t side, int64_t channels) {
 
 std::vector<Sample> pointwise_samples() {
   return {
+      {"channels last to first, through a guard",
+       [](Graph& graph) {
+         const Value x = float_input(graph, DType::f16, {graph.add_symbol({1, 4}, 3), 68, 24});
+         output(ir::pad(ir::transpose(ir::slice(x, 2, 0, 19), {0, 2, 1}), {0, 2, 0}, {0, 0, 0}));
+       }},
       {"bias and GELU",
        [](Graph& graph) {
          const Value x = float_input(graph, DType::f16, {graph.add_symbol({0, 999}, 300), 64});
@@ -184,6 +189,17 @@ std::vector<Sample> reduction_samples() {
          output(normalized(float_input(graph, DType::f16, {2, 150, 8, 4}), {1, 3}));
        },
        Precision::fp32, true},
+      {"instance norm in chunks, far from zero",
+       [](Graph& graph) {
+         const Value x = input(graph, DType::f32, {1, graph.add_symbol({1, 3000}, 2100), 16});
+         output(normalized(ir::add(x, 10.0), {1}));
+       },
+       Precision::fp32, true},
+      {"norm of rows of any length",
+       [](Graph& graph) {
+         output(
+             normalized(input(graph, DType::f32, {3, graph.add_symbol({1, 1 << 20}, 700)}), {1}));
+       }},
       {"everything to one number",
        [](Graph& graph) {
          output(ir::reduce(ReduceOp::sum, input(graph, DType::i64, {61, 83}), {0, 1}, false));

@@ -17,7 +17,11 @@ std::vector<Sample> quantized_samples();
 /// Every scalar operation on every type that it has.
 std::vector<Sample> scalar_samples();
 std::vector<Sample> attention_samples();
+/// Those that TMA can load, with several blocks of queries and several tiles of keys.
+std::vector<Sample> pipelined_samples();
 std::vector<Sample> decoding_samples();
+/// Steps that return their KV cache with the new tokens appended.
+std::vector<Sample> cache_copy_samples();
 /// Multi-query attention, whose queries, keys and values are slices of one product's result.
 std::vector<Sample> shared_head_samples();
 std::vector<Sample> random_samples(uint64_t first_seed, int count);

@@ -20,6 +20,10 @@ Tensor output_for(const ShimRun& run, const PortInfo& port) {
   return Tensor::allocate(port.dtype, evaluate(port.shape, run.symbols));
 }
 
+int owner_of(const ShimRun& run, int buffer) {
+  return run.schedule.buffers[buffer].alias.value_or(buffer);
+}
+
 /// Grids are made for the greatest sizes of a bucket, so those here are for more than the run's.
 std::vector<int64_t> greater_symbols(const ShimRun& run) {
   std::vector<int64_t> symbols = run.symbols;
@@ -63,14 +67,18 @@ struct Batch {
   }
 
   void add_tensor_map(const ShimRun& run, const cuda::TensorMap& map) {
-    const DType dtype = run.schedule.buffers[map.buffer].dtype;
-    shim::TensorMap encoded = {nullptr, static_cast<long long>(byte_size(dtype)),
+    const DType dtype = operand_type(map.math, 0);
+    shim::TensorMap encoded = {0, static_cast<long long>(byte_size(dtype)),
                                map.math == Math::tf32 ? 1 : 0, std::ssize(map.axes)};
     for (size_t i = 0; i < map.axes.size(); ++i) {
       const auto& [size, stride, box, step] = map.axes[i];
       encoded.axes[i] = {size.evaluate(run.symbols), stride, box, step};
     }
-    put(Argument::tensor_map, map.buffer, map.offset * encoded.element_bytes);
+    if (map.buffer) {
+      put(Argument::tensor_map, owner_of(run, *map.buffer), map.offset * encoded.element_bytes);
+    } else {
+      put(Argument::address_space_map);
+    }
     put_raw(encoded);
   }
 
@@ -87,7 +95,7 @@ struct Batch {
     for (const int buffer : kernel.buffers) {
       const Buffer::Kind kind = run.schedule.buffers[buffer].kind;
       const bool has_slot = kind == Buffer::Kind::input || kind == Buffer::Kind::output;
-      put(has_slot ? Argument::slot : Argument::pointer, buffer);
+      put(has_slot ? Argument::slot : Argument::pointer, owner_of(run, buffer));
     }
     put(Argument::pointer, scratch);
     put(Argument::hints, sizeof(cuda::Hints));

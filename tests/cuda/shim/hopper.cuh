@@ -49,6 +49,9 @@ inline void mbarrier_wait(unsigned barrier, int parity) {
   while (shared_pointer<shim::Barrier>(barrier)->parity == parity) shim::yield();
 }
 
+inline void mbarrier_arrive_in_block(unsigned barrier, int rank) {
+  shim::count_on_barrier(barrier, 1, 0, rank);
+}
 inline void fence_mbarrier_init() {}
 inline void cluster_arrive() {}
 inline void cluster_wait(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
@@ -72,7 +75,8 @@ template <int rank>
 void tma_prefetch(const TmaBox<rank>&) {}
 
 template <int rank>
-void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
+void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier,
+              int block = shim::cluster_rank()) {
   const TensorMap& map = *box.map;
   if (to % 128 != 0 || map.rank != rank) shim::fault("a bad copy of a box");
   int counts[rank];
@@ -82,21 +86,27 @@ void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
     elements *= counts[axis];
   }
   for (int i = 0; i < elements; ++i) {
-    long long offset = 0;
+    unsigned long long offset = 0;  // It may wrap around.
     bool inside = true;
     for (int axis = 0, rest = i; axis < rank; rest /= counts[axis++]) {
       const int at = box.corner[axis] + rest % counts[axis] * map.axes[axis].step;
       inside = inside && at >= 0 && at < map.axes[axis].size;
-      offset += at * map.axes[axis].stride;
+      offset += static_cast<unsigned long long>(at) * map.axes[axis].stride;
     }
     unsigned bits = 0;
-    if (inside) std::memcpy(&bits, map.first + offset * map.element_bytes, map.element_bytes);
+    const auto* element = reinterpret_cast<const char*>(map.first + offset * map.element_bytes);
+    if (inside) std::memcpy(&bits, element, map.element_bytes);
     if (map.rounds_to_tf32) bits = round_to_tf32(bit_cast<float>(bits));
     const unsigned address =
         shim::swizzled(to + i * map.element_bytes, counts[0] * map.element_bytes);
-    std::memcpy(shared_pointer<char>(address), &bits, map.element_bytes);
+    std::memcpy(map_shared_rank(shared_pointer<char>(address), block), &bits, map.element_bytes);
   }
-  shim::count_on_barrier(barrier, 0, -elements * map.element_bytes);
+  shim::count_on_barrier(barrier, 0, -elements * map.element_bytes, block);
+}
+
+template <int rank>
+void tma_multicast(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
+  for (int block = 0; block < 2; ++block) tma_load(to, box, barrier, block);
 }
 
 namespace shim {
@@ -111,25 +121,59 @@ inline Vector<unsigned, 8> described_row(unsigned long long descriptor, unsigned
                        *shared_pointer<Half>(swizzled(address + 16, row_bytes))}});
 }
 
+/// Column `n` of an operand of 16 rows whose columns are adjacent in memory.
+inline Vector<unsigned, 8> described_column(unsigned long long descriptor, unsigned n) {
+  const unsigned row_bytes = 256U >> (descriptor >> 62);
+  const unsigned panel = (descriptor & 0x3FFF) + 2 * n / row_bytes * (descriptor >> 16 & 0x3FFF);
+  Vector<unsigned short, 16> column;
+  for (unsigned k = 0; k < 16; ++k) {
+    const unsigned group = panel + k / 8 * (descriptor >> 32 & 0x3FFF);
+    column.at[k] = *shared_pointer<unsigned short>(
+        swizzled(16 * group + k % 8 * row_bytes + 2 * n % row_bytes, row_bytes));
+  }
+  return bit_cast<Vector<unsigned, 8>>(column);
+}
+
+using TwoRows = Vector<Vector<unsigned, 8>, 2>;
+
+/// This thread's rows of a left operand that the warpgroup holds in registers.
+inline TwoRows rows_from_registers(const unsigned (&left)[4]) {
+  const auto* lanes =
+      exchange(bit_cast<Vector<unsigned, 4>>(left), 128) + threadIdx.x % 128 / 4 * 4;
+  TwoRows rows;
+  for (unsigned i = 0; i < 16; ++i)
+    rows.at[i / 8].at[i % 8] = lanes[i % 4].at[i % 8 / 4 * 2 + i / 8];
+  return rows;
+}
+
 /// One thread's part of a wgmma.
 struct Wgmma {
   void* accumulators;
   bool are_integers;
   unsigned count;
-  unsigned long long left;
+  unsigned long long left;  ///< 0 if it came in registers, as `held`.
   unsigned long long right;
+  bool accumulates;
   float (*dot)(const void*, const void*);
+  bool transposed = false;
+  TwoRows held = {};
 
   void run() const {
     const unsigned row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    const Vector<unsigned, 8> rows[] = {described_row(left, row), described_row(left, row + 8)};
-    for (unsigned i = 0; i < count; ++i) {
-      const auto column = described_row(right, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
-      const float term = dot(&rows[i / 2 % 2], &column);
-      if (are_integers) {
-        static_cast<int*>(accumulators)[i] += static_cast<int>(term);
-      } else {
-        static_cast<float*>(accumulators)[i] += term;
+    const TwoRows rows =
+        left == 0 ? held : TwoRows{{described_row(left, row), described_row(left, row + 8)}};
+    if (!accumulates) std::memset(accumulators, 0, 4 * count);
+    for (unsigned i = 0; i < count / 2; ++i) {
+      const unsigned n = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const auto column = transposed ? described_column(right, n) : described_row(right, n);
+      for (unsigned half = 0; half < 2; ++half) {
+        const float term = dot(&rows.at[half], &column);
+        const unsigned place = i / 2 * 4 + 2 * half + i % 2;
+        if (are_integers) {
+          static_cast<int*>(accumulators)[place] += static_cast<int>(term);
+        } else {
+          static_cast<float*>(accumulators)[place] += term;
+        }
       }
     }
   }
@@ -146,36 +190,24 @@ auto dot_for(const char* text) {
 
 }  // namespace shim
 
-#define QUENCH_WGMMA(Type, accumulators, left, right, text, ...)                    \
-  shim::queue_of_thread<shim::Wgmma>().push({accumulators, is_byte<Type>,           \
-                                             sizeof(accumulators) / 4, left, right, \
+#define QUENCH_WGMMA(Type, accumulators, left, right, accumulates, text, ...)                    \
+  shim::queue_of_thread<shim::Wgmma>().push({accumulators, is_byte<Type>,                        \
+                                             sizeof(accumulators) / 4, left, right, accumulates, \
                                              shim::dot_for<Type>(text)})
 
-// Unlike the above this reads at once, as the warp's registers have to be exchanged.
+// For halves, the text ends in whether `right` is transposed.
+#define QUENCH_WGMMA_FROM_REGISTERS(Type, accumulators, left, right, accumulates, text, ...) \
+  const shim::TwoRows rows = shim::rows_from_registers(left);                                \
+  shim::queue_of_thread<shim::Wgmma>().push(                                                 \
+      {accumulators, false, sizeof(accumulators) / 4, 0, right, accumulates,                 \
+       shim::dot_for<Type>(text), is_half<Type> && text[sizeof(text) - 2] == '1', rows})
+
 template <typename Type, bool transposed, bool accumulates>
 void wgmma_from_registers(float (*accumulators)[4], const unsigned (&left)[4],
                           MatrixDescriptor right) {
-  const auto* lanes =
-      shim::exchange(bit_cast<Vector<unsigned, 4>>(left), 128) + threadIdx.x % 128 / 4 * 4;
-  unsigned rows[2][8];
-  for (unsigned i = 0; i < 16; ++i) rows[i / 8][i % 8] = lanes[i % 4].at[i % 8 / 4 * 2 + i / 8];
-  for (unsigned i = 0; i < 16; ++i) {
-    const unsigned n = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    Vector<unsigned short, 16> column;
-    if (transposed) {
-      for (unsigned k = 0; k < 16; ++k) {
-        const unsigned group = (right & 0x3FFF) + k / 8 * (right >> 32 & 0x3FFF);
-        column.at[k] =
-            *shared_pointer<unsigned short>(shim::swizzled(16 * group + k % 8 * 128 + 2 * n, 128));
-      }
-    } else {
-      column = bit_cast<decltype(column)>(shim::described_row(right, n));
-    }
-    for (unsigned half = 0; half < 2; ++half) {
-      float& accumulator = accumulators[i / 2][2 * half + i % 2];
-      accumulator = (accumulates ? accumulator : 0) + shim::dot_product<Type>(rows[half], &column);
-    }
-  }
+  const shim::TwoRows rows = shim::rows_from_registers(left);
+  shim::queue_of_thread<shim::Wgmma>().push(
+      {accumulators, false, 32, 0, right, accumulates, shim::dot_product<Type>, transposed, rows});
 }
 
 inline void wgmma_fence() {}
@@ -187,3 +219,5 @@ void wgmma_wait() {
 inline void fence_operand(float&) {}
 inline void fence_operand(int&) {}
 inline void fence_operand(unsigned&) {}
+template <typename Register, int count>
+void fence_operands(Register (&)[count]) {}

@@ -30,7 +30,8 @@ enum class Command : long long {
   respond,  ///< A buffer, whose bytes go to the standard output.
 };
 
-/// Each is followed by a buffer; a tensor map also by an offset in bytes and a TensorMap.
-enum class Argument : long long { pointer, slot, tensor_map, hints };
+/// Each is followed by a buffer; a tensor map also by an offset in bytes and a TensorMap. One of
+/// the address space is followed by a TensorMap alone.
+enum class Argument : long long { pointer, slot, tensor_map, address_space_map, hints };
 
 }  // namespace shim

@@ -60,12 +60,18 @@ class Job {
         launch.arguments.push_back(hints.data());
         continue;
       }
+      if (kind == Argument::address_space_map) {
+        read_bytes(&maps.emplace_back(), sizeof(TensorMap));
+        maps.back().first = reinterpret_cast<long long>(sizes);
+        launch.arguments.push_back(&maps.back());
+        continue;
+      }
       Buffer& buffer = buffers_.at(read_word());
       if (!buffer.is_constant) launch.activations.emplace_back(buffer.bytes);
       if (kind == Argument::tensor_map) {
         const long long offset = read_word();
         read_bytes(&maps.emplace_back(), sizeof(TensorMap));
-        maps.back().first = buffer.pointer + offset;
+        maps.back().first = reinterpret_cast<long long>(buffer.pointer) + offset;
         launch.arguments.push_back(&maps.back());
       } else if (kind == Argument::slot) {
         launch.arguments.push_back(&buffer.slot);

@@ -61,7 +61,7 @@ struct TensorMap {
     long long box;
     long long step;
   };
-  const char* first;
+  long long first;  ///< An address.
   long long element_bytes;
   long long rounds_to_tf32;
   long long rank;

@@ -1,5 +1,6 @@
 #include "cuda/codegen/attention/attention.h"
 
+#include "cuda/codegen/attention/uniform_bias.h"
 #include "cuda/codegen/sizing.h"
 
 namespace quench::cuda {
@@ -25,8 +26,35 @@ Function with_one_batch_axis(Function function) {
   return function;
 }
 
+std::optional<Access> with_one_batch_axis(const std::optional<Access>& access, const Shape& shape) {
+  if (!access) return std::nullopt;
+  const Function load = {shape, {{.kind = Instruction::Kind::load, .access = *access}}};
+  return with_one_batch_axis(load).code[0].access;
+}
+
 const AttentionTask& attention_task_of(const TacticRequest& request) {
   return std::get<AttentionTask>(request.region.task);
+}
+
+bool varies(const Function& function, int axis) { return varies_with(function.code, axis).back(); }
+
+bool loads(const Function& function) {
+  return std::ranges::count(function.code, Instruction::Kind::load, &Instruction::kind) > 0;
+}
+
+bool may_be_zero(const Function& function) {
+  const Instruction& last = function.code.back();
+  return last.kind != Instruction::Kind::constant || to_double(last.number) == 0;
+}
+
+BiasKind bias_kind_of(const Attention& attention) {
+  if (attention.scale_varies_by_key()) return BiasKind::by_score;
+  if (varies(attention.bias, Attention::row_axis)) {
+    return monotone_parts(attention.bias) ? BiasKind::by_position : BiasKind::by_score;
+  }
+  const Instruction& last = attention.bias.code.back();
+  const bool is_zero = last.kind == Instruction::Kind::constant && to_double(last.number) == 0;
+  return is_zero ? BiasKind::none : BiasKind::by_key;
 }
 
 }  // namespace
@@ -38,12 +66,38 @@ Attention::Attention(const TacticRequest& request)
       v(with_one_batch_axis(attention_task_of(request).v)),
       scale(with_one_batch_axis(attention_task_of(request).scale)),
       bias(with_one_batch_axis(attention_task_of(request).bias)),
+      k_copy(with_one_batch_axis(attention_task_of(request).k_copy,
+                                 attention_task_of(request).k.shape)),
+      v_copy(with_one_batch_axis(attention_task_of(request).v_copy,
+                                 attention_task_of(request).v.shape)),
       math(attention_task_of(request).math),
       batches(q.shape[0]),
       queries(q.shape[row_axis]),
       keys(k.shape[row_axis]),
       key_columns(static_cast<int>(k.shape[column_axis].constant())),
-      value_columns(static_cast<int>(v.shape[column_axis].constant())) {}
+      value_columns(static_cast<int>(v.shape[column_axis].constant())),
+      bias_kind(bias_kind_of(*this)) {}
+
+bool Attention::scale_varies_by_key() const { return varies(scale, column_axis); }
+
+void Attention::add_bias_facts(KernelWriter& writer) const {
+  constexpr std::array kinds = {"none", "by_key", "by_position", "by_score"};
+  writer.add_member(fmt::format("static constexpr Bias bias_kind = Bias::{};",
+                                kinds.at(static_cast<size_t>(bias_kind))));
+  const auto add_fact = [&](std::string_view name, bool holds) {
+    writer.add_member(fmt::format("static constexpr bool {} = {};", name, holds));
+  };
+  add_fact("bias_loads", loads(bias));
+  add_fact("scale_varies_by_key", scale_varies_by_key());
+  add_fact("scale_masks", may_be_zero(scale));
+  // Blocks of unequal work start in order of size, if all keys fit in the cache together.
+  const int64_t elements = typical(request, batches * keys) * (key_columns + value_columns);
+  add_fact("interleaves_batches", bias_kind == BiasKind::by_position &&
+                                      byte_size(operand_type(math, 0), elements) <= 24 << 20);
+  if (bias_kind == BiasKind::by_position) {
+    add_uniformity_test(writer, monotone_parts(bias).value_or(std::vector<Function>()));
+  }
+}
 
 KernelWriter Attention::writer() const {
   KernelWriter writer(request.schedule, request.region);
@@ -65,6 +119,7 @@ bool Attention::is_transposed(const Function& operand) const {
 
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request) {
   const Attention attention(request);
+  if (attention.k_copy || attention.v_copy) return decode_attention_tactics(attention);
   const int64_t queries = typical(request, attention.queries);
   const int64_t keys = typical(request, attention.keys);
   // A tile has at least 16 queries and 16 keys, however few of them are real.
@@ -72,6 +127,15 @@ std::vector<KernelTactic> attention_tactics(const TacticRequest& request) {
 
   std::vector<KernelTactic> tiles;
   if (fills_tiles || (queries > 1 && keys > 16)) tiles = flash_attention_tactics(attention);
+  if (fills_tiles && queries > 32 && keys > 16) {
+    std::vector<KernelTactic> pipelined = pipelined_attention_tactics(attention);
+    // Only with little work do the others win, as they start sooner.
+    const bool is_large = typical(request, attention.batches) * queries * keys >=
+                          int64_t{request.gpu.multiprocessors} * 16384;
+    if (is_large && !pipelined.empty()) tiles.resize(std::min<size_t>(tiles.size(), 1));
+    if (!is_large && request.effort < 5) pipelined.resize(std::min<size_t>(pipelined.size(), 2));
+    tiles.insert(is_large ? tiles.begin() : tiles.end(), pipelined.begin(), pipelined.end());
+  }
   if (fills_tiles && !tiles.empty()) return tiles;
   std::vector<KernelTactic> tactics = decode_attention_tactics(attention);
   if (!tiles.empty()) tactics.push_back(std::move(tiles[0]));

@@ -1,16 +1,12 @@
 #include <optional>
 
 #include "cuda/codegen/attention/attention.h"
-#include "cuda/codegen/attention/uniform_bias.h"
 #include "cuda/codegen/sizing.h"
 
 namespace quench::cuda {
 namespace {
 
-constexpr int row_axis = Attention::row_axis;
 constexpr int column_axis = Attention::column_axis;
-
-enum class BiasKind : std::uint8_t { none, by_key, by_position, by_score };
 
 /// The constants of kernels/attention_flash.cuh.
 struct FlashLayout {
@@ -27,27 +23,6 @@ struct FlashLayout {
   int round_keys() const { return tile_keys * kv_splits; }
   int warps() const { return query_warps * kv_splits; }
 };
-
-bool varies(const Function& function, int axis) { return varies_with(function.code, axis).back(); }
-
-bool loads(const Function& function) {
-  return std::ranges::count(function.code, Instruction::Kind::load, &Instruction::kind) > 0;
-}
-
-bool may_be_zero(const Function& function) {
-  const Instruction& last = function.code.back();
-  return last.kind != Instruction::Kind::constant || to_double(last.number) == 0;
-}
-
-BiasKind bias_kind_of(const Attention& attention) {
-  if (varies(attention.scale, column_axis)) return BiasKind::by_score;
-  if (varies(attention.bias, row_axis)) {
-    return monotone_parts(attention.bias) ? BiasKind::by_position : BiasKind::by_score;
-  }
-  const Instruction& last = attention.bias.code.back();
-  const bool is_zero = last.kind == Instruction::Kind::constant && to_double(last.number) == 0;
-  return is_zero ? BiasKind::none : BiasKind::by_key;
-}
 
 /// Turing's tensor cores have f16 alone.
 Math available_math(Math math, const Gpu& gpu) {
@@ -71,7 +46,7 @@ class FlashPlanner {
         math_(available_math(attention.math, request_.gpu)),
         dtype_(element_type(math_)),
         vector_width_(widest_access / static_cast<int>(byte_size(dtype_))),
-        bias_kind_(bias_kind_of(attention)),
+        bias_kind_(attention.bias_kind),
         head_dim_(round_up(attention.key_columns, 2 * vector_width_)),
         column_blocks_(round_up(attention.value_columns, 256) / 256),
         value_dim_(round_up(divide_up(attention.value_columns, column_blocks_), 16)),
@@ -227,16 +202,7 @@ class FlashPlanner {
     writer.add_constant("tile_keys", layout.tile_keys);
     writer.add_constant("stages", layout.stages);
     writer.add_constant("bias_window", bias_window(layout));
-    constexpr std::array<std::string_view, 4> bias_kinds = {"none", "by_key", "by_position",
-                                                            "by_score"};
-    writer.add_member(fmt::format("static constexpr Bias bias_kind = Bias::{};",
-                                  bias_kinds.at(static_cast<size_t>(bias_kind_))));
-    writer.add_member(
-        fmt::format("static constexpr bool bias_loads = {};", loads(attention_.bias)));
-    writer.add_member(fmt::format("static constexpr bool scale_varies_by_key = {};",
-                                  varies(attention_.scale, column_axis)));
-    writer.add_member(
-        fmt::format("static constexpr bool scale_masks = {};", may_be_zero(attention_.scale)));
+    attention_.add_bias_facts(writer);
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",
                                   bias_kind_ != BiasKind::none && keys_ > layout.round_keys()));
     add_operand(writer, "q", attention_.q, layout);
@@ -245,15 +211,6 @@ class FlashPlanner {
     writer.add_function("scale", attention_.scale, column_axis, 4);
     writer.add_function("bias", attention_.bias, column_axis,
                         bias_kind_ == BiasKind::by_key ? 1 : 4);
-    if (bias_kind_ == BiasKind::by_position)
-      add_uniformity_test(writer,
-                          monotone_parts(attention_.bias).value_or(std::vector<Function>()));
-    // Blocks of unequal work start in order of size, if all keys fit in the cache together.
-    const int64_t all_keys = typical(request_, attention_.batches) * keys_;
-    writer.add_member(
-        fmt::format("static constexpr bool interleaves_batches = {};",
-                    bias_kind_ == BiasKind::by_position &&
-                        byte_size(dtype_, all_keys * (head_dim_ + value_dim_)) < 16 << 20));
     writer.add_epilogue(request_.region.body, 4, /*hoists_constants=*/false,
                         {attention_.batches, attention_.queries});
 

@@ -17,10 +17,13 @@ constexpr double block_cycles = 94;
 constexpr double load_latency = 1100;
 constexpr double cluster_cycles = 1200;
 constexpr double cluster_crowding = 590;
+constexpr double multicast_cycles = 1000;
+constexpr double multicast_saving = 0.1;  // Of the time that the shared operand takes to load.
 constexpr double cluster_rate = 8.1;
 constexpr double inflow_rate = 120;
 constexpr double outflow_rate = 29;
 constexpr double l2_rate = 51;
+constexpr double streamed_l2_rate = 64;  // With the deep pipelines of a persistent block.
 constexpr double hot_line_cycles = 6.2;  // For each request, where all blocks want the same line.
 constexpr double memory_rate = 11;
 constexpr double staging_rate = 43;
@@ -198,13 +201,17 @@ class GemmEstimate {
     const double b_bytes = layout_.b_box_bytes * k_steps_;
     const double bytes =
         layout_.a_box_bytes * a_tiles + (persistent.stationary_weights ? 0 : b_bytes);
-    const double lines = bytes / plan_.row_bytes * lines_per_row();
+    const double multicast_bytes = layout_.a_box_bytes * a_tiles * (plan_.cluster_columns() - 1) +
+                                   b_bytes * (plan_.cluster_rows() - 1);
+    const double requested = bytes - multicast_saving * multicast_bytes;
+    const double lines = requested / plan_.row_bytes * lines_per_row();
     const double share = blocks / gpu_.multiprocessors;
     const double in_flight =
         std::min(persistent.a_stages / a_tiles,
                  persistent.stationary_weights ? waves : plan_.stages / k_steps_);
-    const double loads = std::max({bytes / inflow_rate, (bytes + 128 * lines) / 2 * share / l2_rate,
-                                   in_flight >= waves ? 0 : 1.3 * load_latency / in_flight});
+    const double loads =
+        std::max({bytes / inflow_rate, (requested + 128 * lines) / 2 * share / streamed_l2_rate,
+                  in_flight >= waves ? 0 : 1.3 * load_latency / in_flight});
     const double slices = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window);
     // The barriers and copies of a step take their time, however small its tiles are.
     const double least = persistent.stationary_weights
@@ -228,6 +235,7 @@ class GemmEstimate {
     const bool is_full = plan_.blocks_per_sm == 1 && 2 * blocks > gpu_.multiprocessors;
     return load_latency + first_weights + overlapped(loop, loads) + persistent_tile_cycles +
            lone_epilogue + (waves - 1) * overlapped(busy, loads) +
+           (persistent.multicast != Multicast::none ? multicast_cycles : 0) +
            (is_full ? late_launch_cycles : 0);
   }
 

@@ -13,7 +13,8 @@ constexpr int epilogue_registers = 22;
 
 bool can_be_persistent(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu) {
   return gpu.has_hopper_kernels() && gemm.math != Math::f32 && gemm.batch_axes.empty() &&
-         gemm.b.is_constant() && sizes.columns % 16 == 0 && fits_tensor_maps(gemm);
+         gemm.b.is_constant() && sizes.columns % (sizes.columns == 8 ? 8 : 16) == 0 &&
+         fits_tensor_maps(gemm);
 }
 
 class PersistentSearch {
@@ -28,7 +29,8 @@ class PersistentSearch {
       if (rows - 64 >= sizes_.rows) continue;
       for (const auto& patch : {std::optional(plain_patch(gemm_, sizes_, rows)),
                                 halo_patch(gemm_, sizes_, 64, groups * slabs)}) {
-        for (int columns = 16; patch && columns * slabs <= 256; columns += 16) {
+        for (int columns = sizes_.columns == 8 ? 8 : 16; patch && columns * slabs <= 256;
+             columns += 16) {
           const bool is_useful =
               columns < sizes_.columns + 16 && (columns % 32 == 0 || sizes_.columns % columns == 0);
           if (is_useful)
@@ -82,7 +84,24 @@ class PersistentSearch {
                         plan.stages * (facts.b_stage_bytes + 16) + 32;
       if (bytes > room) continue;
       plan.persistent = persistent;
-      return plans_.push_back(plan);
+      plans_.push_back(plan);
+      return add_multicast(plan, persistent, facts);
+    }
+  }
+
+  /// Where the whole chip streams long rows, the L2 cache is what limits it.
+  void add_multicast(GemmPlan plan, PersistentPlan persistent, const GemmLayout& facts) {
+    if (persistent.stationary_weights || plan.blocks_per_sm > 1 || facts.k_steps < 4 ||
+        2 * facts.tiles < gpu_.multiprocessors || gpu_.multiprocessors < 2) {
+      return;
+    }
+    persistent.blocks -= persistent.blocks % 2;
+    for (const Multicast shared : {Multicast::a, Multicast::b}) {
+      persistent.multicast = shared;
+      plan.persistent = persistent;
+      const bool has_pairs =
+          shared == Multicast::a ? sizes_.columns > plan.tile_columns : facts.row_tiles > 1;
+      if (has_pairs) plans_.push_back(plan);
     }
   }
 

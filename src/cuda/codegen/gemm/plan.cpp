@@ -27,11 +27,13 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
 
   const std::vector<bool> by_row = varies_with(body.code, row_variable);
   const std::vector<bool> by_column = varies_with(body.code, column_variable);
+  sizes.pairs_columns = pairs_columns(body);
+  const int fold = sizes.pairs_columns ? 2 : 1;
   sizes.epilogue_instructions = 16 + 2 * sizes.vector_width;
   sizes.fetched_registers = 1;
   for (size_t i = 0; i < body.code.size(); ++i) {
     const Instruction& instruction = body.code[i];
-    const int vector_width = by_column[i] ? sizes.vector_width : 1;
+    const int vector_width = by_column[i] ? sizes.vector_width / fold : 1;
     if (instruction.kind == Instruction::Kind::apply) {
       sizes.epilogue_instructions += vector_width * op_cost(instruction.scalar);
     } else if (instruction.kind == Instruction::Kind::load) {
@@ -44,7 +46,7 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
       if (by_row[i] && by_column[i]) element_bytes += bytes_of(instruction.access);
     }
   }
-  sizes.epilogue_bytes = element_bytes * sizes.vector_width;
+  sizes.epilogue_bytes = element_bytes * sizes.vector_width / fold;
 }
 
 /// Each quarter of a multiprocessor has 16384 registers for its warps.
@@ -151,7 +153,9 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
     layout.row_tiles = divide_up(sizes.rows, plan.tile_rows);
     layout.k_steps = divide_up(sizes.k_bytes(), plan.row_bytes);
   }
-  layout.tiles = sizes.batches * layout.row_tiles * divide_up(sizes.columns, plan.tile_columns);
+  layout.tiles = sizes.batches * divide_up(layout.row_tiles, plan.cluster_rows()) *
+                 divide_up(sizes.columns, int64_t{plan.tile_columns} * plan.cluster_columns()) *
+                 plan.cluster_rows() * plan.cluster_columns();
   layout.block_k_steps = divide_up(layout.k_steps / layout.a_reuse, plan.split_k) * layout.a_reuse;
   layout.accumulator_registers = plan.tile_rows * plan.tile_columns;
   if (plan.mma == MmaKind::gemv) {
@@ -164,6 +168,7 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
   layout.consumer_registers = register_limit(plan);
   layout.spare_registers =
       layout.consumer_registers - layout.accumulator_registers - loop_registers(gemm, plan);
+  if (plan.persistent) layout.spare_registers -= plan.persistent->reserved_registers;
   if (sizes.has_moments) {
     layout.spare_registers -=
         8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.consumer_threads));
@@ -172,7 +177,7 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
 }
 
 int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan) {
-  if (plan.mma == MmaKind::gemv) return 1;
+  if (plan.mma == MmaKind::gemv) return sizes.pairs_columns ? 2 : 1;
   // Four threads share each run of columns.
   const int64_t columns = std::gcd(sizes.columns, plan.tile_columns);
   return plan.persistent ? static_cast<int>(std::gcd(sizes.vector_width, columns / 4))
@@ -201,6 +206,9 @@ std::string to_string(const GemmPlan& plan) {
   if (const auto& persistent = plan.persistent) {
     name += fmt::format(" {}={}x{}", persistent->stationary_weights ? "kept" : "streamed",
                         persistent->consumer_groups, persistent->a_stages);
+  }
+  if (plan.multicast() != Multicast::none) {
+    name += plan.multicast() == Multicast::a ? " multicast=A" : " multicast=B";
   }
   if (plan.split_k > 1) name += fmt::format(" splits={}", plan.split_k);
   return name;

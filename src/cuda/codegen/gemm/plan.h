@@ -21,6 +21,7 @@ struct GemmSizes {
   bool has_unbounded_rows = false;
 
   bool has_moments = false;
+  bool pairs_columns = false;
   int vector_width = 8;
   int constant_registers = 0;  ///< For a bias and the like.
   /// For each call of the epilogue, that is for one vector.
@@ -45,6 +46,9 @@ inline constexpr int most_stages = 32;
 /// What a producer thread keeps after setmaxnreg.
 inline constexpr int producer_registers = 32;
 
+/// The operand that a cluster of two blocks shares.
+enum class Multicast : std::uint8_t { none, a, b };
+
 /// The part of a plan that only gemm_persistent.cuh has.
 struct PersistentPlan {
   int blocks = 1;
@@ -53,6 +57,8 @@ struct PersistentPlan {
   bool stationary_weights = false;  ///< If so, B has a stage for each step.
   /// Whether the producers fill a warpgroup, so that setmaxnreg can give consumers their registers.
   bool reallocates_registers = false;
+  Multicast multicast = Multicast::none;
+  int reserved_registers = 0;  ///< For the accumulators of the next GEMM of a chain.
 };
 
 /// What does the multiplying.
@@ -80,6 +86,10 @@ struct GemmPlan {
   std::optional<PersistentPlan> persistent;
 
   bool has_halo() const { return patch && patch->group_axis; }
+  Multicast multicast() const { return persistent ? persistent->multicast : Multicast::none; }
+  /// The tiles of a cluster, down and across.
+  int cluster_rows() const { return multicast() == Multicast::b ? 2 : 1; }
+  int cluster_columns() const { return multicast() == Multicast::a ? 2 : 1; }
   int threads() const {
     if (persistent)
       return persistent->consumer_groups * consumer_threads +

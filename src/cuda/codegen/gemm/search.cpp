@@ -148,8 +148,8 @@ class PlanSearch {
     for (int stages = 1; stages <= 4 && (stages - 1) * 32 < chunks; ++stages) {
       const auto consumer_threads =
           static_cast<int>(std::min<int64_t>(divide_up(chunks, 32 * stages) * 32, 512));
-      for (int columns = 1; columns <= 16 && rows * columns <= std::min(consumer_threads, 64);
-           columns *= 2) {
+      for (int columns = sizes_.pairs_columns ? 2 : 1;
+           columns <= 16 && rows * columns <= std::min(consumer_threads, 64); columns *= 2) {
         GemmPlan plan{MmaKind::gemv, rows, columns, consumer_threads};
         plan.row_bytes = 16 * consumer_threads;
         plan.stages = stages;

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
+#include "cuda/codegen/gemm/chain.h"
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/tma.h"
 #include "cuda/codegen/kernel_writer.h"
+#include "cuda/codegen/wgmma.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
@@ -34,17 +36,29 @@ Expr batch_offset(const Gemm& gemm, const Expr& batch, Expr BatchAxis::*pitch) {
 
 class GemmWriter {
  public:
-  GemmWriter(const TacticRequest& request, const Gemm& gemm, const GemmSizes& sizes,
+  GemmWriter(KernelWriter& writer, const Region& region, const Gemm& gemm, const GemmSizes& sizes,
              const GemmPlan& plan)
-      : request_(request),
+      : region_(region),
         gemm_(gemm),
         sizes_(sizes),
         plan_(plan),
         layout_(layout_of(gemm, sizes, plan)),
-        writer_(request.schedule, request.region),
+        writer_(writer),
         batch_(Expr::variable(0, gemm.batches())),
         row_tiles_(plan.patch ? product(patch_counts(gemm, *plan.patch))
                               : ceil_div(gemm.rows(), plan.tile_rows)) {}
+
+  const Expr& row_tiles() const { return row_tiles_; }
+
+  /// The members of one of the two Problems of a chain. The second's A is in shared memory.
+  void write_chained(int barrier_offset) {
+    layout_.barrier_offset = barrier_offset;
+    add_tiling();
+    add_epilogue();
+    add_warpgroup_mma();
+    add_tma(plan_.patch.value(), /*loads_a=*/region_.next.has_value());
+    add_persistence(plan_.persistent.value());
+  }
 
   Kernel write() {
     add_tiling();
@@ -53,7 +67,7 @@ class GemmWriter {
       add_constant("warp_rows", warp_tile(plan_).first);
       add_constant("warp_columns", warp_tile(plan_).second);
     }
-    if (plan_.mma == MmaKind::warpgroup) add_wgmma();
+    if (plan_.mma == MmaKind::warpgroup) add_warpgroup_mma();
     if (plan_.patch) {
       add_tma(*plan_.patch);
     } else {
@@ -66,10 +80,11 @@ class GemmWriter {
     if (plan_.persistent) add_persistence(*plan_.persistent);
     Kernel kernel =
         writer_.finish(entry_point() + "(problem);", plan_.threads(), plan_.blocks_per_sm);
-    kernel.grid[0] =
-        gemm_.batches() * row_tiles_ * ceil_div(gemm_.columns, plan_.tile_columns) * plan_.split_k;
+    kernel.cluster[0] = plan_.split_k * plan_.cluster_rows() * plan_.cluster_columns();
+    kernel.grid[0] = gemm_.batches() * ceil_div(row_tiles_, plan_.cluster_rows()) *
+                     ceil_div(gemm_.columns, plan_.tile_columns * plan_.cluster_columns()) *
+                     kernel.cluster[0];
     if (plan_.persistent) kernel.grid[0] = min(kernel.grid[0], plan_.persistent->blocks);
-    kernel.cluster[0] = plan_.split_k;
     kernel.is_reversible = true;
     kernel.shared_bytes = layout_.shared_bytes;
     return kernel;
@@ -124,20 +139,15 @@ class GemmWriter {
     return fmt::format("{{{}}}", fmt::join(texts, ", "));
   }
 
-  std::string_view math_type() const {
-    constexpr std::array names = {"float", "tf32", "f16", "bf16", "signed char", "unsigned char"};
-    return names.at(static_cast<size_t>(gemm_.math));
-  }
-
   /// Whether a block may have more steps than stages.
   bool refills() const {
     return !gemm_.channels.is_constant() || layout_.block_k_steps > plan_.stages;
   }
 
   void add_tiling() {
-    writer_.add_member(fmt::format("using Type = {};", math_type()));
-    writer_.add_member(
-        fmt::format("using Element = {};", gemm_.element_bytes() == 4 ? "float" : math_type()));
+    writer_.add_member(fmt::format("using Type = {};", mma_type(gemm_.math)));
+    writer_.add_member(fmt::format("using Element = {};",
+                                   gemm_.element_bytes() == 4 ? "float" : mma_type(gemm_.math)));
     add_constant("tile_rows", plan_.tile_rows);
     add_constant("tile_columns", plan_.tile_columns);
     add_constant("threads", plan_.threads());
@@ -202,10 +212,10 @@ class GemmWriter {
 
   void add_moments() {
     add_constant("moments", sizes_.has_moments ? 2 : 0);
-    const bool centres = has_moment(request_.region.body.code, Moment::deviations);
+    const bool centres = has_moment(region_.body.code, Moment::deviations);
     add_constant("centres_moments", centres);
     if (!centres) return;
-    const Strided& a = std::get<MatMulTask>(request_.region.task).a;
+    const Strided& a = std::get<MatMulTask>(region_.task).a;
     const Function element = {a.shape, {{.kind = Instruction::Kind::load, .access = access_of(a)}}};
     writer_.add_function("row_elements", element, 1, 8);
   }
@@ -216,7 +226,8 @@ class GemmWriter {
     add_moments();
     add_constant("barrier_offset", layout_.barrier_offset);
     if (!plan_.persistent) add_staging();
-    writer_.add_epilogue(request_.region.body, vector_width, /*hoists_constants=*/true);
+    writer_.add_epilogue(region_.body, vector_width, /*hoists_constants=*/true, {},
+                         region_.next ? &*region_.next : nullptr);
 
     const Expr column = Expr::variable(1, gemm_.columns);
     add_method("index_t result_column(index_t i0, index_t i1)",
@@ -249,34 +260,11 @@ class GemmWriter {
                fmt::format("{} ? {} : -1", exists, writer_.text_of(result)));
   }
 
-  /// Of the accumulators, the left operand and the right one.
-  std::string wgmma_types() const {
-    if (!is_integer(gemm_.math)) return fmt::format("f32.{0}.{0}", math_type());
-    if (gemm_.math == Math::i8) return "s32.s8.s8";
-    return plan_.swapped ? "s32.s8.u8" : "s32.u8.s8";
-  }
-
-  void add_wgmma() {
-    const int width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns;
-    std::vector<std::string> operands;
-    std::vector<std::string> registers;
-    for (int i = 0; i < width / 2; ++i) {
-      operands.push_back(fmt::format("%{}", i));
-      registers.push_back(fmt::format("\"+{}\"(d[{}])", is_integer(gemm_.math) ? 'r' : 'f', i));
-    }
-    // After the operands come scale-d; for floats, the operands' signs; and for halves, whether
-    // they are transposed.
-    const std::string_view flags = is_integer(gemm_.math)     ? "1"
-                                   : gemm_.math == Math::tf32 ? "1, 1, 1"
-                                                              : "1, 1, 1, 0, 0";
-    writer_.add_member(fmt::format(
-        "static QUENCH_INLINE void multiply(AccumulatorOf<Type> (&d)[{0}], MatrixDescriptor left, "
-        "MatrixDescriptor "
-        "right) {{ "
-        "QUENCH_WGMMA(Type, d, left, right, \"m64n{1}k{2}.{3} {{{4}}}, %{0}, %{5}, {6}\", {7}); }}",
-        width / 2, width, 32 / gemm_.element_bytes(), wgmma_types(), fmt::join(operands, ", "),
-        width / 2 + 1, flags, fmt::join(registers, ", ")));
-
+  void add_warpgroup_mma() {
+    add_wgmma(writer_, "multiply",
+              {.math = gemm_.math,
+               .width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns,
+               .weights_on_left = plan_.swapped});
     const Expr slab = Expr::variable(0, plan_.tile_rows / plan_.slab_rows());
     add_offset("slab_offset", offset_in_stage(gemm_, plan_, slab * plan_.slab_rows(), 0));
     add_constant("a_group_bytes", offset_in_stage(gemm_, plan_, 8, 0).constant());
@@ -339,10 +327,12 @@ class GemmWriter {
     add_coord("limits", "", {0, addressing.limits});
   }
 
-  void add_tma(const Patch& patch) {
+  void add_tma(const Patch& patch, bool loads_a = true) {
     const Expr step = Expr::variable(2, layout_.k_steps);
-    add_tma_operand("A", gemm_.a, layout_.a_box_bytes, layout_.a_stage_bytes,
-                    tma_operand_a(gemm_, plan_, batch_, Expr::variable(1, row_tiles_), step));
+    if (loads_a) {
+      add_tma_operand("A", gemm_.a, layout_.a_box_bytes, layout_.a_stage_bytes,
+                      tma_operand_a(gemm_, plan_, batch_, Expr::variable(1, row_tiles_), step));
+    }
     const Expr column = Expr::variable(1, gemm_.columns);
     add_tma_operand(
         "B", gemm_.b, layout_.b_box_bytes, layout_.b_stage_bytes,
@@ -373,21 +363,22 @@ class GemmWriter {
 
   void add_tma_operand(std::string_view name, const GemmOperand& operand, int box_bytes,
                        int stage_bytes, const TmaOperand& tma) {
-    writer_.add_member(
-        fmt::format("struct {} {{ {} {} {} }};", name, constant("constant", operand.is_constant()),
-                    constant("box_bytes", box_bytes), constant("stage_bytes", stage_bytes)));
+    writer_.add_member(fmt::format(
+        "struct {} {{ {} {} {} {} }};", name, constant("constant", operand.is_constant()),
+        constant("multicast", plan_.multicast() == (name == "A" ? Multicast::a : Multicast::b)),
+        constant("box_bytes", box_bytes), constant("stage_bytes", stage_bytes)));
     add_method(
         fmt::format("TmaBox<{}> box({}, index_t i0, index_t i1, index_t i2)", tma.corner.size(),
                     name),
         fmt::format("{{{}, {}}}", writer_.add_tensor_map(tma.map), list_of("int", tma.corner)));
   }
 
-  const TacticRequest& request_;
+  const Region& region_;
   const Gemm& gemm_;
   const GemmSizes& sizes_;
   const GemmPlan& plan_;
   GemmLayout layout_;
-  KernelWriter writer_;
+  KernelWriter& writer_;
   Expr batch_;
   Expr row_tiles_;
 };
@@ -396,7 +387,27 @@ class GemmWriter {
 
 KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const GemmSizes& sizes,
                         const GemmPlan& plan) {
-  return {to_string(plan), {GemmWriter(request, gemm, sizes, plan).write()}, 0};
+  KernelWriter writer(request.schedule, request.region);
+  return {to_string(plan), {GemmWriter(writer, request.region, gemm, sizes, plan).write()}, 0};
+}
+
+KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
+                         const ChainPlan& plan) {
+  KernelWriter writer(request.schedule, request.region);
+  writer.include("gemm_chain.cuh");
+  GemmWriter first(writer, request.region, chain.first, chain.first_sizes, plan.first);
+  first.write_chained(plan.barrier_offset);
+  writer.add_constant("weights_stage_bytes", plan.weights_stage_bytes);
+  writer.end_part("First");
+  GemmWriter(writer, chain.second_region, chain.second, chain.second_sizes, plan.second)
+      .write_chained(plan.barrier_offset);
+  writer.end_part("Second");
+  Kernel kernel =
+      writer.finish("chained_gemm(First{problem}, Second{problem});", plan.first.threads());
+  kernel.grid[0] = min(first.row_tiles(), request.gpu.multiprocessors);
+  kernel.is_reversible = true;
+  kernel.shared_bytes = plan.shared_bytes();
+  return {plan.name(), {std::move(kernel)}, 0};
 }
 
 std::vector<KernelTactic> gemm_tactics(const TacticRequest& request) {

@@ -1,7 +1,11 @@
 #include "cuda/codegen/loops/loop_kernel.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <map>
+#include <optional>
+#include <utility>
 
 #include "cuda/codegen/sizing.h"
 #include "cuda/codegen/vector_lowering.h"
@@ -27,8 +31,49 @@ struct Reduction {
   const Instruction* instruction = nullptr;
   std::string partial;  ///< The name of the thread's partial result.
   std::string total;
-  Id update = 0;  ///< That result with this iteration's columns added.
+  Id update = 0;             ///< That result with this iteration's columns added.
+  bool is_gathered = false;  ///< If so, the first pass did its work, and `update` is all of it.
 };
+
+/// The instructions of sum((x - mean)^2), where `mean` comes from the sum of the same x.
+struct Variance {
+  int x = 0;
+  int mean = 0;
+  std::optional<int> mask;  ///< Where it is false, the term is 0.
+};
+
+std::optional<Variance> variance_of(const Body& body, const Instruction& reduction) {
+  const std::vector<Instruction>& code = body.code;
+  const auto applies = [&](int i, ScalarOp op) {
+    return code[i].kind == Instruction::Kind::apply && code[i].scalar == op && !code[i].exact;
+  };
+  const auto is_sum = [](const Instruction& step) {
+    return is_reduce(step) && step.combine == ReduceOp::sum && step.dtype == DType::f32;
+  };
+  if (!is_sum(reduction)) return std::nullopt;
+  Variance variance;
+  int square = reduction.operands[0];
+  if (applies(square, ScalarOp::select)) {
+    const std::vector<int>& choice = code[square].operands;
+    if (code[choice[0]].kind != Instruction::Kind::within ||
+        code[choice[2]].kind != Instruction::Kind::constant ||
+        to_double(code[choice[2]].number) != 0) {
+      return std::nullopt;
+    }
+    variance.mask = choice[0];
+    square = choice[1];
+  }
+  if (!applies(square, ScalarOp::mul)) return std::nullopt;
+  const int deviation = code[square].operands[0];
+  if (code[square].operands[1] != deviation || !applies(deviation, ScalarOp::sub)) return {};
+  variance.x = code[deviation].operands[0];
+  variance.mean = code[deviation].operands[1];
+  if (!applies(variance.mean, ScalarOp::div) || varies_with(code, column_variable)[variance.mean]) {
+    return std::nullopt;
+  }
+  const Instruction& total = code[code[variance.mean].operands[0]];
+  return is_sum(total) ? std::optional(variance) : std::nullopt;
+}
 
 class LoopWriter {
  public:
@@ -133,8 +178,12 @@ class LoopWriter {
     const std::vector<int> stages = stage_of_each_instruction();
     for (int i = 0; i < std::ssize(body_.code); ++i) {
       if (!is_reduce(body_.code[i])) continue;
+      const std::optional<Variance> variance = variance_of(body_, body_.code[i]);
+      const bool gathers = loops() && variance && stages[variance->x] == 0 &&
+                           (!variance->mask || stages[*variance->mask] == 0);
       for (int row = 0; row < layout_.rows_per_thread(); ++row) {
-        stages_[stages[i]].push_back(reduction_of(i, row, expansion));
+        stages_[stages[i]].push_back(gathers ? gathered_variance(i, row, *variance, expansion)
+                                             : reduction_of(i, row, expansion));
       }
     }
   }
@@ -184,6 +233,34 @@ class LoopWriter {
     return reduction;
   }
 
+  /// Where a row does not stay in registers, its variance is gathered while it is summed.
+  Reduction gathered_variance(int index, int row, const Variance& variance,
+                              const VectorLowering::Expansion& expansion) {
+    const std::string name = fmt::format("deviations{}_{}", index, row);
+    std::vector<Id> operands;
+    std::vector<Id> conditions;
+    for (int i = 0; i < columns_per_thread(); ++i) {
+      const int element = row * columns_per_thread() + i;
+      operands.push_back(expansion.values[variance.x][element]);
+      const Id exists = lowering_.exists({expansion.elements[element][column_variable]});
+      conditions.push_back(variance.mask ? lowering_.indices().both(
+                                               exists, expansion.values[*variance.mask][element])
+                                         : exists);
+    }
+    const std::vector<std::string_view> each(operands.size(), "$");
+    const std::vector<std::string_view> each_bool(operands.size(), "bool($)");
+    operands.insert(operands.end(), conditions.begin(), conditions.end());
+    code_.line(fmt::format("RunningDeviations {};", name));
+    gathering_.push_back(
+        lowering_.graph().effect(fmt::format("{}.add({{{}}}, {{{}}})", name, fmt::join(each, ", "),
+                                             fmt::join(each_bool, ", ")),
+                                 operands));
+    const Id mean =
+        expansion.values[variance.mean][static_cast<size_t>(row) * columns_per_thread()];
+    return {&body_.code[index], fmt::format("partial{}_{}", index, row), total_name(index, row),
+            lowering_.graph().phrase(name + ".squares_about($)", {mean}), true};
+  }
+
   void write_prologue() {
     if (!blocks_.is_constant()) {
       code_.line(fmt::format("if (index_t(block) >= {}) return wait_for_inputs();",
@@ -213,18 +290,23 @@ class LoopWriter {
 
   /// Reductions that do not depend on each other share a pass over the columns, and a barrier.
   void write_stage(const std::vector<Reduction>& reductions, bool ends_columns) {
-    std::vector<Id> updates;
-    for (const auto& [instruction, partial, total, update] : reductions) {
+    std::vector<Id> updates = std::exchange(gathering_, {});
+    for (const auto& [instruction, partial, total, update, is_gathered] : reductions) {
       const DType dtype = instruction->dtype;
       code_.line(fmt::format("{} {} = {};", value_type(dtype), partial,
                              literal(identity_of(instruction->combine, dtype), dtype)));
-      updates.push_back(lowering_.graph().effect(partial + " = $", {update}));
+      const Id statement = lowering_.graph().effect(partial + " = $", {update});
+      if (is_gathered) {
+        code_.write(std::span(&statement, 1));
+      } else {
+        updates.push_back(statement);
+      }
     }
-    over_columns(updates);
+    if (!updates.empty()) over_columns(updates);
 
     const bool spans_warps = layout_.warps_per_row() > 1;
     std::vector<std::string> totals;
-    for (const auto& [instruction, partial, total, update] : reductions) {
+    for (const auto& [instruction, partial, total, update, is_gathered] : reductions) {
       const std::string_view type = value_type(instruction->dtype);
       const std::string_view combine = combiner_type(instruction->combine);
       std::string value =
@@ -250,6 +332,7 @@ class LoopWriter {
   Expr blocks_;
   Expr iterations_;
   std::map<int, std::vector<Reduction>> stages_;
+  std::vector<Id> gathering_;  ///< Statements for the first pass.
   std::vector<Id> row_stores_;
   std::vector<Id> element_stores_;
   int shared_used_ = 0;

@@ -35,6 +35,13 @@ Body with_elements_as_rows(Body body) {
   return body;
 }
 
+/// A pointwise body that reads along one axis and writes along another, cut so that its columns
+/// are the outer of the two.
+struct Transposition {
+  Body body;
+  LoopLayout layout;
+};
+
 class LayoutChooser {
  public:
   LayoutChooser(const TacticRequest& request, const Body& body)
@@ -59,7 +66,56 @@ class LayoutChooser {
     return columns_are_adjacent() ? along_columns() : along_rows();
   }
 
+  /// If a large stream is adjacent along an axis that is not the innermost, a block takes all of
+  /// that axis. Every sector that it touches is then used whole, and soon.
+  std::optional<Transposition> transposition() const {
+    if (body_.columns != 1 || rows_ < multiprocessors_ * 4096 ||
+        std::ranges::any_of(body_.code, is_reduce) ||
+        std::ranges::any_of(body_.stores, &Store::per_row)) {
+      return std::nullopt;
+    }
+    std::vector<Expr> periods = periods_of(row_variable);
+    periods.push_back(body_.rows);
+    for (size_t i = 0; i + 1 < periods.size(); ++i) {
+      const auto is_adjacent_here = [&](const Access& access) {
+        return distance(access, row_variable) > 1 &&
+               distance(access, row_variable, typical(request_, periods[i])) == 1;
+      };
+      const std::optional<Expr> count = exact_div(periods[i + 1], periods[i]);
+      if (std::ranges::any_of(streams_, is_adjacent_here) && typical(request_, periods[i]) >= 32 &&
+          periods[i].range().min >= 1 && count && count->is_constant() && count->constant() >= 8 &&
+          count->constant() <= 1024 && exact_div(body_.rows, periods[i + 1])) {
+        return cut_across(periods[i], count->constant());
+      }
+    }
+    return std::nullopt;
+  }
+
  private:
+  Transposition cut_across(const Expr& inner, int64_t count) const {
+    Body body = body_;
+    body.rows = floor_div(body_.rows, count);
+    body.columns = count;
+    const Expr row = Expr::variable(row_variable, body.rows);
+    const Expr element =
+        (floor_div(row, inner) * count + Expr::variable(column_variable, count)) * inner +
+        mod(row, inner);
+    const auto recut = [&](Expr& expr) { expr = substitute(expr, row_variable, element); };
+    for (Instruction& instruction : body.code) for_each_expr(instruction, recut);
+    for (Store& store : body.stores) {
+      recut(store.access.offset);
+      std::ranges::for_each(store.access.guard, recut);
+    }
+    const int row_width = exact_div(inner, 4) && most_elements_ >= 32 ? 4 : 1;
+    const int column_width = count % 8 == 0 ? 8 : 4;
+    const int column_threads = power_of_two_for(divide_up(count, column_width), 1, 8);
+    return {std::move(body),
+            {.row_vector_width = row_width,
+             .row_threads = std::max(row_width == 4 ? 16 : 32, 128 / column_threads),
+             .column_vector_width = column_width,
+             .column_threads = column_threads}};
+  }
+
   /// Finds the accesses that carry the traffic: those that move with every axis, and of them the
   /// constants only if there is nothing else.
   void find_streams() {
@@ -347,7 +403,12 @@ class LayoutChooser {
 std::vector<KernelTactic> loop_tactics(const TacticRequest& request) {
   const Body body = with_elements_as_rows(request.region.body);
   std::vector<KernelTactic> tactics;
-  for (const LoopLayout& layout : LayoutChooser(request, body).layouts()) {
+  const LayoutChooser chooser(request, body);
+  if (const std::optional<Transposition> across = chooser.transposition()) {
+    tactics.push_back(
+        {across->layout.name(), {loop_kernel(request, across->body, across->layout)}});
+  }
+  for (const LoopLayout& layout : chooser.layouts()) {
     add_unless_known(tactics, {layout.name(), {loop_kernel(request, body, layout)}});
   }
   return tactics;
