@@ -17,6 +17,7 @@ from torch import nn
 
 import quenchrt
 from quenchrt._torch import variant
+from quenchrt._torch.watch import WeightWatch
 
 
 @pytest.fixture(autouse=True)
@@ -213,6 +214,73 @@ def test_changed_weights_are_followed(device, engines):
     for fast in forms:
         assert_close(fast(x), module(x))
     assert not engines
+
+
+def from_a_mapped_file(values, folder):
+    torch.save(values, folder / "weights.pt")
+    return torch.load(folder / "weights.pt", mmap=True)
+
+
+MEMORIES = {
+    "its own": lambda values, _: values,
+    "a mapped file": from_a_mapped_file,
+    "NumPy's": lambda values, _: torch.from_numpy(values.numpy().copy()),
+    "shared": lambda values, _: values.share_memory_(),
+    "part of a buffer": lambda values, _: torch.cat([values, -values, values])[64:128],
+}
+SMALL_CHANGES = {
+    "first element": lambda weight: weight.data[0, 0].add_(1),
+    "last element": lambda weight: weight.data[-1, -1].add_(1),
+    "transposed": lambda weight: setattr(weight, "data", weight.data.T),
+    "cut": lambda weight: setattr(weight, "data", weight.data[:-1]),
+}
+
+
+@pytest.mark.parametrize("change", SMALL_CHANGES)
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_small_change_through_data_is_seen(memory, change, device, tmp_path):
+    values = MEMORIES[memory](torch.randn(64, 64), tmp_path)
+    weights = [nn.Parameter(torch.ones(3, device=device)), nn.Parameter(values.to(device))]
+    watch = WeightWatch(weights)
+    assert watch.is_quiet(weights)
+    SMALL_CHANGES[change](weights[1])
+    assert not watch.is_quiet(weights)
+    assert watch.changed(weights) == {1}
+
+
+def test_a_move_within_a_buffer_is_seen(device):
+    flat = torch.randn(8, device=device)
+    weights = [nn.Parameter(flat[:4])]
+    watch = WeightWatch(weights)
+    weights[0].data = flat[4:]
+    assert not watch.is_quiet(weights) and watch.changed(weights) == {0}
+
+
+def test_a_numpy_view_is_watched_for_as_long_as_it_lives(caplog):
+    weights = [nn.Parameter(torch.zeros(1 << 20))]
+    view = weights[0].detach().numpy()
+    watch = WeightWatch(weights)
+    assert "compares 4 MB" in caplog.text
+    view[7] = 1
+    assert not watch.is_quiet(weights) and watch.changed(weights) == {0}
+    view[7] = 0
+    del view
+    assert not watch.is_quiet(weights) and not watch.changed(weights)
+    assert watch.is_quiet(weights) and torch._C._is_cow_tensor(weights[0])
+
+
+@both_forms
+def test_a_mapped_checkpoint_is_followed_without_comparing_it(compiled, tmp_path, caplog):
+    module = nn.Sequential(nn.Embedding(4096, 128), nn.Linear(128, 4096, bias=False)).eval()
+    module[1].weight = module[0].weight
+    module.load_state_dict(from_a_mapped_file(module.state_dict(), tmp_path), assign=True)
+    x = torch.tensor([5, 6])
+    fast = compiled(module, x)
+    fast(x)
+    module[0].weight.data[5] = 1
+    assert torch.equal(module[0].weight, module[1].weight)
+    assert_close(fast(x), module(x))
+    assert "compares" not in caplog.text
 
 
 def test_a_weight_that_keeps_changing_becomes_an_input(device, engines):

@@ -1,24 +1,26 @@
-"""Notices when what an engine was built from has changed, without reading the weights."""
+"""Notices when what an engine was built from has changed, mostly without reading the weights."""
 
 import ctypes
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, compress, starmap
+from itertools import chain, compress
 from operator import attrgetter, getitem, is_
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import torch
 from numpy.typing import NDArray
 
+from .problems import log
+
 # Neither counts as a write, as data_ptr() would.
 _address = torch._C._data_address  # type: ignore[attr-defined]
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_version = attrgetter("_version")
 
-_SAMPLE_BYTES = 256
+_QUICK_TO_COMPARE = 1 << 20
 
 _watches: "WeakSet[WeightWatch]" = WeakSet()
 
@@ -31,27 +33,26 @@ def host_bytes(tensor: torch.Tensor) -> NDArray[Any]:
 class WeightWatch:
     """A tensor's version misses a write through `.data`, which is how adapters are merged. So its
     storage is also marked copy-on-write, with no other owner: any write then clears the mark, and
-    copies nothing. Some reads clear it too, so a digest has the last word. Memory that takes no
-    mark, as that of a mapped checkpoint, is sampled instead.
+    copies nothing. Some reads clear it too, so a digest has the last word. Host memory that others
+    can write to, as NumPy's, takes no mark, and is compared instead.
 
     It holds no tensor, so as to keep no module alive. Only `is_quiet` may run in several threads.
     """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        _move_out_of_files(tensors)
         self._digests = list(map(_digest, tensors))
         self._addresses: list[int] = []
         self._suspects: set[int] = set()
         self._settle(tensors)
         _watches.add(self)
+        _warn_of_unmarked([tensor for tensor in tensors if not _is_marked(tensor)])
 
     def is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return (
-            list(map(_is_marked, tensors)) == self._marks
-            and list(map(_address, tensors)) == self._addresses
-            and list(map(_version, compress(tensors, self._has_version))) == self._versions
-            and list(starmap(ctypes.string_at, self._sampled)) == self._samples
-            and not self._suspects
-        )
+        for read, applies, readings in self._readings:
+            if list(map(read, compress(tensors, applies))) != readings:
+                return False
+        return not self._suspects
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> set[int]:
         """The positions of the tensors that hold other values now. If none does, the watch is
@@ -71,12 +72,12 @@ class WeightWatch:
         for other in _watches:  # It has missed that those marks were cleared.
             other._suspects |= marked_now.intersection(other._addresses)
         self._stamps = stamps = list(map(_stamp, tensors))
-        self._marks = [stamp.is_marked for stamp in stamps]
-        self._addresses = [stamp.address for stamp in stamps]
-        self._has_version = [stamp.version is not None for stamp in stamps]
-        self._versions = [stamp.version for stamp in stamps if stamp.version is not None]
-        self._sampled = [span for span in map(_span_to_sample, tensors) if span]
-        self._samples = list(starmap(ctypes.string_at, self._sampled))
+        self._addresses = list(map(_address, tensors))
+        self._readings = [
+            (read, [read in stamp for stamp in stamps], readings)
+            for read, _ in _SIGNS
+            if (readings := [stamp[read] for stamp in stamps if read in stamp])
+        ]
         self._suspects = set()
 
 
@@ -108,26 +109,41 @@ class ModuleWatch:
         return chain(chain.from_iterable(self._views), map(getitem, self._owners, self._names))
 
 
-class _Stamp(NamedTuple):
-    is_marked: bool
-    address: int
-    version: int | None
-    sample: bytes | None
+def _content(tensor: torch.Tensor) -> bytes:
+    """The host memory from its first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = _address(tensor) + tensor.storage_offset() * tensor.itemsize
+    return bytes((ctypes.c_char * ((last + 1) * tensor.itemsize)).from_address(start))
 
 
-def _stamp(tensor: torch.Tensor) -> _Stamp:
-    version = None if tensor.is_inference() else tensor._version
-    span = _span_to_sample(tensor)
-    sample = ctypes.string_at(*span) if span else None
-    return _Stamp(_is_marked(tensor), _address(tensor), version, sample)
+def _sharers(tensor: torch.Tensor) -> int:
+    """How many other tensors have its storage. The object that we ask is an owner too."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 2
 
 
-def _span_to_sample(tensor: torch.Tensor) -> tuple[int, int] | None:
-    """An address and a size, in the middle: an embedding's first row is often zeros."""
-    if _is_marked(tensor) or not tensor.is_cpu or not tensor.is_contiguous():
-        return None
-    size = min(tensor.nbytes, _SAMPLE_BYTES)
-    return _address(tensor) + (tensor.nbytes - size) // 2, size
+def _is_exposed(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.numel() > 0 and not _is_marked(tensor)
+
+
+_Reader = Callable[[torch.Tensor], object]
+
+# What a change shows in, and for which tensors that is worth reading on every call.
+_SIGNS: list[tuple[_Reader, Callable[[torch.Tensor], bool]]] = [
+    (_is_marked, lambda _: True),
+    (_address, lambda _: True),
+    # These three show that `.data` was set to another view of the same storage.
+    (torch.Tensor.numel, lambda _: True),
+    (torch.Tensor.stride, lambda t: t.ndim > 1 or t.nbytes != t.untyped_storage().nbytes()),
+    (torch.Tensor.storage_offset, lambda t: t.nbytes != t.untyped_storage().nbytes()),
+    (attrgetter("_version"), lambda t: not t.is_inference()),
+    (_sharers, _is_exposed),  # Once a NumPy view is gone, a mark will do.
+    (_content, _is_exposed),
+]
+
+
+def _stamp(tensor: torch.Tensor) -> dict[_Reader, object]:
+    return {read: read(tensor) for read, applies in _SIGNS if applies(tensor)}
 
 
 def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -140,7 +156,10 @@ def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _mark(tensor: torch.Tensor) -> bool:
-    with suppress(RuntimeError):  # The memory is not PyTorch's own, but a file's or NumPy's.
+    # numpy() fixes a storage's size, and the array keeps a tensor of its own.
+    if tensor.is_cpu and not tensor.untyped_storage().resizable() and _sharers(tensor):
+        return False
+    with suppress(RuntimeError):  # The memory is not PyTorch's own.
         if _marks_are_free(tensor.device):
             tensor.detach()._lazy_clone()
     return bool(_is_marked(tensor))
@@ -153,3 +172,41 @@ def _marks_are_free(device: torch.device) -> bool:
     address = _address(tensor)
     tensor._lazy_clone()
     return bool(_address(tensor.add_(1)) == address)
+
+
+def _move_out_of_files(tensors: Sequence[torch.Tensor]) -> None:
+    """A mapped checkpoint takes no mark, and is too large to compare on every call. Where it is
+    mapped privately, no write reaches the file, so a copy can take its place."""
+    foreign = [t for t in tensors if _is_exposed(t) and not t.untyped_storage().resizable()]
+    if not foreign:
+        return
+    mappings = map(bytes.split, Path("/proc/self/maps").read_bytes().splitlines())
+    files = [
+        range(*(int(end, 16) for end in span.split(b"-")))
+        for span, access, _, _, inode, *_ in mappings
+        if access.endswith(b"p") and inode != b"0"
+    ]
+    copies = {}  # Tied weights stay tied.
+    for tensor in foreign:
+        storage = tensor.untyped_storage()
+        place = _address(tensor), storage.nbytes()
+        if any(place[0] in span for span in files):
+            if place not in copies:
+                copies[place] = storage.clone()
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.detach().new_empty(0).set_(copies[place], *layout)
+
+
+def _warn_of_unmarked(tensors: Sequence[torch.Tensor]) -> None:
+    if (compared := sum(t.nbytes for t in tensors if t.is_cpu)) > _QUICK_TO_COMPARE:
+        log.warning(
+            "Quench compares %d MB of weights on every call, as NumPy or another process may write "
+            "to them. To spare that, set `weight.data = weight.data.clone()` for each",
+            compared >> 20,
+        )
+    if any(t.numel() and not t.is_cpu for t in tensors):
+        log.warning(
+            "Quench cannot see writes through `.data` to this module's weights on the GPU. "
+            "Write to the weights themselves, under torch.no_grad(), or compile again afterwards"
+        )
