@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--replicas", "N", _number(int, 1), None, "Of each plan; by default one for each GPU")
     option("--max-batch-size", "ROWS", _number(int, 0), 0, "Join requests up to this size")
     option("--batch-wait", "S", _number(float, 0), 0.002, "How long a request waits for others")
-    option("--parsers", "N", _number(int, 1), 1, "Processes that decode and encode requests")
+    option("--parsers", "N", _number(int, 1), None, "Processes that decode and encode requests")
     option("--max-request-bytes", "N", _number(int, 1), 64 << 20, "The largest request")
     option("--timeout", "S", _number(float, 0.001), 60, "How long a request waits for its answer")
     parser.add_argument(

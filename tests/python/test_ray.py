@@ -1,5 +1,6 @@
 """`quenchrt.ray`, on a real local Ray and with Triton's own client."""
 
+import asyncio
 import gzip
 import itertools
 import json
@@ -30,7 +31,7 @@ from tritonclient.utils import InferenceServerException
 
 import quenchrt
 from quenchrt.ray import _protocol, deployment, open_inference, predictor
-from quenchrt.ray._batching import Answer, check_batchable, run_batch
+from quenchrt.ray._batching import Answer, Batcher, check_batchable, run_group
 from quenchrt.ray._loopback import start_local_ray
 from quenchrt.ray._server import place
 
@@ -122,6 +123,38 @@ def test_ray_must_be_running(engine, monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     with pytest.raises(quenchrt.Error, match=r"Call ray\.init"):
         deployment(engine)
+
+
+def batcher_for(engine, most_rows):
+    return Batcher(lambda group: asyncio.to_thread(run_group, engine, group, True), most_rows, 2)
+
+
+def run_batch(engine, requests, most_rows, wait=0.01):
+    async def ask_at_once():
+        batcher = batcher_for(engine, most_rows)
+        answers = [batcher.answer(feeds, wait) for feeds in requests]
+        return await asyncio.wait_for(asyncio.gather(*answers, return_exceptions=True), PATIENCE)
+
+    return asyncio.run(ask_at_once())
+
+
+def test_a_full_batch_does_not_wait(engine):
+    inputs = [rows(count, seed) for seed, count in enumerate([4, 4, 8, 5, 20, 3, 3, 2])]
+    results = run_batch(engine, [{"x": x} for x in inputs], most_rows=8, wait=10 * PATIENCE)
+    assert [result.run_rows for result in results] == [8, 8, 8, 5, 20, 8, 8, 8]
+    for x, result in zip(inputs, results, strict=True):
+        check(x, result.outputs["y"])
+
+
+def test_a_request_that_is_given_up_does_not_run(engine):
+    async def give_one_up():
+        batcher = batcher_for(engine, 8)
+        dropped, kept = (asyncio.create_task(batcher.answer({"x": rows(n)}, 0.01)) for n in (1, 2))
+        await asyncio.sleep(0)
+        dropped.cancel()
+        return await kept
+
+    assert asyncio.run(give_one_up()).run_rows == 2
 
 
 def test_a_bad_request_fails_alone_and_batches_keep_to_their_size(engine):

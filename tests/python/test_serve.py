@@ -106,8 +106,10 @@ def test_nan_and_infinity_reach_tritons_client_in_json(server):
     np.testing.assert_array_equal(y, np.float32([[-np.inf, np.nan], [np.inf, 0]]), strict=True)
 
 
+@pytest.mark.clients
 def test_answers_kserves_client(server, monkeypatch):
-    kserve = pytest.importorskip("kserve", reason="its pins keep it out of the test extra")
+    import kserve
+
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     url = f"http://{server.address}"
 
@@ -189,6 +191,20 @@ def test_a_model_is_unloaded_and_loaded_anew_from_its_file(server):
     with pytest.raises(InferenceServerException, match="only from its own plan"):
         client.load_model("sign", config="{}")
     np.testing.assert_array_equal(infer(server, "sign", X), X)
+
+
+def test_a_client_that_leaves_takes_no_others_answer_with_it(server):
+    host, port = server.address.split(":")
+    head = "POST /v2/models/log/infer HTTP/1.1\r\nHost: x\r\nInference-Header-Content-Length: 0\r\n"
+    request = f"{head}Content-Length: {X.nbytes}\r\n\r\n".encode() + X.tobytes()
+
+    def leave_and_ask(turn):
+        with socket.create_connection((host, int(port))) as connection:
+            connection.sendall(request[:-1] if turn % 2 else request)
+        np.testing.assert_allclose(infer(server, "log", X + turn), np.log(X + turn), 1e-6)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(leave_and_ask, range(12)))
 
 
 def test_mistakes_are_refused_before_ray_starts(dense, quench, tmp_path, monkeypatch, capsys):

@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -20,6 +21,7 @@ from .. import _native
 from .._arguments import to_count
 from .._native import Error
 from . import _protocol
+from ._batching import Answer, Arrays, Batcher
 from ._loopback import confine_replica
 from ._statistics import Statistics, prometheus_text
 
@@ -41,6 +43,7 @@ class OpenInference:
         self._timeout = timeout
         self._model_control = model_control
         self._statistics = {name: Statistics() for name in models}
+        self._answerers: dict[str, Callable[[Arrays], Awaitable[Answer]]] = {}
         own = serve.get_replica_context()
         self._parsers = serve.get_deployment_handle(
             own.deployment, own.app_name, _check_exists=False
@@ -191,12 +194,21 @@ class OpenInference:
             else:
                 inference = _protocol.decode_raw(body, ports.inputs)
             decoded = time.perf_counter_ns()
-            answer = await self._call(name, "answer", inference.feeds)
+            answer = await self._answer(name, inference.feeds)
             answered = time.perf_counter_ns()
             response = _response(*_protocol.encode(name, inference, answer))
             encoded = time.perf_counter_ns()
             statistics.add_answer(answer, decoded - start, answered - decoded, encoded - answered)
         return response
+
+    async def _answer(self, name: str, feeds: Arrays) -> Answer:
+        """A call through Ray costs a millisecond, so requests that can be joined share one."""
+        if name not in self._answerers:
+            most_rows, wait = await self._call(name, "batching")
+            batcher = Batcher(partial(self._call, name, "answer_each"), most_rows)
+            joined, alone = partial(batcher.answer, wait=wait), partial(self._call, name, "answer")
+            self._answerers.setdefault(name, joined if most_rows else alone)
+        return await self._answerers[name](feeds)
 
     async def _body(self, request: Request) -> bytes:
         self._check_size(int(request.headers.get("Content-Length", 0)))
@@ -285,6 +297,19 @@ def open_inference(
         model_control: Whether clients may unload these models, and load them again.
         options: For the `serve.deployment` that parses requests, such as `num_replicas`.
     """
+    return bind(OpenInference, models, max_request_bytes, timeout, model_control, options)
+
+
+def bind(
+    routes: type[OpenInference],
+    models: Mapping[str, serve.Application],
+    max_request_bytes: int,
+    timeout: float,
+    model_control: bool,
+    options: Mapping[str, Any],
+    *more: Any,
+) -> serve.Application:
+    """`more` goes to the constructor of `routes`."""
     to_count(max_request_bytes, "max_request_bytes")
     if not timeout > 0:
         raise Error(f"timeout is {timeout}, which is not a number of seconds")
@@ -294,8 +319,8 @@ def open_inference(
         if not isinstance(model, serve.Application):
             raise Error(f'the model "{name}" must come from quenchrt.ray.deployment')
     defaults: dict[str, Any] = {"max_ongoing_requests": 1024, "ray_actor_options": {"num_cpus": 0}}
-    made = serve.deployment(**defaults | options)(OpenInference)
+    made = serve.deployment(**{**defaults, **options})(routes)
     application: serve.Application = made.bind(
-        dict(models), max_request_bytes, timeout, model_control
+        dict(models), max_request_bytes, timeout, model_control, *more
     )
     return application

@@ -9,7 +9,7 @@ from ray import serve
 from .._arguments import to_count
 from .._engine import Engine, TensorInfo
 from .._native import Error
-from ._batching import Answer, Arrays, check_batchable, run_batch
+from ._batching import Answer, Arrays, Batcher, check_batchable, run_group
 from ._loopback import confine_replica
 from ._plans import Parcel, Plan, pack
 
@@ -27,20 +27,23 @@ class Replica:
         confine_replica()
         self._parcel = parcel
         self._most_rows = max_batch_size
+        self._batch_wait = batch_wait
         self._engine: Engine | None = self._open()
         self._changing = asyncio.Lock()
-        batcher: Any = self._run_batch
-        batcher.set_max_batch_size(max(max_batch_size, 1))
-        batcher.set_batch_wait_timeout_s(batch_wait)
+        self._batcher = Batcher(self._run, max_batch_size, _RUNS_AT_ONCE)
 
     async def __call__(self, feeds: Arrays) -> Arrays:
         return (await self.answer(feeds)).outputs
 
     async def answer(self, feeds: Arrays) -> Answer:
-        result = await self._run_batch(feeds)
-        if isinstance(result, Error):
-            raise result
-        return result
+        return await self._batcher.answer(feeds, self._batch_wait)
+
+    async def answer_each(self, requests: list[Arrays]) -> list[Answer | Error]:
+        """For requests that have done their waiting."""
+        return await self._batcher.answer_each(requests, 0)
+
+    async def batching(self) -> tuple[int, float]:
+        return self._most_rows, self._batch_wait
 
     async def describe(self) -> Description:
         engine = self._loaded()
@@ -69,9 +72,8 @@ class Replica:
             raise Error("the model is unloaded. Load it first")
         return self._engine
 
-    @serve.batch(max_batch_size=_RUNS_AT_ONCE, max_concurrent_batches=_RUNS_AT_ONCE)
-    async def _run_batch(self, requests: list[Arrays]) -> list[Answer | Error]:
-        return await asyncio.to_thread(run_batch, self._loaded(), requests, self._most_rows)
+    async def _run(self, group: list[Arrays]) -> list[Answer | Error]:
+        return await asyncio.to_thread(run_group, self._loaded(), group, self._most_rows > 0)
 
 
 def deployment(
@@ -114,7 +116,8 @@ def deployment(
 
     defaults: dict[str, Any] = {
         "name": "Quench",
-        "max_ongoing_requests": _RUNS_AT_ONCE * max(max_batch_size, 2),
+        # The next run's requests are already there when one ends.
+        "max_ongoing_requests": (_RUNS_AT_ONCE + 1) * max(max_batch_size, 2),
         "max_queued_requests": 1024,
     }
     if replicas is not None:

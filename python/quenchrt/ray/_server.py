@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 import signal
 import time
@@ -16,7 +17,8 @@ from ray import serve
 from ray._common.network_utils import build_address  # type: ignore[attr-defined]
 
 from .._native import Error
-from ._http import open_inference
+from ._http import OpenInference, bind
+from ._listener import Listener
 from ._loopback import start_local_ray
 from ._replica import deployment
 
@@ -24,6 +26,14 @@ _APPLICATION = "quench"
 _MODEL = "model-"
 """Starts the name of each model's deployment."""
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_QUICKER = {
+    # Each spares a request two hops between threads.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Up to this size, copying a tensor costs less than the object store's round trips.
+    "RAY_max_direct_call_object_size": str(1 << 20),
+}
+"""For the workers of a Ray of our own. This process has no event loop, and keeps Serve's own."""
 
 
 def run_server(plans: Mapping[str, Path], options: Namespace) -> None:
@@ -34,17 +44,23 @@ def run_server(plans: Mapping[str, Path], options: Namespace) -> None:
         placement = place(nodes, len(plans), options.replicas, options.device)
         application = _application(plans, placement, options)
         with _serve(options):
-            _deploy(application)
+            parsers = _deploy(application)
             url = f"http://{build_address(options.host, options.port)}"
             device = "GPU" if placement["gpus"] else "CPU"
             print(f"Serving {', '.join(plans)} on the {device} at {url}", flush=True)
-            while True:
-                time.sleep(1)
+            try:
+                while True:
+                    time.sleep(1)
+            finally:
+                if options.address == "local":
+                    parsers.broadcast("close").results(return_exceptions=True)
 
 
 @contextmanager
 def _ray(address: str) -> Iterator[None]:
     if address == "local":
+        for name, value in _QUICKER.items():
+            os.environ.setdefault(name, value)
         start_local_ray(logging_level=logging.WARNING)
     else:
         try:
@@ -66,9 +82,11 @@ def _serve(options: Namespace) -> Iterator[None]:
             "plans to it with quenchrt.ray.open_inference, or end it with `serve shutdown`"
         )
     try:
-        serve.start(
-            http_options={"host": options.host, "port": options.port}, logging_config=_QUIET
-        )
+        if options.address == "local":
+            serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        else:
+            http = {"host": options.host, "port": options.port}
+            serve.start(http_options=http, logging_config=_QUIET)
         yield
     finally:
         serve.delete(_APPLICATION)  # This lets the requests in flight finish.
@@ -77,9 +95,10 @@ def _serve(options: Namespace) -> Iterator[None]:
             serve.shutdown()
 
 
-def _deploy(application: serve.Application) -> None:
+def _deploy(application: serve.Application) -> Any:
+    """Gives the handle of the processes that parse requests."""
     try:
-        serve.run(application, name=_APPLICATION, logging_config=_QUIET)
+        return serve.run(application, name=_APPLICATION, logging_config=_QUIET)
     except RuntimeError as error:
         for name, status in serve.status().applications[_APPLICATION].deployments.items():
             # A replica's failure comes as the text of its traceback.
@@ -105,13 +124,11 @@ def _application(
         )
         for name, plan in plans.items()
     }
-    return open_inference(
-        models,
-        max_request_bytes=options.max_request_bytes,
-        timeout=options.timeout,
-        model_control=options.model_control,
-        num_replicas=options.parsers,
-    )
+    limits = options.max_request_bytes, options.timeout, options.model_control
+    if options.address != "local":
+        return bind(OpenInference, models, *limits, {"num_replicas": options.parsers or 1})
+    parsers = options.parsers or min(math.ceil(ray.cluster_resources()["CPU"] / 4), 4)
+    return bind(Listener, models, *limits, {"num_replicas": parsers}, options.host, options.port)
 
 
 def place(
