@@ -86,7 +86,7 @@ function(quench_require_cuda header wheel)
   string(MAKE_C_IDENTIFIER "QUENCH_${header}" folder)
   find_path(${folder} ${header}
     HINTS ${wheel_folders} ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
-    PATH_SUFFIXES nvidia/cu13/include nvidia/cudnn/include include)
+    PATH_SUFFIXES nvidia/cu13/include nvidia/cudnn_jit/include nvidia/cudnn/include include)
   if(NOT ${folder})
     message(FATAL_ERROR "${header} is missing. Run `pip install --no-deps ${wheel}`, and pass that "
                         "environment's interpreter as -DPython_EXECUTABLE.")
@@ -99,6 +99,5 @@ quench_require_cuda(crt/host_defines.h nvidia-cuda-crt)
 quench_require_cuda(nv/target nvidia-cuda-cccl)
 quench_require_cuda(nvrtc.h nvidia-cuda-nvrtc)
 quench_require_cuda(nvtx3/nvToolsExt.h nvidia-nvtx)
-quench_require_cuda(cublasLt.h nvidia-cublas)
-quench_require_cuda(cudnn.h nvidia-cudnn-cu13)
+quench_require_cuda(cudnn.h nvidia-cudnn-jit-cu13)
 quench_require_cuda(cudnn_frontend.h nvidia-cudnn-frontend)

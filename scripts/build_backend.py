@@ -1,4 +1,4 @@
-"""scikit-build-core, plus NVIDIA's header wheels on machines that have no CUDA 13 toolkit."""
+"""scikit-build-core, plus NVIDIA's header wheels for what this machine's CUDA toolkit lacks."""
 
 import os
 import re
@@ -9,15 +9,15 @@ from typing import Any
 from scikit_build_core import build
 from scikit_build_core.build import *  # noqa: F403
 
-HEADER_WHEELS = [
+CUDA_WHEELS = [
     "nvidia-cuda-runtime==13.0.*",
     "nvidia-cuda-crt==13.0.*",
     "nvidia-cuda-cccl==13.0.*",
     "nvidia-cuda-nvrtc==13.0.*",
     "nvidia-nvtx==13.0.*",
-    "nvidia-cublas>=13.0,<13.2",
-    "nvidia-cudnn-cu13>=9.14,<10",
 ]
+# It has all of cuDNN's headers, and none of its precompiled kernels.
+CUDNN_WHEELS = ["nvidia-cudnn-jit-cu13==9.19.*"]
 
 
 def _defines(header: Path, macro: str, least: int) -> bool:
@@ -31,13 +31,14 @@ def missing_headers() -> list[str]:
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     toolkit = Path(home, "include")
     system = Path("/usr/include")
-    cudnn_folders = toolkit, system, system / (sysconfig.get_config_var("MULTIARCH") or "")
-    complete = (
-        _defines(toolkit / "cuda.h", "CUDA_VERSION", 13000)
-        and all((toolkit / name).exists() for name in ("nvrtc.h", "cublasLt.h", "nvtx3"))
-        and any(_defines(folder / "cudnn_version.h", "CUDNN_MAJOR", 9) for folder in cudnn_folders)
+    has_cuda = _defines(toolkit / "cuda.h", "CUDA_VERSION", 13000) and all(
+        (toolkit / name).exists() for name in ("nvrtc.h", "nvtx3")
     )
-    return [] if complete else HEADER_WHEELS
+    has_cudnn = any(
+        _defines(folder / "cudnn_version.h", "CUDNN_MAJOR", 9)
+        for folder in (toolkit, system, system / (sysconfig.get_config_var("MULTIARCH") or ""))
+    )
+    return ([] if has_cuda else CUDA_WHEELS) + ([] if has_cudnn else CUDNN_WHEELS)
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]

@@ -1,8 +1,7 @@
-#include <cublasLt.h>
-
 #include <mutex>
 
 #include "base/error.h"
+#include "cuda/libraries/cublaslt_api.h"
 #include "cuda/libraries/library.h"
 #include "cuda/libraries/matrices.h"
 
