@@ -283,6 +283,13 @@ def test_a_mapped_checkpoint_is_followed_without_comparing_it(compiled, tmp_path
     assert "compares" not in caplog.text
 
 
+def test_a_trace_is_not_taken_for_a_numpy_view(caplog):
+    module = nn.Linear(1024, 512)
+    module.weight.detach().numpy()
+    through_dynamo(module)(torch.randn(1024))
+    assert "compares" not in caplog.text
+
+
 def test_a_weight_that_keeps_changing_becomes_an_input(device, engines):
     module, x = small(device), torch.randn(3, 8, device=device)
     fast = directly(module, x)

@@ -61,6 +61,8 @@ def capture(
         raise
     except Exception as error:
         raise Unsupported(f"torch.export failed: {root_cause(error)}") from error
+    examples.clear()  # The watch would take these for views through which others may write.
+    program.example_inputs = None
     held = {**program.state_dict, **program.constants}
     if not all(map(torch.is_tensor, held.values())):
         raise Unsupported("the code uses a TorchScript object")
