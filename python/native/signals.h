@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <functional>
@@ -20,7 +21,7 @@ template <typename Work>
 void heeding_signals(const Work& work) {
   // Only the main thread runs handlers, so the others need not queue for the GIL.
   const auto poll = [] {
-    if (gettid() == getpid()) check_signals();
+    if (syscall(SYS_gettid) == getpid()) check_signals();  // gettid() needs glibc 2.30.
   };
   run_interruptibly(poll, std::cref(work));
 }
