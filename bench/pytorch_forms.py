@@ -170,7 +170,8 @@ class _Flat(nn.Module):
 
 
 def _from_onnx_file(case: Case, settings: dict[str, Any], device: str) -> Callable[[], object]:
-    model, inputs = case
+    # The exporter keeps NumPy views of the weights, which the forms would have to watch.
+    model, inputs = copy.deepcopy(case)
     with TemporaryDirectory() as folder:
         path, flat = Path(folder, "model.onnx"), _Flat(model, list(inputs)).eval()
         torch.onnx.export(flat, (list(inputs.values()),), path, verbose=False)
@@ -312,8 +313,8 @@ def _rows(options: argparse.Namespace) -> Iterator[tuple[str, Row]]:
     for pipe in ready.values():
         with suppress(OSError):
             pipe.send("end")
-    for worker in multiprocessing.active_children():
-        worker.join()
+    for child in multiprocessing.active_children():
+        child.join()
 
 
 def _line(name: str, row: Row) -> str:

@@ -258,8 +258,9 @@ def test_a_move_within_a_buffer_is_seen(device):
 
 def test_a_numpy_view_is_watched_for_as_long_as_it_lives(caplog):
     weights = [nn.Parameter(torch.zeros(1 << 20))]
-    view = weights[0].detach().numpy()
     watch = WeightWatch(weights)
+    view = weights[0].detach().numpy()
+    assert not watch.is_quiet(weights) and not watch.changed(weights)
     assert "compares 4 MB" in caplog.text
     view[7] = 1
     assert not watch.is_quiet(weights) and watch.changed(weights) == {0}

@@ -44,9 +44,9 @@ class WeightWatch:
         self._digests = list(map(_digest, tensors))
         self._addresses: list[int] = []
         self._suspects: set[int] = set()
+        self._has_warned = False
         self._settle(tensors)
         _watches.add(self)
-        _warn_of_unmarked([tensor for tensor in tensors if not _is_marked(tensor)])
 
     def is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
         for read, applies, readings in self._readings:
@@ -79,6 +79,7 @@ class WeightWatch:
             if (readings := [stamp[read] for stamp in stamps if read in stamp])
         ]
         self._suspects = set()
+        self._has_warned = self._has_warned or _warn_of([t for t in tensors if not _is_marked(t)])
 
 
 class ModuleWatch:
@@ -198,15 +199,17 @@ def _move_out_of_files(tensors: Sequence[torch.Tensor]) -> None:
                 tensor.data = tensor.detach().new_empty(0).set_(copies[place], *layout)
 
 
-def _warn_of_unmarked(tensors: Sequence[torch.Tensor]) -> None:
-    if (compared := sum(t.nbytes for t in tensors if t.is_cpu)) > _QUICK_TO_COMPARE:
+def _warn_of(unmarked: Sequence[torch.Tensor]) -> bool:
+    """Gives whether there was cause to."""
+    if (compared := sum(t.nbytes for t in unmarked if t.is_cpu)) > _QUICK_TO_COMPARE:
         log.warning(
             "Quench compares %d MB of weights on every call, as NumPy or another process may write "
             "to them. To spare that, set `weight.data = weight.data.clone()` for each",
             compared >> 20,
         )
-    if any(t.numel() and not t.is_cpu for t in tensors):
+    if is_blind := any(t.numel() and not t.is_cpu for t in unmarked):
         log.warning(
             "Quench cannot see writes through `.data` to this module's weights on the GPU. "
             "Write to the weights themselves, under torch.no_grad(), or compile again afterwards"
         )
+    return is_blind or compared > _QUICK_TO_COMPARE
