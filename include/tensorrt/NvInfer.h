@@ -464,7 +464,7 @@ class IBuilder : public quench_abi::Reporting {
   int32_t getMaxBatchSize() const noexcept { return mMaxBatchSize; }
   bool platformHasFastFp16() const noexcept { return true; }
   bool platformHasFastInt8() const noexcept { return true; }
-  bool platformHasTf32() const noexcept { return true; }
+  virtual bool platformHasTf32() const noexcept = 0;
   int32_t getNbDLACores() const noexcept { return 0; }
   int32_t getMaxDLABatchSize() const noexcept { return 0; }
   QUENCH_INERT_OPTION(MaxThreads, int32_t, 1)

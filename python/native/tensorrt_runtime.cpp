@@ -288,6 +288,7 @@ void bind_tensorrt_runtime(nb::module_& module) {
   bind_cuda_engine(module);
   bind_execution_context(module);
   module.def("strides_of", tensorrt::strides_of);
+  module.def("platform_has_tf32", tensorrt::platform_has_tf32);
   module.def("tensorrt_version", tensorrt::version);
   module.def("tensorrt_introduction", tensorrt::introduction);
 }

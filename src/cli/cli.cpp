@@ -137,6 +137,10 @@ void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   profile.add_option("--seconds", arguments.seconds, "How long to measure; 1 by default");
   profile.add_flag("--json", arguments.json, "Print JSON");
 
+  CLI::App& doctor = *app.add_subcommand("doctor", "Examine this machine, and test the kernels");
+  doctor.add_option("--device", arguments.device, "auto (the default), cpu, cuda or cuda:N");
+  doctor.callback([&arguments, &status] { status = doctor_command(arguments) ? 0 : mismatch; });
+
   CLI::App& prefix =
       *app.add_subcommand("prefix", "Print the folder with the C++ headers and libraries");
   prefix.add_option("--tensorrt", arguments.tensorrt_release, "Those of this release of TensorRT")

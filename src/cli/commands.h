@@ -64,6 +64,8 @@ void bench_command(const Arguments& arguments);
 void inspect_command(const Arguments& arguments);
 void profile_command(const Arguments& arguments);
 void prefix_command(std::optional<int> tensorrt_release);
+/// Whether all that the device needs is there, and works.
+bool doctor_command(const Arguments& arguments);
 /// Whether the engine matches the reference.
 bool check_command(Arguments arguments);
 

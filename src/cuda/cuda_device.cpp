@@ -52,6 +52,7 @@ class GpuDevice final : public Device {
   std::string description() const override { return context_.name; }
   int cuda_ordinal() const override { return context_.ordinal; }
   Target target() const override { return Target::gpu(context_.gpu.multiprocessors); }
+  bool shares_host_memory() const override { return context_.is_integrated; }
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);
@@ -146,11 +147,18 @@ class GpuDevice final : public Device {
 
 std::optional<std::string> unavailable_reason() { return gpu_problem(); }
 
+bool is_out_of_order() { return gpu_problem() && !lacks_gpu_by_design(); }
+
+int architecture_of_gpu(std::optional<int> ordinal) {
+  return Switches::from_environment().applied_to(describe_gpu(ordinal).gpu).architecture;
+}
+
 std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
                                     const Switches& switches, Allocator allocator) {
   Context context = bind_context(ordinal);
   context.allocator = std::move(allocator);
-  context.gpu.portable = switches.portable;
+  context.gpu = switches.applied_to(context.gpu);
+  if (context.gpu.is_emulated) context.name += fmt::format(" as sm_{}", context.gpu.architecture);
   log(Severity::verbose, "cuda:{} is {}, sm_{}, with {} multiprocessors{}", context.ordinal,
       context.name, context.gpu.architecture, context.gpu.multiprocessors,
       switches.portable ? "; portable kernels only" : "");

@@ -12,6 +12,11 @@ namespace quench::cuda {
 
 /// Why no GPU can be used, or nothing if one can. Loads no CUDA library but the driver.
 std::optional<std::string> unavailable_reason();
+/// Whether that is so though NVIDIA's driver is installed, and the user has not hidden the GPUs.
+bool is_out_of_order();
+
+/// Of the GPU that `open_device` would take, as 86. Starts no context.
+int architecture_of_gpu(std::optional<int> ordinal);
 
 /// Binds to the current context if there is one (on that GPU, if one is named), else to the
 /// primary context.

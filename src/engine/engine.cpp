@@ -45,8 +45,21 @@ CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_-
 
 namespace {
 
-Engine engine_of(Plan plan, const LoadOptions& options) {
-  return Internals::make_engine(std::move(plan), open_named_device(options), options);
+/// A running engine does not read the plan, so that need not take memory which its GPU could use.
+bool move_out_of_memory(Plan& plan, const Log& log) try {
+  std::vector<Bytes*> contents;
+  onnx::for_each_tensor(plan.model, [&](Tensor& tensor) { contents.push_back(&tensor.bytes); });
+  // These may be slices of the same file as the weights, and would keep all of it.
+  for (auto& [key, value] : plan.learned) contents.push_back(&value);
+  move_to_disk(contents);
+  return true;
+} catch (const Error& error) {
+  log.notice(
+      Severity::warning,
+      fmt::format("{}. A second copy of the weights stays in the memory that the GPU shares. "
+                  "Name another folder in TMPDIR",
+                  error.what()));
+  return false;
 }
 
 void warn_of_generated_inputs(const Settings& settings, const Log& log) {
@@ -74,10 +87,12 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   plan.settings.tolerance_met_on_generated_inputs =
       options.tolerance && !source.graph.inputs.empty() &&
       std::ranges::all_of(samples, are_generated, &Sample::feeds);
-  Engine engine = engine_of(std::move(plan), options);
+  const std::shared_ptr<Device> device = open_named_device(options);
+  const bool is_on_disk = device->shares_host_memory() && move_out_of_memory(plan, log);
+  Engine engine = Internals::make_engine(std::move(plan), device, options);
   if (options.tolerance) engine = bring_within_tolerance(engine, std::move(samples), options);
   // Only now, when the build has freed its temporary copies.
-  Internals::compiled(engine).own_weights();
+  if (!is_on_disk) Internals::compiled(engine).own_weights();
   return engine;
 }
 
@@ -109,7 +124,9 @@ Engine load_engine(Plan plan, const LoadOptions& options) {
   const bool left_code = plan.learned.size() < learned;
 
   const auto start = std::chrono::steady_clock::now();
-  Engine engine = engine_of(std::move(plan), options);
+  const std::shared_ptr<Device> device = open_named_device(options);
+  if (device->shares_host_memory()) move_out_of_memory(plan, log);
+  Engine engine = Internals::make_engine(std::move(plan), device, options);
   const bool was_slow = std::chrono::steady_clock::now() - start > std::chrono::seconds(5);
   if (left_code && was_slow && engine.cuda_ordinal() >= 0) {
     log.notice(

@@ -249,6 +249,7 @@ class Builder final : public Reporting<nv::IBuilder> {
     return log_.succeeds([&] { tensorrt::check_network(network_in(*state_of(network))); });
   }
   void setGpuAllocator(nv::IGpuAllocator* allocator) noexcept override { allocator_ = allocator; }
+  bool platformHasTf32() const noexcept override { return tensorrt::platform_has_tf32(); }
   nv::ILogger* getLogger() const noexcept override { return log_.logger(); }
 
  private:

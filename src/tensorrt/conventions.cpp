@@ -47,7 +47,21 @@ std::string introduction() {
                      version());
 }
 
+void refuse_unusable_gpu() {
+  const std::optional<std::string> reason = cpu_fallback_reason();
+  if (!reason || !is_gpu_out_of_order()) return;
+  fail("cannot use the GPU: {}. To run on the CPU instead, on host memory, set QUENCH_DEVICE=cpu",
+       *reason);
+}
+
+bool platform_has_tf32() noexcept try {
+  return gpu_architecture().value_or(80) >= 80;
+} catch (const std::exception&) {
+  return false;  // A build will say what is wrong.
+}
+
 LoadOptions library_options(Log::Sink logger) {
+  refuse_unusable_gpu();
   if (const std::optional<std::string> reason = cpu_fallback_reason()) {
     logger(Severity::warning,
            fmt::format("using the CPU, as there is no usable GPU: {}. Addresses must be of host "

@@ -26,6 +26,11 @@ std::string_view version();
 /// Tells users that this is not NVIDIA's library.
 std::string introduction();
 
+/// Throws Error if the device "auto" would take the CPU because the GPU is out of order.
+void refuse_unusable_gpu();
+/// Whether the GPU is from Ampere on. True on the CPU too, where the flag is harmless.
+bool platform_has_tf32() noexcept;
+
 /// For a front end whose callers pass device pointers, and so must be warned if there is no GPU.
 LoadOptions library_options(Log::Sink logger);
 

@@ -28,6 +28,19 @@ TEST(Switches, ComeFromTheEnvironment) {
   EXPECT_EQ(forced.tactic_turn, 2);
 }
 
+TEST(Switches, AnOlderArchitectureBringsItsLimits) {
+  const Gpu turing = with("QUENCH_ARCH", "75").applied_to({});
+  EXPECT_EQ(turing.architecture, 75);
+  EXPECT_EQ(turing.shared_bytes, 64 * 1024);
+  EXPECT_TRUE(turing.is_emulated);
+  EXPECT_FALSE(turing.launches_early());
+  const Gpu ada = {89, 128, 99 * 1024};
+  EXPECT_EQ(with("QUENCH_ARCH", "80").applied_to(ada).shared_bytes, ada.shared_bytes);
+  EXPECT_FALSE(with("QUENCH_ARCH", "89").applied_to(ada).is_emulated);
+  EXPECT_THROW(with("QUENCH_ARCH", "80").applied_to({.architecture = 75}), Error);
+  EXPECT_THROW(with("QUENCH_ARCH", "90"), Error);
+}
+
 TEST(Switches, AMalformedOneIsNamed) {
   EXPECT_THAT([] { with("QUENCH_BRANCHES", "0"); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("QUENCH_BRANCHES has \"0\"")));

@@ -22,8 +22,15 @@ Clock::time_point& time_of(CUevent event) { return *reinterpret_cast<Clock::time
 
 }  // namespace
 
+int version() { return setting("NULL_DRIVER_VERSION", 13000); }
 int architecture() { return setting("NULL_DRIVER_ARCHITECTURE", 90); }
-int shared_bytes() { return (architecture() == 90 ? 227 : architecture() >= 80 ? 99 : 64) << 10; }
+
+int shared_bytes() {
+  const int gpu = architecture();
+  if (gpu >= 90 && gpu < 120) return 227 << 10;
+  return (gpu == 80 || gpu == 87 ? 163 : gpu > 80 ? 99 : 64) << 10;
+}
+
 size_t memory_bytes() { return static_cast<size_t>(setting("NULL_DRIVER_MEMORY", 8192)) << 20; }
 
 CUresult refuse(const char* rule) {
@@ -35,10 +42,12 @@ CUresult refuse(const char* rule) {
 
 using namespace null_driver;
 
-CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
+CUresult cuInit(unsigned /*flags*/) {
+  return static_cast<CUresult>(setting("NULL_DRIVER_INIT", 0));
+}
 
 CUresult cuDriverGetVersion(int* driverVersion) {
-  *driverVersion = CUDA_VERSION;
+  *driverVersion = version();
   return CUDA_SUCCESS;
 }
 
@@ -56,7 +65,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char* name, int len, CUdevice /*dev*/) {
-  std::snprintf(name, len, "Null GPU");
+  const char* given = std::getenv("NULL_DRIVER_NAME");
+  std::snprintf(name, len, "%s", given != nullptr ? given : "Null GPU");
   return CUDA_SUCCESS;
 }
 
@@ -71,6 +81,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, architecture() % 10},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes()},
+      {CU_DEVICE_ATTRIBUTE_INTEGRATED, setting("NULL_DRIVER_INTEGRATED", 0)},
       {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 4 << 20},
       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1}};
   for (const auto& [attribute, answer] : answers) {
@@ -125,9 +136,8 @@ CUresult cuEventRecord(CUevent hEvent, CUstream /*hStream*/) {
 
 CUresult cuEventSynchronize(CUevent /*hEvent*/) { return CUDA_SUCCESS; }
 
-// Quench asks for this one by its plain name.
-#undef cuEventElapsedTime
-extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+CUresult elapsed_time(float*, CUevent, CUevent) EXPORTED_AS(cuEventElapsedTime);
+CUresult elapsed_time(float* milliseconds, CUevent start, CUevent end) {
   *milliseconds = std::chrono::duration<float, std::milli>(time_of(end) - time_of(start)).count();
   return CUDA_SUCCESS;
 }

@@ -67,7 +67,7 @@ bool is_capturing(CUstream stream) {
 size_t null_driver_objects_held() { return objects_held; }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  if (std::string_view(static_cast<const char*>(image), 4) != "\177ELF") return refuse("no cubin");
+  if (const CUresult result = check_image(image); result != CUDA_SUCCESS) return result;
   *module = new CUmod_st;
   return CUDA_SUCCESS;
 }
@@ -141,21 +141,29 @@ CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureSta
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamGetCaptureInfo(CUstream hStream, CUstreamCaptureStatus* captureStatus_out,
-                                cuuint64_t* /*id_out*/, CUgraph* graph_out,
-                                const CUgraphNode** dependencies_out,
-                                const CUgraphEdgeData** /*edgeData_out*/,
-                                size_t* numDependencies_out) {
-  *graph_out = hStream->capture;
-  *dependencies_out = hStream->frontier.data();
-  *numDependencies_out = hStream->frontier.size();
-  return cuStreamIsCapturing(hStream, captureStatus_out);
+CUresult capture_info(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**,
+                      size_t*) EXPORTED_AS(cuStreamGetCaptureInfo_v2);
+CUresult capture_info(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* /*id*/,
+                      CUgraph* graph, const CUgraphNode** nodes, size_t* count) {
+  *graph = stream->capture;
+  *nodes = stream->frontier.data();
+  *count = stream->frontier.size();
+  return cuStreamIsCapturing(stream, status);
 }
 
-CUresult cuStreamUpdateCaptureDependencies(CUstream hStream, CUgraphNode* dependencies,
-                                           const CUgraphEdgeData* /*dependencyData*/,
-                                           size_t numDependencies, unsigned /*flags*/) {
-  hStream->frontier.assign(dependencies, dependencies + numDependencies);
+CUresult capture_info(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**,
+                      const void**, size_t*) EXPORTED_AS(cuStreamGetCaptureInfo_v3);
+CUresult capture_info(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                      CUgraph* graph, const CUgraphNode** nodes, const void** /*edges*/,
+                      size_t* count) {
+  if (version() < 12030) return refuse("edges have data from CUDA 12.3 on");
+  return capture_info(stream, status, id, graph, nodes, count);
+}
+
+CUresult update_capture(CUstream, CUgraphNode*, size_t, unsigned)
+    EXPORTED_AS(cuStreamUpdateCaptureDependencies);
+CUresult update_capture(CUstream stream, CUgraphNode* nodes, size_t count, unsigned /*flags*/) {
+  stream->frontier.assign(nodes, nodes + count);
   return CUDA_SUCCESS;
 }
 
@@ -175,9 +183,11 @@ CUresult cuGraphAddKernelNode(CUgraphNode* phGraphNode, CUgraph hGraph,
   return CUDA_SUCCESS;
 }
 
-CUresult cuGraphAddDependencies(CUgraph /*hGraph*/, const CUgraphNode* /*from*/,
-                                const CUgraphNode* /*to*/, const CUgraphEdgeData* /*edgeData*/,
-                                size_t /*numDependencies*/) {
+CUresult add_edges(CUgraph, const CUgraphNode*, const CUgraphNode*, const void*, size_t)
+    EXPORTED_AS(cuGraphAddDependencies_v2);
+CUresult add_edges(CUgraph /*graph*/, const CUgraphNode* /*from*/, const CUgraphNode* /*to*/,
+                   const void* /*edges*/, size_t /*count*/) {
+  if (version() < 12030) return refuse("edges have data from CUDA 12.3 on");
   return architecture() < 90 ? refuse("early edges need Hopper") : CUDA_SUCCESS;
 }
 

@@ -36,7 +36,6 @@ class Builder(Scoped):
     )
     platform_has_fast_fp16 = True
     platform_has_fast_int8 = True
-    platform_has_tf32 = True
     num_DLA_cores = 0
     max_DLA_batch_size = 0
     error_recorder = ErrorRecorder()
@@ -57,6 +56,10 @@ class Builder(Scoped):
     @property
     def logger(self) -> ILogger:
         return self._log.logger
+
+    @property
+    def platform_has_tf32(self) -> bool:
+        return _native.platform_has_tf32()
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(self, self._log.inherited(), int(flags))

@@ -142,6 +142,7 @@ void execute(Options options) {
   if (!options.ignored.empty()) {
     log(Severity::info, "These have no effect here: --{}", fmt::join(options.ignored, " --"));
   }
+  if (options.setting.device == "auto") tensorrt::refuse_unusable_gpu();
   FileUses files = files_named_by(options);
   tensorrt::plugin_registry();  // So that a plan says which plugin it lacks.
   for (const std::string& library : options.plugins) tensorrt::load_plugin_library(library);

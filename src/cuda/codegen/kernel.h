@@ -17,10 +17,13 @@ struct Gpu {
   int multiprocessors = 132;
   int shared_bytes = 227 * 1024;  ///< The most that one block may ask for.
   bool portable = false;          ///< Keep to what every GPU has, even on Hopper.
+  bool has_tensor_cores = true;
+  bool has_early_edges = true;  ///< Whether the driver's graphs can start a kernel early.
+  bool is_emulated = false;     ///< By a newer GPU, whose driver compiles the kernels' PTX.
 
   bool has_hopper_kernels() const { return architecture == 90 && !portable; }
   /// If so, kernels are compiled with QUENCH_EARLY_LAUNCH defined.
-  bool launches_early() const { return architecture >= 90 && !portable; }
+  bool launches_early() const { return architecture >= 90 && !portable && has_early_edges; }
 };
 
 /// A tensor as TMA sees it: the arguments of cuTensorMapEncodeTiled, without interleaving and with

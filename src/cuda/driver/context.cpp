@@ -1,5 +1,6 @@
 #include "cuda/driver/context.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/error.h"
@@ -51,7 +52,16 @@ std::optional<int> gpu_of_current_context() {
   return std::nullopt;
 }
 
-Context describe_gpu(int ordinal) {
+/// The small Turing chips run mma.sync, slowly, on their FP16 units. Only the name tells.
+bool lacks_tensor_cores(int architecture, std::string_view name) {
+  constexpr std::array models = {"GTX 16", " MX",    " T400",  " T500", " T550",
+                                 " T600",  " T1000", " T1200", " T2000"};
+  return architecture == 75 && std::ranges::any_of(models, [&](const char* model) {
+           return name.find(model) != std::string_view::npos;
+         });
+}
+
+Context facts_of(int ordinal) {
   const CUdevice device = device_at(ordinal);
   std::array<char, 256> name = {};
   check(driver().cuDeviceGetName(name.data(), name.size(), device), "query the GPU");
@@ -62,10 +72,13 @@ Context describe_gpu(int ordinal) {
   context.gpu.multiprocessors = attribute_of(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   context.gpu.shared_bytes =
       attribute_of(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  context.gpu.has_tensor_cores = !lacks_tensor_cores(context.gpu.architecture, context.name);
+  context.gpu.has_early_edges = driver().has_edge_data;
   check(driver().cuDeviceTotalMem(&context.memory_bytes, device), "query the GPU");
   context.l2_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   context.maps_memory =
       attribute_of(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 0;
+  context.is_integrated = attribute_of(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
   return context;
 }
 
@@ -101,19 +114,23 @@ std::optional<std::string> gpu_problem() {
   return std::nullopt;
 }
 
-Context bind_context(std::optional<int> ordinal) {
+Context describe_gpu(std::optional<int> ordinal) {
   if (const auto problem = gpu_problem()) fail("cannot use a GPU: {}", *problem);
   if (ordinal && (*ordinal < 0 || *ordinal >= gpu_count())) {
     fail("there is no GPU cuda:{}: this process sees {}, numbered from 0", *ordinal, gpu_count());
   }
   const std::optional<int> current = gpu_of_current_context();
-  Context context =
-      describe_gpu(ordinal.value_or(current.value_or(first_supported_gpu().value_or(0))));
+  Context context = facts_of(ordinal.value_or(current.value_or(first_supported_gpu().value_or(0))));
   if (context.gpu.architecture < oldest_architecture) {
     fail("cuda:{} ({}) is older than Turing (compute capability 7.5). Choose another device",
          context.ordinal, context.name);
   }
-  if (current == context.ordinal) {
+  return context;
+}
+
+Context bind_context(std::optional<int> ordinal) {
+  Context context = describe_gpu(ordinal);
+  if (gpu_of_current_context() == context.ordinal) {
     check(driver().cuCtxGetCurrent(&context.handle), "find the current context");
   } else {
     // Kept for the life of the process, as CUDA's runtime does: starting it again is slow.

@@ -42,8 +42,9 @@ struct Context {
   Gpu gpu;
   size_t memory_bytes = 0;
   size_t l2_bytes = 0;
-  bool maps_memory = false;  ///< Whether addresses can be reserved first and backed later.
-  Allocator allocator;       ///< The caller's, if it has one.
+  bool maps_memory = false;    ///< Whether addresses can be reserved first and backed later.
+  bool is_integrated = false;  ///< Whether its memory is the host's, as on a Jetson.
+  Allocator allocator;         ///< The caller's, if it has one.
 
   /// Whether a run finds weights of that size gone from the L2 cache. Activations need room too,
   /// and the halves of a large GPU's cache repeat each other.
@@ -52,6 +53,9 @@ struct Context {
 
 /// Why there is no GPU that Quench supports, or nothing if there is one.
 std::optional<std::string> gpu_problem();
+
+/// The facts about that GPU, or else the one that `bind_context` would take. Starts no context.
+Context describe_gpu(std::optional<int> ordinal);
 
 /// The current context if there is one (on that GPU, if one is named), else the primary context.
 Context bind_context(std::optional<int> ordinal);

@@ -1,11 +1,13 @@
 #include "cuda/driver/driver.h"
 
+#include <cstdlib>
+
 #include "base/error.h"
 
 namespace quench::cuda {
 namespace {
 
-constexpr int oldest_driver = 12030;  // The first whose graphs have programmatic edges.
+constexpr int oldest_driver = 12000;
 
 std::string describe(const Driver& api, CUresult result) {
   const char* name = "unknown";
@@ -20,22 +22,40 @@ std::string describe(const Driver& api, CUresult result) {
 struct Startup {
   std::optional<Driver> api;
   std::optional<std::string> problem;
+  bool is_by_design = false;
 };
+
+std::string_view remedy_for(CUresult failure_to_start) {
+  if (failure_to_start == CUDA_ERROR_SYSTEM_DRIVER_MISMATCH) {
+    return "Its library and its kernel module differ, as after an update. Restart the machine";
+  }
+  if (failure_to_start == CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE) {
+    return "Remove the package cuda-compat, or take its folder off the library path";
+  }
+  return "See whether nvidia-smi works here; a container needs --gpus";
+}
 
 Startup start() {
   const SharedLibrary* library = driver_library();
-  if (library == nullptr) return {{}, "NVIDIA's driver (libcuda.so.1) is not installed"};
-  if (const int version = driver_version(); version < oldest_driver) {
+  // A toolkit's stub of the library gives no version.
+  if (library == nullptr || driver_version() == 0) {
+    return {{}, "NVIDIA's driver (libcuda.so.1) is not installed", true};
+  }
+  if (driver_version() < oldest_driver) {
     return {{},
-            fmt::format("NVIDIA's driver is for CUDA {}.{}, and Quench needs 12.3 (driver 545) or "
-                        "later",
-                        version / 1000, version % 1000 / 10)};
+            fmt::format("NVIDIA's driver is for CUDA {}, and Quench needs 12.0. Install driver 525 "
+                        "or later",
+                        cuda_release(driver_version()))};
   }
   Driver api{*library};
-  if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
-    return {{}, "NVIDIA's driver did not start: " + describe(api, result)};
+  const CUresult result = api.cuInit(0);
+  if (result == CUDA_SUCCESS) return {std::move(api), {}};
+  if (result == CUDA_ERROR_NO_DEVICE && std::getenv("CUDA_VISIBLE_DEVICES") != nullptr) {
+    return {{}, "CUDA_VISIBLE_DEVICES leaves no GPU visible", true};
   }
-  return {std::move(api), {}};
+  return {{},
+          fmt::format("NVIDIA's driver did not start: {}. {}", describe(api, result),
+                      remedy_for(result))};
 }
 
 const Startup& startup() {
@@ -47,6 +67,8 @@ const Startup& startup() {
 }  // namespace
 
 const std::optional<std::string>& driver_problem() { return startup().problem; }
+
+bool lacks_gpu_by_design() { return startup().is_by_design; }
 
 const Driver& driver() {
   const Startup& state = startup();

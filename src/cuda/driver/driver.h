@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,7 +11,15 @@
 
 namespace quench::cuda {
 
-/// The functions of the driver API that Quench calls. All are in CUDA 12.3.
+/// CUgraphEdgeData, which headers before CUDA 12.3 lack.
+struct EdgeData {
+  unsigned char from_port = 0;
+  unsigned char to_port = 0;
+  unsigned char type = 0;
+  std::array<unsigned char, 5> reserved = {};
+};
+
+/// The functions of the driver API that Quench calls. All but two are in CUDA 12.0.
 struct Driver {
   SharedLibrary library;
   QUENCH_FUNCTION(cuInit);
@@ -62,19 +71,13 @@ struct Driver {
   QUENCH_FUNCTION(cuEventDestroy);
   QUENCH_FUNCTION(cuEventRecord);
   QUENCH_FUNCTION(cuEventSynchronize);
-  // The header maps this name to a version that only the newest drivers have.
-  decltype(&::cuEventElapsedTime) elapsed_time =
-      reinterpret_cast<decltype(elapsed_time)>(library.require("cuEventElapsedTime"));
 
   QUENCH_FUNCTION(cuThreadExchangeStreamCaptureMode);
   QUENCH_FUNCTION(cuStreamBeginCapture);
   QUENCH_FUNCTION(cuStreamEndCapture);
   QUENCH_FUNCTION(cuStreamIsCapturing);
-  QUENCH_FUNCTION(cuStreamGetCaptureInfo_v3);
-  QUENCH_FUNCTION(cuStreamUpdateCaptureDependencies_v2);
   QUENCH_FUNCTION(cuGraphDestroy);
   QUENCH_FUNCTION(cuGraphAddKernelNode);
-  QUENCH_FUNCTION(cuGraphAddDependencies_v2);
   QUENCH_FUNCTION(cuGraphKernelNodeSetAttribute);
   QUENCH_FUNCTION(cuGraphGetNodes);
   QUENCH_FUNCTION(cuGraphNodeGetType);
@@ -82,10 +85,33 @@ struct Driver {
   QUENCH_FUNCTION(cuGraphExecDestroy);
   QUENCH_FUNCTION(cuGraphExecKernelNodeSetParams);
   QUENCH_FUNCTION(cuGraphLaunch);
+
+  // Each release's header maps these names to other versions, so the version is spelled out.
+  template <typename... Parameters>
+  using Function = CUresult (*)(Parameters...);
+  Function<float*, CUevent, CUevent> elapsed_time =
+      reinterpret_cast<decltype(elapsed_time)>(library.require("cuEventElapsedTime"));
+  Function<CUstream, CUgraphNode*, size_t, unsigned> update_capture =
+      reinterpret_cast<decltype(update_capture)>(
+          library.require("cuStreamUpdateCaptureDependencies"));
+  Function<CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**, size_t*>
+      capture_info =
+          reinterpret_cast<decltype(capture_info)>(library.require("cuStreamGetCaptureInfo_v2"));
+
+  // These two may be called only if `has_edge_data`.
+  bool has_edge_data = driver_version() >= 12030;
+  Function<CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*, const CUgraphNode**,
+           const EdgeData**, size_t*>
+      capture_info_with_edges = reinterpret_cast<decltype(capture_info_with_edges)>(
+          library.find("cuStreamGetCaptureInfo_v3"));
+  Function<CUgraph, const CUgraphNode*, const CUgraphNode*, const EdgeData*, size_t> add_edges =
+      reinterpret_cast<decltype(add_edges)>(library.find("cuGraphAddDependencies_v2"));
 };
 
 /// Why the driver cannot be used, or nothing if it has started.
 const std::optional<std::string>& driver_problem();
+/// Whether the user can be expected to have no GPU: there is no driver, or all GPUs were hidden.
+bool lacks_gpu_by_design();
 
 /// Throws Error if there is a problem.
 const Driver& driver();

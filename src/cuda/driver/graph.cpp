@@ -32,10 +32,13 @@ void set_cluster(CUgraphNode node, const std::array<int, 3>& cluster) {
 }
 
 void add_early_edge(CUgraph graph, CUgraphNode from, CUgraphNode to) {
-  CUgraphEdgeData edge = {};
-  edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
-  edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
-  check(driver().cuGraphAddDependencies_v2(graph, &from, &to, &edge, 1), "add an early edge");
+  constexpr EdgeData edge = {.from_port = 1, .type = 1};
+#if CUDA_VERSION >= 12030
+  static_assert(sizeof edge == sizeof(CUgraphEdgeData) &&
+                edge.from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC &&
+                edge.type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
+#endif
+  check(driver().add_edges(graph, &from, &to, &edge, 1), "add an early edge");
 }
 
 bool is_kernel(CUgraphNode node) {
@@ -94,10 +97,13 @@ Frontier GraphRecorder::add_calls(const std::function<void(CUstream)>& enqueue,
 Frontier GraphRecorder::stream_frontier() {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUgraphNode* nodes = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
+  const EdgeData* edges = nullptr;
   size_t count = 0;
-  check(driver().cuStreamGetCaptureInfo_v3(stream_, &status, nullptr, &graph_, &nodes, &edges,
-                                           &count),
+  const Driver& api = driver();
+  // Where edges can have data, the older call refuses to leave it out.
+  check(api.has_edge_data ? api.capture_info_with_edges(stream_, &status, nullptr, &graph_, &nodes,
+                                                        &edges, &count)
+                          : api.capture_info(stream_, &status, nullptr, &graph_, &nodes, &count),
         "query a capture");
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     fail("an earlier call has invalidated the stream's capture. End it and capture again");
@@ -110,8 +116,8 @@ Frontier GraphRecorder::stream_frontier() {
 void GraphRecorder::set_stream_frontier(const Frontier& frontier) {
   std::vector<CUgraphNode> nodes;
   for (const Dependency& dependency : frontier) nodes.push_back(dependency.node);
-  check(driver().cuStreamUpdateCaptureDependencies_v2(stream_, nodes.data(), nullptr, nodes.size(),
-                                                      CU_STREAM_SET_CAPTURE_DEPENDENCIES),
+  check(driver().update_capture(stream_, nodes.data(), nodes.size(),
+                                CU_STREAM_SET_CAPTURE_DEPENDENCIES),
         "order the work of a capture");
 }
 

@@ -90,18 +90,21 @@ SharedLibrary::SharedLibrary(void* handle) : handle_(handle) {
   if (dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0) path_ = map->l_name;
 }
 
-std::optional<SharedLibrary> SharedLibrary::open(const std::vector<std::string>& sonames) {
+std::optional<SharedLibrary> SharedLibrary::open(
+    const std::vector<std::string>& sonames,
+    const std::function<bool(const SharedLibrary&)>& suits) {
+  const auto attempt = [&](const fs::path& file, int flags) -> std::optional<SharedLibrary> {
+    void* handle = dlopen(file.c_str(), flags);
+    if (handle == nullptr || (suits && !suits(SharedLibrary(handle)))) return std::nullopt;
+    return SharedLibrary(handle);
+  };
   for (const std::string& soname : sonames) {
-    if (void* handle = dlopen(soname.c_str(), open_flags | RTLD_NOLOAD)) {
-      return SharedLibrary(handle);
-    }
+    if (auto library = attempt(soname, open_flags | RTLD_NOLOAD)) return library;
   }
   for (const std::vector<fs::path>& folders : {wheel_folders(), system_folders()}) {
     for (const std::string& soname : sonames) {
       for (const fs::path& folder : folders) {
-        if (void* handle = dlopen((folder / soname).c_str(), open_flags)) {
-          return SharedLibrary(handle);
-        }
+        if (auto library = attempt(folder / soname, open_flags)) return library;
       }
     }
   }
@@ -129,13 +132,22 @@ int driver_version() {
   return version;
 }
 
+std::string cuda_release(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+int toolkit_major() { return driver_version() / 1000 == 12 ? 12 : 13; }
+
 std::vector<std::string> toolkit_sonames(std::string_view stem) {
-  const int newest = driver_version() / 1000;
   std::vector<std::string> sonames;
-  for (const int major : {13, 12}) {
-    if (newest == 0 || major <= newest) sonames.push_back(fmt::format("{}.so.{}", stem, major));
+  for (int major = toolkit_major(); major >= 12; --major) {
+    sonames.push_back(fmt::format("{}.so.{}", stem, major));
   }
   return sonames;
+}
+
+std::string install_command(int major) {
+  return fmt::format("pip install 'quenchrt[cuda{}]'", major);
 }
 
 }  // namespace quench::cuda

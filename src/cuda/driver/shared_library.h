@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,8 +13,11 @@ namespace quench::cuda {
 class SharedLibrary {
  public:
   /// Opens one of `sonames`, best first. One that the process has loaded wins, so that two
-  /// versions never meet; next come NVIDIA's Python wheels, and last the system's.
-  static std::optional<SharedLibrary> open(const std::vector<std::string>& sonames);
+  /// versions never meet; next come NVIDIA's Python wheels, and last the system's. Those that
+  /// `suits` turns down are passed over.
+  static std::optional<SharedLibrary> open(
+      const std::vector<std::string>& sonames,
+      const std::function<bool(const SharedLibrary&)>& suits = {});
 
   /// Null if the library has no such function.
   void* find(const char* name) const;
@@ -37,9 +41,15 @@ std::filesystem::path own_file();
 const SharedLibrary* driver_library();
 /// 12080 for a driver of CUDA 12.8, and 0 without one.
 int driver_version();
+/// 12080 gives "12.8".
+std::string cuda_release(int version);
 
 /// "libnvrtc" gives "libnvrtc.so.13" and "libnvrtc.so.12", less what is too new for the driver.
 std::vector<std::string> toolkit_sonames(std::string_view stem);
+/// The newest CUDA whose libraries both Quench and the driver can use: 12 or 13.
+int toolkit_major();
+/// The command that installs all the libraries of CUDA 12 or 13.
+std::string install_command(int major);
 
 }  // namespace quench::cuda
 

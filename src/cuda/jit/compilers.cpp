@@ -61,8 +61,7 @@ Bytes receive_text(int socket) {
 
 class Compilers::Helper {
  public:
-  explicit Helper(std::string program) {
-    std::string library = nvrtc_path();
+  Helper(std::string program, std::string library) {
     std::array<int, 2> ends = {};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
       fail("cannot make a socket: {}", std::strerror(errno));
@@ -130,7 +129,7 @@ std::optional<Bytes> Compilers::ask_a_helper(const std::string& source, const Gp
     idle_.pop_back();
   }
   try {
-    if (!helper) helper = std::make_unique<Helper>(helper_);
+    if (!helper) helper = std::make_unique<Helper>(helper_, toolchain_for(gpu).path);
     Bytes cubin = helper->compile(source, gpu);
     ++helped_;
     const std::lock_guard lock(mutex_);

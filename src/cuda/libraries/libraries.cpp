@@ -5,6 +5,10 @@ namespace quench::cuda {
 const Library* Libraries::library_for(const Task& task, const Log& log) {
   const bool multiplies = std::holds_alternative<MatMulTask>(task);
   if (!multiplies && !std::holds_alternative<ConvTask>(task)) return nullptr;
+  // They would run the real GPU's kernels, and hide those that are to be tested.
+  if (resources_->context.gpu.is_emulated && resources_->switches.tactic_prefix.empty()) {
+    return nullptr;
+  }
   LazyLibrary& library = multiplies ? cublaslt_ : cudnn_;
   const std::scoped_lock lock(mutex_);
   if (!library) {
@@ -13,7 +17,8 @@ const Library* Libraries::library_for(const Task& task, const Log& log) {
       library = multiplies ? open_cublaslt(context) : open_cudnn(context);
     } catch (const Error& error) {
       log.notice(Severity::info,
-                 fmt::format("{}. Quench's own kernels take its place", error.what()));
+                 fmt::format("{}. Quench's own kernels take its place; see `quench doctor`",
+                             error.what()));
       library.emplace();
     }
   }

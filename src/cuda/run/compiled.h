@@ -60,11 +60,12 @@ struct ArgumentBlock {
   size_t inputs = 0;
   size_t outputs = 0;
   LoadedKernel writer;
+  /// A kernel's parameters may have 32,764 bytes, or 4,096 before CUDA 12.1.
+  size_t most_words_per_launch = driver_version() == 12000 ? 496 : 4080;
 
-  /// What one launch of the writer writes: a kernel's parameters may have 32,764 bytes. Rounded up,
-  /// so that few writers are ever compiled.
+  /// What one launch of the writer writes. Rounded up, so that few writers are ever compiled.
   size_t words_per_launch() const {
-    return std::min<size_t>(round_up(symbols + inputs + outputs + 1, 16), 4080);
+    return std::min(round_up(symbols + inputs + outputs + 1, 16), most_words_per_launch);
   }
   size_t words() const { return round_up(symbols + inputs + outputs + 1, words_per_launch()); }
   size_t launches() const { return words() / words_per_launch(); }

@@ -1,5 +1,6 @@
 #include "cuda/run/switches.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
@@ -25,6 +26,13 @@ int parse_number(const char* name, std::string_view text, int least, int most) {
   return number;
 }
 
+int parse_architecture(std::string_view text) {
+  for (const int architecture : {75, 80, 86, 89}) {
+    if (text == std::to_string(architecture)) return architecture;
+  }
+  fail("QUENCH_ARCH has \"{}\" where 75, 80, 86 or 89 belongs", text);
+}
+
 }  // namespace
 
 Switches Switches::from_environment() {
@@ -35,6 +43,9 @@ Switches Switches::from_environment() {
   if (const std::string_view text = variable("QUENCH_BRANCHES"); !text.empty()) {
     switches.most_branches = parse_number("QUENCH_BRANCHES", text, 1, branch_limit);
   }
+  if (const std::string_view text = variable("QUENCH_ARCH"); !text.empty()) {
+    switches.architecture = parse_architecture(text);
+  }
   const std::string_view tactic = variable("QUENCH_TACTIC");
   const size_t mark = tactic.find('#');
   switches.tactic_prefix = tactic.substr(0, mark);
@@ -42,6 +53,20 @@ Switches Switches::from_environment() {
     switches.tactic_turn = parse_number("QUENCH_TACTIC", tactic.substr(mark + 1), 0, INT32_MAX);
   }
   return switches;
+}
+
+Gpu Switches::applied_to(Gpu gpu) const {
+  gpu.portable = portable;
+  if (!architecture || architecture == gpu.architecture) return gpu;
+  if (*architecture > gpu.architecture) {
+    fail("QUENCH_ARCH is {}, which this GPU, an sm_{}, is too old to run", *architecture,
+         gpu.architecture);
+  }
+  const int shared_kibibytes = architecture == 75 ? 64 : architecture == 80 ? 163 : 99;
+  gpu.architecture = *architecture;
+  gpu.shared_bytes = std::min(gpu.shared_bytes, shared_kibibytes * 1024);
+  gpu.is_emulated = true;
+  return gpu;
 }
 
 }  // namespace quench::cuda

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "cuda/codegen/kernel.h"
+
 namespace quench::cuda {
 
 /// Switches for tests and experiments. See docs/gpu.md.
@@ -15,10 +17,14 @@ struct Switches {
   std::optional<size_t> tactic_turn;
   std::optional<int>
       most_branches;  ///< The most branches that run side by side, rather than the fastest.
+  std::optional<int> architecture;  ///< An older one, whose kernels the GPU is to run.
 
-  /// Reads QUENCH_PORTABLE, QUENCH_TACTIC and QUENCH_BRANCHES. Throws Error if one is malformed.
+  /// Reads QUENCH_PORTABLE, QUENCH_TACTIC, QUENCH_BRANCHES and QUENCH_ARCH. Throws Error if one is
+  /// malformed.
   static Switches from_environment();
   bool force_tactic() const { return !tactic_prefix.empty() || tactic_turn; }
+  /// What the GPU is taken for. Throws Error if it is older than `architecture`.
+  Gpu applied_to(Gpu gpu) const;
 };
 
 }  // namespace quench::cuda
