@@ -36,6 +36,10 @@ class TileLoader {
   static constexpr int chunk_elements = 16 / sizeof(Element);
   static constexpr int piece_elements = Operand::piece_bytes / sizeof(Element);
   static constexpr int pieces = chunk_elements / piece_elements;
+  /// cp.async moves at least 4 bytes.
+  static constexpr bool is_narrow = Operand::piece_bytes < 4;
+  using Piece = Either<is_narrow, Element, Vector<unsigned, (Operand::piece_bytes + 3) / 4>>;
+  using Chunk = Vector<Piece, pieces>;
 
  public:
   /// Rows past `end` are zeros.
@@ -52,7 +56,9 @@ class TileLoader {
     }
   }
 
-  QUENCH_INLINE void load(unsigned tile, int step) const {
+  /// If it `holds`, the elements stay in registers until `release`.
+  template <bool holds = false>
+  QUENCH_INLINE void load(unsigned tile, int step) {
     Coord along_k[pieces];
     bool exists[pieces];
 #pragma unroll
@@ -62,22 +68,25 @@ class TileLoader {
       along_k[piece] = problem_.k_coord(Operand{}, k);
     }
     for_each_chunk(tile, [&](int pass, unsigned to) {
-      Vector<Element, chunk_elements> singles;
 #pragma unroll
       for (int piece = 0; piece < pieces; ++piece) {
         const Element* from =
             problem_.data(Operand{}) + (rows_[pass].offset + along_k[piece].offset);
         const bool inside = exists[piece] & (pass * rows_per_pass < rows_left_) &
                             is_inside(problem_, Operand{}, rows_[pass], along_k[piece]);
-        if constexpr (Operand::piece_bytes < 4) {
-          singles.at[piece] = read_global<Element>(from, inside);
+        if constexpr (holds || is_narrow) {
+          held_[pass].at[piece] = read_global<Piece>(from, inside);
         } else {
           cp_async<Operand::piece_bytes, Operand::reused>(to + piece * Operand::piece_bytes, from,
                                                           inside);
         }
       }
-      if constexpr (Operand::piece_bytes < 4) *shared_pointer<decltype(singles)>(to) = singles;
+      if constexpr (is_narrow && !holds) *shared_pointer<Chunk>(to) = held_[pass];
     });
+  }
+
+  QUENCH_INLINE void release(unsigned tile) const {
+    for_each_chunk(tile, [&](int pass, unsigned to) { *shared_pointer<Chunk>(to) = held_[pass]; });
   }
 
   /// Rounds what this thread has loaded.
@@ -106,6 +115,7 @@ class TileLoader {
   unsigned first_chunk_;
   int rows_left_;
   Coord rows_[passes];
+  Chunk held_[passes];
 };
 
 template <template <typename> class MmaOf, typename P>
@@ -125,10 +135,9 @@ QUENCH_INLINE void multistage_gemm(const P& problem) {
       ceil_div<typename P::index_t>(problem.k_size(), 128 / sizeof(typename P::Element));
   const int first = Tile<P>::split_start(all_k_steps, tile.split);
   const int k_steps = Tile<P>::split_start(all_k_steps, tile.split + 1) - first;
-  const TileLoader<P, A, P::tile_rows> a(problem, tile.batch, tile.row_tile * P::tile_rows,
-                                         problem.rows());
-  const TileLoader<P, B, P::tile_columns> b(problem, tile.batch, tile.first_column,
-                                            problem.columns());
+  TileLoader<P, A, P::tile_rows> a(problem, tile.batch, tile.row_tile * P::tile_rows,
+                                   problem.rows());
+  TileLoader<P, B, P::tile_columns> b(problem, tile.batch, tile.first_column, problem.columns());
   const auto stage_of = [](unsigned step) { return step % P::stages * stage_bytes; };
   const auto load = [&](int step, bool constants, bool others) {
     if (step >= k_steps) return;
@@ -162,10 +171,20 @@ QUENCH_INLINE void multistage_gemm(const P& problem) {
     }
     __syncthreads();
     if constexpr (Mma::asynchronous) mma.multiply(stage, stage + a_bytes);
-    if constexpr (P::refills) load(step + ahead, true, true);
+    const int next = step + ahead;
+    const bool holds_next = P::refills && P::through_registers && next < k_steps;
+    if constexpr (P::refills && !P::through_registers) load(next, true, true);
+    if constexpr (P::through_registers) {
+      if (holds_next) a.template load<true>(0, first + next);
+      if (holds_next) b.template load<true>(0, first + next);
+    }
     cp_async_commit();
     if constexpr (!Mma::asynchronous) mma.multiply(stage, stage + a_bytes);
     moments.add(stage);
+    if (holds_next) {
+      a.release(stage_of(next));
+      b.release(stage_of(next) + a_bytes);
+    }
   }
   if constexpr (Mma::asynchronous) mma.drain();
   epilogue.run(mma, moments);

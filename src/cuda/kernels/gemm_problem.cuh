@@ -132,7 +132,9 @@ concept GemvProblem = GemmProblem<P> &&
 /// Its MMA policy may need more.
 template <typename P>
 concept MultistageGemmProblem = GemmProblem<P> && HasStagedEpilogue<P> &&
-    AddressedOperand<P, typename P::A> && AddressedOperand<P, typename P::B>;
+    AddressedOperand<P, typename P::A> && AddressedOperand<P, typename P::B> && requires {
+  typename Constant<P::through_registers>;  // Whether loads wait there, for want of cp.async.
+};
 
 template <typename P>
 concept TmaGemmProblem = TmaProblem<P> && HasStagedEpilogue<P> && requires {

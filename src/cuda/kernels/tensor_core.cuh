@@ -86,8 +86,8 @@ QUENCH_INLINE unsigned round_to_tf32(float x) {
   return rounded;
 }
 
-/// accumulators[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 alone. If the type
-/// is a byte, that of b is signed.
+/// accumulators[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 and bytes. If the
+/// type is a byte, that of b is signed.
 ///
 ///   a:            word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g +
 ///   8 b0/b1:        words q and q + 4 of row g accumulators: columns 2 q and 2 q + 1 of row g,
@@ -114,13 +114,30 @@ QUENCH_INLINE void mma_sync(AccumulatorOf<Type> (&accumulators)[4], const unsign
   }
 #undef QUENCH_MMA
 #else
-  static_assert(is_same<Type, f16>);
+#define QUENCH_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : "+r"(accumulators[2 * rows]), "+r"(accumulators[2 * rows + 1])                       \
+      : "r"(a[2 * half + rows]), "r"(half == 0 ? b0 : b1))
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
-        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+    if constexpr (is_same<Type, f16>) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+          "{%0, %1, %2, %3};"
+          : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]),
+            "+f"(accumulators[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+    } else {
+#pragma unroll
+      for (int rows = 0; rows < 2; ++rows) {
+        if constexpr (is_same<Type, signed char>) {
+          QUENCH_MMA("s8");
+        } else {
+          static_assert(is_same<Type, unsigned char>);
+          QUENCH_MMA("u8");
+        }
+      }
+    }
   }
+#undef QUENCH_MMA
 #endif
 }

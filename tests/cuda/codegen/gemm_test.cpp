@@ -153,7 +153,7 @@ TEST(Gemm, BytesMultiplyExactlyInEveryKernel) {
   expect_right({
       {linear(Math::u8, 70, 656, 41), small_ampere, {"mma 32x64"}},
       {linear(Math::i8, 19, 77, 9), small_ampere, {"mma"}},
-      {linear(Math::u8, 20, 72, 16), small_turing, {"fma"}},
+      {linear(Math::u8, 20, 400, 16), small_turing, {"mma"}},
       {linear(Math::u8, 3, 528, 21), small_ampere, {"gemv"}},
       {linear(Math::u8, 30, 800, 60), small_hopper, {"swapped.*splits=2"}},
       {linear(Math::i8, 600, 144, 48, Tail::relu), small_hopper, {"64x48 .*kept=1"}},
@@ -168,6 +168,14 @@ TEST(Gemm, PortableKernelsTakeRaggedTiles) {
       {linear(Math::tf32, 33, 100, 24, Tail::gelu), small_ampere, {"mma"}},
       {linear(Math::f32, 37, 132, 50), small_ampere, {"fma 32x32"}},
       {linear(Math::bf16, 20, 72, 16), small_turing, {"fma"}},
+  });
+}
+
+TEST(Gemm, TuringHoldsTheNextStepInRegisters) {
+  expect_right({
+      {linear(Math::f16, 37, 328, 41, Tail::norm), small_turing, {"mma 32x32 .*stages=2"}},
+      {linear(Math::f16, 9, length, 8), small_turing, {"mma.*stages=2"}, {140, 0, 7, 203}},
+      {conv_case(Math::f32, {1, 6, 7, 10}, {18, 3, 3, 10}), small_turing, {"fma.*stages=2"}},
   });
 }
 
@@ -306,6 +314,15 @@ TEST(GemmTactics, AreFewDistinctAndFitTheGpu) {
     }
     EXPECT_GT(names.size(), gemm_tactics_of(gemm, gpu, 3).size());
   }
+}
+
+TEST(GemmTactics, WithoutTensorCoresFmasRaceToo) {
+  const GemmCase gemm = conv_case(Math::f16, {8, 56, 56, 64}, {128, 3, 3, 64});
+  Gpu gtx = {75, 22, 64 * 1024};
+  gtx.has_tensor_cores = false;
+  std::set<std::string> kinds;
+  for (const auto& tactic : gemm_tactics_of(gemm, gtx, 3)) kinds.insert(tactic.name.substr(0, 3));
+  EXPECT_THAT(kinds, ::testing::ElementsAre("fma", "mma"));
 }
 
 TEST(GemmTactics, TensorMapsDescribeOnlyWhatTheyCan) {

@@ -99,7 +99,8 @@ class GemmEstimate {
     }
     const auto [height, width] = warp_tile(plan_);
     const double warps = plan_.consumer_threads / 32.0;
-    return overlapped(area / 80 * std::max(1.0, 4 / warps), warps * (height + width) / 4);
+    const double rate = gpu_.has_tensor_cores ? 80 : 6;  // The second is a guess: like FMAs.
+    return overlapped(area / rate * std::max(1.0, 4 / warps), warps * (height + width) / 4);
   }
 
   /// The lines of the L2 cache that a row of a stage touches, on average.
@@ -298,7 +299,8 @@ std::vector<GemmPlan> likeliest_plans(const Gemm& gemm, const GemmSizes& sizes, 
           std::max(candidate.redundancy, likeness(candidate.plan, chosen.back()));
       // The estimate is least sure between persistent plans and the others.
       candidate.is_other_kind =
-          candidate.plan.persistent.has_value() != chosen.back().persistent.has_value();
+          candidate.plan.persistent.has_value() != chosen.back().persistent.has_value() ||
+          (!gpu.has_tensor_cores && candidate.plan.mma != chosen.back().mma);
     }
   }
   return chosen;

@@ -76,7 +76,10 @@ int loop_registers(const Gemm& gemm, const GemmPlan& plan) {
   const int fragments = plan.mma == MmaKind::warpgroup ? 0
                         : plan.mma == MmaKind::warp    ? warp_tile(plan).first / 2 + 8
                                                        : plan.tile_rows / 4 + 8;
-  return bookkeeping + fragments +
+  const int held = plan.through_registers
+                       ? 32 * (plan.tile_rows + plan.tile_columns) / plan.consumer_threads
+                       : 0;
+  return bookkeeping + fragments + held +
          cp_async_registers(gemm.a, plan.tile_rows, static_cast<int>(guarded),
                             plan.consumer_threads) +
          cp_async_registers(gemm.b, plan.tile_columns, 0, plan.consumer_threads);

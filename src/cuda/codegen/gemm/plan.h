@@ -84,6 +84,8 @@ struct GemmPlan {
   int split_k = 1;        ///< The blocks of a cluster, which divide K.
   int blocks_per_sm = 1;  ///< The occupancy that the plan aims at.
   std::optional<PersistentPlan> persistent;
+  /// For want of cp.async, the next step waits in registers. Then two stages are enough.
+  bool through_registers = false;
 
   bool has_halo() const { return patch && patch->group_axis; }
   Multicast multicast() const { return persistent ? persistent->multicast : Multicast::none; }

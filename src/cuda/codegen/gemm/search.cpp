@@ -26,14 +26,16 @@ class PlanSearch {
       : gemm_(gemm), sizes_(sizes), gpu_(gpu) {}
 
   std::vector<GemmPlan> run() {
-    const bool has_tensor_cores =
-        gemm_.math == Math::f16 || (gemm_.math != Math::f32 && gpu_.architecture >= 80);
-    if (!has_tensor_cores) {
+    const bool has_mma = gemm_.math == Math::f16 || is_integer(gemm_.math) ||
+                         (gemm_.math != Math::f32 && gpu_.architecture >= 80);
+    if (!has_mma) {
       add_portable_plans(MmaKind::simt, {256});
     } else if (gpu_.has_hopper_kernels()) {
       add_warpgroup_plans();
     } else {
       add_portable_plans(MmaKind::warp, {64, 128, 256});
+      if (!gpu_.has_tensor_cores && gemm_.math == Math::f16)
+        add_portable_plans(MmaKind::simt, {256});
     }
     // A GEMV's block gives only a few results, so over many rows it crawls and outgrows the grid.
     if (sizes_.rows <= 8 && !sizes_.has_unbounded_rows && gemm_.a.piece_bytes == 16 &&
@@ -54,8 +56,9 @@ class PlanSearch {
     const int64_t needed = gemm_.channels.is_constant()
                                ? layout(plan).block_k_steps
                                : std::max<int64_t>(layout(plan).block_k_steps, fewest_to_refill);
+    const int most = plan.through_registers ? 2 : most_stages;
     int fits = 0;
-    for (int too_many = static_cast<int>(std::min<int64_t>(needed, most_stages)) + 1;
+    for (int too_many = static_cast<int>(std::min<int64_t>(needed, most)) + 1;
          too_many - fits > 1;) {
       plan.stages = (fits + too_many) / 2;
       (layout(plan).shared_bytes <= room ? fits : too_many) = plan.stages;
@@ -93,7 +96,8 @@ class PlanSearch {
     for (int rows = 16; rows <= 256; rows *= 2) {
       for (int columns = 16; columns <= 256; columns *= 2) {
         for (const int consumer_threads : thread_counts) {
-          const GemmPlan plan{mma, rows, columns, consumer_threads};
+          GemmPlan plan{mma, rows, columns, consumer_threads};
+          plan.through_registers = gpu_.architecture < 80;
           const auto [height, width] = warp_tile(plan);
           const bool even = std::min(height, width) >= 16 && std::max(height, width) <= 64;
           if (mma == MmaKind::warp ? even : std::max(rows, columns) <= 128) {

@@ -71,6 +71,7 @@ class GemmWriter {
     if (plan_.patch) {
       add_tma(*plan_.patch);
     } else {
+      add_constant("through_registers", plan_.through_registers);
       add_cp_async_operand("A", gemm_.a, addressing_of_a(), sizes_.window > 1);
       // Every block reads the same few lines of small weights, which the L2 cache would serialise.
       constexpr int64_t small_weights = 16 << 10;
