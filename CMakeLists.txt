@@ -21,6 +21,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-ffunction-sections -fdata-sections
   -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+# There GCC would fuse any product with a sum, and results would depend on what was inlined.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  add_compile_options(-ffp-contract=off)
+endif()
 add_link_options(LINKER:--gc-sections)
 
 include(cmake/dependencies.cmake)

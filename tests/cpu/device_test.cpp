@@ -102,7 +102,11 @@ TEST(InstructionSets, TheBestIsUsedUnlessOneIsNamed) {
   const char* named = std::getenv("QUENCH_CPU_ISA");
   const std::string name(named != nullptr ? named : cpu::supported_simd().front()->name);
   EXPECT_THAT(cpu::open_device()->description(), ::testing::HasSubstr(name));
+#ifdef __aarch64__
+  EXPECT_EQ(cpu::supported_simd().back()->name, "neon");
+#else
   EXPECT_EQ(cpu::supported_simd().back()->name, "baseline");
+#endif
 }
 
 }  // namespace

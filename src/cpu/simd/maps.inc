@@ -282,7 +282,7 @@ FoldKernel find_fold(ReduceOp op) {
   return op == ReduceOp::min ? fold<ScalarOp::min> : fold<ScalarOp::max>;
 }
 
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64
 
 constexpr hn::Rebind<hwy::float16_t, D> d_half;
 constexpr hn::Rebind<uint16_t, D> d_bits;

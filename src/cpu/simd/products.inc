@@ -1,7 +1,7 @@
 // Part of simd.cpp: the inner loops of products and of attention.
 
 /// The micro-kernel's accumulators fill most of the registers: 24 of 32, or 12 of 16.
-constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
+constexpr int panel_vectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t line = 64 / sizeof(float);
 
 /// These two touch no memory beyond `count` lanes.

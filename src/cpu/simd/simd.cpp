@@ -12,9 +12,12 @@
 
 #include "base/error.h"
 
-// The baseline is whatever the compiler may assume; beside it only AVX2 and AVX-512 are built.
+// The baseline is whatever the compiler may assume, which on aarch64 is NEON. Beside it only AVX2
+// and AVX-512 are built.
 #ifndef HWY_TARGET_INCLUDE
 #define HWY_TARGETS (HWY_STATIC_TARGET | (HWY_ARCH_X86 * (HWY_AVX2 | HWY_AVX3)))
+// The kernels keep vectors in arrays and members, which SVE's cannot be.
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
 #define HWY_TARGET_INCLUDE "cpu/simd/simd.cpp"
 #endif
 // clang-format off
@@ -45,6 +48,7 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 
 constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           : HWY_TARGET == HWY_AVX2 ? "avx2"
+                          : HWY_ARCH_ARM_A64 != 0  ? "neon"
                                                    : "baseline",
                           lanes,
                           panel_vectors* lanes,
