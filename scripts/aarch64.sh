@@ -11,7 +11,7 @@ folder=$root/build/aarch64
 cuda=$folder/cuda
 if [ ! -d "$cuda" ]; then
   pip install --quiet --no-deps --target "$cuda" nvidia-cuda-cccl-cu12 \
-    nvidia-{cuda-runtime,cuda-nvcc,cuda-nvrtc,nvtx,cublas}-cu12'==12.2.*'
+    nvidia-{cuda-runtime,cuda-nvcc,cuda-nvrtc,nvtx}-cu12'==12.2.*'
 fi
 
 # The libraries that are linked. They go where CMake unpacks those that it misses.
