@@ -117,7 +117,7 @@ class Engine:
             is_foreign |= not all(isinstance(a, framework.array_type) for a in out.values())
         elif (shapes := call.output_shapes) is not None:
             try:
-                outputs = list(map(framework.empty, shapes, dtypes))
+                outputs = framework.empties(shapes, dtypes)
             except _ALLOCATION_ERRORS as error:
                 raise _no_room(shapes, error) from error
             call.run(list(map(framework.address, outputs)))

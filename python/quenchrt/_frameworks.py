@@ -6,9 +6,10 @@ imported here: a caller who has their arrays has imported them.
 
 import importlib
 import importlib.util
+import math
 import sys
 from abc import ABC, abstractmethod
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,9 @@ class Framework(ABC):
             raise Error(f"{what} must be contiguous and writable, and must not require a gradient")
         return array
 
+    def empties(self, shapes: list[list[int]], dtypes: list[Any]) -> list[Any]:
+        return list(map(self.empty, shapes, dtypes))
+
     def stream(self) -> int | None:
         """The caller's current CUDA stream; None for host memory."""
         return None
@@ -131,6 +135,12 @@ class NumPy(Framework):
         return address_of(self.export(array))  # Far quicker than array.ctypes.data.
 
 
+@lru_cache(maxsize=1024)
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides that torch gives a contiguous tensor."""
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+
+
 class Torch(Framework):
     def __init__(self, gpu: int | None) -> None:
         self._torch = torch = sys.modules["torch"]
@@ -144,6 +154,9 @@ class Torch(Framework):
             "_cuda_getCurrentRawStream",
             lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
         )
+        # What Inductor's code allocates with, since torch 2.3. It skips the dispatcher.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self._empty_strided = getattr(guards, "_empty_strided_cuda", None)
 
     def dtype(self, name: str) -> Any:
         return getattr(self._torch, name)
@@ -173,6 +186,16 @@ class Torch(Framework):
     def empty(self, shape: list[int], dtype: Any) -> Any:
         # torch parses a size given by keyword twice as fast.
         return self._torch.empty(size=shape, dtype=dtype, device=self._device)
+
+    def empties(self, shapes: list[list[int]], dtypes: list[Any]) -> list[Any]:
+        if (
+            self._empty_strided
+            and self.gpu is not None
+            and self.gpu == self._torch._C._cuda_getDevice()
+        ):
+            sizes = list(map(tuple, shapes))
+            return list(map(self._empty_strided, sizes, map(_row_major, sizes), dtypes))
+        return super().empties(shapes, dtypes)
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()
