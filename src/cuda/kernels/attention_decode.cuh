@@ -25,6 +25,7 @@ struct DecodeAttention {
   static constexpr int block_rows = Problem::block_rows;
   static constexpr int value_steps = Problem::value_steps;
 
+  static constexpr int step_keys = unrolled_keys * kv_splits * groups;
   static constexpr int reach = group_threads * vector_width;
   static constexpr int width = value_steps * reach;  ///< The columns of one block.
   static constexpr int row_threads = group_threads * groups;
@@ -248,13 +249,14 @@ struct DecodeAttention {
     if (first_row >= rows) return wait_for_inputs();
     // No block's shared memory may be written before it has started.
     if constexpr (Problem::is_clustered) cluster_sync();
-    prefetch_first_keys();
+    prefetch_keys(0);
     wait_for_inputs();
 
 #pragma unroll
     for (float& score : row_max) score = no_score;
 #pragma unroll 1
-    for (I start = 0; start < problem.keys(); start += unrolled_keys * kv_splits * groups) {
+    for (I start = 0; start < problem.keys(); start += step_keys) {
+      if constexpr (Problem::prefetches) prefetch_keys(start + step_keys);
       process_keys(start);
     }
     RowPartial* partials = reinterpret_cast<RowPartial*>(shared_memory());
@@ -272,10 +274,10 @@ struct DecodeAttention {
   }
 
   /// A KV cache is a model input, so it can be prefetched while the previous kernel runs.
-  QUENCH_INLINE void prefetch_first_keys() const {
+  QUENCH_INLINE void prefetch_keys(I start) const {
 #pragma unroll
     for (int i = 0; i < unrolled_keys; ++i) {
-      const I key = key_at(0, i);
+      const I key = key_at(start, i);
       for (int column = 0; column < width; column += reach) {
         problem.prefetch_k(batch, key, column + thread_column, key < problem.keys());
         problem.prefetch_v(batch, key, first_column + column + thread_column, key < problem.keys());

@@ -46,6 +46,7 @@ concept DecodeAttentionProblem = AttentionProblem<P, 1> &&
   typename Constant<P::group_threads>;  // The threads that share a dot product.
   typename Constant<P::value_steps>;    // The vectors of v in a thread, for each key.
   typename Constant<P::unrolled_keys>;  // The keys that a group has in flight.
+  typename Constant<P::prefetches>;     // Whether the next keys go to the L2 cache meanwhile.
   typename Constant<P::groups>;         // In a block, for each query.
   typename Constant<P::shared_rows>;    // The consecutive queries that have the same k and v.
   typename Constant<P::block_rows>;     // The queries of a block.

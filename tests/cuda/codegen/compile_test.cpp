@@ -18,7 +18,8 @@ TEST_P(KernelsCompile, WithNvrtc) {
   size_t turn = gpu.architecture;
   for (const auto& samples :
        {pointwise_samples(), reduction_samples(), ordering_samples(), depthwise_samples(),
-        quantized_samples(), attention_samples(), decoding_samples(), random_samples(turn, 3),
+        quantized_samples(), attention_samples(), decoding_samples(), cache_copy_samples(),
+        std::vector{pipelined_samples()[turn % 5]}, random_samples(turn, 3),
         std::vector{scalar_samples()[0], scalar_samples()[turn % 7 + 1], nms_samples()[0]}}) {
     for (const Sample& sample : samples) {
       const std::vector<cuda::KernelTactic> tactics = tactics_of(sample, gpu);

@@ -23,6 +23,7 @@ struct DecodeLayout {
   int unrolled_keys = 1;
   int kv_splits = 1;
   int block_rows = 1;
+  bool prefetches = false;
 
   int width() const { return value_steps * group_threads * vector_width; }
   int row_threads() const { return groups * group_threads; }
@@ -205,6 +206,7 @@ KernelTactic decode_tactic(const Attention& attention, const DecodeLayout& layou
   writer.add_constant("kv_splits", layout.kv_splits);
   writer.add_constant("shared_rows", layout.shared_rows);
   writer.add_constant("block_rows", layout.block_rows);
+  writer.add_constant("prefetches", layout.prefetches ? 1 : 0);
   writer.add_member(fmt::format("static constexpr bool is_clustered = {};", is_clustered));
   add_operands(writer, attention, layout.vector_width);
   writer.add_epilogue(request.region.body, 1, /*hoists_constants=*/false,
@@ -220,9 +222,10 @@ KernelTactic decode_tactic(const Attention& attention, const DecodeLayout& layou
   if (is_clustered) kernel.cluster[0] = layout.kv_splits;
 
   KernelTactic tactic{
-      fmt::format("attention rows groups={}x{} keys={} splits={}{}", layout.groups,
+      fmt::format("attention rows groups={}x{} keys={} splits={}{}{}", layout.groups,
                   layout.group_threads, layout.unrolled_keys, layout.kv_splits,
-                  layout.shared_rows > 1 ? fmt::format(" shared={}", layout.shared_rows) : ""),
+                  layout.shared_rows > 1 ? fmt::format(" shared={}", layout.shared_rows) : "",
+                  layout.prefetches ? " prefetch" : ""),
       {std::move(kernel)}};
   if (layout.kv_splits > 1 && !is_clustered) {
     tactic.kernels.push_back(writer.finish(
@@ -269,8 +272,12 @@ std::vector<KernelTactic> decode_attention_tactics(const Attention& attention) {
     std::ranges::copy(layouts_for(attention, alone), std::back_inserter(layouts));
   }
   std::vector<KernelTactic> tactics;
-  for (const DecodeLayout& layout : layouts)
+  for (DecodeLayout layout : layouts) {
     add_unless_known(tactics, decode_tactic(attention, layout));
+    const int at_a_time = layout.unrolled_keys * layout.kv_splits * layout.groups;
+    layout.prefetches = typical(request, attention.keys) > int64_t{2} * at_a_time;
+    add_unless_known(tactics, decode_tactic(attention, layout));
+  }
   return tactics;
 }
 

@@ -39,7 +39,7 @@ Body with_elements_as_rows(Body body) {
 /// are the outer of the two.
 struct Transposition {
   Body body;
-  LoopLayout layout;
+  std::vector<LoopLayout> layouts;
 };
 
 class LayoutChooser {
@@ -108,12 +108,16 @@ class LayoutChooser {
     }
     const int row_width = exact_div(inner, 4) && most_elements_ >= 32 ? 4 : 1;
     const int column_width = count % 8 == 0 ? 8 : 4;
-    const int column_threads = power_of_two_for(divide_up(count, column_width), 1, 8);
-    return {std::move(body),
-            {.row_vector_width = row_width,
-             .row_threads = std::max(row_width == 4 ? 16 : 32, 128 / column_threads),
-             .column_vector_width = column_width,
-             .column_threads = column_threads}};
+    std::vector<LoopLayout> layouts;
+    for (const auto& [most_threads, rows] : {std::pair(32, 32), {8, 64}}) {
+      const int column_threads = power_of_two_for(divide_up(count, column_width), 1,
+                                                  most_threads / (row_width == 4 ? 1 : 2));
+      layouts.push_back({.row_vector_width = row_width,
+                         .row_threads = std::max(rows / row_width, 128 / column_threads),
+                         .column_vector_width = column_width,
+                         .column_threads = column_threads});
+    }
+    return {std::move(body), std::move(layouts)};
   }
 
   /// Finds the accesses that carry the traffic: those that move with every axis, and of them the
@@ -405,8 +409,9 @@ std::vector<KernelTactic> loop_tactics(const TacticRequest& request) {
   std::vector<KernelTactic> tactics;
   const LayoutChooser chooser(request, body);
   if (const std::optional<Transposition> across = chooser.transposition()) {
-    tactics.push_back(
-        {across->layout.name(), {loop_kernel(request, across->body, across->layout)}});
+    for (const LoopLayout& layout : across->layouts) {
+      add_unless_known(tactics, {layout.name(), {loop_kernel(request, across->body, layout)}});
+    }
   }
   for (const LoopLayout& layout : chooser.layouts()) {
     add_unless_known(tactics, {layout.name(), {loop_kernel(request, body, layout)}});
