@@ -63,6 +63,21 @@ struct Array {
 using Feeds = std::map<std::string, Array>;
 using Shapes = std::map<std::string, Dims>;
 
+/// One of the model's initializers.
+struct WeightInfo {
+  std::string name;
+  DType dtype = DType::f32;
+  Dims shape;
+};
+
+using NamedArrays = std::map<std::string, Array>;
+
+struct RefitReport {
+  /// Whether the new values broke something that the build assumed of the old ones.
+  bool rebuilt = false;
+  std::string reason;  ///< What that was.
+};
+
 /// Typical inputs. Floats may have any width, and a lone item needs no batch axis.
 struct Sample {
   Feeds feeds;
@@ -152,6 +167,9 @@ struct BuildOptions : LoadOptions {
   int effort = 3;
   /// The most scratch memory, in bytes, that one tactic may use.
   size_t workspace_limit = size_t{1} << 30U;
+  /// Rounds the weights of products and embeddings to the half type of the precision, in which the
+  /// plan then stores them.
+  bool compact = false;
 
   /// The largest relative L2 error of any output on the samples. The build raises as few nodes as
   /// it can to meet it, or else fails.
@@ -362,6 +380,20 @@ class Engine {
   /// the engine was built from.
   void save(const std::filesystem::path& path) const;
   std::vector<std::byte> serialize() const;
+  /// A stripped plan, whose engine runs once a refit has given it these weights. Those that are
+  /// tiny or not floats stay in it, and so do those whose values the build relied on.
+  std::vector<std::byte> serialize_without(const std::vector<std::string>& weights) const;
+
+  /// In the model's order.
+  const std::vector<WeightInfo>& weights() const;
+  /// Those that a stripped plan left out, and no refit has given yet.
+  std::vector<std::string> missing_weights() const;
+  /// Gives some weights new values, in all copies and contexts of the engine, and tunes nothing. A
+  /// run sees all of them or none, and an Error changes nothing. For a GPU's engine the arrays may
+  /// be in device memory too, and are read in the order of `stream`. It waits until it is done.
+  RefitReport refit(const NamedArrays& weights, std::optional<Stream> stream = std::nullopt) const;
+  /// With all the weights of a model that has the same graph.
+  RefitReport refit(const Model& model) const;
 
   const std::vector<TensorInfo>& inputs() const;
   /// The initializers that the model also lists as inputs. This engine has them as constants.

@@ -123,6 +123,11 @@ class INetworkDefinition : public quench_abi::Reporting, public quench_abi::Scop
   virtual bool unmarkOutputForShapes(ITensor& tensor) noexcept = 0;
   virtual void removeTensor(ITensor& tensor) noexcept = 0;
 
+  virtual bool setWeightsName(Weights weights, char const* name) noexcept = 0;
+  virtual bool markWeightsRefittable(char const* name) noexcept = 0;
+  virtual bool unmarkWeightsRefittable(char const* name) noexcept = 0;
+  virtual bool areWeightsMarkedRefittable(char const* name) const noexcept = 0;
+
   virtual ITensor* addInput64(char const* name, DataType type, Dims64 const& shape) noexcept = 0;
   ITensor* addInput(char const* name, DataType type, Dims const& shape) noexcept {
     return addInput64(name, type, quench_abi::wide(shape));

@@ -22,17 +22,17 @@ enum class TacticSource : int32_t {
 enum class HardwareCompatibilityLevel : int32_t { kNONE, kAMPERE_PLUS, kSAME_COMPUTE_CAPABILITY };
 enum class TempfileControlFlag : int32_t { kALLOW_IN_MEMORY_FILES, kALLOW_TEMPORARY_FILES };
 enum class WeightsRole : int32_t { kKERNEL, kBIAS, kSHIFT, kSCALE, kCONSTANT, kANY };
+enum class SerializationFlag : int32_t { kEXCLUDE_WEIGHTS, kEXCLUDE_LEAN_RUNTIME, kINCLUDE_REFIT };
 enum class SeekPosition : int32_t { kSET, kCUR, kEND };
 QUENCH_ENUM_MAX(OptProfileSelector, 3)
 QUENCH_ENUM_MAX(TacticSource, 5)
 // clang-format on
 
+using SerializationFlags = uint32_t;
 using TacticSources = uint32_t;
 using TempfileControlFlags = uint32_t;
 
-class ICudaEngine;
 class IExecutionContext;
-class IRefitter;
 
 namespace quench_abi {
 
@@ -111,6 +111,19 @@ class IRuntimeConfig : public quench_abi::Owned {
   QUENCH_INERT_OPTION(ExecutionContextAllocationStrategy, ExecutionContextAllocationStrategy, {})
 };
 
+class ISerializationConfig : public quench_abi::Owned {
+ public:
+  bool setFlags(SerializationFlags flags) noexcept { return mFlags = flags, true; }
+  SerializationFlags getFlags() const noexcept { return mFlags; }
+  bool setFlag(SerializationFlag flag) noexcept { return setFlags(mFlags | bitOf(flag)); }
+  bool clearFlag(SerializationFlag flag) noexcept { return setFlags(mFlags & ~bitOf(flag)); }
+  bool getFlag(SerializationFlag flag) const noexcept { return (mFlags & bitOf(flag)) != 0; }
+
+ private:
+  static uint32_t bitOf(SerializationFlag flag) { return 1U << static_cast<uint32_t>(flag); }
+  SerializationFlags mFlags = 0;
+};
+
 class ICudaEngine : public quench_abi::Reporting {
  public:
   virtual char const* getName() const noexcept = 0;
@@ -121,7 +134,9 @@ class ICudaEngine : public quench_abi::Reporting {
   virtual bool hasImplicitBatchDimension() const noexcept = 0;
   virtual int32_t getMaxBatchSize() const noexcept = 0;
   virtual IEngineInspector* createEngineInspector() const noexcept = 0;
-  bool isRefittable() const noexcept { return false; }
+  virtual bool isRefittable() const noexcept = 0;
+  virtual ISerializationConfig* createSerializationConfig() noexcept = 0;
+  virtual IHostMemory* serializeWithConfig(ISerializationConfig& config) const noexcept = 0;
   int32_t getNbAuxStreams() const noexcept { return 0; }
   EngineCapability getEngineCapability() const noexcept { return EngineCapability::kSTANDARD; }
   HardwareCompatibilityLevel getHardwareCompatibilityLevel() const noexcept { return {}; }
@@ -143,6 +158,14 @@ class ICudaEngine : public quench_abi::Reporting {
   int64_t getDeviceMemorySizeForProfileV2(int32_t profile) const noexcept {
     return getDeviceMemorySizeForProfile(profile);
   }
+
+  // All weights stay on the device, so none can be streamed.
+  int64_t getStreamableWeightsSize() const noexcept { return 0; }
+  int64_t getWeightStreamingAutomaticBudget() const noexcept { return 0; }
+  int64_t getWeightStreamingScratchMemorySize() const noexcept { return 0; }
+  int64_t getMinimumWeightStreamingBudget() const noexcept { return 0; }
+  QUENCH_INERT_OPTION(WeightStreamingBudget, int64_t, 0)
+  QUENCH_INERT_OPTION(WeightStreamingBudgetV2, int64_t, 0)
 
   // Tensors, by name
 
@@ -338,10 +361,34 @@ inline IRuntime* createInferRuntime(ILogger& logger) noexcept {
   return quench_nvinfer()->createRuntime(&logger);
 }
 
-/// It fails, as it does in TensorRT for an engine that is not refittable.
-inline IRefitter* createInferRefitter(ICudaEngine&, ILogger& logger) noexcept {
-  logger.log(ILogger::Severity::kERROR, "the engine is not refittable. Build it again instead");
-  return nullptr;
+/// Weights that are set stay borrowed until they are unset, and every refit reads them.
+class IRefitter : public quench_abi::Reporting {
+ public:
+  // These fill up to `size` places, and give the whole count. Only a stripped plan misses any.
+  virtual int32_t getAll(int32_t size, char const** layers, WeightsRole* roles) noexcept = 0;
+  virtual int32_t getMissing(int32_t size, char const** layers, WeightsRole* roles) noexcept = 0;
+  virtual int32_t getAllWeights(int32_t size, char const** names) noexcept = 0;
+  virtual int32_t getMissingWeights(int32_t size, char const** names) noexcept = 0;
+
+  virtual bool setWeights(char const* layer, WeightsRole role, Weights weights) noexcept = 0;
+  virtual bool setNamedWeights(char const* name, Weights weights,
+                               TensorLocation location = TensorLocation::kHOST) noexcept = 0;
+  virtual bool unsetNamedWeights(char const* name) noexcept = 0;
+  virtual Weights getNamedWeights(char const* name) const noexcept = 0;
+  virtual TensorLocation getWeightsLocation(char const* name) const noexcept = 0;
+  virtual Weights getWeightsPrototype(char const* name) const noexcept = 0;
+
+  // Both have finished when they return.
+  virtual bool refitCudaEngine() noexcept = 0;
+  virtual bool refitCudaEngineAsync(cudaStream_t stream) noexcept = 0;
+
+  virtual ILogger* getLogger() const noexcept = 0;
+  QUENCH_INERT_OPTION(WeightsValidation, bool, true)
+  QUENCH_INERT_OPTION(MaxThreads, int32_t, 1)
+};
+
+inline IRefitter* createInferRefitter(ICudaEngine& engine, ILogger& logger) noexcept {
+  return quench_nvinfer()->createRefitter(&engine, &logger);
 }
 
 }  // namespace nvinfer1

@@ -262,15 +262,18 @@ class IGpuAsyncAllocator : public IGpuAllocator {
 };
 
 class IBuilder;
+class ICudaEngine;
 class INetworkDefinition;
 class IPluginRegistry;
+class IRefitter;
 class IRuntime;
 
 }  // namespace nvinfer1
 
 namespace nvonnxparser {
 class IParser;
-}
+class IParserRefitter;
+}  // namespace nvonnxparser
 
 namespace nvinfer1 {
 namespace quench_abi {
@@ -283,6 +286,9 @@ class Library {
                                               ILogger* logger) noexcept = 0;
   virtual IPluginRegistry* pluginRegistry() noexcept = 0;
   virtual ILogger* logger() noexcept = 0;
+  virtual IRefitter* createRefitter(ICudaEngine* engine, ILogger* logger) noexcept = 0;
+  virtual nvonnxparser::IParserRefitter* createParserRefitter(IRefitter* refitter,
+                                                              ILogger* logger) noexcept = 0;
 
  protected:
   ~Library() = default;

@@ -17,13 +17,11 @@ namespace nvonnxparser {
 // clang-format off
 enum class ErrorCode : int32_t {
   kSUCCESS, kINTERNAL_ERROR, kMEM_ALLOC_FAILED, kMODEL_DESERIALIZE_FAILED, kINVALID_VALUE,
-  kINVALID_GRAPH, kINVALID_NODE, kUNSUPPORTED_GRAPH, kUNSUPPORTED_NODE
+  kINVALID_GRAPH, kINVALID_NODE, kUNSUPPORTED_GRAPH, kUNSUPPORTED_NODE, kREFIT_FAILED = 14
 };
 // clang-format on
 enum class OnnxParserFlag : int32_t { kNATIVE_INSTANCENORM };
 using OnnxParserFlags = uint32_t;
-
-class IParserRefitter;
 
 class IParserError {
  public:
@@ -79,9 +77,21 @@ inline IParser* createParser(nvinfer1::INetworkDefinition& network,
   return quench_nvinfer()->createParser(&network, &logger);
 }
 
-/// It fails, since there is no refitter to give it.
-inline IParserRefitter* createParserRefitter(nvinfer1::IRefitter&, nvinfer1::ILogger&) noexcept {
-  return nullptr;
+/// Refits at once, so that IRefitter::refitCudaEngine has nothing left to do.
+class IParserRefitter : public nvinfer1::quench_abi::Owned {
+ public:
+  virtual bool refitFromBytes(void const* model, size_t size,
+                              char const* path = nullptr) noexcept = 0;
+  virtual bool refitFromFile(char const* path) noexcept = 0;
+
+  virtual int32_t getNbErrors() const noexcept = 0;
+  virtual IParserError const* getError(int32_t index) const noexcept = 0;
+  virtual void clearErrors() noexcept = 0;
+};
+
+inline IParserRefitter* createParserRefitter(nvinfer1::IRefitter& refitter,
+                                             nvinfer1::ILogger& logger) noexcept {
+  return quench_nvinfer()->createParserRefitter(&refitter, &logger);
 }
 
 }  // namespace nvonnxparser

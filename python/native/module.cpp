@@ -21,6 +21,7 @@
 #include "sequence.h"
 #include "signals.h"
 #include "tensorrt.h"
+#include "weights.h"
 
 namespace quench::python {
 namespace {
@@ -92,6 +93,7 @@ nb::class_<BuildOptions> bind_options(nb::module_& module) {
       .def_rw("seed", &BuildOptions::seed)
       .def_rw("profiles", &BuildOptions::profiles)
       .def_rw("state", &BuildOptions::state)
+      .def_rw("compact", &BuildOptions::compact)
       .def_rw("effort", &BuildOptions::effort)
       .def_rw("workspace_limit", &BuildOptions::workspace_limit)
       .def_prop_rw(
@@ -191,8 +193,10 @@ NB_MODULE(_native, module) {
   bind_sequence(module);
   bind_sources(module);
   bind_model(module);
+  bind_weights(module);
   bind_tensorrt_runtime(module);
   bind_tensorrt_builder(module);
+  bind_tensorrt_refitter(module);
   bind_accuracy(module, options);
 }
 

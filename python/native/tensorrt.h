@@ -23,6 +23,8 @@ void bind_tensorrt_python_plugins(nanobind::module_& module);
 void bind_tensorrt_builder(nanobind::module_& module);
 /// Engines, execution contexts and the inspector.
 void bind_tensorrt_runtime(nanobind::module_& module);
+/// The refitter, weights' names and stripped plans.
+void bind_tensorrt_refitter(nanobind::module_& module);
 
 /// Calls `logger(severity, message)`. Any thread may call, copy or drop the result.
 Log::Sink to_log_sink(nanobind::callable logger);

@@ -46,7 +46,6 @@ void bind_cuda_engine(nb::module_& module) {
   nb::class_<CudaEngine>(module, "CudaEngine")
       .def_static("deserialize", deserialize_engine, nb::arg(), nb::arg(), nb::arg(),
                   nb::arg().none())
-      .def("serialize", [](Self self) { return serialize(self.compiled()); })
       .def("name", [](Self self) { return to_text(self.metadata().name); })
       .def("verbosity", [](Self self) { return static_cast<int>(self.metadata().verbosity); })
       .def("tensors", describe_io_tensors)

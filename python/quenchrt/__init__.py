@@ -10,6 +10,7 @@ from ._compile import compile
 from ._engine import Engine, TensorInfo
 from ._native import Error
 from ._native import version as __version__
+from ._refit import RefitReport
 from ._sequence import Sequence
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Engine",
     "Error",
     "Fault",
+    "RefitReport",
     "Sequence",
     "TensorInfo",
     "__version__",

@@ -32,6 +32,7 @@ def build(
     node_precisions: dict[str, str] | None = None,
     effort: int = 3,
     workspace_limit: int = 1 << 30,
+    compact: bool = False,
     seed: int | None = None,
     dump: PathLike | None = None,
 ) -> Engine:
@@ -54,6 +55,7 @@ def build(
         node_precisions: A precision for single ONNX nodes, by name or by an output's name.
         effort: From 0, which takes the likeliest kernels untimed, to 5, which tries the most.
         workspace_limit: The most scratch memory, in bytes, that one step may use.
+        compact: Rounds the weights of products and embeddings to half, as the plan stores them.
         seed: Makes the draws of random operators repeatable. A plan does not keep it.
         dump: A folder for the graph after each pass, the schedule and each kernel's source.
     """
@@ -63,6 +65,7 @@ def build(
     options.state = to_state(state)
     options.effort = to_count(effort, "effort", limit=6)
     options.workspace_limit = to_count(workspace_limit, "workspace_limit")
+    options.compact = expect(compact, bool, "compact")
     options.tolerance = to_tolerance(tolerance)
     options.set_calibration(expect(calibration, str, "calibration"))
     for node, own in expect(node_precisions or {}, dict, "node_precisions").items():

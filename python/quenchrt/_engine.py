@@ -11,7 +11,9 @@ import numpy as np
 from . import _native
 from ._arguments import PathLike, Shape, to_dims, to_path
 from ._frameworks import Framework, framework_of, numpy_dtype
+from ._models import ModelSource
 from ._native import Error
+from ._refit import RefitReport, refit
 
 if TYPE_CHECKING:
     from . import _sequence
@@ -22,7 +24,7 @@ _ALLOCATION_ERRORS = (MemoryError, ValueError, RuntimeError)
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output. In its shape, a fixed size is an int and a dynamic one is a name."""
+    """An input, output or weight. In its shape, a fixed size is an int and a dynamic one a name."""
 
     name: str
     dtype: np.dtype[Any]
@@ -81,6 +83,19 @@ class Engine:
         from ._sequence import Sequence
 
         return Sequence(self)
+
+    @property
+    def weights(self) -> dict[str, TensorInfo]:
+        """The model's initializers, by name."""
+        return {info.name: info for info in _describe(_native.weights_of(self._native))}
+
+    def refit(self, weights: "Mapping[str, Any] | ModelSource") -> RefitReport:
+        """Gives weights new values: arrays by name, or all those of a model with the same graph.
+
+        The arrays may be on the host or on the engine's GPU. Nothing is tuned. A run sees all the
+        new values or none, and an Error changes nothing.
+        """
+        return refit(self._native, weights)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """As `run`, with the inputs by position or by name. Gives one array, or a tuple of them.

@@ -101,6 +101,9 @@ void add_commands(CLI::App& app, Arguments& arguments, int& status) {
   CLI::App& build =
       add_command(app, arguments, "build", "Compile a model to a plan", build_command);
   build.add_option("-o,--output", arguments.plan, "The plan")->type_name("FILE")->required();
+  build.add_flag("--compact", arguments.compact, "Store the weights in half precision");
+  build.add_option("--weights", arguments.weights, "Refit with those of a model of the same graph")
+      ->type_name("MODEL");
 
   CLI::App& run = add_command(app, arguments, "run", "Run once, on .npy files", run_command);
   add_list(run, "--input", arguments.inputs, "NAME=FILE", "One for each input");

@@ -49,6 +49,7 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
     options.node_precisions[unquote(flag.substr(0, equals))] = {
         parse_precision(trim(flag.substr(equals + 1)))};
   }
+  options.compact = arguments.compact;
   if (arguments.effort) options.effort = *arguments.effort;
   if (const std::optional<double> mib = arguments.workspace_mib) {
     if (!(*mib >= 0 && *mib < 1e12)) fail("--workspace {} is not a size in MiB", *mib);
@@ -180,9 +181,18 @@ void check_seconds(const Arguments& arguments) {
 
 void build_command(const Arguments& arguments) {
   refuse_shapes_for_plan(arguments);
+  if (arguments.compact && Engine::is_plan(arguments.file)) {
+    fail("\"{}\" is a plan, whose weights stay as they are. Give the ONNX model", arguments.file);
+  }
+  std::optional<Model> weights;
+  if (!arguments.weights.empty()) {
+    FileUses files = files_named_by(arguments, Engine::is_plan(arguments.file));
+    add_model(files, weights.emplace(Model::read(arguments.weights)));
+  }
 
   const auto start = std::chrono::steady_clock::now();
   const Engine engine = open_engine(arguments);
+  if (weights) engine.refit(*weights);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
   engine.save(arguments.plan);
   fmt::print("{}: {} on {}, built in {:.1f} s\n", arguments.plan, to_string(engine.precision()),

@@ -30,6 +30,8 @@ struct Arguments {
   std::vector<std::string> node_precisions;
   std::optional<int> effort;
   std::optional<double> workspace_mib;
+  bool compact = false;
+  std::string weights;  ///< A model to refit the plan from.
   std::string device = "auto";
   std::string timing_cache;
   std::string dump;

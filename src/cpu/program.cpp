@@ -34,7 +34,7 @@ void forgo_tf32(AnyTask& task) {
 
 class CpuProgram : public Program {
  public:
-  CpuProgram(Schedule schedule, const CompileOptions& options, WeightStore& store) {
+  CpuProgram(Schedule schedule, const CompileOptions& options, WeightStore& store) : store_(store) {
     StepList list(std::move(schedule.buffers), store);
     for (Region& region : schedule.regions) {
       if (options.progress) {
@@ -56,6 +56,9 @@ class CpuProgram : public Program {
       region.tactic = parts_.steps[steps - 1]->tactic();
     }
     find_lifetimes();
+    for (const Weight& weight : std::set(parts_.weights.begin(), parts_.weights.end())) {
+      if (weight) weight_bytes_ += weight->size();
+    }
   }
 
   std::unique_ptr<Executor> create_executor() const override;
@@ -82,18 +85,44 @@ class CpuProgram : public Program {
     return info;
   }
 
-  size_t weight_bytes() const override {
-    size_t bytes = 0;
-    for (const Weight& weight : std::set(parts_.weights.begin(), parts_.weights.end())) {
-      if (weight) bytes += weight->size();
-    }
-    return bytes;
-  }
+  size_t weight_bytes() const override { return weight_bytes_; }
 
   size_t arena_bytes(std::span<const int64_t> symbols) const override {
     std::vector<Allocation> allocations = lifetimes_;
     enlarge(allocations, symbols);
     return plan_arena(allocations).bytes;
+  }
+
+  std::vector<Value> recipes() const override {
+    std::vector<Value> all;
+    for (const Buffer& buffer : parts_.buffers) {
+      if (buffer.recipe != nullptr) all.push_back(buffer.recipe);
+    }
+    return all;
+  }
+
+  /// Other programs may share a weight, so it is replaced rather than written to.
+  std::function<void(Stream)> prepare_refit(const NewConstants& constants) override {
+    const auto new_elements = [&](int id) -> std::optional<Tensor> {
+      const Buffer& buffer = parts_.buffers[id];
+      const auto found = constants.find(buffer.recipe);
+      if (found == constants.end()) return std::nullopt;
+      const int64_t size = buffer.size.constant();
+      return Tensor{buffer.dtype, {size}, {nullptr, found->second, byte_size(buffer.dtype, size)}};
+    };
+    for (const Condition& condition : parts_.conditions) {
+      const std::optional<Tensor> tensor = new_elements(condition.buffer);
+      if (tensor && !condition.holds(*tensor)) return {};
+    }
+    std::vector<Weight> weights = parts_.weights;
+    for (const auto& [target, packing] : parts_.packings) {
+      if (const std::optional<Tensor> tensor = new_elements(packing.source.buffer)) {
+        weights[target] = packing.pack(*tensor, digest_of(tensor->bytes.text()), store_);
+      }
+    }
+    return [this, weights = std::move(weights)](Stream) mutable {
+      std::ranges::swap_ranges(parts_.weights, weights);
+    };
   }
 
  private:
@@ -123,6 +152,8 @@ class CpuProgram : public Program {
     return grew;
   }
 
+  WeightStore& store_;
+  size_t weight_bytes_ = 0;
   StepList::Result parts_;
   std::vector<StepInfo> regions_;
   std::vector<ProgramInfo::Step> step_infos_;

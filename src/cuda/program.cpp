@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <set>
 
+#include "base/parallel.h"
 #include "cuda/run/executor.h"
 #include "cuda/run/launch_plan.h"
 #include "cuda/tune/chaining.h"
 #include "cuda/tune/retime.h"
 #include "cuda/tune/run_tuner.h"
 #include "cuda/tune/tuner.h"
+#include "ir/builder.h"
+#include "ir/recipes.h"
 #include "schedule/chains.h"
 
 namespace quench::cuda {
@@ -35,7 +38,10 @@ std::vector<int> symbols_in_use(const Schedule& schedule,
 
 size_t constant_bytes(const Schedule& schedule) {
   size_t bytes = 0;
-  for (const Buffer& buffer : schedule.buffers) bytes += buffer.constant.bytes.size();
+  for (const Buffer& buffer : schedule.buffers) {
+    if (buffer.kind == Buffer::Kind::constant)
+      bytes += byte_size(buffer.dtype, buffer.size.constant());
+  }
   return bytes;
 }
 
@@ -46,6 +52,31 @@ ArgumentBlock make_argument_block(const Schedule& schedule, KernelStore& kernels
   block.writer = kernels.at(source);
   kernels.keep(source);
   return block;
+}
+
+/// A constant with a recipe is known by that, since a refit changes its content.
+void upload_group(const Schedule& schedule, const std::vector<std::pair<int, DType>>& wanted,
+                  Compiled& compiled) {
+  std::vector<HostWeight> weights;
+  std::vector<Value> recipes;
+  for (const auto& [id, dtype] : wanted) {
+    const Buffer& buffer = schedule.buffers[id];
+    recipes.push_back(buffer.recipe != nullptr ? ir::cast(buffer.recipe, dtype) : nullptr);
+    weights.push_back({{}, byte_size(dtype, buffer.constant.size()), [&buffer, type = dtype] {
+                         return convert(convert(buffer.constant, buffer.dtype), type).bytes;
+                       }});
+  }
+  parallel_for(std::ssize(weights), [&](int64_t i, int /*worker*/) {
+    weights[i].key = recipes[i] != nullptr ? ir::identity_of(recipes[i])
+                                           : digest_of(weights[i].content().text());
+  });
+  const std::vector<DeviceMemory> copies = compiled.resources->weights.upload(weights);
+  std::set<const void*> counted;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    compiled.weights[wanted[i]] = copies[i];
+    if (recipes[i] != nullptr) compiled.derived_weights[recipes[i]] = copies[i];
+    if (counted.insert(copies[i].get()).second) compiled.weight_bytes += weights[i].bytes;
+  }
 }
 
 void upload_weights(const Schedule& schedule, Compiled& compiled) {
@@ -62,18 +93,14 @@ void upload_weights(const Schedule& schedule, Compiled& compiled) {
       }
     }
   }
-  std::vector<Bytes> contents;
-  for (const auto& [id, dtype] : wanted) {
-    contents.push_back(convert(schedule.buffers[id].constant, dtype).bytes);
-  }
-  const std::vector<DeviceMemory> copies = compiled.resources->weights.upload(contents);
-  std::set<const void*> counted;
-  size_t i = 0;
+  // In two allocations, since another engine that shares a plain constant keeps all of one alive.
+  std::vector<std::pair<int, DType>> derived;
+  std::vector<std::pair<int, DType>> plain;
   for (const auto& key : wanted) {
-    compiled.weights[key] = copies[i];
-    if (counted.insert(copies[i].get()).second) compiled.weight_bytes += contents[i].size();
-    ++i;
+    (schedule.buffers[key.first].recipe != nullptr ? derived : plain).push_back(key);
   }
+  upload_group(schedule, derived, compiled);
+  upload_group(schedule, plain, compiled);
 }
 
 /// Appends the chains that might beat their two steps to the regions. Gives their first steps.
@@ -186,6 +213,26 @@ class GpuProgram final : public Program {
   size_t arena_bytes(std::span<const int64_t> symbols) const override {
     const Bucket bucket = compiled_.buckets.bucket_of(symbols);
     return LaunchPlan(compiled_, bucket, compiled_.tuning_for(bucket).branches).bytes();
+  }
+
+  std::vector<Value> recipes() const override {
+    std::vector<Value> all;
+    for (const auto& [recipe, memory] : compiled_.derived_weights) all.push_back(recipe);
+    return all;
+  }
+
+  /// The addresses stay, so every graph that has been recorded sees the new weights.
+  std::function<void(Stream)> prepare_refit(const NewConstants& constants) override {
+    return [this, &constants](Stream stream) {
+      const ContextScope scope(compiled_.context());
+      for (const auto& [recipe, memory] : compiled_.derived_weights) {
+        const auto found = constants.find(recipe);
+        if (found == constants.end()) continue;
+        copy_memory(address_of(memory.get()), address_of(found->second),
+                    byte_size(recipe->dtype, recipe->size().constant()),
+                    static_cast<CUstream>(stream));
+      }
+    };
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <iterator>
 
+#include "base/disk_copy.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/accuracy/calibration.h"
@@ -19,6 +20,7 @@
 #include "engine/run/runner_pool.h"
 #include "engine/settings/devices.h"
 #include "engine/settings/file_uses.h"
+#include "onnx/foreign_files.h"
 
 namespace quench {
 
@@ -33,6 +35,8 @@ struct Engine::State {
   CompiledModel model;
   RunnerPool pool;
   std::vector<std::filesystem::path> sample_files;  ///< Which `save` must not replace.
+  ForkSafeMutex mutex;
+  std::set<std::filesystem::path> refit_files;  ///< Likewise. Needs the mutex.
 };
 
 Engine Internals::make_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options,
@@ -71,6 +75,7 @@ void warn_of_generated_inputs(const Settings& settings, const Log& log) {
 Engine build_engine(const Model& model, const BuildOptions& options) {
   const onnx::Model& source = Internals::source(model);
   Plan plan = {source, settings_of(options, source)};
+  plan.settings.compact = options.compact;
   check_settings(plan.settings);
   plan.settings.decoder_profiles = decoder_profiles(source, plan.settings);
   std::vector<Sample> samples = fit_samples(plan.model, options.samples);
@@ -96,15 +101,6 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   return engine;
 }
 
-Plan read_plan(const std::filesystem::path& path) {
-  const Bytes file = read_file(path);
-  try {
-    return unpack_plan(file);
-  } catch (const Error& error) {
-    fail("cannot load \"{}\": {}", path.string(), error.what());
-  }
-}
-
 bool trusts_code(const LoadOptions& options) {
   if (options.ignore_code.has_value()) return !*options.ignore_code;
   const char* variable = std::getenv("QUENCH_TRUST_CODE");
@@ -116,17 +112,19 @@ bool trusts_code(const LoadOptions& options) {
   return setting == "1";
 }
 
-Engine load_engine(Plan plan, const LoadOptions& options) {
+Engine load_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions& options) {
   const Log log(options.log);
   warn_of_generated_inputs(plan.settings, log);
   const size_t learned = plan.learned.size();
-  if (!trusts_code(options)) plan.learned = tactics_among(std::move(plan.learned));
+  if (!trusts_code(options)) {
+    plan.learned = tactics_among(std::move(plan.learned));
+    plan.graphs.clear();
+  }
   const bool left_code = plan.learned.size() < learned;
 
   const auto start = std::chrono::steady_clock::now();
-  const std::shared_ptr<Device> device = open_named_device(options);
   if (device->shares_host_memory()) move_out_of_memory(plan, log);
-  Engine engine = Internals::make_engine(std::move(plan), device, options);
+  Engine engine = Internals::make_engine(std::move(plan), std::move(device), options);
   const bool was_slow = std::chrono::steady_clock::now() - start > std::chrono::seconds(5);
   if (left_code && was_slow && engine.cuda_ordinal() >= 0) {
     log.notice(
@@ -134,6 +132,36 @@ Engine load_engine(Plan plan, const LoadOptions& options) {
         "the plan's machine code was left unread. If the plan is your own, QUENCH_TRUST_CODE=1 "
         "spares compiling what the cache folder lacks");
   }
+  return engine;
+}
+
+/// `content` is borrowed, and is the file at `path` unless that is empty. What is checked and used
+/// is a copy, which nobody else can change: for a GPU on disk, since its runs never read it.
+Engine load_content(const Bytes& content, const std::filesystem::path& path,
+                    const LoadOptions& options) {
+  const auto open = [&] { return open_named_device(options); };
+  std::shared_ptr<Device> device = content.size() >= worth_a_disk_copy ? open() : nullptr;
+  std::optional<std::vector<Bytes>> on_disk;
+  if (device && device->cuda_ordinal() >= 0) {
+    const std::string_view text = onnx::without_ultralytics_header(content.text());
+    on_disk = copy_to_disk(std::array{Bytes(nullptr, text.data(), text.size())});
+  }
+  std::error_code ignored;
+  const Bytes copy = on_disk ? on_disk->front()
+                     : std::filesystem::is_regular_file(path, ignored)
+                         ? read_file(path)
+                         : Bytes::copy_of(content.text());
+  Plan plan;
+  try {
+    plan = unpack_plan(copy);
+  } catch (const Error& error) {
+    if (path.empty()) throw;
+    fail("cannot load \"{}\": {}", path.string(), error.what());
+  }
+  const bool is_all_in_file = plan.is_all_in_file;
+  Engine engine = load_engine(std::move(plan), device ? device : open(), options);
+  if (!is_all_in_file && engine.cuda_ordinal() >= 0) Internals::compiled(engine).own_weights();
+  if (on_disk) release_pages(copy);
   return engine;
 }
 
@@ -156,13 +184,13 @@ Engine Engine::load(const std::filesystem::path& path, const LoadOptions& option
   FileUses files;
   files.reads(path, "the plan");
   add_dump(files, options.dump_folder);
-  return interruptibly(options,
-                       [&](const auto& heard) { return load_engine(read_plan(path), heard); });
+  return interruptibly(
+      options, [&](const auto& heard) { return load_content(map_file(path), path, heard); });
 }
 
 Engine Engine::deserialize(Span<const std::byte> plan, const LoadOptions& options) {
   return interruptibly(options, [&](const auto& heard) {
-    return load_engine(unpack_plan(Bytes::copy_of(plan.data(), plan.size())), heard);
+    return load_content(Bytes(nullptr, plan.data(), plan.size()), {}, heard);
   });
 }
 
@@ -172,13 +200,45 @@ void Engine::save(const std::filesystem::path& path) const {
   FileUses files;
   add_model(files, model());
   for (const std::filesystem::path& file : state_->sample_files) files.reads(file, "the sample");
+  std::unique_lock lock(state_->mutex);
+  const std::set<std::filesystem::path> refit_files = state_->refit_files;
+  lock.unlock();
+  for (const std::filesystem::path& file : refit_files) files.reads(file, "the refit's model");
   // A source that has been removed since, or has made way for a plan, cannot be lost.
   std::error_code absent;
   if (std::filesystem::exists(path, absent) && !is_plan(path)) files.writes(path, "the plan");
-  pack_plan(state_->model.plan()).write(path, true);
+  pack_plan(state_->model.plan_to_save()).write(path, true);
 }
 
-std::vector<std::byte> Engine::serialize() const { return pack_plan(state_->model.plan()).join(); }
+std::vector<std::byte> Engine::serialize() const {
+  return pack_plan(state_->model.plan_to_save()).join();
+}
+
+std::vector<std::byte> Engine::serialize_without(const std::vector<std::string>& weights) const {
+  return pack_plan(state_->model.plan_without(weights)).join();
+}
+
+const std::vector<WeightInfo>& Engine::weights() const { return state_->model.weights().list(); }
+
+std::vector<std::string> Engine::missing_weights() const {
+  std::vector<std::string> names;
+  for (const size_t position : state_->model.missing_weights()) {
+    names.push_back(state_->model.weights().name_at(position));
+  }
+  return names;
+}
+
+RefitReport Engine::refit(const NamedArrays& weights, std::optional<Stream> stream) const {
+  return state_->model.refit(weights, nullptr, stream);
+}
+
+RefitReport Engine::refit(const Model& model) const {
+  const onnx::Model& source = Internals::source(model);
+  RefitReport report = state_->model.refit(weights_of(source), &source, std::nullopt);
+  const std::lock_guard lock(state_->mutex);
+  state_->refit_files.insert(source.files.begin(), source.files.end());
+  return report;
+}
 
 const std::vector<TensorInfo>& Engine::inputs() const { return state_->model.ports().inputs; }
 
@@ -188,7 +248,7 @@ const std::vector<TensorInfo>& Engine::outputs_within_profiles() const {
   return state_->model.ports_within_profiles().outputs;
 }
 
-Model Engine::model() const { return Model(state_->model.source()); }
+Model Engine::model() const { return Model(*state_->model.source()); }
 
 const std::vector<Profile>& Engine::profiles() const { return state_->model.settings().profiles; }
 

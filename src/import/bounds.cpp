@@ -141,7 +141,7 @@ class BoundsFinder {
 
   Bounds derive(Value node, int depth) {
     const auto operand = [&](size_t i) { return find(node->operands[i], depth); };
-    if (const auto* known = node->as<op::Constant>()) return of_constant(known->tensor);
+    if (const auto* known = node->as<op::Constant>()) return of_constant(known->tensor());
     if (const auto* iota = node->as<op::Iota>()) return of_formula(iota->element);
     if (const auto* sizes = node->as<op::Sizes>(); sizes != nullptr && !sizes->elements.empty()) {
       Bounds all = {vast, -vast};

@@ -41,6 +41,9 @@ struct ImportOptions {
   /// If set, may replace what a node of the main graph reads. Inputs that are not ordinary float
   /// tensors are null.
   std::function<void(const onnx::Node& node, std::span<Value> inputs)> adapt_inputs;
+  /// If set, gives the node for each initializer of the main graph. One whose type is not native
+  /// comes as its bytes.
+  std::function<Value(Graph& graph, const std::string& name, const Tensor& tensor)> weight;
 };
 
 /// Throws Error; every unsupported operator is listed in one message.

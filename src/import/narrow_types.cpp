@@ -125,13 +125,17 @@ Item convert_to(Value numbers, DType dtype, Rounding rounding) {
 }
 
 Item constant_item(Graph& graph, const Tensor& tensor) {
+  return constant_item(tensor, [&](const Tensor& stored) { return constant(graph, stored); });
+}
+
+Item constant_item(const Tensor& tensor, const std::function<Value(const Tensor&)>& node_of) {
   if (!onnx::is_known(tensor.dtype)) {
     fail("tensors of {} are not supported", onnx::type_name(tensor.dtype));
   }
-  if (is_native(tensor.dtype)) return constant(graph, tensor);
+  if (is_native(tensor.dtype)) return node_of(tensor);
   const Shape shape = to_shape(tensor.dims);
   const Value bytes =
-      constant(graph, {DType::u8, {static_cast<int64_t>(tensor.bytes.size())}, tensor.bytes});
+      node_of({DType::u8, {static_cast<int64_t>(tensor.bytes.size())}, tensor.bytes});
   return decode(bit_width(tensor.dtype) == 4 ? unpack(bytes, shape) : reshape(bytes, shape),
                 tensor.dtype);
 }

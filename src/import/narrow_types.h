@@ -24,5 +24,7 @@ Value encode(Value numbers, DType dtype, Rounding rounding = {});
 /// ONNX's Cast.
 Item convert_to(Value numbers, DType dtype, Rounding rounding = {});
 Item constant_item(Graph& graph, const Tensor& tensor);
+/// `node_of` is given the tensor or, if its type is not native, its bytes.
+Item constant_item(const Tensor& tensor, const std::function<Value(const Tensor&)>& node_of);
 
 }  // namespace quench::importer

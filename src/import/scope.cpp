@@ -56,7 +56,10 @@ Item Scope::look_up(const std::string& name) const {
   if (name.empty()) return {};
   if (const auto found = items_.find(name); found != items_.end()) return found->second;
   if (const auto found = initializers_.find(name); found != initializers_.end()) {
-    return constant_item(graph(), *found->second);
+    const auto& weight = import_.options.weight;
+    if (depth_ > 0 || !weight) return constant_item(graph(), *found->second);
+    return constant_item(*found->second,
+                         [&](const Tensor& stored) { return weight(graph(), name, stored); });
   }
   if (outer_ == nullptr) fail("no node, input or initializer gives the tensor \"{}\"", name);
   return outer_->look_up(name);

@@ -80,7 +80,7 @@ std::vector<Value> copy_nodes(Graph& graph, const std::vector<Value>& roots,
 std::shared_ptr<const Graph> formula_for(Value value) {
   auto graph = std::make_shared<Graph>();
   const auto own_constant = [&](Value node) {
-    Tensor tensor = node->as<op::Constant>()->tensor;
+    Tensor tensor = node->as<op::Constant>()->tensor();
     tensor.bytes = Bytes::copy_of(tensor.bytes.text());
     return graph->intern(op::Constant{tensor}, node->dtype, node->shape, {});
   };

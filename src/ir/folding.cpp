@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/work.h"
 #include "ir/builder.h"
+#include "ir/recipes.h"
 #include "ir/reference.h"
 
 namespace quench::ir {
@@ -90,9 +91,7 @@ Value make(Op op, DType dtype, Shape shape, std::vector<Value> operands) {
   Graph& graph = *operands[0]->graph;
   const Value node = graph.intern(std::move(op), dtype, std::move(shape), std::move(operands));
   if (node->reads_inputs) return node;
-  if (is_cheap_to_fold(node)) {
-    if (auto tensor = known_tensor(node)) return constant(graph, *std::move(tensor));
-  }
+  if (is_cheap_to_fold(node)) return folded(node);
   if (is_float(dtype) || !node->reads_symbols) return node;
   auto elements = elements_of(node, most_sizes);
   return elements ? from_elements(graph, dtype, node->shape, *std::move(elements)) : node;
@@ -120,8 +119,13 @@ std::optional<std::vector<Expr>> known_sizes(Value value) {
 }
 
 std::optional<Tensor> known_tensor(Value value) {
-  if (const auto* known = value->as<op::Constant>()) return known->tensor;
   if (!value->is_fixed()) return std::nullopt;
+  pin_value(value);
+  return evaluate_fixed(value);
+}
+
+Tensor evaluate_fixed(Value value) {
+  if (const auto* known = value->as<op::Constant>()) return known->peek();
   std::unordered_map<Value, Tensor> tensors;
   const std::vector<Value> nodes = nodes_behind({value});
   check_affordable(nodes);
@@ -139,13 +143,14 @@ std::optional<Scalar> known_uniform(Value value) {
     return view->guard.empty() ? known_uniform(value->operands[0]) : std::nullopt;
   }
   const auto* known = value->as<op::Constant>();
-  if (known == nullptr || known->tensor.bytes.empty() || !is_native(value->dtype)) {
+  if (known == nullptr || known->recipe() != nullptr || known->peek().bytes.empty() ||
+      !is_native(value->dtype)) {
     return std::nullopt;
   }
-  const Bytes& bytes = known->tensor.bytes;
+  const Bytes& bytes = known->peek().bytes;
   const size_t step = byte_size(value->dtype);
   if (std::memcmp(bytes.data(), bytes.data() + step, bytes.size() - step) != 0) return std::nullopt;
-  return known->tensor.get(0);
+  return known->peek().get(0);
 }
 
 }  // namespace quench::ir

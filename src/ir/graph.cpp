@@ -8,6 +8,7 @@
 #include "base/hash.h"
 #include "base/limits.h"
 #include "base/work.h"
+#include "ir/recipes.h"
 #include "ir/symbols.h"
 
 namespace quench {
@@ -22,7 +23,8 @@ uint64_t hash_of(const Node& node) {
   for (const Value operand : node.operands) hash = mix_hash(hash, operand->id);
   if (const auto* input = node.as<op::Input>()) hash = mix_hash(hash, input->position);
   if (const auto* constant = node.as<op::Constant>()) {
-    const Bytes& bytes = constant->tensor.bytes;
+    const Bytes& bytes = constant->peek().bytes;
+    if (constant->recipe() != nullptr) hash = mix_hash(hash, constant->recipe()->id);
     hash = mix_hash(hash, bytes.size() <= small_constant_bytes
                               ? std::hash<std::string_view>()(bytes.text())
                               : std::hash<const void*>()(bytes.data()));
@@ -38,10 +40,15 @@ bool mentions_symbols(const Node& node) {
 
 }  // namespace
 
+const Tensor& op::Constant::tensor() const {
+  if (recipe_ != nullptr) ir::pin_recipe(recipe_);
+  return tensor_;
+}
+
 bool op::Constant::operator==(const Constant& other) const {
-  const Bytes& mine = tensor.bytes;
-  const Bytes& theirs = other.tensor.bytes;
-  if (mine.size() != theirs.size()) return false;
+  const Bytes& mine = tensor_.bytes;
+  const Bytes& theirs = other.tensor_.bytes;
+  if (mine.size() != theirs.size() || recipe_ != other.recipe_) return false;
   return mine.size() <= small_constant_bytes ? mine.text() == theirs.text()
                                              : mine.data() == theirs.data();
 }

@@ -29,10 +29,25 @@ struct Input {
   bool operator==(const Input&) const = default;
 };
 
-struct Constant {
-  Tensor tensor;
-  /// By content if small, else by address.
+/// One that is made of the model's weights has a recipe, so that a refit can make it again. See
+/// ir/recipes.h.
+class Constant {
+ public:
+  explicit Constant(Tensor tensor, Value recipe = nullptr)
+      : tensor_(std::move(tensor)), recipe_(recipe) {}
+
+  /// Pins the weights behind it, since the caller may now rely on their values.
+  const Tensor& tensor() const;
+  /// For callers whose work is right for any other elements too, or that see to the recipe.
+  const Tensor& peek() const { return tensor_; }
+  Value recipe() const { return recipe_; }
+
+  /// By content if small, else by address; and by recipe.
   bool operator==(const Constant& other) const;
+
+ private:
+  Tensor tensor_;
+  Value recipe_;
 };
 
 /// A small integer or bool tensor of fixed shape whose elements are functions of the symbols.

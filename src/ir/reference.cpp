@@ -97,7 +97,7 @@ class Evaluator {
     fail("internal error: an input has no value of its own. Please report this");
   }
 
-  Tensor operator()(const op::Constant& constant) const { return constant.tensor; }
+  Tensor operator()(const op::Constant& constant) const { return constant.peek(); }
 
   Tensor operator()(const op::Sizes& sizes) const {
     return tabulate(1, [&](int64_t i) { return sizes.elements[i].evaluate(symbols_); });

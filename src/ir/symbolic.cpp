@@ -82,8 +82,8 @@ class Evaluation {
 
   static Result of_constant(Value node, const op::Constant& known, const Index& index) {
     const Expr position = flatten(index, node->shape);
-    if (!is_inside(position, node)) return linear_table(known.tensor, index);
-    return SizeArithmetic::constant(known.tensor.get(position.constant()), node->dtype);
+    if (!is_inside(position, node)) return linear_table(known.tensor(), index);
+    return SizeArithmetic::constant(known.tensor().get(position.constant()), node->dtype);
   }
 
   Result of_pointwise(Value node, ScalarOp op, const Index& index) {

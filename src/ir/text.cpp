@@ -25,10 +25,10 @@ struct Describe {
   std::string operator()(const op::Constant& op) const {
     constexpr int64_t shown = 6;
     std::vector<std::string> elements;
-    for (int64_t i = 0; i < std::min(op.tensor.size(), shown); ++i) {
-      elements.push_back(scalar_text(op.tensor.get(i)));
+    for (int64_t i = 0; i < std::min(op.peek().size(), shown); ++i) {
+      elements.push_back(scalar_text(op.peek().get(i)));
     }
-    if (op.tensor.size() > shown) elements.emplace_back("...");
+    if (op.peek().size() > shown) elements.emplace_back("...");
     return fmt::format("constant [{}]", fmt::join(elements, ","));
   }
   std::string operator()(const op::Sizes& op) const { return "sizes " + to_string(op.elements); }

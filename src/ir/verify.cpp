@@ -61,7 +61,7 @@ class Checker {
 
   void operator()(const op::Constant& op) const {
     expect_operands(0);
-    const Tensor& tensor = op.tensor;
+    const Tensor& tensor = op.peek();
     expect(tensor.dtype == node_->dtype && static_dims(shape_) == tensor.dims, "its tensor's type");
     expect(tensor.bytes.size() >= byte_size(tensor.dtype, tensor.size()), "all of its elements");
   }

@@ -24,6 +24,17 @@ class Library final : public nv::quench_abi::Library {
     return log.make([&] { return new_parser(log, *given(network, "the network")); });
   }
 
+  nv::IRefitter* createRefitter(nv::ICudaEngine* engine, nv::ILogger* logger) noexcept override {
+    const Reporter log(logger);
+    return log.make([&] { return new_refitter(log, engine_in(*given(engine, "the engine"))); });
+  }
+
+  nvonnxparser::IParserRefitter* createParserRefitter(nv::IRefitter* refitter,
+                                                      nv::ILogger* logger) noexcept override {
+    const Reporter log(logger);
+    return log.make([&] { return new_parser_refitter(log, *given(refitter, "the refitter")); });
+  }
+
   nv::IPluginRegistry* pluginRegistry() noexcept override { return &tensorrt::plugin_registry(); }
   nv::ILogger* logger() noexcept override { return pluginRegistry()->getLogger(); }
 };

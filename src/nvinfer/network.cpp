@@ -265,6 +265,21 @@ class NetworkHandle final : public Reporting<nv::INetworkDefinition> {
       return network_.shape_outputs().contains(id) && (network_.unmark_output(id), true);
     });
   }
+  bool setWeightsName(nv::Weights weights, const char* name) noexcept override {
+    return log_.succeeds([&] {
+      set_weights_name(network_, weights.values, weights.count, given(name, "the name"));
+    });
+  }
+  bool markWeightsRefittable(const char* name) noexcept override {
+    return log_.succeeds([&] { mark_refittable(network_, given(name, "the name"), true); });
+  }
+  bool unmarkWeightsRefittable(const char* name) noexcept override {
+    return log_.succeeds([&] { mark_refittable(network_, given(name, "the name"), false); });
+  }
+  bool areWeightsMarkedRefittable(const char* name) const noexcept override {
+    return log_.attempt(
+        false, [&] { return network_.weight_labels.marked.contains(given(name, "the name")); });
+  }
   void removeTensor(nv::ITensor& tensor) noexcept override {
     log_.succeeds([&] { network_.remove_tensor(state->id_of(&tensor)); });
   }

@@ -20,7 +20,12 @@ nvonnxparser::IParser* new_parser(const Reporter& reporter, nv::INetworkDefiniti
 nv::IRuntime* new_runtime(const Reporter& reporter);
 nv::ICudaEngine* new_engine(const Reporter& reporter, tensorrt::CudaEngine engine);
 nv::IExecutionContext* new_context(const Reporter& reporter, const tensorrt::CudaEngine& engine);
+nv::IRefitter* new_refitter(const Reporter& reporter, const tensorrt::CudaEngine& engine);
+nvonnxparser::IParserRefitter* new_parser_refitter(const Reporter& reporter,
+                                                   nv::IRefitter& refitter);
 nv::IHostMemory* new_host_memory(std::vector<std::byte> bytes);
+
+const tensorrt::CudaEngine& engine_in(const nv::ICudaEngine& engine);
 
 /// Empty for null.
 GpuAllocator to_gpu_allocator(nv::IGpuAllocator* allocator);

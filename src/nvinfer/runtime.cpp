@@ -4,6 +4,7 @@
 
 #include "nvinfer/objects.h"
 #include "tensorrt/inspector.h"
+#include "tensorrt/refitter.h"
 
 namespace quench::nvinfer {
 namespace {
@@ -46,10 +47,28 @@ class EngineHandle final : public Reporting<nv::ICudaEngine> {
   EngineHandle(const Reporter& reporter, CudaEngine engine)
       : Reporting(reporter), engine_(std::move(engine)) {}
 
+  const CudaEngine& engine() const { return engine_; }
+
   const char* getName() const noexcept override { return engine_.metadata().name.c_str(); }
   nv::IHostMemory* serialize() const noexcept override {
-    return log_.make([&] { return new_host_memory(engine_.compiled().serialize()); });
+    return log_.make([&] { return new_host_memory(serialize_engine(engine_)); });
   }
+  nv::ISerializationConfig* createSerializationConfig() noexcept override {
+    return log_.make([&] {
+      auto* const config = new nv::ISerializationConfig;
+      if (engine_.refit_table().strips_plan)
+        config->setFlag(nv::SerializationFlag::kEXCLUDE_WEIGHTS);
+      return config;
+    });
+  }
+  nv::IHostMemory* serializeWithConfig(nv::ISerializationConfig& config) const noexcept override {
+    return log_.make([&] {
+      const bool excludes =
+          given(&config, "the config")->getFlag(nv::SerializationFlag::kEXCLUDE_WEIGHTS);
+      return new_host_memory(serialize_engine(engine_, excludes));
+    });
+  }
+  bool isRefittable() const noexcept override { return engine_.refit_table().is_refittable; }
   int32_t getNbLayers() const noexcept override {
     return log_.attempt(0, [&] {
       std::call_once(counted_,
@@ -221,6 +240,10 @@ nv::IRuntime* new_runtime(const Reporter& reporter) { return new Runtime(reporte
 
 nv::ICudaEngine* new_engine(const Reporter& reporter, CudaEngine engine) {
   return new EngineHandle(reporter, std::move(engine));
+}
+
+const CudaEngine& engine_in(const nv::ICudaEngine& engine) {
+  return static_cast<const EngineHandle&>(engine).engine();
 }
 
 nv::IHostMemory* new_host_memory(std::vector<std::byte> bytes) {

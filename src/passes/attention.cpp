@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ir/recipes.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -141,10 +142,9 @@ std::optional<Scores> scores_behind(Value weights, const Shape& shape) {
 /// A factor far from 1 may be what brings q or k into the range of half.
 bool is_far_from_one(Value factor) {
   constexpr double far = 64;
-  const auto* constant = ir::source_of(factor)->as<op::Constant>();
-  if (constant == nullptr) return false;
-  const double largest = largest_magnitude(constant->tensor);
-  return largest > far || largest < 1 / far;
+  const Value source = ir::source_of(factor);
+  return source->is<op::Constant>() &&
+         !ir::test_range(source, {.low = 1 / far, .high = far, .zero_is_below = true}).is_within();
 }
 
 /// Takes factors that are the same for all of a head out of `operand` and into `scale`.

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "ir/recipes.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -45,12 +46,13 @@ std::optional<Band> band_of(const Tensor& matrix, int64_t rows, int64_t columns)
 
 Value as_formula(Value constant) {
   if (constant->rank() < 2) return nullptr;
-  const Tensor& tensor = constant->as<op::Constant>()->tensor;
+  const Tensor& tensor = constant->as<op::Constant>()->peek();
   const int64_t rows = tensor.dims.rbegin()[1];
   const int64_t columns = tensor.dims.back();
   if (std::min(rows, columns) < shortest_side || tensor.size() != rows * columns) return nullptr;
   const std::optional<Band> band = band_of(tensor, rows, columns);
   if (!band) return nullptr;
+  ir::pin_value(constant);
 
   Graph& graph = *constant->graph;
   const Index at = variables_over(constant->shape);

@@ -6,6 +6,7 @@
 
 #include "ir/builder.h"
 #include "ir/query.h"
+#include "ir/recipes.h"
 
 namespace quench {
 namespace {
@@ -82,7 +83,11 @@ Bounds range_of_formula(Value value, ScalarOp op, int depth) {
 }
 
 Bounds range_of_node(Value value, int depth) {
-  if (const auto* constant = value->as<op::Constant>()) return range_of_constant(constant->tensor);
+  if (const auto* constant = value->as<op::Constant>()) {
+    const Bounds range = range_of_constant(constant->peek());
+    if (range) ir::pin_value(value);
+    return range;
+  }
   if (const auto* pointwise = value->as<op::Pointwise>()) {
     return range_of_formula(value, pointwise->scalar, depth);
   }

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "ir/recipes.h"
 #include "ir/reference.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -151,11 +152,13 @@ void fold_constants(Graph& graph, const PassOptions& options) {
   check_affordable(cores);
   const std::vector<Tensor> tensors = compute(cores, options.evaluate);
   ensure(tensors.size() == cores.size(), "the evaluator gives every output");
+  const std::vector<Value> recipes = ir::recipes_of(cores);
 
   rewrite(graph, [&](const Site& site) -> Value {
     const auto found = position_of.find(site.original);
     if (found == position_of.end()) return nullptr;
-    return ir::broadcast_to(ir::constant(graph, tensors[found->second]), site.original->shape);
+    const Value core = ir::derived_constant(graph, tensors[found->second], recipes[found->second]);
+    return ir::broadcast_to(core, site.original->shape);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "ir/recipes.h"
 #include "passes/passes.h"
 #include "passes/precision.h"
 #include "passes/rewrite.h"
@@ -108,9 +109,8 @@ class Norm {
   /// Whether weights that half holds still fit there with the gain in them.
   bool has_moderate_gain() const {
     constexpr double far = 16;
-    const std::optional<Tensor> gain = gain_ != nullptr ? ir::known_tensor(gain_) : std::nullopt;
-    const double largest = gain ? largest_magnitude(*gain) : 1;
-    return largest <= far && largest >= 1 / far;
+    return gain_ == nullptr ||
+           ir::test_range(gain_, {.low = 1 / far, .high = far, .zero_is_below = true}).is_within();
   }
 
   /// The same as the product of the norm and these weights, which multiplies in type `operands`.

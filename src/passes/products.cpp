@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ir/recipes.h"
 #include "passes/depthwise.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -191,9 +192,7 @@ void expand_depthwise(Graph& graph, const PassOptions& options) {
     if (!options.target.depthwise_as_reduction) return repeat_channels(site.node);
     // Neighbouring channels are read together, so their weights must lie together.
     const int last = w->rank() - 1;
-    if (auto weights = ir::known_tensor(ir::move_axis(w, 0, last))) {
-      w = ir::move_axis(ir::constant(graph, *std::move(weights)), last, 0);
-    }
+    if (w->is_fixed()) w = ir::move_axis(ir::folded(ir::move_axis(w, 0, last)), last, 0);
     const Value x = ir::cast(site.node->operands[0], DType::f32);
     return ir::cast(ir::conv_as_reduction(x, ir::cast(w, DType::f32), *conv, site.node->shape),
                     site.node->dtype);

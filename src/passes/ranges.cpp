@@ -61,10 +61,16 @@ Interval magnitude_of(const Interval& a) {
 /// Interval arithmetic on a formula, where one value may be known to lie in an interval.
 class Intervals {
  public:
+  /// `read` gets the constants that the results rest on.
+  explicit Intervals(std::vector<Value>& read) : read_(&read) {}
+
   Interval of(Value node, int depth = deepest_interval) const {
     if (node == known_) return known_interval_;
     if (is_bounded(node)) return {is_op(node, ScalarOp::sigmoid) ? 0.0 : -2.0, 2};
-    if (const auto* constant = node->as<op::Constant>()) return interval_of(constant->tensor);
+    if (const auto* constant = node->as<op::Constant>()) {
+      read_->push_back(node);
+      return interval_of(constant->peek());
+    }
     if (const auto* iota = node->as<op::Iota>()) return interval_of(iota->element);
     if (const auto* sizes = node->as<op::Sizes>()) {
       Interval all = {0, 0};
@@ -90,7 +96,7 @@ class Intervals {
       return of(choice->operands[position], depth);
     const size_t side = ir::known_uniform(condition->operands[0]) ? 1 : 0;
     const Interval threshold = of(condition->operands[1 - side], depth);
-    Intervals given;
+    Intervals given(*read_);
     given.known_ = condition->operands[side];
     given.known_interval_ = (side == 0) == (position == 1) ? Interval{.high = threshold.high}
                                                            : Interval{.low = threshold.low};
@@ -137,9 +143,19 @@ class Intervals {
     }
   }
 
+  std::vector<Value>* read_;
   Value known_ = nullptr;
   Interval known_interval_;
 };
+
+/// Of the node or, with a position, of that choice of a select. Only a proof pins weights.
+bool provably_fits_half(Value node, std::optional<size_t> choice = std::nullopt) {
+  std::vector<Value> read;
+  const Intervals intervals(read);
+  const bool fits = (choice ? intervals.of_choice(node, *choice) : intervals.of(node)).fits_half();
+  if (fits) std::ranges::for_each(read, ir::pin_value);
+  return fits;
+}
 
 bool is_zero(Value value) {
   const auto uniform = ir::known_uniform(value);
@@ -147,6 +163,10 @@ bool is_zero(Value value) {
 }
 
 }  // namespace
+
+ir::RangeAnswer compare_with_half(Value fixed) {
+  return ir::test_range(fixed, {.low = smallest_normal_half, .high = largest_half});
+}
 
 bool half_cannot_hold(double magnitude) {
   return std::isfinite(magnitude) &&
@@ -168,14 +188,8 @@ bool grows_fast(Value node) {
 
 bool derives_from_tiny_constant(Value value) {
   return std::ranges::any_of(nodes_behind({value}), [](Value node) {
-    const auto* constant = node->as<op::Constant>();
-    if (constant == nullptr || node->dtype != DType::f32) return false;
-    double largest = 0;
-    const int64_t count = constant->tensor.size();
-    for (int64_t i = 0; i < count && largest < smallest_normal_half; ++i) {
-      largest = std::max(largest, std::abs(to_double(constant->tensor.get(i))));
-    }
-    return largest > 0 && largest < smallest_normal_half;
+    return node->is<op::Constant>() && node->dtype == DType::f32 &&
+           ir::test_range(node, {.low = smallest_normal_half}).below;
   });
 }
 
@@ -217,7 +231,7 @@ HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
       return facts;
     case select:
       facts.huge = std::ranges::any_of(std::array<size_t, 2>{1, 2}, [&](size_t i) {
-        return facts_[node->operands[i]].huge && !Intervals().of_choice(node, i).fits_half();
+        return facts_[node->operands[i]].huge && !provably_fits_half(node, i);
       });
       return facts;
     default:
@@ -228,12 +242,12 @@ HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
 void HalfRange::add(Value node, bool normalises) {
   if (!is_float(node->dtype) || is_half(node->dtype) || normalises || node->is<op::Input>()) return;
   Facts& facts = facts_[node];
-  if (const auto* constant = node->as<op::Constant>()) {
-    const double largest = largest_magnitude(constant->tensor);
-    if (half_cannot_hold(largest)) facts = {.huge = largest > 1, .tiny = largest < 1};
+  if (node->is<op::Constant>()) {
+    const ir::RangeAnswer answer = compare_with_half(node);
+    facts = {.huge = answer.above, .tiny = answer.below};
   } else if (const auto* pointwise = node->as<op::Pointwise>()) {
     facts = of_pointwise(node, pointwise->scalar);
-    facts.huge = facts.huge && !Intervals().of(node).fits_half();
+    facts.huge = facts.huge && !provably_fits_half(node);
   } else if (node->is<op::Attention>()) {
     facts = facts_[node->operands[2]];
   } else {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ir/query.h"
+#include "ir/recipes.h"
 
 namespace quench {
 
@@ -35,6 +36,8 @@ class HalfRange {
 
 inline constexpr double smallest_normal_half = 6.2e-5;
 
+/// On which side of FP16's normal numbers a fixed value's greatest finite magnitude lies.
+ir::RangeAnswer compare_with_half(Value fixed);
 /// Whether the magnitude is finite, and neither 0 nor that of a normal FP16 number.
 bool half_cannot_hold(double magnitude);
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/recipes.h"
 #include "passes/codes.h"
 #include "passes/decisions.h"
 #include "passes/passes.h"
@@ -48,13 +49,13 @@ bool is_moderate(Value c) {
   constexpr double most_elements = 1 << 16;
   constexpr double largest = 0x1p60;
   const auto is_small = [](Value node) { return ir::typical_size(node) <= most_elements; };
-  if (!std::ranges::all_of(nodes_behind({ir::source_of(c)}), is_small)) return false;
-  const std::optional<Tensor> tensor = ir::known_tensor(ir::source_of(c));
-  for (int64_t i = 0; tensor && i < tensor->size(); ++i) {
-    const double magnitude = std::abs(to_double(tensor->get(i)));
-    if (magnitude != 0 && !(magnitude <= largest && magnitude >= 1 / largest)) return false;
-  }
-  return tensor.has_value();
+  const Value source = ir::source_of(c);
+  if (!source->is_fixed() || !std::ranges::all_of(nodes_behind({source}), is_small)) return false;
+  const ir::RangeTest each = {.low = 1 / largest,
+                              .high = largest,
+                              .groups = source->size().constant(),
+                              .non_finite_is_above = true};
+  return ir::test_range(source, each).is_within();
 }
 
 /// Activations with per-channel constants gain from regrouping. Coordinates that are scaled by

@@ -39,13 +39,33 @@ struct Rescaled {
   Value factors = nullptr;  ///< For the product's columns.
 };
 
-Rescaled rescale(Value w) {
-  const Tensor& weights = ir::source_of(w)->as<op::Constant>()->tensor;
-  const int64_t filters = w->shape[0].constant();
-  const std::vector<int> shifts = shifts_for(weights, filters);
-  // Weights that half cannot hold as a whole are multiplied in TF32.
-  if (std::ranges::max(shifts) == 0 || half_cannot_hold(largest_magnitude(weights))) return {};
+/// The same rule as formulas, for a refit.
+Rescaled rescale_recipe(Value w) {
+  if (w == nullptr) return {};
+  const Value rows = ir::reshape(w, {w->shape[0], product(std::span(w->shape).subspan(1))});
+  const Value largest = ir::reduce(ReduceOp::max, ir::apply(ScalarOp::abs, rows), {1}, true);
+  const Value exponent =
+      ir::apply(ScalarOp::floor, ir::div(ir::apply(ScalarOp::log, largest), std::log(2.0)));
+  const Value is_small =
+      ir::apply(ScalarOp::bit_and, {ir::less(0.0, largest), ir::less(largest, small_filter)});
+  const Value shift =
+      ir::select(is_small, ir::minimum(ir::sub(scaled_exponent, exponent), largest_shift), 0.0);
+  const Value factors = ir::apply(ScalarOp::pow, {2.0, ir::apply(ScalarOp::neg, shift)});
+  return {ir::reshape(ir::mul(rows, ir::apply(ScalarOp::pow, {2.0, shift})), w->shape),
+          ir::reshape(factors, {w->shape[0]})};
+}
 
+Rescaled rescale(Value w) {
+  const Value source = ir::source_of(w);
+  const int64_t filters = w->shape[0].constant();
+  // Weights that half cannot hold as a whole are multiplied in TF32.
+  if (!ir::test_range(source, {.low = small_filter, .groups = filters}).below ||
+      !compare_with_half(source).is_within()) {
+    return {};
+  }
+
+  const Tensor& weights = source->as<op::Constant>()->peek();
+  const std::vector<int> shifts = shifts_for(weights, filters);
   const Tensor scaled = {DType::f32, evaluate(w->shape, {}),
                          Bytes::copy_of(weights.bytes.data(), weights.bytes.size())};
   const int64_t length = weights.size() / filters;
@@ -56,8 +76,9 @@ Rescaled rescale(Value w) {
       scaled.set(i, std::ldexp(to_double(weights.get(i)), shifts[filter]));
     }
   }
-  return {ir::constant(*w->graph, scaled),
-          ir::constant(*w->graph, Tensor::of_floats({filters}, factors))};
+  const Rescaled recipes = rescale_recipe(ir::recipes_of({w})[0]);
+  return {ir::derived_constant(*w->graph, scaled, recipes.weights),
+          ir::derived_constant(*w->graph, Tensor::of_floats({filters}, factors), recipes.factors)};
 }
 
 bool has_float_weights(Value node) {

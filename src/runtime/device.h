@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -47,7 +48,10 @@ class Executor {
   virtual size_t memory_bytes() const = 0;
 };
 
-/// A compiled schedule. It owns its weights, never changes, and may be shared by threads.
+/// By recipe: device memory with a constant's new elements.
+using NewConstants = std::map<Value, const void*>;
+
+/// A compiled schedule. It owns its weights, changes only by a refit, and may be shared by threads.
 /// It must outlive its executors.
 class Program {
  public:
@@ -57,6 +61,14 @@ class Program {
   virtual ProgramInfo info(std::span<const int64_t> /*symbols*/) const { return {}; }
   virtual size_t weight_bytes() const = 0;
   virtual size_t arena_bytes(std::span<const int64_t> symbols) const = 0;
+
+  /// Of the constants that it holds.
+  virtual std::vector<Value> recipes() const { return {}; }
+  /// Does all of a refit that may fail, and gives the rest, which must be called between runs and
+  /// may only enqueue. Gives nothing if the program does not suit these elements.
+  virtual std::function<void(Stream)> prepare_refit(const NewConstants& /*constants*/) {
+    return {};
+  }
 };
 
 struct CompileOptions {
@@ -66,6 +78,8 @@ struct CompileOptions {
   std::vector<std::vector<int64_t>> tuning_points;
   /// 0 takes the likeliest tactic untimed; 3 is the default; 5 tries the most.
   int effort = 3;
+  /// If false, nothing is timed: a choice that the cache lacks is the likeliest one.
+  bool tunes = true;
   size_t workspace_limit = size_t{1} << 30U;
   /// Called often, on the calling thread. It cancels the build by throwing.
   std::function<void(std::string_view phase, int done, int total)> progress;

@@ -20,11 +20,13 @@ struct Buffer {
   DType dtype = DType::f32;  ///< Always native. A bool is one byte, 0 or 1.
   Expr size;
   int position = 0;  ///< Among the inputs or the outputs.
-  Tensor constant;   ///< May lie in the model file: a back end keeps its own copy.
+  /// May lie in the model file, and have another type: a back end keeps its own copy, in `dtype`.
+  Tensor constant;
   OriginPtr origin;
   int64_t row_size = 0;  ///< The last dimension of its value, if that is fixed.
   /// Another temporary, no alias itself, that has the same memory. See aliasing.h.
   std::optional<int> alias;
+  Value recipe = nullptr;  ///< Of that copy, if it is made of weights. See ir/recipes.h.
 };
 
 /// One element of a buffer. Where the guard fails the offset may be wild: a load then gives 0,

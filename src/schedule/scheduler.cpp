@@ -7,6 +7,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "ir/builder.h"
 #include "schedule/fusion.h"
 #include "schedule/index_bounds.h"
 
@@ -93,7 +94,8 @@ class Assembler {
       buffer.position = value->as<op::Input>()->position;
     } else if (const auto* constant = value->as<op::Constant>()) {
       buffer.kind = Buffer::Kind::constant;
-      buffer.constant = convert(constant->tensor, place.dtype);
+      buffer.constant = constant->peek();
+      if (constant->recipe() != nullptr) buffer.recipe = ir::cast(constant->recipe(), place.dtype);
     }
     schedule_.buffers.push_back(std::move(buffer));
     return found->second;

@@ -54,11 +54,6 @@ void warn_of_unkept_promises(const BuilderConfig& config, const Log& log) {
     if (!config.has(flag)) return;
     log(Severity::warning, "BuilderFlag.{} has no effect: {}", name, consequence);
   };
-  constexpr std::string_view no_refitting = "the engine will not be refittable";
-  warn(BuilderFlag::refit, "REFIT", no_refitting);
-  warn(BuilderFlag::refit_identical, "REFIT_IDENTICAL", no_refitting);
-  warn(BuilderFlag::refit_individual, "REFIT_INDIVIDUAL", no_refitting);
-  warn(BuilderFlag::strip_plan, "STRIP_PLAN", "the plan will hold its weights");
   warn(BuilderFlag::weight_streaming, "WEIGHT_STREAMING",
        "all the weights will stay on the device");
   warn(BuilderFlag::safety_scope, "SAFETY_SCOPE", "the network is not checked for safety");
@@ -177,6 +172,7 @@ Model model_to_build(const Network& network, const BuilderConfig& config) {
   }
   if (network.has_implicit_batch()) metadata.max_batch_size = config.max_batch_size;
   write_metadata(metadata, model);
+  write_refit_table(network, config, model);
   return model;
 }
 

@@ -69,10 +69,12 @@ struct CudaEngine::State {
   std::vector<IoTensor> tensors = io_tensors_of(compiled, metadata);
   std::vector<std::string> binding_names;
   std::vector<std::atomic<size_t>> memory_sizes;  ///< For each profile; 0 until it is asked for.
+  RefitTable refit_table = read_refit_table(compiled);
+  std::atomic<bool> was_refitted = false;
 };
 
 CudaEngine::CudaEngine(Engine compiled, Log log)
-    : state_(std::make_shared<State>(State{std::move(compiled), std::move(log)})) {
+    : state_(new State{std::move(compiled), std::move(log)}) {
   state_->memory_sizes = std::vector<std::atomic<size_t>>(profile_count());
   for (int64_t profile = 0; profile < profile_count(); ++profile) {
     for (const IoTensor& each : tensors()) {
@@ -96,6 +98,12 @@ const Engine& CudaEngine::compiled() const { return state_->compiled; }
 const Log& CudaEngine::log() const { return state_->log; }
 
 const PlanMetadata& CudaEngine::metadata() const { return state_->metadata; }
+
+const RefitTable& CudaEngine::refit_table() const { return state_->refit_table; }
+
+bool CudaEngine::was_refitted() const { return state_->was_refitted; }
+
+void CudaEngine::note_refit() const { state_->was_refitted = true; }
 
 // Tensors and bindings
 

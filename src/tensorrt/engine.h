@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "tensorrt/conventions.h"
 #include "tensorrt/metadata.h"
+#include "tensorrt/weight_names.h"
 
 namespace quench::tensorrt {
 
@@ -40,6 +41,9 @@ class CudaEngine {
   const Engine& compiled() const;
   const Log& log() const;
   const PlanMetadata& metadata() const;
+  const RefitTable& refit_table() const;
+  bool was_refitted() const;
+  void note_refit() const;
 
   const std::vector<IoTensor>& tensors() const;
   size_t input_count() const;

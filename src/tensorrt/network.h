@@ -16,6 +16,7 @@
 #include "tensorrt/conventions.h"
 #include "tensorrt/layer_settings.h"
 #include "tensorrt/metadata.h"
+#include "tensorrt/weight_names.h"
 
 namespace quench::tensorrt {
 
@@ -166,6 +167,7 @@ class Network {
   const std::string& name_in_model(TensorId id) const;
 
   std::string name = default_network_name;
+  WeightLabels weight_labels;
 
  private:
   /// What has been deduced. A copy of the network starts afresh, so that threads share nothing.

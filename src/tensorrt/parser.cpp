@@ -21,6 +21,8 @@ std::string_view code_name(ParserErrorCode code) {
       return "INVALID_NODE";
     case ParserErrorCode::unsupported_node:
       return "UNSUPPORTED_NODE";
+    case ParserErrorCode::refit_failed:
+      return "REFIT_FAILED";
   }
   return "INTERNAL_ERROR";
 }
@@ -75,13 +77,16 @@ std::vector<ParserError> Parser::load_with(const std::function<Model()>& read) {
   }
 }
 
-std::vector<ParserError> Parser::load(std::span<const std::byte> model,
-                                      const std::filesystem::path& path) {
+std::filesystem::path external_data_folder(const std::filesystem::path& path) {
   std::error_code absent;
   std::filesystem::path folder = path;
   if (!std::filesystem::is_directory(path, absent)) folder = path.parent_path();
-  if (folder.empty()) folder = std::filesystem::current_path(absent);
-  return load_with([&] { return Model::parse(model, folder); });
+  return folder.empty() ? std::filesystem::current_path(absent) : folder;
+}
+
+std::vector<ParserError> Parser::load(std::span<const std::byte> model,
+                                      const std::filesystem::path& path) {
+  return load_with([&] { return Model::parse(model, external_data_folder(path)); });
 }
 
 std::vector<ParserError> Parser::load_file(const std::filesystem::path& path) {

@@ -18,6 +18,7 @@ enum class ParserErrorCode : std::uint8_t {
   invalid_graph = 5,
   invalid_node = 6,
   unsupported_node = 8,
+  refit_failed = 14,
 };
 
 struct ParserError {
@@ -30,6 +31,9 @@ struct ParserError {
 
 /// As TensorRT logs it.
 std::string error_text(const ParserError& error);
+
+/// In or beside `path`; if that is empty, the working directory.
+std::filesystem::path external_data_folder(const std::filesystem::path& path);
 
 /// A run of consecutive nodes that Quench has, by their positions.
 using Subgraph = std::vector<int64_t>;

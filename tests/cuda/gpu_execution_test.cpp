@@ -272,8 +272,11 @@ TEST_F(GpuExecution, EqualWeightsAreUploadedOnce) {
   const Context context = bind_context(std::nullopt);
   const ContextScope scope(context);
   WeightStore store(context);
-  const auto first = store.upload({Bytes::copy_of("a"), Bytes::copy_of("b"), Bytes::copy_of("a")});
-  const auto second = store.upload({Bytes::copy_of("c"), Bytes::copy_of("b")});
+  const auto weight = [](std::string_view text) {
+    return HostWeight{digest_of(text), text.size(), [text] { return Bytes::copy_of(text); }};
+  };
+  const auto first = store.upload({weight("a"), weight("b"), weight("a")});
+  const auto second = store.upload({weight("c"), weight("b")});
   EXPECT_EQ(first[0], first[2]);
   EXPECT_NE(first[0], first[1]);
   EXPECT_EQ(second[1], first[1]);

@@ -44,6 +44,54 @@ TEST(Plan, VersionOneKeepsItsPrecisionChoices) {
               testing::Pointwise(testing::FloatNear(1e-3F), {128, 256, 384, 512}));
 }
 
+TEST(Plan, VersionTwoHasHalfAndAbsentWeights) {
+  // y[1,16] = x[1,128] @ w + b, where w[i,j] is j + 1. It is compact, and stripped of b.
+  const Engine engine = Engine::load(golden / "version-2.plan", on_cpu());
+  EXPECT_THAT(engine.missing_weights(), ElementsAre("b"));
+  const std::vector<float> ones(128, 1);
+  const Feeds feeds = {{"x", {DType::f32, {1, 128}, ones.data()}}};
+  EXPECT_ERROR(engine.run(feeds), "Refit it");
+  engine.refit({{"b", {DType::f32, {16}, ones.data()}}});
+  const std::vector<float> y = floats_of(engine.run(feeds)[0]);
+  for (size_t j = 0; j < 16; ++j) EXPECT_EQ(y.at(j), static_cast<float>(128 * (j + 1) + 1));
+}
+
+TEST(Plan, AListOfWeightsThatDoesNotFitIsRefused) {
+  const ContainerFormat format = {"QUENCHPL", "plan", 2};
+  for (const char* list : {R"([{"position": 9, "form": "half"}])", R"([{"position": 1}])",
+                           R"([{"position": 1, "form": "half"}])",
+                           R"([{"position": 1, "form": "absent", "shape": [-1]}])", "["}) {
+    std::vector<Section> sections = read_container(format, read_file(golden / "version-2.plan"));
+    std::ranges::find(sections, 8, &Section::kind)->content = Bytes::copy_of(list);
+    EXPECT_THROW(unpack_plan(joined({format, sections})), Error) << list;
+  }
+}
+
+TEST(Plan, AnOptimisedGraphThatIsCutShortOrAbsentOnlyCostsTime) {
+  const std::vector<std::byte> saved =
+      Engine::load(golden / "version-1.plan", on_cpu()).serialize();
+  Plan plan = unpack_plan(Bytes::copy_of(saved.data(), saved.size()));
+  ASSERT_EQ(plan.graphs.size(), 1);
+  const Bytes whole = plan.graphs.begin()->second;
+  LoadOptions options = on_cpu();
+  options.ignore_code = false;
+  size_t warnings = 0;
+  options.log = [&](Severity severity, auto) { warnings += severity == Severity::warning ? 1 : 0; };
+  const std::vector<float> ones(128, 1);
+  const auto expect_right = [&] {
+    const Engine engine = Engine::deserialize(pack_plan(plan).join(), options);
+    EXPECT_THAT(floats_of(engine.run({{"x", {DType::f32, {1, 128}, ones.data()}}})[0]),
+                ElementsAre(128, 256, 384, 512));
+  };
+  for (size_t size = 0; size <= whole.size(); ++size) {
+    plan.graphs.begin()->second = whole.slice(0, size);
+    expect_right();
+  }
+  plan.graphs.clear();
+  expect_right();
+  EXPECT_EQ(warnings, whole.size());
+}
+
 TEST(Plan, KeepsTheSettingsAndWhatWasLearned) {
   const Profile profile = {{"b", {{1, 4}, {2, 4}, {3, 4}}}};
   const Cache::Key key = {Cache::Kind::kernel, {5, 6}};

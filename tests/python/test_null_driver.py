@@ -95,3 +95,19 @@ def test_a_cudnn_for_another_cuda_is_passed_over(null_driver, write_model, tmp_p
 
     assert result.returncode == 0, result.stderr
     assert "is for CUDA 11" in result.stderr
+
+
+def test_the_host_keeps_no_weights_and_needs_no_file(null_driver, write_model, tmp_path):
+    weights = {f"w{i}": np.eye(1024, dtype=np.float32) for i in range(8)}
+    nodes = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(8))
+    model = write_model(f"(float[1,1024] x0) => (float[1,1024] x8) {{ {nodes} }}", **weights)
+    script = Path(__file__).with_name("weights_session.py")
+    command = [sys.executable, script, model, tmp_path / "plan"]
+    result = subprocess.run(command, env=null_driver, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert "null driver:" not in result.stderr
+    held = json.loads(result.stdout)
+    assert max(held["built"], held["loaded"]) < 0.1 * 8 * 4 * 1024**2
+    assert (held["before"], held["rebuilt"], held["after"]) == (1, False, 0.5**8)
+    assert held["on_gpu_after"] == held["on_gpu"]

@@ -112,6 +112,7 @@ def test_a_program_is_right_with_each_release(
         "version": [version, 4 if release == 8 else 8],
         "layers": y.permute(0, 2, 3, 1),
         "parsed": onnxruntime.InferenceSession(MODEL).run(None, {"images": ramp(2, 3, 32, 32)})[0],
+        "refitting": 3 + ramp(17)[1:],
         "plugins": -np.repeat(np.maximum(6 * ramp(5, 3) + ramp(3), 0), 2),
     }
     if release == 8:

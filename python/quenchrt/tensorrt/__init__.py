@@ -72,6 +72,7 @@ from ._enums import (
     TensorLocation,
     TensorRTPhase,
     TilingOptimizationLevel,
+    WeightsRole,
 )
 from ._inspector import EngineInspector
 from ._layer import ILayer
@@ -172,6 +173,7 @@ from ._plugin_interfaces import (
     PluginTensorDesc,
 )
 from ._plugins import IPluginRegistry, get_plugin_registry
+from ._refitter import OnnxParserRefitter, Refitter
 from ._release import RELEASE as _RELEASE
 from ._release import VERSION as __version__
 from ._runtime_config import IRuntimeConfig, ISerializationConfig
@@ -313,6 +315,7 @@ __all__ = [
     "NetworkDefinitionCreationFlag",
     "OnnxParser",
     "OnnxParserFlag",
+    "OnnxParserRefitter",
     "PaddingMode",
     "ParserError",
     "Permutation",
@@ -327,6 +330,7 @@ __all__ = [
     "ProfilingVerbosity",
     "QuantizationFlag",
     "ReduceOperation",
+    "Refitter",
     "ResizeCoordinateTransformation",
     "ResizeMode",
     "ResizeRoundMode",
@@ -349,6 +353,7 @@ __all__ = [
     "TripLimit",
     "UnaryOperation",
     "Weights",
+    "WeightsRole",
     "__version__",
     "bfloat16",
     "bool",

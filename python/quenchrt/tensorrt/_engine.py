@@ -54,8 +54,12 @@ class ICudaEngine(Scoped):
         "_log",
         "_native",
         "_tensors",
+        "weight_streaming_budget",
+        "weight_streaming_budget_v2",
     )
-    refittable = False
+    # All weights stay on the device, so none can be streamed.
+    streamable_weights_size = weight_streaming_scratch_memory_size = 0
+    minimum_weight_streaming_budget = 0
     error_recorder = ErrorRecorder()
     tactic_sources = sum(map(bit, TacticSource))
     num_aux_streams = 0
@@ -71,6 +75,7 @@ class ICudaEngine(Scoped):
         self._by_name = {tensor.name: tensor for tensor in self._tensors}
         self._bindings = native.binding_names()
         self._inspector: _native.Inspector | None = None
+        self.weight_streaming_budget = self.weight_streaming_budget_v2 = 0
 
     @property
     def name(self) -> str:
@@ -97,22 +102,32 @@ class ICudaEngine(Scoped):
         """The fused steps of all the profiles."""
         return self._inspect().layer_count()
 
+    @property
+    def refittable(self) -> bool:
+        return _native.is_refittable(self._native)
+
+    def get_weight_streaming_automatic_budget(self) -> int:
+        return 0
+
     def serialize(self) -> IHostMemory:
-        return IHostMemory(self._native.serialize())
+        return IHostMemory(_native.serialize_engine(self._native, None))
 
     def create_serialization_config(self) -> ISerializationConfig:
-        return ISerializationConfig()
+        config = ISerializationConfig()
+        if _native.strips_plan(self._native):
+            config.set_flag(SerializationFlag.EXCLUDE_WEIGHTS)
+        return config
 
     def serialize_with_config(self, config: ISerializationConfig) -> IHostMemory | None:
-        if config.get_flag(SerializationFlag.EXCLUDE_WEIGHTS):
-            self._log.error("EXCLUDE_WEIGHTS needs a refittable engine. Clear that flag")
-            return None
-        return self.serialize()
+        excludes = config.get_flag(SerializationFlag.EXCLUDE_WEIGHTS)
+        with self._log.catching():
+            return IHostMemory(_native.serialize_engine(self._native, excludes))
+        return None
 
     def get_engine_stat(self, stat: EngineStat = EngineStat.TOTAL_WEIGHTS_SIZE) -> int:
-        """In bytes. No weights are ever stripped."""
+        """In bytes."""
         is_total = EngineStat(stat) is EngineStat.TOTAL_WEIGHTS_SIZE
-        return self._native.weight_bytes() if is_total else 0
+        return self._native.weight_bytes() if is_total else _native.stripped_bytes(self._native)
 
     def create_runtime_config(self) -> IRuntimeConfig:
         return IRuntimeConfig(_Strategy.STATIC)

@@ -100,6 +100,15 @@ class SerializationFlag(_Enum):
     INCLUDE_REFIT = 2
 
 
+class WeightsRole(_Enum):
+    KERNEL = 0
+    BIAS = 1
+    SHIFT = 2
+    SCALE = 3
+    CONSTANT = 4
+    ANY = 5
+
+
 class RuntimePlatform(_Enum):
     SAME_AS_BUILD = 0
     WINDOWS_AMD64 = 1
@@ -232,6 +241,7 @@ class ErrorCode(_Enum):
     INVALID_NODE = 6
     UNSUPPORTED_GRAPH = 7
     UNSUPPORTED_NODE = 8
+    REFIT_FAILED = 14
 
 
 class ErrorCodeTRT(_Enum):

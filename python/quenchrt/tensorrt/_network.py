@@ -90,6 +90,30 @@ class INetworkDefinition(Scoped):
     def num_layers(self) -> int:
         return self._native.layer_count()
 
+    def set_weights_name(self, weights: WeightsLike, name: str) -> bool:
+        """For a Refitter. The weights are known by their address, as a layer was given them."""
+        given = weights if isinstance(weights, Weights) else Weights(weights)
+        with self._log.catching():
+            _native.set_weights_name(self._native, given._address, given.size, name)
+            self._weights.setdefault((int(given.dtype), given._address, given.size), given)
+            return True
+        return False
+
+    def mark_weights_refittable(self, name: str) -> bool:
+        return self._mark_refittable(name, True)
+
+    def unmark_weights_refittable(self, name: str) -> bool:
+        return self._mark_refittable(name, False)
+
+    def are_weights_marked_refittable(self, name: str) -> bool:
+        return _native.is_marked_refittable(self._native, name)
+
+    def _mark_refittable(self, name: str, is_refittable: bool) -> bool:
+        with self._log.catching():
+            _native.mark_refittable(self._native, name, is_refittable)
+            return True
+        return False
+
     def get_input(self, index: int) -> ITensor | None:
         with self._log.catching():
             return self._tensors[self._native.input_at(index)]

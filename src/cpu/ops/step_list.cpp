@@ -19,11 +19,11 @@ Nest copy_nest(const Shape& shape, const Access& source, int target) {
   return {shape, 0, {load}, {Store{{target, flatten(variables_over(shape), shape)}}}};
 }
 
-Bytes gather_now(const Shape& shape, Access source, const Buffer& constant) {
+Bytes gather_now(const Shape& shape, Access source, const Tensor& constant) {
   Bytes gathered = Bytes::allocate(byte_size(DType::f32, product(shape).constant()));
-  const std::array buffers = {Buffer{.dtype = constant.dtype, .size = constant.size},
+  const std::array buffers = {Buffer{.dtype = constant.dtype, .size = constant.size()},
                               Buffer{.size = product(shape)}};
-  const std::array memory = {constant.constant.bytes.mutable_data(), gathered.mutable_data()};
+  const std::array memory = {constant.bytes.mutable_data(), gathered.mutable_data()};
   std::vector<Scratch> scratch(thread_count());
   source.buffer = 0;
   make_loops(copy_nest(shape, source, 1), buffers)->run({{}, memory, scratch});
@@ -32,8 +32,23 @@ Bytes gather_now(const Shape& shape, Access source, const Buffer& constant) {
 
 }  // namespace
 
+Weight Packing::pack(const Tensor& constant, const Digest& digest, WeightStore& store) const {
+  if (!shape) return store.share(digest, [&] { return Bytes::copy_of(constant.bytes.text()); });
+  const std::string key =
+      fmt::format("{} {} {} {} {} {}", name, digest.hex(), dtype_name(constant.dtype),
+                  to_string(*shape), source.offset, to_string(source.guard));
+  return store.share(digest_of(key), [&] {
+    const Bytes gathered = gather_now(*shape, source, constant);
+    return make ? make(reinterpret_cast<const float*>(gathered.data())) : gathered;
+  });
+}
+
 StepList::StepList(std::vector<Buffer> buffers, WeightStore& store)
-    : buffers_(std::move(buffers)), store_(store) {}
+    : buffers_(std::move(buffers)), store_(store) {
+  for (Buffer& buffer : buffers_) {
+    if (!buffer.constant.bytes.empty()) buffer.constant = convert(buffer.constant, buffer.dtype);
+  }
+}
 
 const Digest& StepList::digest_of_constant(int buffer) {
   const auto [known, is_new] = digests_.try_emplace(buffer);
@@ -41,10 +56,16 @@ const Digest& StepList::digest_of_constant(int buffer) {
   return known->second;
 }
 
-std::string StepList::recipe_for(const Shape& shape, const Access& source) {
-  return fmt::format("{} {} {} {} {}", digest_of_constant(source.buffer).hex(),
-                     dtype_name(buffers_[source.buffer].dtype), to_string(shape), source.offset,
-                     to_string(source.guard));
+void StepList::pack(int target, Packing packing) {
+  const int source = packing.source.buffer;
+  weights_[target] = packing.pack(buffers_[source].constant, digest_of_constant(source), store_);
+  packings_[target] = std::move(packing);
+}
+
+bool StepList::relies_on(const Condition& condition) {
+  const bool holds = condition.holds(buffers_[condition.buffer].constant);
+  if (holds) conditions_.push_back(condition);
+  return holds;
 }
 
 int StepList::gather(const Shape& shape, const Access& source) {
@@ -57,40 +78,37 @@ int StepList::gather(const Shape& shape, const Access& source) {
     return target;
   }
   buffers_[target].kind = Buffer::Kind::constant;
-  weights_[target] = store_.share(digest_of(recipe_for(shape, source)),
-                                  [&] { return gather_now(shape, source, from); });
+  pack(target, {source, shape});
   return target;
 }
 
 int StepList::derive(const Shape& shape, const Access& source, std::string_view name,
                      const std::function<Bytes(const float* gathered)>& make) {
   const auto target = static_cast<int>(buffers_.size());
-  const Weight& weight = weights_[target] =
-      store_.share(digest_of(fmt::format("{} {}", name, recipe_for(shape, source))), [&] {
-        const Bytes gathered = gather_now(shape, source, buffers_[source.buffer]);
-        return make(reinterpret_cast<const float*>(gathered.data()));
-      });
-  const auto size = static_cast<int64_t>(weight->size() / sizeof(float));
+  pack(target, {source, shape, std::string(name), make});
+  const auto size = static_cast<int64_t>(weights_[target]->size() / sizeof(float));
   buffers_.push_back({.kind = Buffer::Kind::constant, .size = size});
   return target;
 }
 
 StepList::Result StepList::finish() && {
-  std::vector<Weight> weights(buffers_.size());
-  for (const auto& [buffer, weight] : weights_) weights[buffer] = weight;
   for (const StepPtr& step : steps_) {
     for (const int buffer : step->buffers()) {
-      if (buffers_[buffer].kind != Buffer::Kind::constant || weights[buffer]) continue;
+      if (buffers_[buffer].kind != Buffer::Kind::constant || weights_.contains(buffer)) continue;
       const Bytes& bytes = buffers_[buffer].constant.bytes;
       const bool is_aligned = reinterpret_cast<uintptr_t>(bytes.data()) % alignof(int64_t) == 0;
-      weights[buffer] = store_.borrows() && is_aligned
-                            ? std::make_shared<const Bytes>(bytes)
-                            : store_.share(digest_of_constant(buffer),
-                                           [&] { return Bytes::copy_of(bytes.text()); });
+      if (store_.borrows() && is_aligned) {
+        weights_[buffer] = std::make_shared<const Bytes>(bytes);
+      } else {
+        pack(buffer, {.source = {buffer}});
+      }
     }
   }
+  std::vector<Weight> weights(buffers_.size());
+  for (const auto& [buffer, weight] : weights_) weights[buffer] = weight;
   for (Buffer& buffer : buffers_) buffer.constant = {};
-  return {std::move(steps_), std::move(buffers_), std::move(weights)};
+  return {std::move(steps_), std::move(buffers_), std::move(weights), std::move(packings_),
+          std::move(conditions_)};
 }
 
 }  // namespace quench::cpu

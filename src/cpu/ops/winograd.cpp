@@ -348,7 +348,7 @@ class Winograd : public Step {
     const auto [shape, source] = panels_of(matrix, simd().panel_width);
     weights_ =
         steps.derive(shape, source, fmt::format("{} of {} channels", tactic_, geometry.channels),
-                     [&](const float* panels) { return transform_weights(geometry_, panels); });
+                     [this](const float* panels) { return transform_weights(geometry_, panels); });
   }
 
   void run(const Frame& frame) const override {
@@ -513,7 +513,7 @@ bool add_winograd(StepList& steps, const ConvTask& task, const Body& body) {
       best = geometry;
     }
   }
-  if (!best || !has_fractions(weights.constant)) return false;
+  if (!best || !steps.relies_on({task.w.buffer, has_fractions})) return false;
   steps.add(std::make_unique<Winograd>(steps, task, body, *best));
   return true;
 }

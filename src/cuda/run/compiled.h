@@ -87,6 +87,7 @@ struct Compiled {
   ArgumentBlock arguments;
   /// By buffer and type: a tactic may want a constant in another type too.
   std::map<std::pair<int, DType>, DeviceMemory> weights;
+  std::map<Value, DeviceMemory> derived_weights;  ///< Those of them that have a recipe.
   size_t weight_bytes = 0;
 
   const Context& context() const { return resources->context; }

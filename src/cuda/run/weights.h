@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -10,14 +11,20 @@
 
 namespace quench::cuda {
 
-/// The weights that are on one GPU, by content, for as long as some program holds them.
-/// Thread-safe.
+struct HostWeight {
+  Digest key;  ///< Weights with equal keys share their memory.
+  size_t bytes = 0;
+  /// Called only if the GPU lacks it, for one weight at a time.
+  std::function<Bytes()> content;
+};
+
+/// The weights that are on one GPU, for as long as some program holds them. Thread-safe.
 class WeightStore {
  public:
   explicit WeightStore(const Context& context) : context_(context) {}
 
   /// A copy of each on the GPU. Those that are new share one allocation.
-  std::vector<DeviceMemory> upload(const std::vector<Bytes>& weights);
+  std::vector<DeviceMemory> upload(const std::vector<HostWeight>& weights);
 
  private:
   const Context& context_;

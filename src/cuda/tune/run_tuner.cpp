@@ -70,6 +70,7 @@ int recall_or(const CompileOptions& options, const Digest& key, std::span<const 
   const Bytes entry = cache.find(Cache::Kind::tactic, key).value_or(Bytes());
   const auto known =
       std::ranges::find(answers, entry.text(), [](int answer) { return std::to_string(answer); });
+  if (known == answers.end() && !options.tunes) return answers.front();
   const int answer = known != answers.end() ? *known : measure();
   cache.store(Cache::Kind::tactic, key, Bytes::copy_of(std::to_string(answer)));
   return answer;

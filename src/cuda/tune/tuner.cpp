@@ -231,6 +231,9 @@ class Tuner {
     job.candidates = {*first};
     std::erase_if(job.untried,
                   [&](const Tactic& tactic) { return tactic.name == job.candidates[0].name; });
+    if (options_.tunes) return;
+    job.untried.clear();
+    job.library = nullptr;
   }
 
   double cost_of(const Job& job, const Tactic& tactic) const {

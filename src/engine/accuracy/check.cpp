@@ -191,7 +191,7 @@ class Investigation {
 
 CheckReport check_outputs(const Engine& engine, const CheckOptions& options) {
   check_tolerance(options.tolerance);
-  std::vector<Sample> samples = fit_samples(Internals::compiled(engine).source(), options.samples);
+  std::vector<Sample> samples = fit_samples(*Internals::compiled(engine).source(), options.samples);
   if (samples.empty()) samples = {{generate_feeds(engine), "the generated input"}};
   CheckReport report = {.tolerance =
                             options.tolerance ? *options.tolerance : usual_tolerance(engine)};

@@ -30,7 +30,7 @@ class Comparison {
   Comparison(Engine engine, std::vector<Sample> samples, const LoadOptions& options);
 
   const Engine& engine() const { return engine_; }
-  const onnx::Model& model() const { return Internals::compiled(engine_).source(); }
+  const onnx::Model& model() const { return *model_; }
   const Settings& settings() const { return Internals::compiled(engine_).settings(); }
   const std::vector<Sample>& samples() const { return samples_; }
   const LoadOptions& options() const { return options_; }
@@ -60,6 +60,7 @@ class Comparison {
                       std::span<OutputError> errors) const;
 
   Engine engine_;
+  std::shared_ptr<const onnx::Model> model_ = Internals::compiled(engine_).source();
   std::vector<Sample> samples_;
   LoadOptions options_;
   Selections selections_;

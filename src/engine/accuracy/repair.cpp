@@ -59,7 +59,9 @@ std::vector<Work> work_of(const Engine& engine, const Feeds& feeds) {
   for (const TensorInfo& input : engine.inputs()) shapes.push_back(feeds.at(input.name).shape);
   std::vector<int64_t> symbols;
   std::vector<Work> work;
-  for (const CompiledPart& part : Internals::compiled(engine).select(shapes, {}, symbols).parts) {
+  CompiledModel& model = Internals::compiled(engine);
+  const std::shared_ptr<Compilation> compilation = model.compilation();
+  for (const CompiledPart& part : model.select(*compilation, shapes, {}, symbols).parts) {
     if (!part.program) continue;
     const std::vector<StepInfo> steps = part.program->steps(symbols);
     const ProgramInfo info = part.program->info(symbols);

@@ -32,32 +32,38 @@ WiderEngines::WiderEngines(const LoadOptions& options) {
 }
 
 Engine WiderEngines::get(const CompiledModel& model, const std::set<std::string>& names) {
+  size_t clearings = 0;
   {
     const std::lock_guard lock(mutex_);
+    clearings = clearings_;
     if (const auto found = std::ranges::find(entries_, names, &Entry::first);
         found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
       return found->second;
     }
   }
+  model.require_weights();
   Plan plan = with_required_inputs(model.plan(), names);
   model.log()(Severity::info, "\"{}\" is fed in place of its default, so kernels are being built",
               *names.begin());
   Engine engine = Internals::make_engine(std::move(plan), model.shared_device(), options_);
   std::list<Entry> dropped;  // Destroyed after the lock is released.
   const std::lock_guard lock(mutex_);
-  if (std::ranges::count(entries_, names, &Entry::first) == 0)
+  if (clearings == clearings_ && std::ranges::count(entries_, names, &Entry::first) == 0)
     entries_.emplace_front(names, engine);
   if (entries_.size() > most_engines) dropped.splice(dropped.end(), entries_, --entries_.end());
   return engine;
 }
 
+void WiderEngines::clear() {
+  std::list<Entry> dropped;  // Destroyed after the lock is released.
+  const std::lock_guard lock(mutex_);
+  dropped.swap(entries_);
+  ++clearings_;
+}
+
 std::vector<std::string> Engine::optional_inputs() const {
-  std::vector<std::string> names;
-  for (const onnx::ValueInfo& input : Internals::compiled(*this).source().graph.optional_inputs) {
-    names.push_back(input.name);
-  }
-  return names;
+  return Internals::compiled(*this).optional_inputs();
 }
 
 Engine Engine::with_inputs(const std::vector<std::string>& names) const {

@@ -21,6 +21,8 @@ class WiderEngines {
 
   /// The model's engine with those optional inputs as inputs.
   Engine get(const CompiledModel& model, const std::set<std::string>& names);
+  /// For when the model's weights have changed.
+  void clear();
 
  private:
   using Entry = std::pair<std::set<std::string>, Engine>;
@@ -28,6 +30,7 @@ class WiderEngines {
   LoadOptions options_;
   ForkSafeMutex mutex_;
   std::list<Entry> entries_;  ///< The one that was used last is first.
+  size_t clearings_ = 0;
 };
 
 }  // namespace quench

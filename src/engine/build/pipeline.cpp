@@ -8,7 +8,9 @@
 #include "cpu/cpu_device.h"
 #include "engine/build/quantization.h"
 #include "engine/build/staged_calls.h"
+#include "engine/plan/optimised_graph.h"
 #include "engine/settings/patterns.h"
+#include "engine/weights/named_weights.h"
 #include "ir/symbols.h"
 #include "passes/boundaries.h"
 #include "passes/pipeline.h"
@@ -23,6 +25,7 @@ ImportOptions generic_import() { return {.may_assume = false}; }
 /// Folds weights on the CPU back end, which is far faster than the reference.
 std::vector<Tensor> evaluate_on_cpu(const Graph& graph) {
   std::vector<Tensor> results;
+  if (graph.outputs.empty()) return results;
   std::vector<void*> pointers;
   for (const Port& output : graph.outputs) {
     results.push_back(Tensor::allocate(output.value->dtype, evaluate(output.value->shape, {})));
@@ -75,8 +78,8 @@ bool can_be_timed(const host::Segment& segment, const Schedule& schedule) {
          });
 }
 
-Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisions,
-               Monitor& monitor) {
+Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& precisions,
+                    Monitor& monitor) {
   const Target target = pipeline.device.target();
   const auto observe = [&](std::string_view stage, const Graph& changed) {
     monitor.graph_changed(stage, changed);
@@ -99,6 +102,44 @@ Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisi
   return schedule;
 }
 
+std::optional<Schedule> skip_passes(const Pipeline& pipeline, const Bytes& packed,
+                                    const Graph& imported, const Precisions& precisions,
+                                    Monitor& monitor) {
+  std::unique_ptr<Graph> graph;
+  try {
+    graph =
+        unpack_optimised_graph(packed, imported, pipeline.recipes, pipeline.model, evaluate_on_cpu);
+  } catch (const Error& error) {
+    monitor.log()(Severity::warning, "the plan's optimised graph is not used, since {}",
+                  error.what());
+    return std::nullopt;
+  }
+  if (monitor.dumps()) monitor.graph_changed("plan", *graph);
+  monitor.report("scheduling", 0, 0);
+  return make_schedule(*graph, pipeline.device.target(), precisions);
+}
+
+/// Only the graph of a model that is one segment is kept for the plan.
+Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisions, bool is_whole,
+               Monitor& monitor) {
+  if (!is_whole || pipeline.graphs == nullptr) {
+    return run_passes(pipeline, graph, precisions, monitor);
+  }
+  const Device& device = pipeline.device;
+  const Digest key = optimised_graph_key(graph, device.description(), device.target());
+  if (const auto known = pipeline.known_graphs->find(key); known != pipeline.known_graphs->end()) {
+    if (auto schedule = skip_passes(pipeline, known->second, graph, precisions, monitor)) {
+      pipeline.graphs->insert(*known);
+      return *std::move(schedule);
+    }
+  }
+  Schedule schedule = run_passes(pipeline, graph, precisions, monitor);
+  if (auto packed = pack_optimised_graph(graph, pipeline.recipes, pipeline.model)) {
+    pipeline.graphs->emplace(key, *std::move(packed));
+  }
+  return schedule;
+}
+
 /// Moves to the signature what can be checked when shapes are set, and gives the rest.
 std::vector<Requirement> share_out(std::span<const Requirement> added, bool always_runs,
                                    Signature& signature) {
@@ -116,7 +157,8 @@ CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segm
                              const Precisions& precisions, const Profile& profile, int effort,
                              Signature& signature, Monitor& monitor) {
   const size_t inherited = segment.graph->requirements.size();
-  Schedule schedule = lower(pipeline, *segment.graph, precisions, monitor);
+  const bool is_whole = signature.host_program.parts.size() == 1;
+  Schedule schedule = lower(pipeline, *segment.graph, precisions, is_whole, monitor);
   std::vector<Requirement> requirements = share_out(
       std::span(schedule.requirements).subspan(inherited), segment.follows_inputs, signature);
 
@@ -125,6 +167,7 @@ CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segm
       .log = monitor.log(),
       .tuning_points = tuning_points(signature, segment.follows_inputs ? profile : Profile()),
       .effort = segment.follows_inputs || can_be_timed(segment, schedule) ? effort : 0,
+      .tunes = pipeline.tunes,
       .workspace_limit = pipeline.settings.workspace_limit,
       .progress = std::bind_front(&Monitor::report, &monitor)};
   if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);
@@ -141,6 +184,7 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   quantize_on_import(pipeline.model, pipeline.settings, pipeline.hooks.gates_rounding, options);
   options.state = pipeline.settings.state;
   options.shares_caches = !options.state.empty();
+  trace_weights_on_import(pipeline.model, pipeline.settings, pipeline.recipes, options);
   const std::shared_ptr<ControlFlow> flow = import_model(pipeline.model, options);
   host::Pieces pieces = host::cut(flow);
   if (const auto& gpu = pipeline.hooks.plugin_device) stage_calls_through(gpu, pieces.host_program);

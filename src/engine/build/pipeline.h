@@ -4,8 +4,10 @@
 
 #include "engine/build/monitor.h"
 #include "engine/build/signature.h"
+#include "engine/plan/plan.h"
 #include "engine/settings/settings.h"
 #include "import/import.h"
+#include "ir/recipes.h"
 #include "runtime/device.h"
 
 namespace quench {
@@ -43,6 +45,11 @@ struct Pipeline {
   Device& device;
   Cache& cache;
   const PipelineHooks& hooks;
+  ir::Recipes& recipes;
+  bool tunes = true;  ///< See CompileOptions.
+  // Both or neither. The first spare the passes, and the second receives those that were used.
+  const OptimisedGraphs* known_graphs = nullptr;
+  OptimisedGraphs* graphs = nullptr;
 
   /// Tuned for the profile's shapes, and free to assume what holds at its `opt`.
   Variant compile(const Profile& profile, Monitor& monitor) const;

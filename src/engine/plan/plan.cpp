@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "engine/plan/plan_precisions.h"
+#include "engine/plan/weight_forms.h"
 #include "engine/settings/patterns.h"
 #include "onnx/foreign_files.h"
 
@@ -14,7 +15,9 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr ContainerFormat plan_format = {"QUENCHPL", "plan", 1};
+constexpr ContainerFormat plan_format = {"QUENCHPL", "plan", 2};
+/// What is written unless a section needs more, so that earlier releases open it.
+constexpr ContainerFormat first_plan_format = {plan_format.magic, plan_format.name, 1};
 constexpr ContainerFormat timing_cache_format = {"QUENCHTC", "timing cache", 1};
 
 enum SectionKind : uint32_t {
@@ -22,8 +25,10 @@ enum SectionKind : uint32_t {
   graph_section = 2,
   weight_section = 3,
   precision_section = 4,
+  weight_forms_section = 8,
   /// Plus a Cache::Kind. Sections from here on only save time, so unknown ones are harmless.
   learned_sections = 256,
+  optimised_graph_section = 384,
 };
 
 /// A profile lists its inputs by position, since a name need not be the UTF-8 that JSON demands.
@@ -77,6 +82,7 @@ Bytes pack_settings(const Settings& settings, const onnx::Model& model) {
   if (!settings.decoder_profiles.empty()) {
     json["decoder_profiles"] = pack_profiles(settings.decoder_profiles, model);
   }
+  if (settings.compact) json["compact"] = true;
   return Bytes::copy_of(json.dump());
 }
 
@@ -88,6 +94,7 @@ Settings unpack_settings(const Bytes& text, const onnx::Model& model) try {
   settings.profiles = unpack_profiles(json.at("profiles"), model);
   settings.state = unpack_state(json.value("state", Json::array()), model.graph);
   settings.decoder_profiles = unpack_profiles(json.value("decoder_profiles", Json::array()), model);
+  settings.compact = json.value("compact", false);
   return settings;
 } catch (const Json::exception& error) {
   fail("the plan's settings are damaged: {}", error.what());
@@ -136,7 +143,8 @@ void refuse_foreign(std::string_view file) {
 
 }  // namespace
 
-Container pack_plan(const Plan& plan) {
+Container pack_plan(Plan plan) {
+  const std::optional<Bytes> forms = pack_weight_forms(plan);
   const onnx::SplitModel split = onnx::split_model(plan.model);
   std::vector<Section> sections = {{settings_section, {}, pack_settings(plan.settings, plan.model)},
                                    {graph_section, {}, split.graph}};
@@ -144,8 +152,12 @@ Container pack_plan(const Plan& plan) {
   if (has_precision_choices(plan.settings)) {
     sections.push_back({precision_section, {}, pack_precision_choices(plan.settings)});
   }
+  if (forms) sections.push_back({weight_forms_section, {}, *forms});
+  for (const auto& [key, graph] : plan.graphs) {
+    sections.push_back({optimised_graph_section, key, graph});
+  }
   append_learned(sections, plan.learned);
-  return {plan_format, sections};
+  return {forms ? plan_format : first_plan_format, sections};
 }
 
 Plan unpack_plan(const Bytes& file) {
@@ -162,6 +174,11 @@ Plan unpack_plan(const Bytes& file) {
   plan.settings = unpack_settings(required(sections, settings_section), plan.model);
   for (const Section& section : sections) {
     if (section.kind == precision_section) unpack_precision_choices(section.content, plan.settings);
+    if (section.kind == optimised_graph_section) plan.graphs[section.key] = section.content;
+    if (section.kind == weight_forms_section) {
+      unpack_weight_forms(section.content, plan);
+      plan.is_all_in_file = false;
+    }
   }
   return plan;
 }

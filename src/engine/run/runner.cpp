@@ -3,6 +3,7 @@
 #include <quench/errors.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/error.h"
 #include "engine/settings/names.h"
@@ -25,8 +26,10 @@ void check_pointer(const CallerBuffer& buffer, std::string_view side, const Tens
 Runner::Runner(CompiledModel& model)
     : model_(model),
       device_(model.device()),
+      compilation_(model.compilation()),
       output_shapes_(model.ports().outputs.size()),
-      last_run_(device_.create_event()) {
+      last_run_(device_.create_event()),
+      pass_(model.gate(), last_run_.get()) {
   for (const TensorInfo& input : model.ports().inputs) input_shapes_.push_back(input.shape);
 }
 
@@ -108,7 +111,7 @@ void Runner::resolve() {
     }
     input_bytes_.push_back(size_in_bytes(ports.inputs[i].dtype, input_shapes_[i]));
   }
-  adopt(model_.select(input_shapes_, preferred_profile_, symbols_));
+  adopt(model_.select(*compilation_, input_shapes_, preferred_profile_, symbols_));
 }
 
 /// `symbols_` holds what the inputs' shapes give for that variant.
@@ -137,6 +140,15 @@ void Runner::adopt(const Variant& variant) {
     }
   }
   variant_ = &variant;
+}
+
+void Runner::follow_rebuild(bool capturing) {
+  const std::optional<std::string> fault = capturing ? take_fault() : take_last_fault();
+  if (was_captured_ || capturing) retired_.emplace_back(compilation_, std::move(interpreters_));
+  interpreters_.clear();
+  variant_ = nullptr;
+  compilation_ = model_.compilation();
+  if (fault) report(earlier_fault_message(*fault));
 }
 
 // Buffers
@@ -247,7 +259,7 @@ void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* ti
   Interpreter& current = interpreter();
   if (!current.begin(run_)) {
     // No output has been written, so the variant that assumes nothing can start over.
-    adopt(model_.select_generic(input_shapes_, symbols_));
+    adopt(model_.select_generic(*compilation_, input_shapes_, symbols_));
     return run(buffers, queue, times);
   }
   std::ranges::copy(current.symbols(), symbols_.begin());
@@ -260,6 +272,11 @@ void Runner::run(const CallerBuffers& buffers, const Queue& queue, PartTimes* ti
 
 void Runner::submit(const CallerBuffers& buffers, Stream stream, PartTimes* times) {
   const NvtxRange range("run");
+  const std::lock_guard between_refits(pass_);
+  model_.require_weights();
+  if (!model_.is_current(*compilation_)) {
+    follow_rebuild(!buffers.on_host && device_.is_capturing(stream));
+  }
   resolve();
   check_buffers(buffers);
 
@@ -326,6 +343,7 @@ Stream Runner::own_stream() {
 }
 
 double Runner::time_repeats(size_t count) {
+  const std::lock_guard between_refits(pass_);
   Interpreter& current = interpreter();
   const double milliseconds = device_.time(run_.stream, [&] {
     for (size_t i = 0; i < count; ++i) {

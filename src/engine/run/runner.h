@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -80,6 +81,8 @@ class Runner {
   /// Finds the variant and the output shapes, unless nothing has changed.
   void resolve();
   void adopt(const Variant& variant);
+  /// Moves over to what a refit has compiled.
+  void follow_rebuild(bool capturing);
   Interpreter& interpreter();
   void check_buffers(const CallerBuffers& buffers) const;
   void find_inputs(const CallerBuffers& buffers, bool capturing);
@@ -96,6 +99,7 @@ class Runner {
 
   CompiledModel& model_;
   Device& device_;
+  std::shared_ptr<Compilation> compilation_;
   std::vector<Dims> input_shapes_;
   std::map<size_t, Tensor> input_values_;
   std::vector<bool> inputs_on_host_;  ///< Empty until one is set.
@@ -121,9 +125,12 @@ class Runner {
 
   std::shared_ptr<void> own_stream_;
   std::unique_ptr<Event> last_run_;
+  RunGate::Pass pass_;
   std::optional<Stream> busy_stream_;
   bool was_captured_ = false;
   std::map<const Variant*, Interpreter> interpreters_;
+  /// From before a rebuild. Graphs that the caller has captured may still use them.
+  std::list<std::pair<std::shared_ptr<Compilation>, decltype(interpreters_)>> retired_;
   Staging staging_;
 };
 

@@ -37,8 +37,7 @@ SequenceState::SequenceState(const CompiledModel& model)
       by_output_(model.ports().outputs.size()),
       last_step_(model.device().create_event()) {
   const auto& [inputs, outputs] = model.ports();
-  for (const auto& [output, input] :
-       state_positions(model.source().graph, model.settings().state)) {
+  for (const auto& [output, input] : model.state()) {
     check_state(outputs[output], inputs[input]);
     entries_.push_back({input, output, inputs[input].dtype});
   }
@@ -57,7 +56,8 @@ int64_t SequenceState::first_size(const Entry& entry, size_t axis,
   const std::vector<TensorInfo>& ports = model_.ports().inputs;
   bool grows = false;
   std::optional<int64_t> most;
-  for (const Variant& variant : model_.tuned_variants()) {
+  const std::shared_ptr<const Compilation> compilation = model_.compilation();
+  for (const Variant& variant : compilation->variants) {
     const Signature& signature = variant.signature;
     const Expr& size = signature.inputs[entry.input].shape[axis];
     const std::optional<int64_t> tied = size_where(shapes, [&](size_t input, size_t other) {

@@ -69,6 +69,10 @@ void check_tolerance(std::optional<double> tolerance) {
 
 void check_settings(const Settings& settings) {
   check_tolerance(settings.tolerance);
+  if (settings.compact && is_wide(precisions_of(settings).floats)) {
+    fail("a compact plan stores half weights, so its precision must be fp16 or bf16, not {}",
+         to_string(precisions_of(settings).floats));
+  }
   if (settings.float_precision == Precision::int8) fail("the float precision cannot be int8");
   for (const auto& [name, scale] : settings.scales) {
     if (!std::isnormal(scale) || scale < 0)

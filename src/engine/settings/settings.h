@@ -24,6 +24,7 @@ struct Settings {
   StateNames state;
   /// If there are any, they are compiled in place of `profiles`. See engine/build/decoder.h.
   std::vector<Profile> decoder_profiles;
+  bool compact = false;
 };
 
 /// Throws Error if a node or a port that the options name is not in the model.

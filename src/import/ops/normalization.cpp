@@ -1,6 +1,7 @@
 #include "base/error.h"
 #include "import/formulas.h"
 #include "import/operators.h"
+#include "ir/recipes.h"
 
 namespace quench::importer {
 namespace {
@@ -36,9 +37,10 @@ Value scale_and_shift(const OnnxNode& node, Value x) {
 /// scaled mean then have few leading digits in common, so the mean may become part of the shift.
 bool is_near_zero(Value means) {
   constexpr double most_deviations = 16;
-  const std::optional<Tensor> greatest =
-      known_tensor(reduce(ReduceOp::max, abs(means), axes_between(0, means->rank()), false));
-  return greatest && to_double(greatest->get(0)) <= most_deviations;
+  return means->is_fixed() && ir::test_range(means, {.high = most_deviations,
+                                                     .groups = means->size().constant(),
+                                                     .non_finite_is_above = true})
+                                  .is_within();
 }
 
 Outputs batch_normalization(const OnnxNode& node) {

@@ -239,8 +239,9 @@ Name LayerWriter::weights(const Weights& given, const Dims& shape, DType type,
          tuple_text(shape));
   }
   if (given.values == nullptr && count > 0) fail("the values of its {} are null", role);
-  const Name name =
-      constant({given.dtype, shape, Bytes(nullptr, given.values, byte_size(given.dtype, count))});
+  const Name name = inner_name(output_key(), role);
+  graph_.initializers.push_back(
+      {name, {given.dtype, shape, Bytes(nullptr, given.values, byte_size(given.dtype, count))}});
   return given.dtype == type ? name : cast(name, type);
 }
 

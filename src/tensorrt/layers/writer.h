@@ -93,7 +93,7 @@ class LayerWriter {
   Name reshape(const Name& x, const Name& sizes);
   Name transpose(const Name& x, const Dims& order);
   Name move_axis(const Name& x, int64_t rank, int64_t from, int64_t to);
-  /// Borrowed weights, which must have that shape. `role` is for the message.
+  /// Borrowed weights, which must have that shape. A refitter finds them by their `role`.
   Name weights(const Weights& given, const Dims& shape, DType type, std::string_view role);
 
   /// Gives the results the names of the layer's outputs.

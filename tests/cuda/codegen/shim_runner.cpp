@@ -61,7 +61,7 @@ struct Batch {
       if (buffer.kind == Buffer::Kind::input) {
         put_text(run.inputs[buffer.position].bytes.text());
       } else {
-        put_text(is_constant ? buffer.constant.bytes.text() : "");
+        put_text(is_constant ? convert(buffer.constant, buffer.dtype).bytes.text() : "");
       }
     }
   }

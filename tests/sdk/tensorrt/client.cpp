@@ -245,6 +245,40 @@ void callbacks() {
   print("callbacks", observer.output);
 }
 
+void refitting() {
+  Session session;
+  Floats const before(16, 3), offsets = ramp(16), after = ramp(17);
+  ITensor* x = session.network->addConstant(Dims2{1, 16}, weights(before))->getOutput(0);
+  IConstantLayer* offset = session.network->addConstant(Dims2{1, 16}, weights(offsets));
+  ITensor* y =
+      session.network->addElementWise(*x, *offset->getOutput(0), ElementWiseOperation::kSUM)
+          ->getOutput(0);
+  EXPECT(session.network->setWeightsName(weights(offsets), "offsets"));
+  session.config->setFlag(BuilderFlag::kSTRIP_PLAN);
+  y->setName("y"), session.network->markOutput(*y);
+  Owned<IHostMemory> const plan(
+      session.builder->buildSerializedNetwork(*session.network, *session.config));
+  Owned<IRuntime> const runtime(createInferRuntime(logger));
+  Owned<ICudaEngine> const engine(runtime->deserializeCudaEngine(plan->data(), plan->size()));
+  Owned<IExecutionContext> const context(engine->createExecutionContext());
+  Owned<IRefitter> const refitter(createInferRefitter(*engine, logger));
+
+  char const* missing = nullptr;
+  EXPECT(engine->isRefittable() && refitter->getAllWeights(0, nullptr) == 2);
+  EXPECT(refitter->getMissingWeights(1, &missing) == 1 && missing == std::string("offsets"));
+  EXPECT(!refitter->refitCudaEngine() && logger.said("offsets"));
+  EXPECT(!refitter->setNamedWeights(missing, weights(after)) && logger.said("16 values"));
+  EXPECT(refitter->setNamedWeights(missing, {DataType::kFLOAT, &after[1], 16}));
+  Owned<nvonnxparser::IParserRefitter> const parser(
+      nvonnxparser::createParserRefitter(*refitter, logger));
+  EXPECT(!parser->refitFromFile("absent.onnx") && parser->getNbErrors() == 1 &&
+         logger.said("absent.onnx"));
+  Floats output(16);
+  void* bindings[] = {output.data()};
+  EXPECT(refitter->refitCudaEngine() && context->executeV2(bindings));
+  print("refitting", output);
+}
+
 void mistakes() {
   Session session, other;
   INetworkDefinition& network = *session.network;
@@ -282,7 +316,7 @@ int main(int, char** arguments) {
   EXPECT(initLibNvInferPlugins(&logger, ""));
   print("version",
         {static_cast<float>(getInferLibVersion()), static_cast<float>(sizeof(Dims().d[0]))});
-  layers(), parsed(arguments[1]), plugins(), callbacks(), mistakes();
+  layers(), parsed(arguments[1]), plugins(), callbacks(), refitting(), mistakes();
   if (NV_TENSORRT_MAJOR < 10) implicit_batch();
   EXPECT(logger.errors.empty() && count_live_plugins() == 0 && count_initialized_plugins() == 0);
 }
