@@ -10,7 +10,6 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <cstdlib>
 #include <optional>
 #include <random>
 #include <system_error>
@@ -212,33 +211,6 @@ void write_file(const fs::path& path, std::span<const std::string_view> pieces, 
     remove_abandoned_writes(folder);
   }
   if (!replace(target, unnamed, path, pieces, durable)) replace(target, -1, path, pieces, durable);
-}
-
-void move_to_disk(std::span<Bytes* const> contents) {
-  constexpr std::array<char, 64> zeros = {};
-  std::vector<std::string_view> pieces;
-  std::vector<size_t> offsets;
-  size_t size = 0;
-  for (const Bytes* content : contents) {
-    const std::string_view padding(zeros.data(), -content->size() % zeros.size());
-    pieces.insert(pieces.end(), {content->text(), padding});
-    offsets.push_back(std::exchange(size, size + content->size() + padding.size()));
-  }
-  if (size == 0) return;
-
-  // /tmp is often in memory itself.
-  const char* named = std::getenv("TMPDIR");
-  const fs::path folder = named != nullptr && *named != '\0' ? named : "/var/tmp";
-  const File file(open_file(folder, O_RDWR | O_TMPFILE | O_EXCL), "write in", folder);
-  file.write_all(pieces);
-  posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);  // Starts the writing.
-  void* data = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  file.check(data != MAP_FAILED);
-  const Bytes all(std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }), data,
-                  size);
-  for (size_t i = 0; i < contents.size(); ++i) {
-    *contents[i] = all.slice(offsets[i], contents[i]->size());
-  }
 }
 
 fs::path follow_links(const fs::path& path) {

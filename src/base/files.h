@@ -26,10 +26,6 @@ inline void write_file(const std::filesystem::path& path, std::string_view conte
   write_file(path, {&content, 1});
 }
 
-/// Moves the contents to a mapped file that has no name, in TMPDIR or else /var/tmp. The system can
-/// then take their memory back, and reads them again when they are used. Each is 64-byte aligned.
-void move_to_disk(std::span<Bytes* const> contents);
-
 /// The absolute path of what a write to `path` reaches, whether or not that exists yet.
 std::filesystem::path follow_links(const std::filesystem::path& path);
 

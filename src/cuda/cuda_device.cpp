@@ -52,7 +52,6 @@ class GpuDevice final : public Device {
   std::string description() const override { return context_.name; }
   int cuda_ordinal() const override { return context_.ordinal; }
   Target target() const override { return Target::gpu(context_.gpu.multiprocessors); }
-  bool shares_host_memory() const override { return context_.is_integrated; }
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);

@@ -49,23 +49,6 @@ CompiledModel& Internals::compiled(const Engine& engine) { return engine.state_-
 
 namespace {
 
-/// A running engine does not read the plan, so that need not take memory which its GPU could use.
-bool move_out_of_memory(Plan& plan, const Log& log) try {
-  std::vector<Bytes*> contents;
-  onnx::for_each_tensor(plan.model, [&](Tensor& tensor) { contents.push_back(&tensor.bytes); });
-  // These may be slices of the same file as the weights, and would keep all of it.
-  for (auto& [key, value] : plan.learned) contents.push_back(&value);
-  move_to_disk(contents);
-  return true;
-} catch (const Error& error) {
-  log.notice(
-      Severity::warning,
-      fmt::format("{}. A second copy of the weights stays in the memory that the GPU shares. "
-                  "Name another folder in TMPDIR",
-                  error.what()));
-  return false;
-}
-
 void warn_of_generated_inputs(const Settings& settings, const Log& log) {
   for (const std::string& warning : generated_input_warnings(settings)) {
     log.write(Severity::warning, warning);
@@ -92,12 +75,10 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   plan.settings.tolerance_met_on_generated_inputs =
       options.tolerance && !source.graph.inputs.empty() &&
       std::ranges::all_of(samples, are_generated, &Sample::feeds);
-  const std::shared_ptr<Device> device = open_named_device(options);
-  const bool is_on_disk = device->shares_host_memory() && move_out_of_memory(plan, log);
-  Engine engine = Internals::make_engine(std::move(plan), device, options);
+  Engine engine = Internals::make_engine(std::move(plan), open_named_device(options), options);
   if (options.tolerance) engine = bring_within_tolerance(engine, std::move(samples), options);
   // Only now, when the build has freed its temporary copies.
-  if (!is_on_disk) Internals::compiled(engine).own_weights();
+  Internals::compiled(engine).own_weights();
   return engine;
 }
 
@@ -123,7 +104,6 @@ Engine load_engine(Plan plan, std::shared_ptr<Device> device, const LoadOptions&
   const bool left_code = plan.learned.size() < learned;
 
   const auto start = std::chrono::steady_clock::now();
-  if (device->shares_host_memory()) move_out_of_memory(plan, log);
   Engine engine = Internals::make_engine(std::move(plan), std::move(device), options);
   const bool was_slow = std::chrono::steady_clock::now() - start > std::chrono::seconds(5);
   if (left_code && was_slow && engine.cuda_ordinal() >= 0) {

@@ -109,8 +109,6 @@ class Device {
   virtual std::string description() const = 0;  ///< "NVIDIA H100 80GB HBM3"
   virtual int cuda_ordinal() const = 0;         ///< -1 on the CPU.
   virtual Target target() const = 0;
-  /// Whether it is a GPU whose memory is taken from the host's.
-  virtual bool shares_host_memory() const { return false; }
 
   /// Programs of one device share equal weights while any of them lives.
   virtual std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) = 0;
