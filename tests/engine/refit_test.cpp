@@ -2,7 +2,6 @@
 
 #include "base/expect_error.h"
 #include "cpu/cpu_device.h"
-#include "engine/accuracy/comparison.h"
 #include "engine/build/internals.h"
 #include "engine/models.h"
 
@@ -83,8 +82,10 @@ TEST(Refit, RedoesWhatTheGpusPassesMadeOfTheWeights) {
   std::mt19937 random(9);
   const Tensor x = normal_tensor({2, 6, 12, 12}, 1, random);
   const Feeds feeds = {{"x", {DType::f32, x.dims, x.bytes.data()}}};
-  const std::vector<float> expected = floats_of(
-      make_reference(model_with_weights(1), std::vector{Sample{feeds}}, on_cpu()).run(feeds)[0]);
+  const Engine reference =
+      Internals::make_engine({model_with_weights(1), {.precision = Precision::fp32}},
+                             cpu::open_device(), on_cpu(), {.optimises = false});
+  const std::vector<float> expected = floats_of(reference.run(feeds)[0]);
 
   const Engine engine = build(0, Precision::fp16);
   const RefitReport report = engine.refit(Internals::make_model(model_with_weights(1)));
