@@ -4,16 +4,17 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+IMPORTER = ROOT / "src" / "import"
 PAGE = ROOT / "docs" / "operators.md"
 _TABLE = re.compile(r"\| File \| Operators \|\n(\|.*\n)*")
 
 
 def operators_by_file() -> dict[str, list[str]]:
     files = {}
-    for source in sorted(ROOT.glob("src/import/ops/*.cpp")):
+    for source in sorted(IMPORTER.glob("ops/*.cpp")) + sorted(IMPORTER.glob("contrib/*.cpp")):
         _, _, table = source.read_text().partition("_operators() {")
         if names := re.findall(r'\{"(\w+)",', table):
-            files[source.name] = names
+            files[str(source.relative_to(IMPORTER)).removeprefix("ops/")] = names
     return files
 
 

@@ -48,13 +48,16 @@ struct Operator {
 };
 using Operators = std::vector<Operator>;
 
-// One for each file in ops/.
+// One for each file in ops/ and contrib/.
 Operators activation_operators();
 Operators attention_operators();
 Operators bit_packing_operators();
 Operators block_format_operators();
-Operators contrib_operators();
 Operators contrib_attention_operators();
+Operators contrib_diffusion_operators();
+Operators contrib_expert_operators();
+Operators contrib_fused_operators();
+Operators contrib_linear_attention_operators();
 Operators contrib_quantization_operators();
 Operators contrib_weight_operators();
 Operators control_flow_operators();

@@ -1,10 +1,22 @@
 // ONNX Runtime's operators on packed weights that have a scale for each block.
 
+#include "import/ops/contrib_weights.h"
+
 #include "base/error.h"
 #include "import/indices.h"
 #include "import/ops/quantization.h"
 
 namespace quench::importer {
+
+Value codes_in(Value bytes, int bits) {
+  if (bytes->dtype != DType::u8) fail("packed codes must be u8, not {}", dtype_name(bytes->dtype));
+  if (bits == 8) return bytes;
+  const int rank = bytes->rank();
+  const Value shifts = mul(count_up(*bytes->graph, 8 / bits, DType::u8), bits);
+  const Value shifted = apply(ScalarOp::shift_right, {unsqueeze(bytes, rank), shifts});
+  return merge_axes(both(shifted, (1 << bits) - 1), rank - 1, rank + 1);
+}
+
 namespace {
 
 int64_t size_attribute(const OnnxNode& node, std::string_view name) {
@@ -20,16 +32,6 @@ int code_bits(const OnnxNode& node) {
     fail("codes of {} bits are not supported. Quantize to 2, 4 or 8 bits", bits);
   }
   return static_cast<int>(bits);
-}
-
-/// Each byte of the last axis becomes its codes, the lowest bits first.
-Value codes_in(Value bytes, int bits) {
-  if (bytes->dtype != DType::u8) fail("packed codes must be u8, not {}", dtype_name(bytes->dtype));
-  if (bits == 8) return bytes;
-  const int rank = bytes->rank();
-  const Value shifts = mul(count_up(*bytes->graph, 8 / bits, DType::u8), bits);
-  const Value shifted = apply(ScalarOp::shift_right, {unsqueeze(bytes, rank), shifts});
-  return merge_axes(both(shifted, (1 << bits) - 1), rank - 1, rank + 1);
 }
 
 /// Input 3, as floats of the shape `blocks`. Bytes are packed, each row by itself. The default is

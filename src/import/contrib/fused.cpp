@@ -1,6 +1,7 @@
-// What ONNX Runtime's optimizer fuses, taken apart again. Attention is in contrib_attention.cpp.
+// What ONNX Runtime's optimizer fuses, taken apart again. Attention is in attention.cpp.
 
 #include "base/error.h"
+#include "import/contrib/options.h"
 #include "import/formulas.h"
 #include "import/indices.h"
 #include "import/operators.h"
@@ -10,11 +11,6 @@
 
 namespace quench::importer {
 namespace {
-
-/// With input `i`, if it is there.
-Value plus_input(const OnnxNode& node, Value x, int i) {
-  return node.has_input(i) ? add(x, broadcast_to(cast(node.input(i), x->dtype), x->shape)) : x;
-}
 
 Outputs bias_gelu(const OnnxNode& node) {
   return node.call("Gelu", {plus_input(node, node.input(0), 1)});
@@ -117,6 +113,11 @@ Value fused_matmul(const OnnxNode& node) {
   return cast(mul(widen(y), node.real("alpha", 1)), y->dtype);
 }
 
+Outputs gemm_fast_gelu(const OnnxNode& node) {
+  const Value x = plus_input(node, matmul(node.input(0), node.input(1)), 2);
+  return node.call("Gelu", {x}, {{"approximate", "tanh"}});
+}
+
 Value fused_conv(const OnnxNode& node) {
   const Value sums = add_bias(node, 2, convolve(node, node.input(0), node.input(1)));
   const Value y = plus_input(node, sums, 3);
@@ -151,9 +152,22 @@ Outputs fused_gemm(const OnnxNode& node) {
   return node.call(name, y, parameters);
 }
 
+// Pools
+
+Value nhwc_max_pool(const OnnxNode& node) {
+  const Value x = node.input(0, 3);
+  const int last = x->rank() - 1;
+  std::vector<Setting> settings = {{"auto_pad", node.text("auto_pad", "").c_str()},
+                                   {"ceil_mode", node.flag("ceil_mode")}};
+  for (const std::string_view key : {"dilations", "kernel_shape", "pads", "strides"}) {
+    if (node.has(key)) settings.emplace_back(key, node.integers(key));
+  }
+  return move_axis(node.call("MaxPool", {move_axis(x, last, 1)}, settings)[0].tensor, 1, last);
+}
+
 }  // namespace
 
-Operators contrib_operators() {
+Operators contrib_fused_operators() {
   return {
       {"BiasGelu", bias_gelu, Types::widened, microsoft},
       {"EmbedLayerNormalization", embed_layer_normalization, Types::as_given, microsoft},
@@ -162,12 +176,15 @@ Operators contrib_operators() {
       {"FusedGemm", fused_gemm, Types::as_given, microsoft},
       {"FusedMatMul", fused_matmul, Types::as_given, microsoft},
       {"Gelu", bias_gelu, Types::widened, microsoft},
+      {"GemmFastGelu", gemm_fast_gelu, Types::as_given, microsoft},
+      {"NhwcMaxPool", nhwc_max_pool, Types::as_given, microsoft},
       {"QEmbedLayerNormalization", quantized_embeddings, Types::as_given, microsoft},
       {"QuickGelu", quick_gelu, Types::widened, microsoft},
       {"SimplifiedLayerNormalization", simplified_layer_normalization},
       {"SkipLayerNormalization", skip_layer_normalization, Types::as_given, microsoft},
       {"SkipSimplifiedLayerNormalization", skip_simplified_layer_normalization, Types::as_given,
        microsoft},
+      {"TransposeMatMul", fused_matmul, Types::as_given, microsoft},
   };
 }
 
