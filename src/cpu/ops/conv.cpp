@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cpu/ops/depthwise.h"
+#include "cpu/ops/integer_product.h"
 #include "cpu/ops/product.h"
 #include "cpu/ops/tasks.h"
 #include "cpu/ops/winograd.h"
@@ -22,6 +23,7 @@ struct Window {
 };
 
 /// Finds the input under the window of each output position, at the sizes of one run.
+template <typename T>
 class Patches {
  public:
   Patches(const Window& window, const Strided& x, const Shape& pads, const Shape& result,
@@ -42,9 +44,9 @@ class Patches {
 
   int64_t count() const { return element_count(positions_); }
 
-  void locate(int64_t group, int64_t first, int64_t count, const float** starts,
+  void locate(int64_t group, int64_t first, int64_t count, const T** starts,
               Scratch& scratch) const {
-    const float* zeros = padding(scratch);
+    const T* zeros = padding(scratch);
     Odometer position(positions_, first);
     const size_t last = window_.rank() - 1;
     const size_t segments = offsets_.size();
@@ -77,15 +79,15 @@ class Patches {
   }
 
  private:
-  float* padding(Scratch& scratch) const {
-    auto* zeros = scratch.take<float>(window_.joined * window_.channels);
-    std::fill_n(zeros, window_.joined * window_.channels, 0.0F);
+  T* padding(Scratch& scratch) const {
+    auto* zeros = scratch.take<T>(window_.joined * window_.channels);
+    std::fill_n(zeros, window_.joined * window_.channels, T{0});
     return zeros;
   }
 
   /// A segment that is partly outside the input is copied into padding.
-  const float* at_border(const PerAxis& corner, int64_t origin, size_t segment, const float* zeros,
-                         Scratch& scratch) const {
+  const T* at_border(const PerAxis& corner, int64_t origin, size_t segment, const T* zeros,
+                     Scratch& scratch) const {
     const size_t last = window_.rank() - 1;
     const int64_t* shifts = &shifts_[segment * window_.rank()];
     for (size_t axis = 0; axis < last; ++axis) {
@@ -96,29 +98,43 @@ class Patches {
     const int64_t begin = std::max<int64_t>(-coordinate, 0);
     const int64_t end = std::min(input_.sizes[last + 1] - coordinate, window_.joined);
     if (begin >= end) return zeros;
-    const float* inside = input_.data + (origin + offsets_[segment] + begin * window_.channels);
+    const T* inside = input_.data + (origin + offsets_[segment] + begin * window_.channels);
     if (end - begin == window_.joined) return inside;
-    float* copy = padding(scratch);
+    T* copy = padding(scratch);
     std::copy_n(inside, (end - begin) * window_.channels, copy + begin * window_.channels);
     return copy;
   }
 
   const Window& window_;
-  PaddedInput input_;
+  PaddedInput<T> input_;
   Dims positions_;
   Dims offsets_;  ///< Of each segment from the window's corner,
   Dims shifts_;   ///< and the same along each axis.
 };
 
+/// The weights as [groups, filters, depth].
+Strided filter_matrices(const ConvTask& task) {
+  const Expr filters = task.w.shape.front().constant() / task.conv.groups;
+  const Expr depth = product(std::span(task.w.shape).subspan(1));
+  return {task.w.buffer,
+          task.w.offset,
+          {task.conv.groups, filters, depth},
+          {filters * depth, depth, 1}};
+}
+
+template <typename Panels>
 class Conv : public Step {
  public:
+  using Term = Panels::Term;
+
   Conv(StepList& steps, const ConvTask& task, const Body& body)
-      : x_(as_float_rows(steps, task.x)),
+      : x_(Panels::rows_of(steps, task.x)),
         pads_(task.conv.pads),
         result_(task.result),
         problems_(task.conv.groups),
         columns_(task.w.shape.front().constant() / problems_),
-        body_(body, steps.buffers()) {
+        body_(body, steps.buffers()),
+        panels_(steps, filter_matrices(task), task.math) {
     const Dims w = static_dims(task.w.shape).value();
     window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations, w.back()};
     // Joining pays where taps are short. Long ones are not worth a copy at each border.
@@ -127,28 +143,22 @@ class Conv : public Step {
         x_.strides[window_.rank()] == w.back()) {
       window_.joined = window_.sizes.back();
     }
-
-    const int64_t depth = element_count(window_.sizes) * w.back();
-    const Strided matrices{
-        task.w.buffer, task.w.offset, {problems_, columns_, depth}, {columns_ * depth, depth, 1}};
-    panels_ = pack_panels(steps, matrices, simd().panel_width);
   }
 
   void run(const Frame& frame) const override {
-    const Patches patches(window_, x_, pads_, result_, frame);
-    run_product({.problems = problems_,
-                 .rows = patches.count(),
-                 .columns = columns_,
-                 .segments = window_.segments(),
-                 .length = window_.joined * window_.channels,
-                 .side_by_side = true,
-                 .b = reinterpret_cast<const float*>(frame.buffers[panels_]),
-                 .locate = std::bind_front(&Patches::locate, &patches)},
-                body_, frame);
+    const Patches<Term> patches(window_, x_, pads_, result_, frame);
+    panels_.multiply({.problems = problems_,
+                      .rows = patches.count(),
+                      .columns = columns_,
+                      .segments = window_.segments(),
+                      .length = window_.joined * window_.channels,
+                      .side_by_side = true,
+                      .locate = std::bind_front(&Patches<Term>::locate, &patches)},
+                     body_, frame);
   }
 
-  std::vector<int> buffers() const override { return body_.buffers({x_.buffer, panels_}); }
-  std::string_view tactic() const override { return "indirect gemm"; }
+  std::vector<int> buffers() const override { return body_.buffers({x_.buffer, panels_.buffer()}); }
+  std::string_view tactic() const override { return panels_.tactic("indirect gemm"); }
 
  private:
   Strided x_;
@@ -158,14 +168,17 @@ class Conv : public Step {
   int64_t columns_;
   Epilogue body_;
   Window window_;
-  int panels_ = 0;
+  Panels panels_;
 };
 
 }  // namespace
 
 void add_task(StepList& steps, const ConvTask& task, const Body& body) {
-  if (add_depthwise(steps, task, body) || add_winograd(steps, task, body)) return;
-  steps.add(std::make_unique<Conv>(steps, task, body));
+  if (suits_integer_kernels(task.math, task.x, task.w, steps.buffers())) {
+    steps.add(std::make_unique<Conv<IntegerPanels>>(steps, task, body));
+  } else if (!add_depthwise(steps, task, body) && !add_winograd(steps, task, body)) {
+    steps.add(std::make_unique<Conv<FloatPanels>>(steps, task, body));
+  }
 }
 
 }  // namespace quench::cpu

@@ -76,7 +76,7 @@ class Slider {
 
   const op::Conv& conv_;
   const Dims& window_;
-  PaddedInput input_;
+  PaddedInput<float> input_;
   Dims positions_;
 };
 

@@ -18,7 +18,7 @@ struct Blocking {
 };
 
 Blocking choose_blocking(const Results& results) {
-  const int64_t panel = simd().panel_width;
+  const int64_t panel = std::max(simd().panel_width, results.column_multiple);
   const int64_t most_columns = results.by_whole_rows ? 4 * most_block_columns : most_block_columns;
   const int64_t columns = even_extent(results.columns, most_columns, panel);
   const int64_t most_rows = most_block_rows / divide_up(columns, most_block_columns);
@@ -153,7 +153,7 @@ void run_blocks(const Results& results, const Epilogue& body, const Frame& frame
     const int64_t first_column = column + (results.side_by_side ? problem * results.columns : 0);
     const Finish own = finish.from(first_row, first_column);
     PanelProduct sums{.a = {.count = rows}, .columns = columns, .finish = &own};
-    sums.c_pitch = round_up(columns, simd().lanes);
+    sums.c_pitch = round_up(columns, std::max(simd().lanes, results.column_multiple));
     sums.c = scratch.take<float>(rows * sums.c_pitch);
     compute({problem, row, column, sums}, scratch);
     if (body.is_all_in_kernel()) return;
@@ -162,7 +162,9 @@ void run_blocks(const Results& results, const Epilogue& body, const Frame& frame
   });
 }
 
-void run_product(const Product& product, const Epilogue& body, const Frame& frame) {
+void FloatPanels::multiply(const Product<float>& product, const Epilogue& body,
+                           const Frame& frame) const {
+  const auto* panels = reinterpret_cast<const float*>(frame.buffers[buffer_]);
   const int64_t depth = product.segments * product.length;
   const int64_t padded_columns = round_up(product.columns, simd().panel_width);
   const Results results{product.problems, product.rows, product.columns, depth,
@@ -173,7 +175,7 @@ void run_product(const Product& product, const Epilogue& body, const Frame& fram
     product.locate(block.problem, block.row, rows, starts, scratch);
     PanelProduct call = block.sums;
     call.a = {starts, product.segments, rows, product.segments, 0, product.length};
-    call.b = product.b + (block.problem * padded_columns + block.column) * depth;
+    call.b = panels + (block.problem * padded_columns + block.column) * depth;
     multiply_block(call);
   });
 }

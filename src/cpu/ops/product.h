@@ -12,16 +12,17 @@ namespace quench::cpu {
 /// The operand as f32 with its last axis adjacent: itself, or a dense copy.
 Strided as_float_rows(StepList& steps, const Strided& operand);
 
-/// A convolution's float32 input, at the sizes of one run.
+/// A convolution's input, at the sizes of one run.
+template <typename T>
 struct PaddedInput {
   PaddedInput(const Strided& x, const Shape& padding, const Frame& frame)
-      : data(reinterpret_cast<const float*>(frame.buffers[x.buffer]) +
+      : data(reinterpret_cast<const T*>(frame.buffers[x.buffer]) +
              x.offset.evaluate(frame.symbols)),
         sizes(evaluate(x.shape, frame.symbols)),
         strides(evaluate(x.strides, frame.symbols)),
         pads(evaluate(padding, frame.symbols)) {}
 
-  const float* data;
+  const T* data;
   Dims sizes;
   Dims strides;
   Dims pads;
@@ -51,6 +52,8 @@ struct Results {
   bool side_by_side = false;
   /// For sums that share no operand between columns, and so gain nothing from square blocks.
   bool by_whole_rows = false;
+  /// A power of two that divides each block's first column, and the pitch of its sums.
+  int64_t column_multiple = 1;
 };
 
 struct ResultBlock {
@@ -65,6 +68,7 @@ void run_blocks(const Results& results, const Epilogue& body, const Frame& frame
                 const std::function<void(const ResultBlock&, Scratch&)>& compute);
 
 /// Independent problems, each a [rows, segments x length] matrix times packed panels.
+template <typename T>
 struct Product {
   int64_t problems = 1;
   int64_t rows = 0;
@@ -72,14 +76,30 @@ struct Product {
   int64_t segments = 1;
   int64_t length = 0;
   bool side_by_side = false;
-  const float* b = nullptr;
   /// Fills `starts` with where each segment of `count` rows lies.
-  std::function<void(int64_t problem, int64_t first_row, int64_t count, const float** starts,
+  std::function<void(int64_t problem, int64_t first_row, int64_t count, const T** starts,
                      Scratch& scratch)>
       locate;
 };
 
-void run_product(const Product& product, const Epilogue& body, const Frame& frame);
+/// The weights of such a product in f32.
+class FloatPanels {
+ public:
+  using Term = float;
+
+  /// `b` is [problems.., n, k].
+  FloatPanels(StepList& steps, const Strided& b, Math /*math*/)
+      : buffer_(pack_panels(steps, b, simd().panel_width)) {}
+
+  /// The first operand, as multiply() reads it.
+  static Strided rows_of(StepList& steps, const Strided& a) { return as_float_rows(steps, a); }
+  static std::string_view tactic(std::string_view plain) { return plain; }
+  int buffer() const { return buffer_; }
+  void multiply(const Product<Term>& product, const Epilogue& body, const Frame& frame) const;
+
+ private:
+  int buffer_;
+};
 
 /// Counts through the indices of a shape in row-major order.
 class Odometer {

@@ -327,7 +327,7 @@ class Tiles {
 
   const Geometry& geometry_;
   const op::Conv& conv_;
-  PaddedInput input_;
+  PaddedInput<float> input_;
   Dims result_;
   Dims grid_;
   size_t last_;

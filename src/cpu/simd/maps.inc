@@ -344,12 +344,59 @@ void narrow(const MapCall& call) {
 
 #endif
 
-MapKernel find_widening(DType half) {
-  return half == DType::f16 ? widen<DType::f16> : widen<DType::bf16>;
+template <typename Byte>
+void widen_bytes(const MapCall& call) {
+  Cursor<Byte> bytes(call.in[0]);
+  auto* out = static_cast<float*>(call.out);
+  const int64_t count = call.count;
+  for (int64_t i = 0; i < count; i += lanes) {
+    hn::StoreU(hn::ConvertTo(d, hn::PromoteTo(d_int, bytes.next())), d, out + i);
+  }
 }
 
-MapKernel find_narrowing(DType half) {
-  return half == DType::f16 ? narrow<DType::f16> : narrow<DType::bf16>;
+/// As every cast to an integer: it truncates, saturates at 64 bits, and then wraps. Beyond 32 bits
+/// a float is a multiple of 256.
+void narrow_to_bytes(const MapCall& call) {
+  Cursor<float> cursor(call.in[0]);
+  auto* out = static_cast<uint8_t*>(call.out);
+  const int64_t count = call.count;
+  for (int64_t i = 0; i < count; i += lanes) {
+    const V x = cursor.next();
+    const V beyond = hn::IfThenElseZero(hn::Ge(x, hn::Set(d, 0x1p63F)), hn::Set(d, 255));
+    const V small = hn::IfThenElse(hn::Lt(hn::Abs(x), hn::Set(d, 0x1p31F)), x, beyond);
+    const auto low_bits = hn::And(hn::ConvertTo(d_int, small), hn::Set(d_int, 255));
+    hn::StoreU(hn::DemoteTo(d_bool, low_bits), d_bool, out + i);
+  }
+}
+
+template <typename Byte>
+void quantize(const MapCall& call) {
+  constexpr hn::Rebind<Byte, D> d_byte;
+  const V least = hn::Set(d, std::numeric_limits<Byte>::min());
+  const V greatest = hn::Set(d, std::numeric_limits<Byte>::max());
+  Cursor<float> x(call.in[0]);
+  Cursor<float> zero_point(call.in[1]);
+  auto* out = static_cast<Byte*>(call.out);
+  const int64_t count = call.count;
+  for (int64_t i = 0; i < count; i += lanes) {
+    const V y = hn::Add(hn::Round(x.next()), zero_point.next());
+    const V code = hn::IfThenZeroElse(hn::IsNaN(y), hn::Min(hn::Max(y, least), greatest));
+    hn::StoreU(hn::DemoteTo(d_byte, hn::ConvertTo(d_int, code)), d_byte, out + i);
+  }
+}
+
+MapKernel find_quantizer(DType byte) {
+  return byte == DType::i8 ? quantize<int8_t> : quantize<uint8_t>;
+}
+
+MapKernel find_widening(DType stored) {
+  if (is_integer(stored)) return stored == DType::i8 ? widen_bytes<int8_t> : widen_bytes<uint8_t>;
+  return stored == DType::f16 ? widen<DType::f16> : widen<DType::bf16>;
+}
+
+MapKernel find_narrowing(DType stored) {
+  if (is_integer(stored)) return narrow_to_bytes;
+  return stored == DType::f16 ? narrow<DType::f16> : narrow<DType::bf16>;
 }
 
 /// Three planes to pixels, as an image needs. Returns how many columns it has done.

@@ -56,6 +56,7 @@ constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           find_fold,
                           find_widening,
                           find_narrowing,
+                          find_quantizer,
                           transpose,
                           multiply,
                           multiply_depthwise,

@@ -160,9 +160,11 @@ struct Simd {
   /// The kernel of an operation on f32 operands, or null.
   MapKernel (*find_map)(ScalarOp op) = nullptr;
   FoldKernel (*find_fold)(ReduceOp op) = nullptr;
-  /// Between f32 and the bits of f16 or bf16.
-  MapKernel (*find_widening)(DType half) = nullptr;
-  MapKernel (*find_narrowing)(DType half) = nullptr;
+  /// Casts between f32 and the bits of f16, bf16, i8 or u8.
+  MapKernel (*find_widening)(DType stored) = nullptr;
+  MapKernel (*find_narrowing)(DType stored) = nullptr;
+  /// round(x) + zero_point, clamped to the range of i8 or u8 and cast to it.
+  MapKernel (*find_quantizer)(DType byte) = nullptr;
   /// to[c, r] = from[r, c], for elements of four bytes, however aligned. Pitches count elements.
   void (*transpose)(const std::byte* from, int64_t from_pitch, std::byte* to, int64_t to_pitch,
                     int64_t rows, int64_t columns) = nullptr;

@@ -19,6 +19,8 @@ constexpr int64_t longest_float_sum = 256;
 
 int width_of(DType dtype) { return static_cast<int>(byte_size(dtype)); }
 
+bool is_byte(DType dtype) { return dtype == DType::i8 || dtype == DType::u8; }
+
 /// An op, and the type whose lanes it holds.
 struct Typed {
   int op = -1;
@@ -101,8 +103,35 @@ class TileLowering {
   /// Rounds or wraps lanes to a type that is narrower than they are.
   Typed narrow(int op, DType dtype) { return unpack(pack(op, dtype), dtype); }
 
+  /// The operands of an op that applies `scalar` to floats, and otherwise -1.
+  std::array<int, 3> operands_of(int op, ScalarOp scalar) const {
+    const bool matches = op >= 0 && program_.ops[op].kind == Kind::map &&
+                         program_.ops[op].map == simd().find_map(scalar);
+    return matches ? program_.ops[op].operands : std::array{-1, -1, -1};
+  }
+
+  /// Casts floats. One kernel takes all the steps of a QuantizeLinear that follow its division.
+  int to_bytes(int op, DType byte) {
+    const auto number = [&](double value) { return constant(value, DType::f32).op; };
+    const double least = byte == DType::i8 ? -128 : 0;
+    const auto upper = operands_of(op, ScalarOp::min);
+    const auto lower = operands_of(upper[0], ScalarOp::max);
+    const auto sum = operands_of(lower[0], ScalarOp::add);
+    const int x = operands_of(sum[0] >= 0 ? sum[0] : lower[0], ScalarOp::round)[0];
+    if (x < 0 || lower[1] != number(least) || upper[1] != number(least + 255)) {
+      return map(simd().find_narrowing(byte), 1, op);
+    }
+    return map(simd().find_quantizer(byte), 1, x, sum[0] >= 0 ? sum[1] : number(0));
+  }
+
   Typed cast(Typed value, DType to) {
     if (value.dtype == to) return value;
+    // Quantized tensors go between bytes and floats without the detour through i64 lanes.
+    if (value.dtype == DType::f32 && is_byte(to)) return unpack(to_bytes(value.op, to), to);
+    if (is_byte(value.dtype) && to == DType::f32) {
+      return {map(simd().find_widening(value.dtype), width_of(to), pack(value.op, value.dtype)),
+              to};
+    }
     if (lane_type(value.dtype) == lane_type(to)) return narrow(value.op, to);
     return narrow(apply(ScalarOp::cast, value.dtype, to, {value.op, -1, -1}), to);
   }
