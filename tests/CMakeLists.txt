@@ -46,7 +46,7 @@ foreach(isa avx2 baseline)
   set_tests_properties(cpu_${isa} PROPERTIES ENVIRONMENT QUENCH_CPU_ISA=${isa}
     SKIP_REGULAR_EXPRESSION "this processor has only")
 endforeach()
-quench_tests(cuda/codegen USES quench_support)
+quench_tests(cuda/codegen USES quench_support quench_import)
 quench_tests(cuda EXCEPT "/tests/cuda/(codegen|shim)/" USES quench_support quench_cuda_headers)
 add_dependencies(cuda_tests quench-nvrtc)
 target_compile_definitions(cuda_tests PRIVATE QUENCH_HELPER="$<TARGET_FILE:quench-nvrtc>")

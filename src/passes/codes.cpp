@@ -71,6 +71,10 @@ Bounds range_of(Value value, int depth);
 Bounds range_of_formula(Value value, ScalarOp op, int depth) {
   using enum ScalarOp;
   if (op == round) return range_after_clamp(value->operands[0]);
+  if (op == select) {
+    const Bounds first = range_of(value->operands[1], depth);
+    return first ? either(first, range_of(value->operands[2], depth)) : first;
+  }
   if (op != cast && op != min && op != max && op != add && op != sub) return std::nullopt;
   const Bounds a = range_of(value->operands[0], depth);
   if (!a || op == cast) return a;

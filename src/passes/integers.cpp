@@ -16,6 +16,7 @@ using ir::is_op;
 struct Quantized {
   Value codes = nullptr;
   Value scale = nullptr;
+  bool is_scaled = true;  ///< Rather than just whole numbers.
 };
 
 /// Looks through a view, and through the cast that gives a half-precision model its own type.
@@ -37,7 +38,8 @@ std::optional<Quantized> as_quantized(Value operand) {
   }
   if (!view.guard.empty() && !unproved.empty()) return std::nullopt;
   return Quantized{ir::reindex(parts.codes, operand->shape, view.index, view.guard),
-                   ir::reindex(parts.scale, operand->shape, view.index)};
+                   ir::reindex(parts.scale, operand->shape, view.index),
+                   is_op(source, ScalarOp::mul)};
 }
 
 std::vector<int> axes_after_first(Value value) {
@@ -59,13 +61,14 @@ Quantized quantize_weights(Value weights) {
 
 /// The step of which every element is a multiple that fits a signed byte.
 std::optional<double> common_step(std::span<const double> filter) {
-  constexpr double rounding = 1e-4;
+  constexpr double rounding = 1e-6;
   const double largest =
       std::abs(std::ranges::max(filter, {}, [](double w) { return std::abs(w); }));
   for (int steps = 128; steps > 0; --steps) {
     const double step = largest > 0 ? largest / steps : 1;
     const auto is_code = [&](double w) {
-      return std::abs(w / step - std::round(w / step)) < rounding && w / step < 127.5;
+      return std::abs(w / step - std::round(w / step)) <= rounding * std::abs(w / step) &&
+             w / step < 127.5;
     };
     if (std::ranges::all_of(filter, is_code)) return step;
   }
@@ -132,28 +135,39 @@ Value mean_loss(Value node, const Quantized& rounded, const InputMeans& known) {
   return ir::reduce(ReduceOp::sum, losses, axes_after_first(w), false);
 }
 
-Value as_product_of_codes(Value node, const Precisions& precisions) {
+Value as_product_of_codes(Value node, const PassOptions& options) {
+  const Precisions& precisions = options.precision;
   const auto* conv = node->as<op::Conv>();
-  const bool is_plain =
-      conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
-  if (!is_plain || !node->reads_inputs || !node->operands[1]->is_fixed() ||
-      !precisions.may_use_integers(node->origin)) {
-    return nullptr;
-  }
+  if ((conv == nullptr && !node->is<op::MatMul>()) || !node->reads_inputs) return nullptr;
   const auto a = as_quantized(node->operands[0]);
-  const auto scale = a ? ir::known_uniform(a->scale) : std::nullopt;
-  const auto range = scale ? whole_range(a->codes) : std::nullopt;
-  if (!a || !scale || !range || !(range->high - range->low <= 255)) return nullptr;
+  if (!a || multiplies_codes(node)) return nullptr;
+  const auto refuse = [&](std::string_view reason) -> Value {
+    const bool is_quantized = a->is_scaled || whole_range(node->operands[1]);
+    if (is_quantized && node->origin && options.stays_in_floats) {
+      options.stays_in_floats(*node->origin, reason);
+    }
+    return nullptr;
+  };
+  if (conv != nullptr && conv->groups != 1) return refuse("it has groups");
+  if (!node->operands[1]->is_fixed()) return refuse("its weights are computed at run time");
+  if (conv == nullptr && node->rank() != 2) return refuse("its weights are a batch of matrices");
+  if (precisions.pinned(node->origin).arithmetic) return nullptr;
+  if (!a->is_scaled && !precisions.integers) return nullptr;
+  const auto scale = ir::known_uniform(a->scale);
+  if (!scale) return refuse("its input has more than one scale");
+  const auto range = whole_range(a->codes);
+  // A zero point moves the codes out of a byte's range. Moving them back costs a bias.
+  const double shift = !range || code_type(a->codes) ? 0 : -range->low;
+  if (!range || !(range->high - range->low <= 255) || shift < 0 || shift > 255) {
+    return refuse("its input is not bytes with one fixed zero point");
+  }
 
   auto w = as_quantized(node->operands[1]);
   if (!w || code_type(w->codes) != DType::i8 || filter_scales(w->scale) == nullptr) {
     w = precisions.quantizes_weights ? quantize_weights(node->operands[1])
                                      : recover_codes(node->operands[1]);
   }
-  if (!w) return nullptr;
-  // A zero point moves the codes out of a byte's range. Moving them back costs a bias.
-  const double shift = code_type(a->codes) ? 0 : -range->low;
-  if (shift < 0 || shift > 255) return nullptr;
+  if (!w) return refuse("its weights are not signed bytes with a scale for each output channel");
   const Value factors = ir::mul(filter_scales(w->scale), to_double(*scale));
   Value result = ir::mul(multiply(node, ir::add(a->codes, shift), w->codes, shift), factors);
   if (shift != 0) {
@@ -176,13 +190,74 @@ Value without_round_trip(Value node) {
   return fits && (byte == DType::i8 || byte == DType::u8) ? codes : nullptr;
 }
 
+/// A bound on the magnitudes of a formula over codes and whole constants, and at least 1. Infinite
+/// for any other.
+double whole_bound(Value value, int depth = 12) {
+  constexpr double small = 1 << 16;
+  if (code_type(value)) return 255;
+  if (depth == 0 || (value->dtype != DType::f32 && value->dtype != DType::i32)) return INFINITY;
+  const auto of = [&](size_t i) { return whole_bound(value->operands[i], depth - 1); };
+  const auto magnitude = [](Scalar x) {
+    return to_double(x) == std::round(to_double(x)) ? std::abs(to_double(x)) : INFINITY;
+  };
+  const auto count = [](std::span<const Expr> sizes) {
+    return std::max(static_cast<double>(product(sizes).range().max), 1.0);
+  };
+  if (const auto* constant = value->as<op::Constant>()) {
+    if (ir::typical_size(value) > small) return INFINITY;
+    double bound = 1;
+    for (int64_t i = 0; i < constant->tensor().size(); ++i) {
+      bound = std::max(bound, magnitude(constant->tensor().get(i)));
+    }
+    return bound;
+  }
+  if (const auto* view = value->as<op::Reindex>()) {
+    return std::max(whole_bound(value->operands[0], depth), magnitude(view->fill));
+  }
+  if (const auto* sum = value->as<op::Reduce>(); sum != nullptr && sum->combine == ReduceOp::sum) {
+    return count(std::span(value->operands[0]->shape).last(sum->axes)) * of(0);
+  }
+  if (value->is<op::MatMul>() || value->is<op::Conv>()) {
+    const std::span<const Expr> weights = value->operands[1]->shape;
+    return count(value->is<op::Conv>() ? weights.subspan(1) : weights.last(1)) * of(0) * of(1);
+  }
+  if (ir::is_any_op(value, {ScalarOp::cast, ScalarOp::neg})) return of(0);
+  if (is_op(value, ScalarOp::mul)) return of(0) * of(1);
+  return ir::is_any_op(value, {ScalarOp::add, ScalarOp::sub}) ? of(0) + of(1) : INFINITY;
+}
+
+/// The f32 value that an i32 one equals, if that is a constant or an integer operator's sums. One
+/// addition of those `may_round`, since it rounds just as the cast of its exact result would.
+Value sums_as_floats(Value sums, bool may_round) {
+  if (const auto* view = sums->as<op::Reindex>()) {
+    const Value source =
+        view->guard.empty() ? sums_as_floats(sums->operands[0], may_round) : nullptr;
+    return source != nullptr ? ir::reindex(source, sums->shape, view->index) : nullptr;
+  }
+  if (sums->is<op::Constant>()) {
+    return whole_bound(sums) <= 0x1p24 ? ir::cast(sums, DType::f32) : nullptr;
+  }
+  if (is_op(sums, ScalarOp::add) && may_round) {
+    const Value a = sums_as_floats(sums->operands[0], false);
+    const Value b = sums_as_floats(sums->operands[1], false);
+    return a != nullptr && b != nullptr ? ir::add(a, b) : nullptr;
+  }
+  const bool is_operators = sums->origin && sums->origin->needs_float32;
+  if (!is_operators || !is_op(sums, ScalarOp::cast)) return nullptr;
+  const Value floats = sums->operands[0];
+  return floats->dtype == DType::f32 && whole_bound(floats) < 0x1p31 ? floats : nullptr;
+}
+
 }  // namespace
 
 void multiply_codes(Graph& graph, const PassOptions& options) {
-  if (!options.precision.integers) return;
   rewrite(graph, [&](const Site& site) {
-    const Value codes = without_round_trip(site.node);
-    return codes != nullptr ? codes : as_product_of_codes(site.node, options.precision);
+    const Value node = site.node;
+    if (!is_op(node, ScalarOp::cast)) return as_product_of_codes(node, options);
+    if (node->dtype == DType::f32 && node->operands[0]->dtype == DType::i32) {
+      return sums_as_floats(node->operands[0], true);
+    }
+    return options.precision.integers ? without_round_trip(node) : nullptr;
   });
 }
 

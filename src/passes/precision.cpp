@@ -34,6 +34,9 @@ bool accumulates_many(Value node) {
   return product(std::span(node->operands[0]->shape).last(reduce->axes)).range().max > short_sum;
 }
 
+/// Integers serve such a node at least as well as float32 does.
+bool is_exact_sum(Value node) { return node->origin && node->origin->needs_float32; }
+
 DType narrow_type(Precision precision) {
   if (is_wide(precision)) return DType::f32;
   return precision == Precision::bf16 ? DType::bf16 : DType::f16;
@@ -58,7 +61,8 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
     facts_[node].beyond_half = is_float(node->dtype) && is_beyond_half(node);
     facts_[node].is_normalised = is_normalised(node);
     facts_[node].kept_wide = is_kept_wide(node);
-    if (precisions_.may_use_integers(node->origin) && multiplies_codes(node)) {
+    if ((is_exact_sum(node) || !precisions_.pinned(node->origin).arithmetic) &&
+        multiplies_codes(node)) {
       const bool is_signed = code_type(node->operands[0]) == DType::i8;
       facts_[node].integer_math = is_signed ? Math::i8 : Math::u8;
     }
@@ -98,7 +102,7 @@ bool PrecisionPolicy::is_normalised(Value node) const {
 }
 
 bool PrecisionPolicy::is_beyond_half(Value node) const {
-  if (range_.is_exceeded_by(node)) return true;
+  if (range_.is_exceeded_by(node) || (is_exact_sum(node) && multiplies_codes(node))) return true;
   if (ir::is_product(node) || is_bounded(node) || normalises(node)) return false;
   if (grows_fast(node)) return true;
   if (ir::is_op(node, ScalarOp::cast)) {

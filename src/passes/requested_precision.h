@@ -37,14 +37,11 @@ struct Precisions {
   Precision arithmetic(const OriginPtr& origin) const {
     return pinned(origin).arithmetic.value_or(floats);
   }
-  bool may_use_integers(const OriginPtr& origin) const {
-    return integers && !pinned(origin).arithmetic;
-  }
   /// The origin for one node that does the work of two: `a`, unless more was asked of `b`.
   const OriginPtr& stricter(const OriginPtr& a, const OriginPtr& b) const;
 
   Precision floats;
-  bool integers;  ///< Whether products of quantized values multiply their codes.
+  bool integers;  ///< Whether int8 was asked for. Quantizing is then no decision.
   /// Whether float weights are quantized too. If not, the model says all that is.
   bool quantizes_weights = false;
   InputMeans input_means;  ///< With these, the biases make up for the rounding of weights.

@@ -161,9 +161,34 @@ def test_a_models_own_quantization_runs_in_integers(write_model, device, zero, l
         weight_codes=RANDOM.integers(-128, 128, shape, np.int8),
         weight_scales=RANDOM.uniform(0.01, 0.02, shape[axis]).astype(np.float32),
     )
-    engine = quenchrt.build(path, "int8", device=device)
-    assert error(engine.run({"x": UNSEEN})["y"], path) < 1e-3
-    assert product_precisions(engine.serialize(), device) == ["int8"]
+    for precision, tolerance in [("int8", 1e-3), ("tf32", 1e-5)]:
+        engine = quenchrt.build(path, precision, device=device)
+        assert error(engine.run({"x": UNSEEN})["y"], path) < tolerance
+        assert product_precisions(engine.serialize(), device) == ["int8"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "weight_zero", "reason"),
+    [(2, 128, "it has groups"), (1, 3, "its weights are not signed bytes")],
+)
+def test_the_log_says_why_a_quantized_layer_stays_in_floats(
+    write_model, monkeypatch, capfd, groups, weight_zero, reason
+):
+    path = write_model(
+        f"""(float[n,16,10,10] x) => (float[n,a,b,c] y) {{
+            codes = QuantizeLinear(x, scale)
+            rounded = DequantizeLinear(codes, scale)
+            w = DequantizeLinear(weight_codes, scale, weight_zero)
+            [stem] y = Conv<group = {groups}>(rounded, w)
+        }}""",
+        scale=np.array(0.03, np.float32),
+        weight_codes=RANDOM.integers(0, 256, (8, 16 // groups, 3, 3), np.uint8),
+        weight_zero=np.array(weight_zero, np.uint8),
+    )
+    monkeypatch.setenv("QUENCH_LOG", "info")
+    engine = quenchrt.build(path, device="cpu")
+    assert error(engine.run({"x": UNSEEN})["y"], path) < 1e-5
+    assert f'the quantized layer "stem" multiplies floats: {reason}' in capfd.readouterr().err
 
 
 class Calibrator(trt.IInt8EntropyCalibrator2):

@@ -1,6 +1,8 @@
 #include "engine/build/pipeline.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -78,18 +80,38 @@ bool can_be_timed(const host::Segment& segment, const Schedule& schedule) {
          });
 }
 
+using LayersByReason = std::map<std::string, std::set<std::string>>;
+
+/// One line for each reason. The verbose log names the other layers.
+void log_layers_in_floats(const LayersByReason& layers, const Log& log) {
+  for (const auto& [reason, names] : layers) {
+    for (const std::string& name : names) {
+      const bool is_first = name == *names.begin();
+      log(is_first ? Severity::info : Severity::verbose,
+          "the quantized layer \"{}\" multiplies floats: {}{}", name, reason,
+          is_first && names.size() > 1 ? fmt::format(" (one of {} such layers)", names.size())
+                                       : "");
+    }
+  }
+}
+
 Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& precisions,
                     Monitor& monitor) {
   const Target target = pipeline.device.target();
   const auto observe = [&](std::string_view stage, const Graph& changed) {
     monitor.graph_changed(stage, changed);
   };
+  LayersByReason in_floats;
+  const auto stays_in_floats = [&](const Origin& origin, std::string_view reason) {
+    in_floats[std::string(reason)].insert(origin.node.empty() ? origin.tensor : origin.node);
+  };
   observe("import", graph);
   const int64_t nodes = std::ssize(graph.live_nodes());
   const int64_t steps = limits::steps + limits::optimising_steps_per_node * nodes;
   Schedule schedule;
   const bool finished = finishes_within(steps, [&] {
-    if (pipeline.hooks.optimises) optimize(graph, {target, precisions, evaluate_on_cpu, observe});
+    if (pipeline.hooks.optimises)
+      optimize(graph, {target, precisions, evaluate_on_cpu, observe, stays_in_floats});
     monitor.report("scheduling", 0, 0);
     schedule = make_schedule(graph, target, precisions);
   });
@@ -99,6 +121,7 @@ Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& pr
         "Give its inputs fixed shapes, and please report this, with the model",
         nodes, steps);
   }
+  log_layers_in_floats(in_floats, monitor.log());
   return schedule;
 }
 

@@ -2,11 +2,12 @@
 
 #include "import/onnx_node.h"
 
-/// Exact products of quantized tensors, on the kernels for floats.
+/// Exact products of quantized tensors.
 ///
-/// A byte less its zero point is a number that every float type holds, and float32 adds whole
-/// numbers exactly up to 2^24. So a product is cut along its inner axis into parts whose sums
-/// cannot exceed that, and those are added as integers.
+/// With fixed weights they are products of bytes (see passes/codes.h), from which the zero points'
+/// share is subtracted. Otherwise the factors are bytes less their zero point, which every float
+/// type holds. Either way the sums are float32, which holds whole numbers up to 2^24. So a product
+/// is cut along its inner axis into parts that cannot exceed that, and those are added as integers.
 namespace quench::importer {
 
 struct Codes {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/codegen/samples.h"
+#include "import/ops/integer_products.h"
 #include "passes/codes.h"
 
 namespace quench::testing {
@@ -57,6 +58,23 @@ TEST(Quantized, TheScaleOfAResultJoinsThoseOfItsSumsAndItsResidual) {
     return step.kind == Instruction::Kind::apply && step.scalar == ScalarOp::mul;
   };
   EXPECT_EQ(std::ranges::count_if(code, multiplies), 2);
+  expect_right_on_shim({sample});
+}
+
+TEST(Quantized, ZeroPointsAreSubtractedInTheEpilogueOfAnIntegerProduct) {
+  const auto build = [](Graph& graph) {
+    graph.origin = std::make_shared<const Origin>(Origin{.op_type = "MatMulInteger"});
+    const auto bytes = [&](const Dims& dims) {
+      return ir::cast(ir::add(ir::mul(weight(graph, dims), 50.0), 128.0), DType::u8);
+    };
+    const Value sums =
+        importer::matmul_of_codes({input(graph, DType::u8, {20, 96}), input(graph, DType::u8, {})},
+                                  {bytes({96, 32}), bytes({1, 32})});
+    output(sums);
+  };
+  const Sample sample = {"MatMulInteger", build, Precision::fp16, true};
+  const Schedule schedule = schedule_of(sample);
+  EXPECT_EQ(std::get<MatMulTask>(schedule.regions.back().task).math, Math::u8);
   expect_right_on_shim({sample});
 }
 
