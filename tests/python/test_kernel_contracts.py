@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[2] / "src" / "cuda" / "kernels"
-MEMBER = re.compile(r"(?:\b(?:P|Problem|A|B|Operand)::|\bproblem_?\.)(?=(\w+))")
+TYPE = r"\b(?:P|Problem|First|Second|A|B|Operand)::"
+OBJECT = r"\b(?:problem_?|first_|second_)\."
+MEMBER = re.compile(rf"(?:{TYPE}|{OBJECT})(?=(?:template )?(\w+))")
 
 
 def members_named_in(*files: Path) -> set[str]:

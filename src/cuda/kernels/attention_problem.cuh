@@ -57,6 +57,8 @@ concept DecodeAttentionProblem = AttentionProblem<P, 1> &&
   problem.q(i, i, i, vector);
   problem.k(i, i, i).at;                // A Vector of floats or halves.
   problem.v(i, i, i).at;
+  requires !P::copies_k || requires { problem.copy_k(i, i, i, vector, inside); };
+  requires !P::copies_v || requires { problem.copy_v(i, i, i, vector, inside); };
   problem.scale(i, i, i, one);
   problem.bias(i, i, i, one);
   problem.prefetch_k(i, i, i, inside);  // These may precede wait_for_inputs().
@@ -111,7 +113,9 @@ template <typename P>
 concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
     (P::bias_kind != Bias::by_position || HasUniformityTest<P>) &&
     requires(const P& problem, typename P::index_t i, bool inside, float (&scales)[4],
-             float (&one)[1], float (&fragment)[P::bias_keys / 2]) {
+             float (&one)[1], float (&fragment)[P::bias_keys / 2], float (&scores)[P::tile_keys / 2],
+             float (&output)[P::value_columns / 2], unsigned (&weights)[4],
+             unsigned long long descriptor) {
   typename Constant<P::consumer_groups>;     // Warpgroups: `query_groups` of 64 queries,
   typename Constant<P::query_groups>;        // times `kv_splits`.
   typename Constant<P::kv_splits>;
@@ -136,18 +140,28 @@ concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
   typename Constant<P::barrier_offset>;
 
   { problem.q(i, i, i, inside) } -> SameAs<const typename P::Element*>;  // Likewise k and v.
-  typename Constant<P::q_pitch>;
-  problem.q_map();
+  P::q_pitch + P::k_pitch + P::v_pitch;
+  problem.q_map(), problem.k_map(), problem.v_map();
+  problem.map_origin;  // Where those maps start.
+
+  // wgmmas. The first overwrites the scores if it is given <false>.
+  P::multiply_keys(scores, descriptor, descriptor);
+  P::multiply_values(output, weights, descriptor);
 
   problem.scale(i, i, i, scales);
   problem.bias(i, i, i, one);
-  // A thread's part of (batch, 16 queries, `bias_keys` keys), as wgmma has its accumulators. If
-  // the scale varies by key, scale_fragment() is the same for that.
+  // A thread's part of (batch, 16 queries, `bias_keys` keys), as wgmma has its accumulators.
   problem.bias_fragment(i, i, i, fragment);
+  requires !P::scale_varies_by_key || requires { problem.scale_fragment(i, i, i, fragment); };
   // Unless this is 0, TMA loads a StagedBias for each score from staged_bias(), as it loads q. The
   // fragment holds those when bias_fragment() is called.
   typename Constant<P::bias_stages>;
   typename Constant<P::staged_bias_bytes>;
+  requires P::bias_stages == 0 || requires {
+    { problem.staged_bias(i, i, i, inside) } -> SameAs<const typename P::StagedBias*>;
+    typename Constant<P::bias_pitch>;
+    problem.bias_map();
+  };
 };
 
 // clang-format on

@@ -71,8 +71,7 @@ class KeyTiles {
   QUENCH_INLINE TileBias bias() const {
     if constexpr (are_scheduled) {
       ring_.wait_until_full();
-      // The shuffles tell the compiler that these are the same in a whole warp.
-      return TileBias(shuffle(int(message().bias), 0));
+      return TileBias(from_first_lane(message().bias));
     } else {
       return P::bias_kind == Bias::none ? TileBias::zero : TileBias::by_score;
     }
@@ -86,7 +85,7 @@ class KeyTiles {
       ring_.release_and_advance();
       if (P::has_one_tile) return false;
       if (bias() != TileBias::no_more_tiles) {
-        tile_ = shuffle(message().tile, 0);
+        tile_ = from_first_lane(message().tile);
         return true;
       }
       ring_.release_and_advance();
@@ -127,6 +126,12 @@ class KeyTiles {
 
   QUENCH_INLINE Message& message() const {
     return reinterpret_cast<Message*>(shared_memory() + P::schedule_offset)[ring_.stage()];
+  }
+
+  /// That lane also releases the stage. The shuffle tells the compiler that the value is uniform.
+  template <typename T>
+  static QUENCH_INLINE int from_first_lane(const T& field) {
+    return shuffle(threadIdx.x % 32 == 0 ? static_cast<int>(field) : 0, 0);
   }
 
   QUENCH_INLINE void send(TileBias bias) {

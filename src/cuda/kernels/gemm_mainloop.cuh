@@ -39,16 +39,16 @@ struct ResidentOperand {
 };
 
 /// Multiplies by one tile of A, at each position of the window that it serves.
-template <int bytes, typename P, typename A, typename B>
-QUENCH_INLINE void multiply_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue, A& a, B& b,
-                                   bool is_first) {
+template <int bytes, typename P, typename Left, typename Right>
+QUENCH_INLINE void multiply_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue, Left& a,
+                                   Right& b, bool is_first) {
   a.wait_until_full();
 #pragma unroll P::unroll
   for (int position = 0; position < P::a_reuse; ++position, b.advance()) {
     b.wait_until_full();
     mma.template multiply<bytes>(a.offset() + P::window_offset(position), b.offset());
     epilogue.add_moments(a.offset());
-    if (B::is_resident && (A::is_resident || position > 0)) continue;
+    if (Right::is_resident && (Left::is_resident || position > 0)) continue;
     wgmma_wait<1>();
     __syncwarp();
     if (position == 0 && !is_first) a.release_previous();
@@ -58,9 +58,9 @@ QUENCH_INLINE void multiply_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& ep
 }
 
 /// Adds `steps` K steps to the accumulators. `on_issued()` is called once all have been started.
-template <typename P, int steps, typename A, typename B, typename OnIssued>
-QUENCH_INLINE void multiply_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue, A& a, B& b,
-                                 OnIssued on_issued) {
+template <typename P, int steps, typename Left, typename Right, typename OnIssued>
+QUENCH_INLINE void multiply_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& epilogue, Left& a,
+                                 Right& b, OnIssued on_issued) {
   constexpr int a_tiles = steps / P::a_reuse;
   constexpr int whole_a_tiles = a_tiles - (P::k_steps - P::whole_k_steps) / P::a_reuse;
 #pragma unroll 1
