@@ -183,7 +183,8 @@ Expr ControlFlow::measure(Value value, const Reading& reading, const Expectation
 
 Expr ControlFlow::add_measure(Value value, const Reading& reading, Expectation expected) {
   // TensorRT's users keep a condition on the device, so an input that gives one is no shape input.
-  const bool on_host = suits_host(value) && (!value->reads_inputs || expected.range.max > 1);
+  const bool gives_size = expected.range.max > 1 && !expected.counts_data;
+  const bool on_host = suits_host(value) && (!value->reads_inputs || gives_size);
   if (on_host && !value->reads_inputs) {
     expected.hint = hint_of(value, reading).value_or(expected.hint);
   }

@@ -31,6 +31,7 @@ struct Expectation {
   int64_t hint = 128;
   std::optional<Expr> limit;  ///< A tighter upper bound than the range's.
   bool saturates = false;     ///< Otherwise a value outside the range is an error.
+  bool counts_data = false;   ///< If so, it makes no input a shape input, however short that is.
 
   static Expectation up_to(const Expr& limit);
   /// May be negative or vast, as the end of a slice is.

@@ -78,3 +78,12 @@ def test_a_shape_output_that_data_decides_comes_with_the_run(device):
     context, sizes, x = net.engine().create_execution_context(), np.zeros(2, np.int64), x.to(device)
     assert context.execute_v2([x.data_ptr(), sizes.ctypes.data])
     assert sizes.tolist() == [1, 3]
+
+
+def test_a_short_list_whose_nonzeros_are_found_is_no_shape_input(device):
+    net, x = Layers(device), torch.tensor([0, 2, 0, 3, 4], dtype=torch.int32)
+    net.mark_output(out(net.add_non_zero(net.input(x))))
+    engine = net.engine()
+
+    assert not engine.is_shape_inference_io("x0")
+    assert engine.get_tensor_location("x0") == trt.TensorLocation.DEVICE

@@ -214,7 +214,9 @@ Value true_positions(ControlFlow& flow, Value x) {
     return constant(graph, Tensor::of_integers({std::ssize(positions)}, positions));
   }
   const Value ones = cast(is_set, DType::i32);
-  const Expr count = flow.measure(sum(ones, {0}, false), Expectation::up_to(x->size()));
+  Expectation expected = Expectation::up_to(x->size());
+  expected.counts_data = true;
+  const Expr count = flow.measure(sum(ones, {0}, false), expected);
   // Each position goes to the place that the count up to it gives, and the others to place 0.
   const Value places = mul(scan(ReduceOp::sum, ones, 0), ones);
   const Value found =
