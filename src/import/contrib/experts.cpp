@@ -3,8 +3,8 @@
 
 #include "base/error.h"
 #include "import/contrib/options.h"
+#include "import/contrib/weights.h"
 #include "import/operators.h"
-#include "import/ops/contrib_weights.h"
 #include "import/ops/quantization.h"
 
 namespace quench::importer {

@@ -1,6 +1,6 @@
 // ONNX Runtime's operators on packed weights that have a scale for each block.
 
-#include "import/ops/contrib_weights.h"
+#include "import/contrib/weights.h"
 
 #include "base/error.h"
 #include "import/indices.h"

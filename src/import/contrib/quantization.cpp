@@ -1,8 +1,8 @@
 // What ONNX Runtime's static and dynamic quantizers write. QAttention, QEmbedLayerNormalization and
 // DynamicQuantizeLSTM are beside their float forms.
 
-#include "import/ops/activations.h"
 #include "import/ops/quantization.h"
+#include "import/ops/activations.h"
 
 namespace quench::importer {
 namespace {
