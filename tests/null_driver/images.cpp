@@ -1,7 +1,8 @@
 #include <elf.h>
 
-#include <cstdio>
 #include <cstring>
+#include <regex>
+#include <string>
 
 #include "null_driver.h"
 
@@ -21,15 +22,15 @@ CUresult check_cubin(const Elf64_Ehdr& header) {
 }
 
 CUresult check_ptx(const char* text) {
-  const char* release = std::strstr(text, ", release ");
-  const char* target = std::strstr(text, ".target sm_");
-  int major = 0;
-  int minor = 0;
-  int code = 0;
-  if (release == nullptr || std::sscanf(release, ", release %d.%d", &major, &minor) != 2 ||
-      target == nullptr || std::sscanf(target, ".target sm_%d", &code) != 1) {
+  std::cmatch release;
+  std::cmatch target;
+  if (!std::regex_search(text, release, std::regex(R"(, release (\d+)\.(\d+))")) ||
+      !std::regex_search(text, target, std::regex(R"(\.target sm_(\d+))"))) {
     return refuse("neither a cubin nor PTX");
   }
+  const int major = std::stoi(release[1]);
+  const int minor = std::stoi(release[2]);
+  const int code = std::stoi(target[1]);
   if (major * 1000 + minor * 10 > version()) return refuse("PTX of a later CUDA");
   return code <= architecture() ? CUDA_SUCCESS : refuse("PTX for a later GPU");
 }
