@@ -101,7 +101,8 @@ class ChannelAttentionBlock(Layer):
         q, k, v = self.qkv(y).reshape(batch, count, 3, self._HEADS, -1).permute(2, 0, 3, 4, 1)
         scores = F.normalize(q, dim=-1) @ F.normalize(k, dim=-1).transpose(2, 3)
         attended = (scores * self.temperature).softmax(-1) @ v
-        attended = attended.permute(0, 3, 1, 2).reshape(batch, count, width)
+        # Inductor may pad the product's strides, and then cannot take a view of it.
+        attended = attended.permute(0, 3, 1, 2).contiguous().reshape(batch, count, width)
         y = y + self.attention_scale * self.out(attended)
 
         update = self.mlp_scale * self.mlp(y.reshape(batch, *x.shape[2:], width))
