@@ -41,7 +41,7 @@ def _draw(panel: Panel, unit: float) -> list[str]:
     mean = statistics.geometric_mean(panel.ratios.values())
     parts = [
         f'<text x="12" y="46" font-weight="bold">'
-        f"{_TITLES[panel.name]}: {mean:.2f} in the geometric mean</text>",
+        f"{_TITLES[panel.name]}: {mean:.2f}, the geometric mean of {len(panel.ratios)}</text>",
         f'<text x="12" y="63">{escape(panel.hardware)}</text>',
     ]
     for row, (case, ratio) in enumerate(panel.ratios.items()):

@@ -46,8 +46,8 @@ def test_the_chart_gives_each_set_a_mean_of_its_own(tmp_path, monkeypatch, capsy
         list(panel.itertext())
         for panel in ElementTree.fromstring(capsys.readouterr().out).findall("{*}g")
     )
-    assert {"The ten cases: 4.00 in the geometric mean", "reid-32", "A & B"} <= set(ten)
-    assert {"The modern set: 2.00 in the geometric mean", "upscaler"} <= set(modern)
+    assert {"The ten cases: 4.00, the geometric mean of 2", "reid-32", "A & B"} <= set(ten)
+    assert {"The modern set: 2.00, the geometric mean of 2", "upscaler"} <= set(modern)
     assert "llm-step-1" not in modern
 
 
