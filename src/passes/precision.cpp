@@ -59,6 +59,7 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
                                      return facts_[x].long_sum;
                                    }));
     facts_[node].beyond_half = is_float(node->dtype) && is_beyond_half(node);
+    facts_[node].scaled_down = is_scaled_down(node);
     facts_[node].is_normalised = is_normalised(node);
     facts_[node].kept_wide = is_kept_wide(node);
     if ((is_exact_sum(node) || !precisions_.pinned(node->origin).arithmetic) &&
@@ -113,7 +114,19 @@ bool PrecisionPolicy::is_beyond_half(Value node) const {
   }
   const auto* view = node->as<op::Reindex>();
   if (view != nullptr && half_cannot_hold(std::abs(to_double(view->fill)))) return true;
-  return std::ranges::any_of(node->operands, [&](Value x) { return facts_[x].beyond_half; });
+  // A tiny activation, as a layer scale makes, is lost in an ordinary sum in any precision. A tiny
+  // constant may be there to keep the sum from zero.
+  const bool sums = ir::is_any_op(node, {ScalarOp::add, ScalarOp::sub});
+  return std::ranges::any_of(node->operands, [&](Value x) {
+    return facts_[x].beyond_half && !(sums && x->reads_inputs && facts_[x].scaled_down);
+  });
+}
+
+bool PrecisionPolicy::is_scaled_down(Value node) const {
+  const bool scales = ir::is_product(node) || (ir::is_op(node, ScalarOp::mul) && !grows_fast(node));
+  const auto qualifies = [&](Value x) { return facts_[x].scaled_down || !facts_[x].beyond_half; };
+  return range_.is_only_tiny(node) && (node->is<op::Constant>() || moves(node) || scales) &&
+         !ir::is_guarded(node) && std::ranges::all_of(node->operands, qualifies);
 }
 
 void PrecisionPolicy::mark_operands(Value node) {

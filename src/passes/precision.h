@@ -24,6 +24,7 @@ class PrecisionPolicy {
  private:
   struct Facts {
     bool beyond_half = false;    ///< May leave half's range, or needs more digits than it has.
+    bool scaled_down = false;    ///< Beyond half only for the tiny constants in it.
     bool sensitive = false;      ///< Feeds an angle or an index, where small errors become large.
     bool statistic = false;      ///< A reduction, or made of such alone.
     bool repeated = false;       ///< Broadcast, and so small enough to be wide at no cost.
@@ -39,6 +40,7 @@ class PrecisionPolicy {
   bool is_statistic(Value node) const;
   bool is_normalised(Value node) const;
   bool is_beyond_half(Value node) const;
+  bool is_scaled_down(Value node) const;
   bool is_kept_wide(Value node) const;
   bool needs_range(Value factor) const;
   void mark_operands(Value node);

@@ -21,6 +21,7 @@ class HalfRange {
   /// Operands first. `normalises` says whether the node is the last step of a norm or a softmax.
   void add(Value node, bool normalises);
   bool is_exceeded_by(Value value) const { return facts_[value].huge || facts_[value].tiny; }
+  bool is_only_tiny(Value value) const { return facts_[value].tiny && !facts_[value].huge; }
 
  private:
   struct Facts {

@@ -28,6 +28,15 @@ TEST_F(HalfStorage, WhatHalfCannotHoldStaysWide) {
   EXPECT_EQ(storage_of(ir::add(x, ir::cast(input({16}, DType::i64), DType::f32))), DType::f32);
 }
 
+TEST_F(HalfStorage, ALayerScaleDoesNotWidenTheResidualStream) {
+  const Value x = input({4, 16});
+  const Value scaled = ir::mul(linear(x, 16), ir::mul(weight({16}), 1e-6));
+  EXPECT_EQ(storage_of(scaled), DType::f32);
+  EXPECT_EQ(storage_of(ir::add(x, scaled)), DType::f16);
+  EXPECT_EQ(storage_of(ir::add(scaled, ir::mul(x, 1e-6))), DType::f32);
+  EXPECT_EQ(storage_of(ir::add(x, 1e-12)), DType::f32);
+}
+
 TEST_F(HalfStorage, NormsAndLogarithmsEndAWideChainButProductsDoNot) {
   const Value wide = ir::apply(ScalarOp::exp, input({4, 16}));
   EXPECT_EQ(storage_of(standardise(wide, {1})), DType::f16);
