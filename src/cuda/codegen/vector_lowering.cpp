@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
+#include "cuda/codegen/gelu.h"
 #include "cuda/codegen/sizing.h"
 #include "cuda/codegen/spelling.h"
 
@@ -124,36 +124,6 @@ std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule
   return coarse;
 }
 
-/// x, if the instruction is x * (1 + erf(x / sqrt(2))) / 2, with its factors in any order.
-std::optional<int> gelu_operand(const std::vector<Instruction>& code, int last) {
-  const auto is_plain = [&](int i, ScalarOp op) {
-    return applies_any(code[i], {op}) && !code[i].exact;
-  };
-  // The other operand, where one is about this number.
-  const auto beside = [&](int i, ScalarOp op, double number) -> std::optional<int> {
-    for (size_t side = 0; is_plain(i, op) && side < 2; ++side) {
-      const Instruction& operand = code[code[i].operands[side]];
-      if (operand.kind == Kind::constant && std::abs(to_double(operand.number) - number) < 1e-7) {
-        return code[i].operands[1 - side];
-      }
-    }
-    return std::nullopt;
-  };
-  const std::optional<int> halved = beside(last, ScalarOp::mul, 0.5);
-  const int product = halved.value_or(last);
-  for (size_t side = 0; is_plain(product, ScalarOp::mul) && side < 2; ++side) {
-    const int factor = code[product].operands[side];
-    const int other = code[product].operands[1 - side];
-    const std::optional<int> x = halved ? factor : beside(factor, ScalarOp::mul, 0.5);
-    const std::optional<int> erf = beside(other, ScalarOp::add, 1);
-    if (x && erf && is_plain(*erf, ScalarOp::erf) &&
-        beside(code[*erf].operands[0], ScalarOp::mul, 1 / std::numbers::sqrt2) == x) {
-      return x;
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 Coordinate bounded(const Expr& value, const Expr& extent) {
@@ -209,9 +179,8 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
       case Kind::within:
         return indices_.holds(substitute(instruction.access.guard, values_of(elements[element])));
       case Kind::apply:
-        if (const auto x = coarse[i] && instruction.dtype == DType::f32 ? gelu_operand(code, i)
-                                                                        : std::nullopt) {
-          return graph_.value("float", "coarse::gelu($)", {values[*x][element]});
+        if (const auto gelu = coarse[i] ? gelu_at(code, i) : std::nullopt) {
+          return graph_.value("float", gelu->pattern, {values[gelu->operand][element]});
         }
         return apply(instruction.scalar, from, instruction.dtype, operands,
                      instruction.exact ? Accuracy::exact

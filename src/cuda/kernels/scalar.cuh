@@ -289,30 +289,32 @@ QUENCH_INLINE float tanh(float x) {
   return 1.0F - 2.0F * flushed_reciprocal(1.0F + approximate_exp2(2.0F * log2_e * x));
 }
 
-// A minimax fit of log2(erfc(t)) / t on [0, 4], at t = `unit` * x. In the tail it is weighted for
-// the relative error of erfc, which is what a GELU of a negative number has. It goes on smoothly
-// to 6.
-QUENCH_INLINE float log2_erfc_slope(float x, float unit) {
-  const float square = unit * unit;
-  float slope =
-      fmaf(0.000210263999F * square * square * square, x, -0.00396976154F * square * square * unit);
-  slope = fmaf(slope, x, 0.0313759521F * square * square);
-  slope = fmaf(slope, x, -0.150020465F * square * unit);
-  slope = fmaf(slope, x, -0.918078005F * square);
-  return fmaf(slope, x, -1.62793219F * unit);
-}
-
+// A minimax fit of log2(erfc(t)) / t on [0, 4].
 QUENCH_INLINE float erf(float x) {
   const float t = min_or_nan(fabsf(x), 4.0F);
-  return copysignf(1.0F - approximate_exp2(log2_erfc_slope(t, 1) * t), x);
+  float slope = fmaf(0.000210263999F, t, -0.00396976154F);
+  slope = fmaf(slope, t, 0.0313759521F);
+  slope = fmaf(slope, t, -0.150020465F);
+  slope = fmaf(slope, t, -0.918078005F);
+  slope = fmaf(slope, t, -1.62793219F);
+  return copysignf(1.0F - approximate_exp2(slope * t), x);
 }
 
-/// max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), in a fifth fewer instructions than it is spelled
-/// with.
+/// max(x, 0) - t * Phi(-t) at t = |x|, with a minimax fit of log2(Phi(-t)). Its relative error is
+/// under 1e-4, a fifth of half's rounding, wherever the result is a normal half.
 QUENCH_INLINE float gelu(float x) {
-  const float half = 0.5F * x;
-  const float t = min_or_nan(fabsf(half), 4.25F);
-  return fmaf(-t, approximate_exp2(log2_erfc_slope(t, 1.41421356F) * t), half + fabsf(half));
+  const float t = min_or_nan(fabsf(x), 8.5F);
+  float exponent = fmaf(-0.00032824262F, t, 0.00591998486F);
+  exponent = fmaf(exponent, t, -0.048640255F);
+  exponent = fmaf(exponent, t, -0.463358179F);
+  exponent = fmaf(exponent, t, -1.14975888F);
+  return fmaf(-t, approximate_exp2(fmaf(exponent, t, -1.0F)), max_or_nan(x, 0.0F));
+}
+
+/// x * (1 + tanh(linear * x + cubic * x^3)) / 2, which is x times a sigmoid.
+QUENCH_INLINE float tanh_gelu(float x, float linear, float cubic) {
+  const float slope = fmaf(-2 * log2_e * cubic, x * x, -2 * log2_e * linear);
+  return x * flushed_reciprocal(1.0F + approximate_exp2(slope * x));
 }
 
 }  // namespace coarse

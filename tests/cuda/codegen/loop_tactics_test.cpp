@@ -35,22 +35,35 @@ TEST(LoopTactics, ScalarOperationsMatchTheReferenceAtTheirExtremes) {
   expect_right_on_shim(scalar_samples());
 }
 
-TEST(LoopTactics, AGeluInHalfKeepsItsDigitsInTheTail) {
-  constexpr int64_t count = 1024;
-  const auto build = [](Graph& graph) {
+/// Of x * (1 + curve(x)) / 2 in half, against the standard library's doubles.
+void expect_gelu_digits(const std::function<Value(Value)>& curve, double (*exact_curve)(double)) {
+  constexpr int64_t count = 2048;
+  const auto build = [&](Graph& graph) {
     const Value x = float_input(graph, DType::f16, {count});
-    const Value erf = ir::apply(ScalarOp::erf, ir::mul(x, std::sqrt(0.5)));
-    output(ir::cast(ir::mul(ir::mul(x, 0.5), ir::add(erf, 1.0)), DType::f16));
+    output(ir::cast(ir::mul(ir::mul(x, 0.5), ir::add(curve(x), 1.0)), DType::f16));
   };
   const Sample sample = {"gelu", build};
   const Tensor x = Tensor::allocate(DType::f16, {count});
-  for (int64_t i = 0; i < count; ++i) x.set(i, static_cast<double>(-i) / 128);
-  const Tensor y = run_on_shim({{schedule_of(sample), {tactics_of(sample).at(0)}, {x}}})[0][0];
+  for (int64_t i = 0; i < count; ++i) x.set(i, static_cast<double>(i) / 128 - 8);
+  const cuda::KernelTactic tactic = tactics_of(sample).at(0);
+  EXPECT_NE(tactic.kernels[0].source.find("gelu("), std::string::npos);
+  const Tensor y = run_on_shim({{schedule_of(sample), {tactic}, {x}}})[0][0];
   for (int64_t i = 0; i < count; ++i) {
     const double at = to_double(x.get(i));
-    const double exact = at * std::erfc(-at * std::sqrt(0.5)) / 2;
-    EXPECT_NEAR(to_double(y.get(i)), exact, 1e-3 * std::abs(exact) + 1.2e-7) << "at " << at;
+    const double exact = at * (1 + exact_curve(at)) / 2;
+    EXPECT_NEAR(to_double(y.get(i)), exact, 6e-4 * std::abs(exact) + 6e-8) << "at " << at;
   }
+}
+
+TEST(LoopTactics, AGeluInHalfKeepsItsDigitsInTheTail) {
+  expect_gelu_digits([](Value x) { return ir::apply(ScalarOp::erf, ir::mul(x, std::sqrt(0.5))); },
+                     [](double x) { return std::erf(x * std::sqrt(0.5)); });
+  expect_gelu_digits(
+      [](Value x) {
+        const Value cubic = ir::add(x, ir::mul(ir::mul(ir::mul(x, x), x), 0.044715));
+        return ir::apply(ScalarOp::tanh, ir::mul(cubic, 0.7978845608));
+      },
+      [](double x) { return std::tanh(0.7978845608 * (x + 0.044715 * x * x * x)); });
 }
 
 TEST(LoopTactics, VastIndicesAreClampedBeforeTheyAreNarrowed) {
