@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <optional>
 
 #include "cuda/codegen/kernel_writer.h"
@@ -211,6 +212,39 @@ class LayoutChooser {
             .row_threads = threads};
   }
 
+  /// The fewest elements after which a load comes back to where it was, as one of a channel's
+  /// constants does.
+  std::optional<int64_t> channel_count() const {
+    for (const Expr& period : periods_of(row_variable)) {
+      const auto repeats = [&](const Access& access) {
+        return distance(access, row_variable) == 1 &&
+               distance(access, row_variable, period.constant()) == 0;
+      };
+      if (period.is_constant() && std::ranges::any_of(accesses_, repeats)) return period.constant();
+    }
+    return std::nullopt;
+  }
+
+  /// A thread keeps its channels over neighbouring pixels. These share their constants, most of
+  /// their index arithmetic, and the taps of a resize.
+  std::vector<LoopLayout> pixel_tiles(int vector_width) const {
+    const int64_t channels = channel_count().value_or(1);
+    std::vector<LoopLayout> layouts;
+    for (const int steps : {4, 8, 2}) {
+      if (channels % vector_width != 0 || channels < 64 || steps * vector_width > most_elements_ ||
+          rows_ < multiprocessors_ * 512 * steps * vector_width || layouts.size() == 2) {
+        continue;
+      }
+      layouts.push_back({.row_vector_width = vector_width,
+                         .row_steps = steps,
+                         .row_period = channels / vector_width,
+                         .row_threads = 128});
+      // The name tells tiles by their period.
+      if (layouts.back().row_period == 128) layouts.back().row_threads = 256;
+    }
+    return layouts;
+  }
+
   std::vector<LoopLayout> pointwise() const {
     const int vector_width = vector_width_along(row_variable);
     const int64_t groups = rows_ / vector_width;
@@ -231,6 +265,7 @@ class LayoutChooser {
           layouts.begin(),
           rows_only(256, steps_for(std::min(4 * vector_width, 16), vector_width), vector_width));
     }
+    std::ranges::copy(pixel_tiles(vector_width), std::inserter(layouts, layouts.begin()));
     for (const Access& access : streams_) {
       const int64_t stride = distance(access, row_variable);
       if (stride == 0 || width_of(access, row_variable) > 1) continue;
@@ -336,6 +371,21 @@ class LayoutChooser {
     return with_column_steps(layout);
   }
 
+  /// For long columns over channels-last pixels, as a norm's statistics have: a warp reads whole
+  /// pixels that follow each other, and the chip has all the loads in flight that it can.
+  std::optional<LoopLayout> with_dense_warps(LoopLayout layout) const {
+    if (streams_.empty() || columns_ < 64 || layout.row_vector_width < 4) return std::nullopt;
+    const int64_t pixel = distance(streams_[0], column_variable);
+    if (pixel % layout.row_vector_width != 0 || pixel < 2 * layout.row_vector_width) return {};
+    layout.row_threads = static_cast<int>(std::gcd(pixel / layout.row_vector_width, 16));
+    const int64_t groups = divide_up(rows_, layout.row_vector_width);
+    layout.column_threads = power_of_two_for(
+        multiprocessors_ * 4096 / groups, 64 / layout.row_threads,
+        std::min(256 / layout.row_threads, power_of_two_for(columns_ / 8, 1, 256)));
+    if (layout.row_threads * layout.column_threads < warp_size) return std::nullopt;
+    return with_column_steps(layout);
+  }
+
   /// Where the streams have no vectors, gathered rows or the results may. Neighbouring rows then
   /// share their loaded positions too.
   std::optional<LoopLayout> with_other_vectors() const {
@@ -363,8 +413,10 @@ class LayoutChooser {
     std::vector<LoopLayout> layouts = {shared_among_threads(layout, multiprocessors_ * 384)};
     if (columns_ > 128) {
       layouts.push_back(shared_among_threads(layout, multiprocessors_ * 1536));
+      if (const auto dense = with_dense_warps(layout)) layouts.insert(layouts.begin(), *dense);
       return layouts;
     }
+    if (const auto dense = with_dense_warps(layout)) layouts.insert(layouts.begin(), *dense);
     if (layout.row_vector_width * layout.column_vector_width == 1 &&
         groups >= multiprocessors_ * 512) {
       if (const auto wide = with_other_vectors()) layouts.insert(layouts.begin(), *wide);
