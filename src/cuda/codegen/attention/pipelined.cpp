@@ -167,7 +167,9 @@ class PipelinedPlanner {
       for (PipelinedLayout layout = {groups, splits, 32, blocks_per_sm};
            layout.stage_keys() <= widest_wgmma && (layout.tile_keys - 32) * splits < keys_;
            layout.tile_keys += 16) {
-        layout.takes_turns = layout.consumer_groups() > 1 && keys_ > layout.stage_keys();
+        // With wide heads the products outlast the softmax, and ping-pong only adds waits.
+        layout.takes_turns = layout.consumer_groups() > 1 && keys_ > layout.stage_keys() &&
+                             attention_.key_columns + attention_.value_columns < 256;
         if (fits_registers(layout) && fit_stages(layout)) fitting.push_back(layout);
       }
       std::ranges::stable_sort(fitting, {},
