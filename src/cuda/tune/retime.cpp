@@ -104,7 +104,8 @@ class ModelTimer {
       }
     }
     std::vector<double> times;
-    std::ranges::transform(samples, std::back_inserter(times), median);
+    // Whatever else uses the GPU can only add to a time.
+    std::ranges::transform(samples, std::back_inserter(times), std::ranges::min);
     return times;
   }
 

@@ -7,51 +7,82 @@
 #include <span>
 
 #include "cuda/run/executor.h"
+#include "cuda/run/launch_plan.h"
 #include "cuda/tune/trial_call.h"
 
 namespace quench::cuda {
 namespace {
 
 constexpr std::array branch_counts = {1, 2, 4};
-/// More branches need more memory, so they must save this share of the time.
-constexpr double least_gain = 0.02;
+/// More branches must save this share of the time, and as much more as the second if they double
+/// the arena.
+constexpr double least_gain = 0.005;
+constexpr double gain_worth_the_arena = 0.015;
 constexpr int most_runs = 15;
 constexpr int fewest_runs = 3;
 constexpr double enough_microseconds = 50'000;
 
-/// By the host's clock, so that the cost of launching counts.
-double microseconds_of(Executor& executor, const TrialCall& trial) {
-  const auto run = [&] {
+struct Trial {
+  double microseconds = 0;
+  size_t arena_bytes = 0;
+};
+
+/// Times the whole model after each of `count` calls of `configure`, by the host's clock, so that
+/// the cost of launching counts. They take turns, as the GPU's clock falls under load.
+std::vector<Trial> try_each(const Compiled& compiled, const Tuning& tuning, size_t count,
+                            const std::function<void(size_t)>& configure) {
+  std::vector<Trial> trials(count);
+  for (size_t i = 0; i < count; ++i) {
+    configure(i);
+    trials[i].arena_bytes =
+        LaunchPlan(compiled, compiled.buckets.bucket_of(tuning.point), tuning.branches).bytes();
+  }
+  const size_t bytes = std::ranges::max(trials, {}, &Trial::arena_bytes).arena_bytes;
+  const DeviceMemory arena = allocate_memory(compiled.context(), bytes, "tuning");
+  const TrialCall trial(compiled, tuning.point);
+  Call call = trial.call();
+  call.lent_arena = {static_cast<std::byte*>(arena.get()), bytes};
+  const auto run = [&](Executor& executor) {
     const auto start = std::chrono::steady_clock::now();
-    executor.run(trial.call());
+    executor.run(call);
     wait_for(trial.stream());
     return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
         .count();
   };
-  run();
-  std::vector<double> times;
-  double total = 0;
-  while (times.size() < fewest_runs || (times.size() < most_runs && total < enough_microseconds)) {
-    total += times.emplace_back(run());
+
+  std::vector<std::unique_ptr<Executor>> executors;
+  for (size_t i = 0; i < count; ++i) {
+    configure(i);
+    run(*executors.emplace_back(make_executor(compiled)));  // Records its graph.
   }
-  return median(times);
+  std::vector<std::vector<double>> samples(count);
+  double total = 0;
+  for (int turn = 0; turn < fewest_runs || (turn < most_runs && total < enough_microseconds);
+       ++turn) {
+    for (size_t i = 0; i < count; ++i) samples[i].push_back(run(*executors[i]));
+    total += samples[0].back();
+  }
+  for (size_t i = 0; i < count; ++i) trials[i].microseconds = median(samples[i]);
+  return trials;
 }
 
 int fastest_branch_count(const Compiled& compiled, Tuning& tuning, const Log& log) {
-  const TrialCall call(compiled, tuning.point);
-  int best = 1;
-  double best_time = std::numeric_limits<double>::infinity();
-  for (const int most_branches : branch_counts) {
-    tuning.branches = branch_out(compiled.steps, tuning.choices, most_branches);
-    const double time = microseconds_of(*make_executor(compiled), call);
-    log(Severity::verbose, "{:.1f} us with at most {} branches side by side", time, most_branches);
-    if (time < best_time * (1 - least_gain)) {
-      best = most_branches;
-      best_time = time;
-    }
-    if (tuning.branches.count() < most_branches) break;
+  const auto configure = [&](size_t i) {
+    tuning.branches = branch_out(compiled.steps, tuning.choices, branch_counts.at(i));
+  };
+  const bool is_wide = branch_out(compiled.steps, tuning.choices, branch_counts.back()).count() > 2;
+  const size_t count = branch_counts.size() - (is_wide ? 0 : 1);
+  const std::vector<Trial> trials = try_each(compiled, tuning, count, configure);
+  size_t best = 0;
+  for (size_t i = 0; i < count; ++i) {
+    log(Severity::verbose, "{:.1f} us with at most {} branches side by side",
+        trials[i].microseconds, branch_counts.at(i));
+    const double growth =
+        static_cast<double>(trials[i].arena_bytes) / static_cast<double>(trials[best].arena_bytes);
+    const double gain = least_gain + gain_worth_the_arena * std::clamp(growth - 1, 0.0, 1.0);
+    if (trials[i].microseconds < trials[best].microseconds * (1 - gain)) best = i;
   }
-  return best;
+  return branch_counts.at(best);
 }
 
 Digest key_of(std::string text, const Compiled& compiled, const Tuning& tuning) {
@@ -84,15 +115,11 @@ int branch_count(const Compiled& compiled, Tuning& tuning, const CompileOptions&
 }
 
 bool prefetching_pays(const Compiled& compiled, Tuning& tuning, const Log& log) {
-  const TrialCall call(compiled, tuning.point);
-  std::array<double, 2> times = {};
-  for (const bool prefetches : {false, true}) {
-    tuning.prefetches = prefetches;
-    times.at(prefetches ? 1 : 0) = microseconds_of(*make_executor(compiled), call);
-  }
-  log(Severity::verbose, "{:.1f} us without prefetching weights, {:.1f} us with", times[0],
-      times[1]);
-  return times[1] < times[0];
+  const std::vector<Trial> trials =
+      try_each(compiled, tuning, 2, [&](size_t i) { tuning.prefetches = i == 1; });
+  log(Severity::verbose, "{:.1f} us without prefetching weights, {:.1f} us with",
+      trials[0].microseconds, trials[1].microseconds);
+  return trials[1].microseconds < trials[0].microseconds;
 }
 
 }  // namespace
