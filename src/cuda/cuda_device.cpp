@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cuda/codegen/gemm/statistics.h"
 #include "cuda/program.h"
 #include "schedule/aliasing.h"
-#include "schedule/moments.h"
 
 namespace quench::cuda {
 namespace {
@@ -55,7 +55,7 @@ class GpuDevice final : public Device {
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);
-    absorb_moments(schedule);
+    absorb_statistics(schedule, context_.gpu);
     alias_concat_parts(schedule);
     if (options.dump) options.dump("schedule.txt", to_string(schedule));
     return compile_program(schedule, options, resources_, libraries_);

@@ -118,6 +118,7 @@ std::vector<int> add_chains(const Schedule& schedule, const std::vector<Point>& 
     if (!verdict->second) continue;
     CompiledStep& step = compiled.steps[first];
     step.chain_buffers = chain.buffers;
+    step.chain_starts = chain.starts;
     for (const int earlier : compiled.steps[first + 1].after) {
       if (earlier != first && std::ranges::count(step.after, earlier) == 0) {
         step.after.push_back(earlier);
@@ -139,6 +140,7 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
     const CanonicalRegion& canonical = regions.emplace_back(canonicalise(schedule, region));
     compiled.steps.push_back({canonical.buffers, canonical.symbols, region.after, region.kind,
                               region.origins, RegionCost(region, schedule.buffers)});
+    compiled.steps.back().starts = canonical.starts;
   }
   const std::vector<Point> points = tuning_points(schedule, options);
   compiled.buckets = Buckets(schedule.symbols, symbols_in_use(schedule, regions), points);

@@ -1,11 +1,12 @@
 // norm(x) W  ->  scale * (x W' - mean * sum(W')) + b, with one mean and one scale for each row.
 //
-// W' is centred, so that a large mean cancels before it can take digits from the accumulator. It is
-// then rounded as the product will round it, so that sum(W') takes away exactly what is left of the
-// mean (rule 3).
+// W' is centred, so that a large mean cancels before it can take digits from the accumulator.
+// Rounding W' to half leaves a little of the mean, which sum(W') takes away again. Where x itself
+// is rounded to half on its way to the product, that costs as much, and the term is left out (rule
+// 3).
 
-#include <cmath>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "ir/recipes.h"
 #include "passes/passes.h"
@@ -78,16 +79,6 @@ bool is_mean_of(Value node, Value x) {
   return count && to_double(*count) == static_cast<double>(x->shape.back().constant());
 }
 
-/// Rounds each row to the digits of a half type, whatever its magnitude.
-Value round_rows(Value w, DType half) {
-  const Value largest =
-      ir::maximum(ir::reduce(ReduceOp::max, ir::apply(ScalarOp::abs, w), {1}, true), 0x1p-100);
-  const Value exponent =
-      ir::apply(ScalarOp::floor, ir::div(ir::apply(ScalarOp::log, largest), std::log(2.0)));
-  const Value unit = ir::apply(ScalarOp::pow, {2.0, exponent});
-  return ir::mul(ir::cast(ir::cast(ir::div(w, unit), half), DType::f32), unit);
-}
-
 /// (x - mean) * scale * gain + shift, where all but x and the scale are optional.
 class Norm {
  public:
@@ -113,28 +104,31 @@ class Norm {
            ir::test_range(gain_, {.low = 1 / far, .high = far, .zero_is_below = true}).is_within();
   }
 
-  /// The same as the product of the norm and these weights, which multiplies in type `operands`.
-  Value times(Value weights, DType operands) const {
+  /// The norm itself, as a matrix, with the statistics that times() uses.
+  Value matrix() const {
+    Value result = ir::mul(centres() ? ir::sub(rows(), row_means()) : rows(), row_scales());
+    if (gain_ != nullptr) result = ir::mul(result, gain_);
+    return shift_ != nullptr ? ir::add(result, shift_) : result;
+  }
+
+  /// The same as the product of the norm and these weights, plus the bias if there is one.
+  Value times(Value weights, Value bias) const {
     const Value w = ir::cast(weights, DType::f32);
     Value folded = gain_ != nullptr ? ir::mul(w, gain_) : w;
     if (centres()) folded = ir::sub(folded, ir::mean(folded, {1}, true));
-    if (centres() && !is_half(weights->dtype)) folded = round_rows(folded, operands);
     folded = ir::cast(folded, weights->dtype);
 
     Value result = ir::cast(ir::matmul_transposed(as_matrix(x_), folded), DType::f32);
-    Value scale = ir::cast(from_moments(scale_), DType::f32);
-    if (centres()) {
+    if (centres() && is_half(weights->dtype)) {
       const Value rest = ir::reduce(ReduceOp::sum, ir::cast(folded, DType::f32), {1}, false);
       result = ir::sub(result, ir::mul(row_means(), rest));
-      // A constant row normalises to exact zeros, however large its scale is. This is no
-      // comparison, which would keep x in float32.
-      scale = ir::mul(scale, ir::minimum(ir::mul(row_squares(), 0x1p126), 1.0));
     }
-    result = ir::mul(result, scale);
+    result = ir::mul(result, row_scales());
     if (shift_ != nullptr) {
-      result = ir::add(result, ir::reduce(ReduceOp::sum, ir::mul(w, shift_), {1}, false));
+      const Value shifts = ir::reduce(ReduceOp::sum, ir::mul(w, shift_), {1}, false);
+      bias = bias != nullptr ? ir::add(bias, shifts) : shifts;
     }
-    return ir::cast(result, weights->dtype);
+    return ir::cast(bias != nullptr ? ir::add(result, bias) : result, weights->dtype);
   }
 
  private:
@@ -157,6 +151,13 @@ class Norm {
   Value row_squares() const {
     const Value terms = centres() ? ir::sub(rows(), row_means()) : rows();
     return ir::reduce(ReduceOp::sum, ir::mul(terms, terms), {1}, true);
+  }
+
+  /// A constant row normalises to exact zeros, however large its scale is. This is no comparison,
+  /// which would keep x in float32.
+  Value row_scales() const {
+    const Value scale = ir::cast(from_moments(scale_), DType::f32);
+    return centres() ? ir::mul(scale, ir::minimum(ir::mul(row_squares(), 0x1p126), 1.0)) : scale;
   }
 
   /// A statistic as a column, in the form that schedule/moments.h knows.
@@ -213,29 +214,78 @@ bool may_defer(Value node, const PrecisionPolicy& precision, const Target& targe
   return is_half(node->dtype) ? norm.has_moderate_gain() : in_epilogue[norm.x()];
 }
 
+/// The products that a norm moves past, and the residual connections that then compute it anew.
+class Deferrals {
+ public:
+  Deferrals(const Graph& graph, const PassOptions& options) {
+    const std::vector<Value> nodes = graph.live_nodes();
+    const PrecisionPolicy precision(graph, nodes, options.precision);
+    const ir::NodeMap<bool> in_epilogue = find_epilogues(graph, nodes);
+    for (const Value node : nodes) {
+      if (may_defer(node, precision, options.target, in_epilogue)) {
+        readers_[ir::source_of(node->operands[0])].push_back(node);
+        deferred_.insert(node);
+      }
+      // A post-norm block adds its input to its last product, whose epilogue can normalise it.
+      for (size_t side = 0; is_op(node, ScalarOp::add) && side < 2; ++side) {
+        const Value operand = node->operands[side];
+        const auto known = readers_.find(ir::source_of(operand));
+        if (known != readers_.end() && bare(operand, false) == known->first &&
+            in_epilogue[node->operands[1 - side]] && !precision.decisions().feeds_decision(node) &&
+            residuals_.emplace(node, side).second) {
+          known->second.push_back(node);
+        }
+      }
+    }
+  }
+
+  Value replace(const Site& site) {
+    const Value node = site.node;
+    if (deferred_.contains(site.original)) {
+      const std::optional<Norm> norm = norm_at(site, 0);
+      if (!norm) return nullptr;
+      const Value result = norm->times(node->operands[1], nullptr);
+      products_.emplace(result, std::pair(*norm, node->operands[1]));
+      return result;
+    }
+    if (const auto residual = residuals_.find(site.original); residual != residuals_.end()) {
+      const std::optional<Norm> norm = norm_at(site, residual->second);
+      if (!norm) return nullptr;
+      std::vector<Value> operands = node->operands;
+      operands[residual->second] = ir::reshape(ir::cast(norm->matrix(), node->dtype), node->shape);
+      return ir::add(operands[0], operands[1]);
+    }
+    // The layer's bias joins the norm's shift.
+    for (size_t side = 0; is_op(node, ScalarOp::add) && side < 2; ++side) {
+      const auto product = products_.find(node->operands[side]);
+      if (product == products_.end() || !site.users.is_sole(product->first)) continue;
+      const auto& [norm, weights] = product->second;
+      if (const Value bias = per_column(node->operands[1 - side])) return norm.times(weights, bias);
+    }
+    return nullptr;
+  }
+
+ private:
+  std::optional<Norm> norm_at(const Site& site, size_t side) const {
+    // A norm that something else reads must be computed anyway.
+    const std::vector<Value>& readers = readers_.at(ir::source_of(site.original->operands[side]));
+    if (site.users.of(site.node->operands[side]) > std::ssize(readers)) return std::nullopt;
+    const Norm norm(site.node->operands[side]);
+    return norm.is_valid() ? std::optional(norm) : std::nullopt;
+  }
+
+  std::unordered_map<Value, std::vector<Value>> readers_;  ///< Of each norm.
+  std::unordered_set<Value> deferred_;
+  std::unordered_map<Value, size_t> residuals_;  ///< With the side that has the norm.
+  std::unordered_map<Value, std::pair<Norm, Value>> products_;  ///< New ones, with their weights.
+};
+
 }  // namespace
 
 void defer_norms(Graph& graph, const PassOptions& options) {
   if (!options.target.norms_after_products) return;
-  const std::vector<Value> nodes = graph.live_nodes();
-  const PrecisionPolicy precision(graph, nodes, options.precision);
-  const ir::NodeMap<bool> in_epilogue = find_epilogues(graph, nodes);
-  std::unordered_map<Value, Value> norm_of;
-  std::unordered_map<Value, int> products;
-  for (const Value node : nodes) {
-    if (!may_defer(node, precision, options.target, in_epilogue)) continue;
-    ++products[norm_of[node] = ir::source_of(node->operands[0])];
-  }
-  rewrite(graph, [&](const Site& site) -> Value {
-    const auto found = norm_of.find(site.original);
-    if (found == norm_of.end()) return nullptr;
-    const std::vector<Value>& operands = site.node->operands;
-    // A norm that something else reads must be computed anyway.
-    if (site.users.of(operands[0]) > products.at(found->second)) return nullptr;
-    const Norm norm(operands[0]);
-    if (!norm.is_valid()) return nullptr;
-    return norm.times(operands[1], operand_type(precision.math(site.original), 1));
-  });
+  Deferrals deferrals(graph, options);
+  rewrite(graph, [&](const Site& site) { return deferrals.replace(site); });
 }
 
 }  // namespace quench::passes

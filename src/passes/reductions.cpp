@@ -59,6 +59,12 @@ std::optional<Split> plan_split(Value node, const Target& target) {
   split.chunk =
       std::max<int64_t>(static_cast<int64_t>(std::bit_ceil(even_share)), across_memory ? 64 : 4096);
   if (split.length.hint() < 2 * split.chunk) return std::nullopt;
+  // Whole chunks need no guards, and a product's epilogue can take their place.
+  for (int64_t chunk = split.chunk; across_memory && 2 * chunk > split.chunk; chunk -= 8) {
+    if (!exact_div(split.length, chunk)) continue;
+    split.chunk = chunk;
+    break;
+  }
   return split;
 }
 

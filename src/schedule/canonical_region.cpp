@@ -9,6 +9,8 @@ namespace {
 struct Walk {
   std::function<void(Expr&)> on_expr = [](Expr& /*expr*/) {};
   std::function<void(int&)> on_buffer = [](int& /*buffer*/) {};
+  /// If set, it gets the loads instead.
+  std::function<void(Access&)> on_load;
 
   void operator()(Expr& expr) const { on_expr(expr); }
   void operator()(std::monostate /*no task*/) const {}
@@ -16,13 +18,20 @@ struct Walk {
   void operator()(std::vector<T>& list) const {
     for (T& item : list) (*this)(item);
   }
+  template <typename T>
+  void operator()(std::optional<T>& item) const {
+    if (item) (*this)(*item);
+  }
   template <typename... Parts>
   void all(Parts&... parts) const {
     ((*this)(parts), ...);
   }
 
   void operator()(Instruction& instruction) const {
-    if (instruction.kind == Instruction::Kind::load) on_buffer(instruction.access.buffer);
+    if (instruction.kind == Instruction::Kind::load) {
+      if (on_load) return on_load(instruction.access);
+      on_buffer(instruction.access.buffer);
+    }
     for_each_expr(instruction, on_expr);
   }
   void operator()(Access& access) const {
@@ -34,9 +43,13 @@ struct Walk {
     on_buffer(operand.buffer);
     all(operand.offset, operand.shape, operand.strides);
   }
-  void operator()(Body& body) const { all(body.rows, body.columns, body.code, body.stores); }
+  void operator()(RowSums& sums) const { on_buffer(sums.buffer); }
+  void operator()(ColumnSums& sums) const { on_buffer(sums.buffer); }
+  void operator()(Body& body) const {
+    all(body.rows, body.columns, body.code, body.stores, body.row_sums, body.column_sums);
+  }
   void operator()(Function& function) const { all(function.shape, function.code); }
-  void operator()(MatMulTask& task) const { all(task.a, task.b); }
+  void operator()(MatMulTask& task) const { all(task.a, task.b, task.sums_of_a); }
   void operator()(ConvTask& task) const { all(task.x, task.w, task.conv.pads, task.result); }
   void operator()(AttentionTask& task) const {
     all(task.q, task.k, task.v, task.scale, task.bias);
@@ -47,14 +60,40 @@ struct Walk {
   void operator()(SortTask& task) const { all(task.operand); }
   void operator()(NmsTask& task) const { all(task.scores, task.boxes, task.classes); }
 
-  void operator()(Region& region) const {
+  void code_of(Region& region) const {
     std::visit(*this, region.task);
     all(region.body);
     if (region.next) all(region.next->task, region.next->body);
+  }
+  void operator()(Region& region) const {
+    code_of(region);
     for (int& buffer : region.reads) on_buffer(buffer);
     for (int& buffer : region.writes) on_buffer(buffer);
   }
 };
+
+/// Layers that load their own slices of one tensor, such as a merged projection's result, differ
+/// only in where those start. That becomes part of the pointer.
+void move_starts_into_pointers(CanonicalRegion& canonical) {
+  Region& region = canonical.schedule.regions.front();
+  const std::vector<Buffer>& buffers = canonical.schedule.buffers;
+  std::vector<int64_t> starts(buffers.size(), INT64_MAX);
+  Walk{.on_buffer = [&](int& buffer) { starts[buffer] = 0; },
+       .on_load =
+           [&](Access& load) {
+             const bool may_move = buffers[load.buffer].kind == Buffer::Kind::temporary;
+             const int64_t least = may_move ? std::max<int64_t>(load.offset.range().min, 0) : 0;
+             starts[load.buffer] = std::min(starts[load.buffer], least);
+           }}
+      .code_of(region);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    constexpr int64_t alignment = 16;  // In elements, and so at least that many bytes.
+    starts[i] = starts[i] == INT64_MAX ? 0 : starts[i] / alignment * alignment;
+    canonical.starts.push_back(byte_size(buffers[i].dtype, starts[i]));
+  }
+  Walk{.on_load = [&](Access& load) { load.offset = load.offset - starts[load.buffer]; }}.code_of(
+      region);
+}
 
 }  // namespace
 
@@ -78,6 +117,7 @@ CanonicalRegion canonicalise(const Schedule& schedule, const Region& region) {
     buffer.dtype = schedule.buffers[id].dtype;
     buffer.size = schedule.buffers[id].size;
   }
+  move_starts_into_pointers(canonical);
   canonical.text = to_string(canonical.schedule);
   return canonical;
 }

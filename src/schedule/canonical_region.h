@@ -11,10 +11,11 @@ namespace quench {
 /// A region cut out of its schedule, with its buffers numbered from 0 in order of use and no
 /// weights. The regions of like layers then become equal, and are tuned and compiled once.
 struct CanonicalRegion {
-  Schedule schedule;         ///< Has the one region, its buffers and all the symbols.
-  std::vector<int> buffers;  ///< Each buffer's number in the whole schedule.
-  std::vector<int> symbols;  ///< Those that the region depends on, ascending.
-  std::string text;          ///< Equal for equal regions, and for no others.
+  Schedule schedule;           ///< Has the one region, its buffers and all the symbols.
+  std::vector<int> buffers;    ///< Each buffer's number in the whole schedule.
+  std::vector<size_t> starts;  ///< The bytes to add to each one's address.
+  std::vector<int> symbols;    ///< Those that the region depends on, ascending.
+  std::string text;            ///< Equal for equal regions, and for no others.
 
   const Region& region() const { return schedule.regions.front(); }
 };

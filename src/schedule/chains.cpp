@@ -1,6 +1,7 @@
 #include "schedule/chains.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "schedule/moments.h"
 
@@ -22,7 +23,7 @@ class ChainFinder {
                             std::holds_alternative<ConvTask>(first.task);
     if (!is_product || next == nullptr || next->a.shape.size() != 2 ||
         schedule_.buffers[next->b.buffer].kind != Buffer::Kind::constant ||
-        second.body.rows != first.body.rows) {
+        second.body.rows != first.body.rows || first.body.column_sums || second.body.column_sums) {
       return std::nullopt;
     }
     const auto feeding = std::ranges::find_if(
@@ -51,6 +52,14 @@ class ChainFinder {
     append_new(both.reads, second.reads);
     if (!std::ranges::count(first.reads, next->a.buffer)) std::erase(both.reads, next->a.buffer);
     append_new(both.writes, second.writes);
+    // The second has whole rows in shared memory, and sums them there.
+    if (const std::optional<RowSums> sums = std::exchange(both.next->task.sums_of_a, {})) {
+      std::erase(both.reads, sums->buffer);
+      if (reads_[sums->buffer] == 1) {
+        both.body.row_sums.reset();
+        std::erase(both.writes, sums->buffer);
+      }
+    }
     both.wide_indices |= second.wide_indices;
     return both;
   }

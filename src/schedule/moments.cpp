@@ -77,8 +77,13 @@ class Statistics {
   Access element_;
 };
 
-/// The product's body with the other region's results computed in place, if that can be.
-std::optional<Body> with_statistics(const Body& body, const Strided& a, const Region& other) {
+/// A product's body that computes another region's results in place.
+struct Absorption {
+  Body body;
+  std::vector<Store> stores;  ///< The other region's, with values of that body.
+};
+
+std::optional<Absorption> with_statistics(const Body& body, const Strided& a, const Region& other) {
   const Body& source = other.body;
   if (other.task.index() != 0 || a.shape != Shape{source.rows, source.columns}) return std::nullopt;
   const auto per_row = [&](int buffer) {
@@ -87,11 +92,13 @@ std::optional<Body> with_statistics(const Body& body, const Strided& a, const Re
 
   Body result = {body.rows, body.columns, {}, body.stores};
   std::map<int, int> statistics;  // By buffer.
+  std::vector<Store> stores;
   for (const Store& store : source.stores) {
     if (!store.per_row || store.access != per_row(store.access.buffer)) return std::nullopt;
     const std::optional<int> statistic = Statistics(source, a).express(store.value, result.code);
     if (!statistic) return std::nullopt;
     statistics[store.access.buffer] = *statistic;
+    stores.push_back({store.access, *statistic, true});
   }
   if (has_moment(result.code, Moment::squares) && has_moment(result.code, Moment::deviations))
     return std::nullopt;
@@ -108,57 +115,164 @@ std::optional<Body> with_statistics(const Body& body, const Strided& a, const Re
     result.code.push_back(std::move(step));
   }
   for (Store& moved : result.stores) moved.value = renumbered[moved.value];
-  return result;
+  return Absorption{std::move(result), std::move(stores)};
 }
 
-/// Gives the region whose work the product has taken on, if any.
-std::optional<int> absorb_into(Region& region, const Schedule& schedule) {
-  const auto* task = std::get_if<MatMulTask>(&region.task);
-  if (task == nullptr || task->a.shape.size() != 2) return std::nullopt;
+bool is_small(const Body& body, const MatMulTask& task) {
   double multiplications = 1;
-  for (const Expr& size : {region.body.rows, region.body.columns, task->a.shape[1]}) {
+  for (const Expr& size : {body.rows, body.columns, task.a.shape[1]}) {
     multiplications *= static_cast<double>(size.hint());
   }
-  if (multiplications > largest_product) return std::nullopt;
-  for (const int earlier : region.after) {
-    const Region& other = schedule.regions[earlier];
-    std::optional<Body> body = with_statistics(region.body, task->a, other);
-    if (!body || contains(other.writes, task->b.buffer)) continue;
-    region.body = std::move(*body);
-    std::erase_if(region.reads, [&](int buffer) { return contains(other.writes, buffer); });
-    for (const OriginPtr& origin : other.origins) {
-      if (!contains(region.origins, origin)) region.origins.push_back(origin);
-    }
-    const int absorbed = earlier;
-    std::erase(region.after, absorbed);
-    return absorbed;
-  }
-  return std::nullopt;
+  return multiplications <= largest_product;
 }
+
+/// With fewer rows a GEMV may be fastest, and its blocks have too few columns to sum rows.
+bool gains_from_row_sums(const Strided& matrix) {
+  const Expr& columns = matrix.shape[1];
+  return matrix.shape[0].range().min >= 8 && matrix.shape[0].hint() > 8 && columns.is_constant() &&
+         columns.constant() % 8 == 0 && columns.constant() >= 128;
+}
+
+class Absorber {
+ public:
+  Absorber(Schedule& schedule, bool producers_sum_rows)
+      : schedule_(schedule),
+        regions_(schedule.regions),
+        producers_sum_rows_(producers_sum_rows),
+        writers_(schedule.buffers.size()),
+        followers_(regions_.size()) {
+    for (int i = 0; i < std::ssize(regions_); ++i) {
+      for (const int buffer : regions_[i].writes) writers_[buffer].push_back(i);
+    }
+  }
+
+  void run() {
+    for (int i = 0; i < std::ssize(regions_); ++i) absorb_into(i);
+    for (int i = 0; i < std::ssize(regions_); ++i) {
+      for (const int earlier : regions_[i].after) followers_[earlier].push_back(i);
+    }
+    std::vector<bool> unwanted(regions_.size());
+    for (const auto& [other, heir] : heirs_) unwanted[other] = hand_over(other, heir);
+    remove_regions(schedule_, unwanted);
+  }
+
+ private:
+  /// The first product that has absorbed a region, and the stores that it could make in its place.
+  struct Heir {
+    int region = 0;
+    std::vector<Store> stores;
+  };
+
+  /// The earlier product that can give the row sums of the matrix.
+  Region* producer_of(const Strided& matrix) {
+    const std::vector<int>& writers = writers_[matrix.buffer];
+    if (!producers_sum_rows_ || writers.size() != 1 || !gains_from_row_sums(matrix)) return nullptr;
+    Region& producer = regions_[writers[0]];
+    const Store* store = store_of_matrix(producer, matrix);
+    const bool is_free =
+        store != nullptr && (!producer.body.row_sums || producer.body.summed == store->value);
+    return is_free ? &producer : nullptr;
+  }
+
+  RowSums row_sums_from(Region& producer, const Strided& matrix) {
+    Body& body = producer.body;
+    if (body.row_sums) return *body.row_sums;
+    // Enough for tiles of 64 columns.
+    const auto slots = static_cast<int>(ceil_div(body.columns, 8 * 64).constant()) * 8;
+    const RowSums sums = {static_cast<int>(schedule_.buffers.size()), slots};
+    schedule_.buffers.push_back(
+        {.size = body.rows * 2 * slots, .origin = schedule_.buffers[matrix.buffer].origin});
+    body.row_sums = sums;
+    body.summed = store_of_matrix(producer, matrix)->value;
+    producer.writes.push_back(sums.buffer);
+    return sums;
+  }
+
+  void absorb_into(int index) {
+    Region& region = regions_[index];
+    auto* task = std::get_if<MatMulTask>(&region.task);
+    if (task == nullptr || task->a.shape.size() != 2) return;
+    Region* producer = producer_of(task->a);
+    if (producer == nullptr && !is_small(region.body, *task)) return;
+    for (const int earlier : region.after) {
+      const Region& other = regions_[earlier];
+      std::optional<Absorption> found = with_statistics(region.body, task->a, other);
+      if (!found || contains(other.writes, task->b.buffer)) continue;
+      region.body = std::move(found->body);
+      std::erase_if(region.reads, [&](int buffer) { return contains(other.writes, buffer); });
+      for (const OriginPtr& origin : other.origins) {
+        if (!contains(region.origins, origin)) region.origins.push_back(origin);
+      }
+      if (producer != nullptr) {
+        task->sums_of_a = row_sums_from(*producer, task->a);
+        region.reads.push_back(task->sums_of_a->buffer);
+      }
+      heirs_.try_emplace(earlier, Heir{index, std::move(found->stores)});
+      std::erase(region.after, int{earlier});
+      return;
+    }
+  }
+
+  /// Has the heir store what is still loaded. False if the absorbed region must stay.
+  bool hand_over(int other, const Heir& heir) {
+    const std::vector<int>& readers = followers_[other];
+    const auto is_temporary = [&](int buffer) {
+      return schedule_.buffers[buffer].kind == Buffer::Kind::temporary;
+    };
+    Region& product = regions_[heir.region];
+    if (!std::ranges::all_of(regions_[other].writes, is_temporary) ||
+        (!readers.empty() && (readers[0] < heir.region || product.body.columns.range().min < 1))) {
+      return false;
+    }
+    for (const Store& store : heir.stores) {
+      const int buffer = store.access.buffer;
+      const auto reads_it = [&](int reader) { return contains(regions_[reader].reads, buffer); };
+      if (std::ranges::none_of(readers, reads_it)) continue;
+      product.body.stores.push_back(store);
+      product.writes.push_back(buffer);
+    }
+    for (const int reader : readers) {
+      std::vector<int>& after = regions_[reader].after;
+      std::erase(after, other);
+      if (!contains(after, heir.region)) after.push_back(heir.region);
+      std::ranges::sort(after);
+    }
+    return true;
+  }
+
+  Schedule& schedule_;
+  std::vector<Region>& regions_;
+  bool producers_sum_rows_;
+  std::vector<std::vector<int>> writers_;    ///< Of each buffer.
+  std::vector<std::vector<int>> followers_;  ///< Those that still wait for each region.
+  std::map<int, Heir> heirs_;                ///< By the absorbed region.
+};
 
 }  // namespace
 
-void absorb_moments(Schedule& schedule) {
-  std::vector<bool> unwanted(schedule.regions.size());
-  for (Region& region : schedule.regions) {
-    if (const auto absorbed = absorb_into(region, schedule)) {
-      unwanted[*absorbed] = std::ranges::all_of(
-          schedule.regions[*absorbed].writes,
-          [&](int buffer) { return schedule.buffers[buffer].kind == Buffer::Kind::temporary; });
-    }
+void absorb_moments(Schedule& schedule, bool producers_sum_rows) {
+  Absorber(schedule, producers_sum_rows).run();
+}
+
+std::vector<int> statistics_of(const Body& body) {
+  std::vector<bool> is_statistic;
+  std::vector<int> used;
+  const auto use = [&](int index) {
+    if (is_statistic[index] && !contains(used, index)) used.push_back(index);
+  };
+  for (const Instruction& step : body.code) {
+    const auto has_moments = [&](int operand) -> bool { return is_statistic[operand]; };
+    const auto fits = [&](int operand) {
+      return has_moments(operand) || body.code[operand].kind == Kind::constant;
+    };
+    is_statistic.push_back(step.kind == Kind::moment ||
+                           (step.kind == Kind::apply && is_float(step.dtype) &&
+                            step.dtype != DType::f64 && std::ranges::all_of(step.operands, fits) &&
+                            std::ranges::any_of(step.operands, has_moments)));
+    if (!is_statistic.back()) std::ranges::for_each(step.operands, use);
   }
-  for (const Region& region : schedule.regions) {
-    for (const int earlier : region.after) unwanted[earlier] = false;
-  }
-  std::vector<Region> kept;
-  std::vector<int> renumbered;
-  for (size_t i = 0; i < unwanted.size(); ++i) {
-    renumbered.push_back(static_cast<int>(kept.size()));
-    if (unwanted[i]) continue;
-    for (int& earlier : schedule.regions[i].after) earlier = renumbered[earlier];
-    kept.push_back(std::move(schedule.regions[i]));
-  }
-  schedule.regions = std::move(kept);
+  for (const Store& store : body.stores) use(store.value);
+  return used;
 }
 
 bool has_moment(const std::vector<Instruction>& code, Moment moment) {

@@ -14,8 +14,16 @@ enum class Moment : std::uint8_t {
 /// For back ends whose products can sum the rows of their first operand as they multiply.
 ///
 /// Where the body of a small MatMul loads a statistic of those rows, such as the scale of a norm,
-/// it now computes it from `moment` instructions. Regions that only made such statistics go.
-void absorb_moments(Schedule& schedule);
+/// it now computes it from `moment` instructions. It also stores those that later regions load.
+/// Regions that only made such statistics go.
+///
+/// With `producers_sum_rows`, a product that writes the operand gives its RowSums too, and then a
+/// MatMul of any size gets its moments from those.
+void absorb_moments(Schedule& schedule, bool producers_sum_rows = false);
+
+/// The float instructions by which the moments reach the rest of the body. Each is a function of
+/// moments and numbers alone.
+std::vector<int> statistics_of(const Body& body);
 
 bool has_moments(const Body& body);
 bool has_moment(const std::vector<Instruction>& code, Moment moment);

@@ -50,4 +50,29 @@ std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable
   return varies;
 }
 
+const Store* store_of_matrix(const Region& region, const Strided& matrix) {
+  const auto* conv = std::get_if<ConvTask>(&region.task);
+  const Body& body = region.body;
+  const bool is_product =
+      conv != nullptr ? conv->conv.groups == 1 : std::holds_alternative<MatMulTask>(region.task);
+  if (!is_product || matrix.shape != Shape{body.rows, body.columns}) return nullptr;
+  const auto found = std::ranges::find_if(body.stores, [&](const Store& store) {
+    return store.access == access_of(matrix) && !store.per_row && !store.combine &&
+           is_float(body.code[store.value].dtype);
+  });
+  return found != body.stores.end() ? &*found : nullptr;
+}
+
+void remove_regions(Schedule& schedule, const std::vector<bool>& unwanted) {
+  std::vector<Region> kept;
+  std::vector<int> renumbered;
+  for (size_t i = 0; i < unwanted.size(); ++i) {
+    renumbered.push_back(static_cast<int>(kept.size()));
+    if (unwanted[i]) continue;
+    for (int& earlier : schedule.regions[i].after) earlier = renumbered[earlier];
+    kept.push_back(std::move(schedule.regions[i]));
+  }
+  schedule.regions = std::move(kept);
+}
+
 }  // namespace quench

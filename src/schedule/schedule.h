@@ -79,6 +79,21 @@ struct Store {
 inline constexpr int row_variable = 0;
 inline constexpr int column_variable = 1;
 
+/// For each row of a matrix, `slots` pairs of floats. They add up to the sum of the row's elements
+/// and the sum of their squares. Which columns a pair covers is up to the kernel that writes it.
+struct RowSums {
+  int buffer = 0;
+  int slots = 0;  ///< A multiple of 8. Those that a kernel has no use for hold zeros.
+};
+
+/// Floats in the shape [image, slot, column, 2]. Over the slots they add up to the sum of a column
+/// of the image's rows, and the sum of its squares. Which rows a slot covers is up to the kernel.
+struct ColumnSums {
+  int buffer = 0;
+  int slots = 0;
+  int64_t image_rows = 0;
+};
+
 /// Code to run for each of rows x columns elements. Without a task or a reduction the split
 /// carries no meaning, and `rows` is 1. Either count may be 0 at run time.
 struct Body {
@@ -86,6 +101,17 @@ struct Body {
   Expr columns = 1;
   std::vector<Instruction> code;
   std::vector<Store> stores;
+  /// After a product: where the sums of instruction `summed` go, in at most one of two forms. See
+  /// moments.h and column_sums.h.
+  std::optional<RowSums> row_sums;
+  std::optional<ColumnSums> column_sums;
+  int summed = 0;
+
+  /// The buffer of either.
+  std::optional<int> sums_buffer() const {
+    if (row_sums) return row_sums->buffer;
+    return column_sums ? std::optional(column_sums->buffer) : std::nullopt;
+  }
 };
 
 /// An operand that is computed where it is needed, over variables_over(shape). Its value is that
@@ -108,6 +134,7 @@ struct MatMulTask {
   Strided a;
   Strided b;
   Math math = Math::f32;
+  std::optional<RowSums> sums_of_a;  ///< If set, the body's moments come from these.
 };
 
 /// See op::Conv. Rows are n x spatial and columns are o. `w` is dense, and the channels of `x` are
@@ -206,6 +233,11 @@ void for_each_expr(Instruction& instruction, const std::function<void(Expr&)>& c
 std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable);
 
 bool pairs_columns(const Body& body);
+
+/// The store by which a product writes all of the matrix, each row from one row of its own.
+const Store* store_of_matrix(const Region& region, const Strided& matrix);
+/// No region that stays may wait for one that goes.
+void remove_regions(Schedule& schedule, const std::vector<bool>& unwanted);
 
 std::string to_string(const Region& region);
 std::string to_string(const Schedule& schedule);

@@ -64,10 +64,15 @@ std::string line(Math math) {
   return fmt::format("  math: {}\n", names.at(static_cast<size_t>(math)));
 }
 
+std::string text_of(const RowSums& sums) {
+  return fmt::format("b{}, {} slots", sums.buffer, sums.slots);
+}
+
 struct TaskText {
   std::string operator()(std::monostate /*none*/) const { return {}; }
   std::string operator()(const MatMulTask& task) const {
-    return line(task.math) + line("a", task.a) + line("b", task.b);
+    return line(task.math) + line("a", task.a) + line("b", task.b) +
+           (task.sums_of_a ? fmt::format("  moments from {}\n", text_of(*task.sums_of_a)) : "");
   }
   std::string operator()(const ConvTask& task) const {
     return line(task.math) + line("x", task.x) + line("w", task.w) +
@@ -106,6 +111,13 @@ std::string to_string(const Region& region) {
     text += fmt::format("  {} {}= %{}{}\n", text_of(store.access),
                         store.combine ? op_name(*store.combine) : "", store.value,
                         store.per_row ? " for each row" : "");
+  }
+  if (body.row_sums) {
+    text += fmt::format("  row sums of %{} to {}\n", body.summed, text_of(*body.row_sums));
+  }
+  if (const std::optional<ColumnSums>& sums = body.column_sums) {
+    text += fmt::format("  column sums of %{} over {} rows to b{}, {} slots\n", body.summed,
+                        sums->image_rows, sums->buffer, sums->slots);
   }
   if (const std::optional<NextProduct>& next = region.next) {
     text +=

@@ -31,6 +31,21 @@ TEST(CanonicalRegion, LikeLayersAreEqualAndKeepTheirOwnBuffers) {
   EXPECT_NE(products[2].text, products[3].text);
 }
 
+TEST(CanonicalRegion, WhereASliceStartsIsPartOfItsPointer) {
+  const std::vector<CanonicalRegion> products = products_of(testing::gpu_schedule([](Layers& net) {
+    const Value gains = net.linear(net.input({1, 8}), 4 * 32);
+    Value x = net.input({8, 32});
+    for (int layer = 0; layer < 4; ++layer) {
+      x = Layers::relu(ir::mul(net.linear(x, 32), ir::slice(gains, 1, 32 * layer, 32)));
+    }
+    return x;
+  }));
+  ASSERT_EQ(products.size(), 5);
+  EXPECT_EQ(products[2].text, products[3].text);
+  EXPECT_GT(std::ranges::max(products[2].starts), 0);
+  EXPECT_EQ(std::ranges::max(products[3].starts), 2 * std::ranges::max(products[2].starts));
+}
+
 TEST(CanonicalRegion, FixingTheSizesLeavesNoSymbol) {
   const CanonicalRegion canonical = products_of(testing::gpu_schedule(five_layers)).at(1);
   EXPECT_THAT(canonical.symbols, ::testing::ElementsAre(0));

@@ -6,6 +6,7 @@
 namespace quench::testing {
 namespace {
 
+using ::testing::Contains;
 using ::testing::ElementsAre;
 
 class Norms : public Sketch {
@@ -46,7 +47,14 @@ TEST_F(Norms, HalfTypedGraphsGainToo) {
 
 TEST_F(Norms, StaysWhenSomethingElseReadsIt) {
   const Value x = layer_norm(stream());
-  EXPECT_EQ(reductions({ir::add(linear(x, 64), x)}, Precision::fp16), 1);
+  EXPECT_EQ(reductions({ir::mul(linear(x, 64), x)}, Precision::fp16), 1);
+}
+
+TEST_F(Norms, AResidualConnectionNormalisesAnew) {
+  const Value x = layer_norm(stream());
+  EXPECT_EQ(reductions({ir::add(linear(relu(linear(x, 96)), 64), x)}, Precision::fp16), 0);
+  EXPECT_EQ(std::ranges::count(schedule.regions, "matmul", &Region::kind), 3);
+  EXPECT_THAT(schedule.regions.back().after, Contains(schedule.regions.size() - 2));
 }
 
 TEST_F(Norms, CentresBeforeRoundingToTf32) {

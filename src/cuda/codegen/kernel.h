@@ -85,6 +85,9 @@ struct KernelTactic {
   std::string name;  ///< Stable and unique for the region, as "gemm 128x64 stages=4".
   std::vector<Kernel> kernels;
   Expr scratch_bytes;  ///< Shared by the kernels; uninitialised.
+  /// Set for a large product. Among the region's tactics, it is how much more each slows down once
+  /// the GPU has met its power limit, which a race is too short to show.
+  std::optional<double> power_factor;
 };
 
 struct TacticRequest {

@@ -1,5 +1,7 @@
 #include "cuda/codegen/kernel_writer.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -59,6 +61,32 @@ std::vector<ElementIndex> vector_elements(const Function& function, int axis, in
         bounded(first[axis].value * vector_width + element, function.shape[axis]);
   }
   return elements;
+}
+
+std::vector<Id> sum_and_squares(ScalarGraph& graph, const std::vector<Id>& values) {
+  Id sum = values[0];
+  Id squares = graph.value("float", "$ * $", {sum, sum});
+  for (const Id value : std::span(values).subspan(1)) {
+    sum = graph.value("float", "$ + $", {sum, value});
+    squares = graph.value("float", "fmaf($, $, $)", {value, value, squares});
+  }
+  return {sum, squares};
+}
+
+/// Statements that put the statistics of a row in the place of its two moments, where `later` then
+/// finds them. If they are more than two, it computes them itself.
+std::string derivation(const ScalarGraph& graph, const std::vector<Id>& statistics,
+                       Printer& later) {
+  if (statistics.size() > 2) return "";
+  Printer code(graph);
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    code.line(fmt::format("const float statistic{} = {};", i, code.use(statistics[i])));
+  }
+  for (size_t i = 0; i < statistics.size(); ++i) {
+    code.line(fmt::format("moments[{0}] = statistic{0};", i));
+    later.define(statistics[i], fmt::format("moments[{}]", i));
+  }
+  return code.text();
 }
 
 }  // namespace
@@ -174,17 +202,18 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
   const VectorLowering::Expansion expansion =
       lowering.expand(body, elements, [&](int i, int element) {
         const Instruction& instruction = body.code[i];
-        int position = instruction.kind == Instruction::Kind::partner ? element ^ 1 : element;
         if (instruction.kind == Instruction::Kind::moment) {
           const bool is_sum = instruction.number == Scalar(static_cast<int64_t>(Moment::elements));
-          position = vector_width + (is_sum ? 0 : 1);
+          return graph.leaf(is_sum ? "moments[0]" : "moments[1]", ScalarGraph::results);
         }
+        const int position = instruction.kind == Instruction::Kind::partner ? element ^ 1 : element;
         return graph.leaf(fmt::format("result[{}]", position), ScalarGraph::results);
       });
   VectorLowering::Expansion row_start = expansion.subset({0});
   row_start.elements[0][column_variable].exists = {-group};
   std::vector<Id> stores;
   int forwarded_width = 0;
+  if (hoists_constants) lowering.enable_if(graph.leaf("inside"));
   for (const Store& store : body.stores) {
     if (forwarded != nullptr && &store == &body.stores[forwarded->store]) {
       const int fold = forwarded->task.a.shape[1] == body.columns ? 1 : 2;
@@ -197,6 +226,15 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
     }
     std::ranges::copy(lowering.write(body, store, store.per_row ? row_start : expansion),
                       std::back_inserter(stores));
+  }
+
+  std::vector<Id> returned;
+  if (body.sums_buffer()) {
+    returned = expansion.values[body.summed];
+    if (body.row_sums) returned = sum_and_squares(graph, returned);
+    const std::vector<std::string_view> each(returned.size(), "$");
+    stores.push_back(
+        graph.effect(fmt::format("return {{{{{}}}}}", fmt::join(each, ", ")), returned));
   }
 
   Printer fetch(graph);
@@ -230,6 +268,12 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
     add_constant("fetch_uses_constants",
                  fetch.text().find("hoisted.") != std::string::npos ? 1 : 0);
   }
+  if (has_moments(body)) {
+    std::vector<Id> statistics;
+    for (const int i : statistics_of(body)) statistics.push_back(expansion.values[i][0]);
+    add_method("void derive_statistics(float* moments)", derivation(graph, statistics, finish));
+    finish.line(fmt::format("[[maybe_unused]] const float* moments = result + {};", vector_width));
+  }
   finish.write(stores);
 
   // A body may leave the result unused, and then does not tell its type.
@@ -239,10 +283,14 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
                                 : fmt::format("const {} (&result)[{}]", value_type(result->dtype),
                                               vector_width + (has_moments(body) ? 2 : 0));
   const std::string out =
-      forwarded != nullptr ? fmt::format(", float (&forwarded)[{}]", forwarded_width) : "";
-  add_method(fmt::format("void finish({}, const Fetched& fetched, {}{}{})", coordinates, parameter,
-                         last, out),
-             finish.text());
+      forwarded != nullptr ? fmt::format(", bool inside, float (&forwarded)[{}]", forwarded_width)
+      : hoists_constants   ? ", bool inside = true"
+                           : "";
+  add_method(
+      fmt::format("{} finish({}, const Fetched& fetched, {}{}{})",
+                  returned.empty() ? "void" : fmt::format("Vector<float, {}>", returned.size()),
+                  coordinates, parameter, last, out),
+      finish.text());
 }
 
 void KernelWriter::end_part(std::string_view name) {

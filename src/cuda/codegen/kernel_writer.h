@@ -44,11 +44,14 @@ class KernelWriter {
   ///   `Fetched fetch(index_t row, index_t column)`
   ///   `void finish(index_t row, index_t column, const Fetched&, const T (&result)[vector_width])`
   /// The row and first column must exist; elements past the last column are skipped. If the body
-  /// has moments, Moment::elements and then the other follow the vector in `result`.
+  /// has moments, two floats follow the vector in `result`: what `derive_statistics(float*)` has
+  /// made, once for the row, of Moment::elements and the other.
   ///
   /// With `hoists_constants` the loads of constants that are the same in every row, such as a bias,
   /// move to `Constants constants(index_t column)`, and both halves take its result last.
-  /// `fetch_uses_constants` is then 0 if the first half ignores it.
+  /// `fetch_uses_constants` is then 0 if the first half ignores it. And finish() takes
+  /// `bool inside` next, without which it stores nothing. If the body has row sums, it returns the
+  /// vector's, and if it has column sums, the vector's terms.
   /// With `row_shape` a row is given by its coordinates in that shape.
   ///
   /// With `forwarded`, finish() ends with `float (&forwarded)[forwarded_width]`, which gets the

@@ -32,8 +32,8 @@ class PersistentGemm {
         all_tiles_(Tile<P>::template count_in_clusters<cluster_rows, cluster_columns>(problem)) {}
 
   QUENCH_INLINE void run() const {
-    if (!has_tile(0)) return wait_for_inputs();
     const int warp = shuffle<int>(threadIdx.x / 32, 0);
+    if (!has_tile(0)) return start_consuming(warp);
     const int producer = warp - P::consumer_groups * group_warps;
     if (producer == 0 && elect_one()) init();
     __syncthreads();
@@ -43,7 +43,7 @@ class PersistentGemm {
     }
     if (producer < 0) {
       if constexpr (P::consumer_registers > 0) setmaxnreg_inc<P::consumer_registers>();
-      wait_for_inputs();
+      start_consuming(warp);
       consume(warp / group_warps);
     } else {
       if constexpr (P::consumer_registers > 0) setmaxnreg_dec<P::producer_registers>();
@@ -59,6 +59,11 @@ class PersistentGemm {
     return shared_address(shared_memory()) + P::barrier_offset + 8 * group;
   }
   static QUENCH_INLINE unsigned weights_barrier() { return order_barrier(2); }
+
+  QUENCH_INLINE void start_consuming(int warp) const {
+    wait_for_inputs();
+    if constexpr (P::column_slots > 0) ColumnSums<P>::clear(problem_, warp);
+  }
 
   QUENCH_INLINE bool has_tile(index_t count) const {
     return index_t(blockIdx.x) + count * index_t(gridDim.x) < all_tiles_;

@@ -24,7 +24,12 @@ template <typename P>
 concept HasRowMoments = requires {
   typename Constant<P::moments>;          // 2 if a row's sum and sum of squares follow its results.
   typename Constant<P::centres_moments>;  // Whether the squares are of deviations from the mean.
-} && (!P::centres_moments || requires(const P& problem, typename P::index_t i, float (&values)[8]) {
+  typename Constant<P::loaded_slots>;     // Of the RowSums that they come from, or 0.
+  typename Constant<P::stored_slots>;     // Of the RowSums that finish() returns a part of, or 0.
+} && (P::moments == 0 || requires(const P& problem, float* pair) { problem.derive_statistics(pair); })
+  && (P::loaded_slots == 0 || requires(const P& problem) { problem.loaded_sums(); })
+  && (P::stored_slots == 0 || requires(const P& problem) { problem.stored_sums(); })
+  && (!P::centres_moments || requires(const P& problem, typename P::index_t i, float (&values)[8]) {
   problem.row_elements(i, i, values);     // Of A at (row, k), from global memory.
 });
 
@@ -45,6 +50,7 @@ concept GemmProblem = GeneratedProblem<P> && HasRowMoments<P> &&
   typename Constant<P::tile_columns>;
   { problem.row_tiles() } -> IndexOf<P>;   // In one batch.
   typename Constant<P::rows_first>;        // Whether consecutive blocks go down the rows.
+  typename Constant<P::band_tiles>;        // How far they go that way, if not to the end; or 0.
   typename Constant<P::threads>;           // In a block.
   typename Constant<P::consumer_threads>;  // Those that multiply one tile.
   typename Constant<P::stages>;            // Of the pipeline.
@@ -156,7 +162,9 @@ concept PersistentGemmProblem = TmaProblem<P> && requires {
   typename Constant<P::fetch_depth>;           // How many runs ahead fetch() is called.
   typename Constant<P::constants_depth>;       // The same for constants().
   typename Constant<P::fetch_uses_constants>;  // If so, constants() keeps pace with fetch().
-};
+  typename Constant<P::column_slots>;          // Of the ColumnSums of what finish() returns, or 0.
+  P::image_rows;                               // The rows that are summed together.
+} && (P::column_slots == 0 || requires(const P& problem) { problem.column_sums(); });
 
 /// Each has the members of a PersistentGemmProblem, and columns that its tiles divide. But the
 /// second has no A, and the first's finish() also gives what the second reads.

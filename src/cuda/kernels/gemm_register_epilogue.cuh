@@ -3,6 +3,7 @@
 // TMA permutes the columns of B, so that those which wgmma leaves in one thread are adjacent in the
 // result. The epilogue then needs no shared memory.
 
+#include "gemm_column_sums.cuh"
 #include "gemm_wgmma.cuh"
 
 /// Runs the generated epilogue on the accumulator registers. A thread has two rows of each slab,
@@ -22,11 +23,15 @@ class RegisterEpilogue {
   template <typename Tiling>
   QUENCH_INLINE RegisterEpilogue(const P& problem, const Tiling& tiling, index_t row_tile,
                                  index_t first_column, const Mma& mma)
-      : problem_(problem), mma_(mma), column_(first_column + threadIdx.x % 4 * P::vector_width) {
+      : problem_(problem),
+        mma_(mma),
+        // Tells the compiler that only the first run can hold column 0, and so store for the row.
+        column_(greater<index_t>(first_column + threadIdx.x % 4 * P::vector_width, 0)) {
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
       rows_[row] = row_tile < 0 ? -1 : tiling.result_row(0, row_tile, mma.tile_row(row));
     }
+    first_row_ = row_tile < 0 ? 0 : tiling.result_row(0, row_tile, 0);
   }
 
   /// Before the main loop, which hides these loads.
@@ -36,6 +41,8 @@ class RegisterEpilogue {
       if (run < constants_depth) load_constants(run);
       if (run < P::fetch_depth) fetch(run);
     }
+#pragma unroll
+    for (int row = 0; row < rows; ++row) partial_moments_[row].add_loaded(problem_, rows_[row]);
   }
 
   /// `a` is the offset of a tile in shared memory.
@@ -62,8 +69,18 @@ class RegisterEpilogue {
     for (int run = 0; run < runs; ++run) {
       load_constants(run + constants_depth);
       fetch(run + P::fetch_depth);
+      column_sums_ = {};
 #pragma unroll
       for (int row = 0; row < rows; ++row) finish_vector(run, row, forward...);
+      if constexpr (P::column_slots > 0) {
+        column_sums_.commit(problem_, first_row_, column_to_load(run));  // Zeros, if outside.
+      }
+    }
+    if constexpr (P::stored_slots > 0) {
+#pragma unroll
+      for (int row = 0; row < rows; ++row) {
+        store_row_sums<4, P::tile_columns>(problem_, rows_[row], column_, sums_[row]);
+      }
     }
   }
 
@@ -78,6 +95,8 @@ class RegisterEpilogue {
     return has_run(run) ? column_ + run * run_columns : 0;
   }
 
+  QUENCH_INLINE index_t row_to_load(int row) const { return greater<index_t>(rows_[row], 0); }
+
   QUENCH_INLINE void load_constants(int run) {
     if (run < runs) constants_[run] = problem_.constants(column_to_load(run));
   }
@@ -86,13 +105,33 @@ class RegisterEpilogue {
     if (run >= runs) return;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
-      fetched_[run][row] =
-          problem_.fetch(greater<index_t>(rows_[row], 0), column_to_load(run), constants_[run]);
+      fetched_[run][row] = problem_.fetch(row_to_load(row), column_to_load(run), constants_[run]);
+    }
+  }
+
+  /// Without a branch, so that what a row's vectors have in common is computed once.
+  template <typename... Forwarded>
+  QUENCH_INLINE void store_vector(int run, int row,
+                                  const float (&accumulators)[P::vector_width + P::moments],
+                                  Forwarded&... forwarded) {
+    const bool inside = rows_[row] >= 0 && has_run(run);
+    if constexpr (P::stored_slots > 0) {
+      const Vector<float, 2> sums =
+          problem_.finish(row_to_load(row), column_to_load(run), fetched_[run][row], accumulators,
+                          constants_[run], inside, forwarded...);
+      for (int i = 0; i < 2; ++i) sums_[row].at[i] += has_run(run) ? sums.at[i] : 0;
+    } else if constexpr (P::column_slots > 0) {
+      column_sums_.add(problem_.finish(row_to_load(row), column_to_load(run), fetched_[run][row],
+                                       accumulators, constants_[run], inside),
+                       inside);
+    } else {
+      problem_.finish(row_to_load(row), column_to_load(run), fetched_[run][row], accumulators,
+                      constants_[run], inside, forwarded...);
     }
   }
 
   template <typename... Forward>
-  QUENCH_INLINE void finish_vector(int run, int row, Forward... forward) const {
+  QUENCH_INLINE void finish_vector(int run, int row, Forward... forward) {
     float accumulators[P::vector_width + P::moments];
 #pragma unroll
     for (int element = 0; element < P::vector_width; ++element) {
@@ -100,14 +139,11 @@ class RegisterEpilogue {
     }
 #pragma unroll
     for (int i = 0; i < P::moments; ++i) accumulators[P::vector_width + i] = moments_[row].at[i];
-    if (rows_[row] < 0 || !has_run(run)) return;
-    const index_t column = column_ + run * run_columns;
     if constexpr (sizeof...(Forward) == 0) {
-      problem_.finish(rows_[row], column, fetched_[run][row], accumulators, constants_[run]);
+      store_vector(run, row, accumulators);
     } else {
       float values[P::forwarded_width];
-      problem_.finish(rows_[row], column, fetched_[run][row], accumulators, constants_[run],
-                      values);
+      store_vector(run, row, accumulators, values);
       (forward(mma_.tile_row(row), run * run_columns + threadIdx.x % 4 * P::vector_width, values),
        ...);
     }
@@ -116,9 +152,12 @@ class RegisterEpilogue {
   const P& problem_;
   const Mma& mma_;
   index_t column_;
-  index_t rows_[rows];  ///< Of the result; negative where there is none.
+  index_t rows_[rows];         ///< Of the result; negative where there is none.
+  index_t first_row_;          ///< Of the tile, or 0.
+  ColumnSums<P> column_sums_;  ///< Of one run.
   QuadMoments<P> partial_moments_[rows];
   Vector<float, 2> moments_[rows];
+  Vector<float, 2> sums_[rows] = {};  ///< Of what this thread stores.
   typename P::Constants constants_[runs];
   typename P::Fetched fetched_[runs][rows];
 };

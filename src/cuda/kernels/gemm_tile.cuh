@@ -17,7 +17,8 @@ struct Tile {
   int split;  ///< The block's split of K, which is its rank in the cluster.
   bool exists;
 
-  /// Rasterises along the shorter side, so that the larger operand is read from memory once.
+  /// Rasterises along the shorter side, so that the larger operand is read from memory once. If
+  /// the other is too large for the L2 cache as well, that side is cut into bands.
   ///
   /// A cluster has `down` by `across` tiles, with consecutive ids. One that lies past the edge does
   /// not exist, and is put on its neighbour so that it still loads what they share.
@@ -33,8 +34,16 @@ struct Tile {
     const index_t rank = id - cluster * (down * across);
     const index_t line = quotient(cluster, inner);
     batch = quotient(line, outer);
-    const index_t along = cluster - line * inner;
-    const index_t other = line - batch * outer;
+    index_t along = cluster - line * inner;
+    index_t other = line - batch * outer;
+    if constexpr (P::band_tiles > 0) {
+      const index_t band = ceil_div<index_t>(P::band_tiles, P::rows_first ? down : across);
+      const index_t place = other * inner + along;
+      const index_t first = quotient(place, band * outer) * band;
+      const index_t width = lesser<index_t>(band, inner - first);
+      other = quotient(place - first * outer, width);
+      along = first + place - first * outer - other * width;
+    }
     row_tile = (P::rows_first ? along : other) * down + (down > 1 ? rank : 0);
     index_t column_tile = (P::rows_first ? other : along) * across + (across > 1 ? rank : 0);
     exists = inner > 0 && outer > 0 && batch < problem.batches();
@@ -167,6 +176,16 @@ class RowMoments {
                                                : 0;
 
  public:
+  /// The splits of K add up their moments, so only the first loads them.
+  QUENCH_INLINE void add_loaded(const P& problem, const Tile<P>& tile) {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      if (!has_row(pass) || tile.split > 0) break;
+      const int row = pass * rows_per_pass + threadIdx.x / 4;
+      moments_[pass].add_loaded(problem, problem.result_row(tile.batch, tile.row_tile, row));
+    }
+  }
+
   /// `a` is the offset of a tile in shared memory.
   QUENCH_INLINE void add(unsigned a) {
 #pragma unroll
@@ -235,6 +254,7 @@ class Epilogue {
   /// Before the main loop. If there are registers to spare, the loop hides the first fetches.
   QUENCH_INLINE void start() {
     if constexpr (P::fetches_early) current_ = fetch(0);
+    if constexpr (P::loaded_slots > 0) loaded_moments_.add_loaded(problem_, tile_);
   }
 
   /// All threads of the block call this, after the main loop.
@@ -244,7 +264,7 @@ class Epilogue {
     if constexpr (P::split_k > 1) cluster_arrive();  // This block's stages are free.
     if (is_consumer) {
       mma.stage();
-      moments.stage();
+      (P::loaded_slots > 0 ? loaded_moments_ : moments).stage();
       if constexpr (P::split_k > 1) fence_async_proxy();
       if constexpr (!P::holds_constants) constants_ = problem_.constants(result_column_);
       if constexpr (!P::fetches_early) current_ = fetch(0);
@@ -286,9 +306,19 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < batch_size; ++i) {
-      if (batch.rows[i] < 0) continue;
-      centre_moments(problem_, batch.rows[i], accumulators[i] + P::vector_width);
-      problem_.finish(batch.rows[i], result_column_, batch.fetched[i], accumulators[i], constants_);
+      const auto finish_vector = [&] {
+        centre_moments(problem_, batch.rows[i], accumulators[i] + P::vector_width);
+        return problem_.finish(batch.rows[i], result_column_, batch.fetched[i], accumulators[i],
+                               constants_);
+      };
+      if constexpr (P::stored_slots > 0) {
+        constexpr int threads = vectors % 32 == 0 ? 32 : vectors & -vectors;
+        store_row_sums<threads, threads * P::vector_width>(
+            problem_, batch.rows[i], result_column_,
+            batch.rows[i] >= 0 ? finish_vector() : Vector<float, 2>{});
+      } else if (batch.rows[i] >= 0) {
+        finish_vector();
+      }
     }
   }
 
@@ -309,4 +339,5 @@ class Epilogue {
   index_t result_column_;
   typename P::Constants constants_;
   Batch current_;
+  RowMoments<P> loaded_moments_;
 };

@@ -163,7 +163,10 @@ QUENCH_INLINE void prefetch_range(const void* address, int bytes) {
 #undef QUENCH_LOAD
 #undef QUENCH_IF
 
-QUENCH_INLINE void atomic_add(float* address, float value) { atomicAdd(address, value); }
+/// In global memory.
+QUENCH_INLINE void atomic_add(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
 
 /// Adds one, atomically, and returns the old value.
 QUENCH_INLINE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }

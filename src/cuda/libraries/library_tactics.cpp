@@ -191,6 +191,7 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
                                     const Point& point, const Gpu& gpu,
                                     const Selection& selection) {
   const Body& body = canonical.region().body;
+  if (body.sums_buffer()) return {};
   if (has_moments(body) || pairs_columns(body) || canonical.region().next) return {};
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
   const auto* conv = std::get_if<ConvTask>(&canonical.region().task);

@@ -37,11 +37,16 @@ struct CompiledStep {
   std::vector<OriginPtr> origins;
   RegionCost cost;
   std::vector<int> chain_buffers;  ///< As `buffers`, of the chain that it may start.
+  std::vector<size_t> starts;      ///< As CanonicalRegion::starts.
+  std::vector<size_t> chain_starts;
 
   /// Those that the choice's tactics are given.
   std::span<const int> buffers_for(const Choice& choice) const {
     if (choice.best->calls.empty()) return {};
     return choice.is_chain ? chain_buffers : buffers;
+  }
+  std::span<const size_t> starts_for(const Choice& choice) const {
+    return choice.is_chain ? chain_starts : starts;
   }
 };
 

@@ -117,7 +117,11 @@ Frontier LaunchPlan::record_step(GraphRecorder& recorder, Address arena, size_t 
   const NvtxRange range(compiled_.steps[step].kind, compiled_.steps[step].origins);
   const std::span<const int> buffers = buffers_of(step);
   Addresses addresses = {.sizes = arena, .hints = hints_[step]};
-  for (const int buffer : buffers) addresses.buffers.push_back(address_of_buffer(arena, buffer));
+  const std::span<const size_t> starts =
+      compiled_.steps[step].starts_for(compiled_.tuning_for(bucket_).choices[step]);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    addresses.buffers.push_back(address_of_buffer(arena, buffers[i]) + starts[i]);
+  }
   tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],
                         [&](int buffer, DType dtype) {
                           return address_of(compiled_.weights.at({buffers[buffer], dtype}).get());

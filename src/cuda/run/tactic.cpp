@@ -116,6 +116,7 @@ Tactic Tactic::of(KernelTactic generated) {
   for (Kernel& kernel : generated.kernels) {
     tactic.calls.emplace_back(KernelCall{std::move(kernel), {}});
   }
+  tactic.power_factor = generated.power_factor;
   return tactic;
 }
 

@@ -59,6 +59,7 @@ struct Tactic {
   /// If set, its blocks claim so much shared memory that no multiprocessor gets more than its
   /// share.
   std::optional<Gpu> spread;
+  std::optional<double> power_factor;  ///< See KernelTactic.
 
   static Tactic of(KernelTactic generated);
 

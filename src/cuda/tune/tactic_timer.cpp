@@ -1,8 +1,10 @@
 #include "cuda/tune/tactic_timer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "base/error.h"
 
@@ -13,6 +15,8 @@ namespace {
 constexpr double chain_microseconds = 150;
 constexpr int longest_chain = 12;
 constexpr int replays = 4;
+constexpr double longest_retried = 2000;
+constexpr std::chrono::milliseconds long_race(20);
 
 /// A first run is slowed by loading code. Allowing for that, slower ones have no chance.
 bool has_a_chance(double first_run, double best_first_run) {
@@ -27,6 +31,12 @@ bool scatters(const Region& region) {
   return std::ranges::any_of(region.body.stores, [](const Store& store) {
     return store.access.offset.variable_mask() >> (column_variable + 1) != 0;
   });
+}
+
+/// Each tactic divides the sums of rows or columns among their slots in its own way.
+bool holds_sums(const Region& region, int buffer) {
+  return region.body.sums_buffer() == buffer ||
+         (region.next && region.next->body.sums_buffer() == buffer);
 }
 
 }  // namespace
@@ -88,6 +98,7 @@ class TacticTimer::Race {
           take(count, buffer.dtype, buffer.kind == Buffer::Kind::constant ? copies : 1));
     }
     for (const int buffer : canonical_.region().writes) {
+      if (holds_sums(canonical_.region(), buffer)) continue;
       expected_[buffer] = take(buffers_[buffer].count, buffers_[buffer].dtype);
     }
     size_t workspace_bytes = 0;
@@ -207,6 +218,8 @@ class TacticTimer::Race {
     const double best = std::ranges::min(outcomes_, {}, &Outcome::microseconds).microseconds;
     std::vector<size_t> finalists;
     for (size_t i = 0; i < outcomes_.size(); ++i) {
+      // Another process may have had the GPU for a part of the first run.
+      if (!has_a_chance(outcomes_[i].microseconds, best) && best < longest_retried) run_once(i);
       if (outcomes_[i].fault.empty() && has_a_chance(outcomes_[i].microseconds, best)) {
         finalists.push_back(i);
       }
@@ -221,7 +234,8 @@ class TacticTimer::Race {
           }
           return frontier;
         });
-    for (int replay = 0; replay < replays; ++replay) {
+    // Long kernels' times vary less than running them again would heat the GPU.
+    for (int replay = 0; replay < (best < 3 * chain_microseconds ? replays : 2); ++replay) {
       const std::vector<double> laps = stopwatch_.laps(graph, 2 * finalists.size(), stream_);
       for (size_t i = 0; i < finalists.size(); ++i) {
         double& time = outcomes_[finalists[i]].microseconds;
@@ -271,7 +285,14 @@ std::vector<Outcome> TacticTimer::race(const CanonicalRegion& canonical, const P
                                        const std::vector<Tactic>& tactics) {
   static std::mutex turn;  // Builds on other threads would spoil the times.
   const std::scoped_lock lock(turn);
-  return Race(*this, canonical, point, tactics).run();
+  Race race(*this, canonical, point, tactics);
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Outcome> outcomes = race.run();
+  // A long race meets the power limit. The clock must recover, or the next one's times would not
+  // compare with these, as a chain's must with its two steps'.
+  const auto busy = std::chrono::steady_clock::now() - start;
+  if (busy > long_race) std::this_thread::sleep_for(std::min<decltype(busy)>(busy, 5 * long_race));
+  return outcomes;
 }
 
 Address TacticTimer::reserve(size_t bytes) {

@@ -28,8 +28,11 @@ constexpr double launch_microseconds = 0.8;
 /// Of the compile budget, where there are other points too.
 constexpr double first_point_share = 0.7;
 
-/// Whether a tactic that lost a race might yet win in its place in the model.
-bool came_close(double microseconds, double winner) { return microseconds < 1.25 * winner + 0.5; }
+/// Whether a tactic that lost a race might yet win in its place in the model. Its neighbours
+/// matter less to a long kernel, and the clock's drift under load more.
+bool came_close(double microseconds, double winner) {
+  return microseconds < winner + std::min(0.25 * winner + 0.5, 0.04 * winner + 4);
+}
 
 /// False at effort 0, and when a switch forces tactics.
 bool chooses_freely(const CompileOptions& options, const Resources& resources) {
@@ -45,6 +48,7 @@ struct Job {
   int uses = 0;  ///< How often it occurs in a run.
   Digest key;
   bool recalled = false;
+  bool is_power_limited = false;
 
   std::vector<Tactic> untried;     ///< Generated tactics, the likeliest first.
   std::vector<Tactic> candidates;  ///< For the next round.
@@ -57,6 +61,19 @@ struct Job {
 const Tactic* find_named(const std::vector<Tactic>& tactics, const std::string& name) {
   const auto found = std::ranges::find(tactics, name, &Tactic::name);
   return found != tactics.end() ? &*found : nullptr;
+}
+
+/// A model that spends a millisecond, and most of its time, in large products meets the power
+/// limit.
+void mark_power_limited(std::span<Job> jobs) {
+  const auto is_large = [](const Job& job) { return job.best && job.best->power_factor; };
+  double large = 0;
+  double others = 0;
+  for (const Job& job : jobs) {
+    if (job.canonical->region().next) continue;
+    (is_large(job) ? large : others) += job.uses * job.microseconds.value_or(0);
+  }
+  for (Job& job : jobs) job.is_power_limited = is_large(job) && large > std::max(others, 1000.0);
 }
 
 /// Tunes in rounds. In each, the candidates of all jobs are compiled at once, and then each job's
@@ -195,6 +212,7 @@ class Tuner {
     for (Job& job : jobs) enter_first_candidate(job);
     play_round(jobs);
 
+    mark_power_limited(jobs);
     std::vector<Bid> bids;
     for (const Job& job : jobs) bids.push_back(bid_of(job));
     const std::vector<size_t> granted = share_budget(bids, budget_ * share);
@@ -350,7 +368,8 @@ class Tuner {
     if (!timer_) timer_.emplace(context_, resources_.instruments(), cold_weights_);
     const std::vector<Outcome> outcomes = timer_->race(*job.canonical, point_of(job), candidates);
     const auto cost = [&](size_t i) {
-      return outcomes[i].microseconds +
+      const double factor = job.is_power_limited ? candidates[i].power_factor.value_or(1) : 1;
+      return outcomes[i].microseconds * factor +
              (candidates[i].calls_library() ? library_margin_microseconds : 0);
     };
     size_t winner = 0;
@@ -379,6 +398,8 @@ class Tuner {
   }
 
   std::vector<std::shared_ptr<const Tactic>> rivals_of(const Job& job) const {
+    // There the clock swings by more than the neighbours matter.
+    if (job.is_power_limited && job.microseconds > 25) return {};
     std::vector<std::shared_ptr<const Tactic>> rivals;
     for (const auto& [microseconds, tactic] : job.finishers) {
       if (!came_close(microseconds, job.microseconds.value_or(0)) ||

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <set>
 
+#include "cuda/codegen/gemm/statistics.h"
 #include "ir/reference.h"
 #include "passes/pipeline.h"
 #include "schedule/aliasing.h"
 #include "schedule/chains.h"
-#include "schedule/moments.h"
 #include "schedule/scheduler.h"
 #include "support/compare.h"
 #include "support/dice.h"
@@ -44,12 +44,12 @@ std::set<std::vector<int64_t>> sizes_to_try(const Schedule& schedule) {
 
 }  // namespace
 
-Schedule schedule_of(const Sample& sample) {
+Schedule schedule_of(const Sample& sample, const cuda::Gpu& gpu) {
   Graph graph;
   sample.build(graph);
   if (sample.optimize) optimize(graph, {Target::gpu(), sample.precision});
   Schedule schedule = make_schedule(graph, Target::gpu(), sample.precision);
-  absorb_moments(schedule);
+  cuda::absorb_statistics(schedule, gpu);
   alias_concat_parts(schedule);
   if (const std::vector<ChainedRegion> chains = find_chains(schedule);
       sample.chains && !chains.empty()) {
@@ -61,7 +61,7 @@ Schedule schedule_of(const Sample& sample) {
 }
 
 std::vector<cuda::KernelTactic> tactics_of(const Sample& sample, const cuda::Gpu& gpu) {
-  const Schedule schedule = schedule_of(sample);
+  const Schedule schedule = schedule_of(sample, gpu);
   const std::vector<int64_t> hints = hints_of(schedule.symbols);
   std::vector<cuda::KernelTactic> tactics;
   for (const Region& region : schedule.regions) {
@@ -78,7 +78,7 @@ void expect_right_on_shim(const std::vector<Sample>& samples, const cuda::Gpu& g
     SCOPED_TRACE(sample.name);
     Graph graph;
     sample.build(graph);
-    const Schedule schedule = schedule_of(sample);
+    const Schedule schedule = schedule_of(sample, gpu);
     const auto tuned = runs_of_every_tactic(schedule, {}, hints_of(schedule.symbols), gpu);
     Dice dice(1);
     for (const std::vector<int64_t>& symbols : sizes_to_try(schedule)) {

@@ -23,7 +23,7 @@ inline constexpr cuda::Gpu tiny_gpu = {.multiprocessors = 1};
 inline constexpr cuda::Gpu turing = {
     .architecture = 75, .multiprocessors = 40, .shared_bytes = 64 * 1024};
 
-Schedule schedule_of(const Sample& sample);
+Schedule schedule_of(const Sample& sample, const cuda::Gpu& gpu = {});
 
 /// Every tactic of every region, tuned at the hints.
 std::vector<cuda::KernelTactic> tactics_of(const Sample& sample, const cuda::Gpu& gpu = {});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/codegen/gemm/statistics.h"
 #include "cuda/codegen/gemm/tma.h"
 
 namespace quench::cuda {
@@ -84,7 +85,9 @@ class ChainSearch {
       persistent.stationary_weights = stationary_weights;
       plan.first.persistent = persistent;
       const GemmLayout first = first_layout(plan);
-      if (has_registers(first, chain_.first_sizes, plan.first) &&
+      if (suits_statistics(chain_.first_sizes, plan.first) &&
+          suits_statistics(chain_.second_sizes, plan.second) &&
+          has_registers(first, chain_.first_sizes, plan.first) &&
           has_registers(second, chain_.second_sizes, plan.second) &&
           fit_stages(plan, persistent, first, second)) {
         plans_.emplace_back(cycles(plan), plan);

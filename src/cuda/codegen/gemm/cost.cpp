@@ -138,7 +138,7 @@ class GemmEstimate {
 
   /// For the consumers to sum the rows of A.
   double moment_cycles() const {
-    if (!sizes_.has_moments) return 0;
+    if (!sizes_.has_moments || sizes_.loaded_slots > 0) return 0;
     const double passes = std::ceil(4.0 * plan_.tile_rows / plan_.consumer_threads);
     return k_steps_ * passes * moment_pass_cycles * plan_.consumer_threads / 128 /
            gemm_.element_bytes();
@@ -255,7 +255,8 @@ double likeness(const GemmPlan& a, const GemmPlan& b) {
   const auto ratio = [](double x, double y) { return std::min(x, y) / std::max(x, y); };
   if (a.persistent.has_value() != b.persistent.has_value()) return 0;
   if (a.persistent && b.persistent) {
-    return std::sqrt(ratio(a.tile_rows, b.tile_rows) * ratio(a.tile_columns, b.tile_columns) *
+    return (a.multicast() == b.multicast() ? 1 : 0.9) *
+           std::sqrt(ratio(a.tile_rows, b.tile_rows) * ratio(a.tile_columns, b.tile_columns) *
                      ratio(a.consumer_threads, b.consumer_threads) *
                      ratio(a.persistent->consumer_groups, b.persistent->consumer_groups));
   }
@@ -288,6 +289,15 @@ std::vector<GemmPlan> likeliest_plans(const Gemm& gemm, const GemmSizes& sizes, 
   for (GemmPlan& plan : possible_plans(gemm, sizes, gpu)) {
     const double cycles = estimate_cycles(gemm, sizes, plan, gpu);
     candidates.push_back({std::move(plan), cycles});
+  }
+  // Over several waves of long loops, nothing comes close to a persistent plan with wide tiles.
+  const auto is_unfit = [&](const Candidate& each) {
+    return !each.plan.persistent ||
+           (each.plan.tile_columns <= 64 && sizes.columns >= 512 && sizes.k_bytes() > 1024);
+  };
+  if (sizes.is_large(gpu) && sizes.rows * sizes.columns > gpu.multiprocessors * 128 * 256 &&
+      !std::ranges::all_of(candidates, is_unfit)) {
+    std::erase_if(candidates, is_unfit);
   }
   std::vector<GemmPlan> chosen;
   while (std::ssize(chosen) < count && !candidates.empty()) {

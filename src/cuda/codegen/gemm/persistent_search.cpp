@@ -29,8 +29,8 @@ class PersistentSearch {
       if (rows - 64 >= sizes_.rows) continue;
       for (const auto& patch : {std::optional(plain_patch(gemm_, sizes_, rows)),
                                 halo_patch(gemm_, sizes_, 64, groups * slabs)}) {
-        for (int columns = sizes_.columns == 8 ? 8 : 16; patch && columns * slabs <= 256;
-             columns += 16) {
+        for (int columns = sizes_.columns == 8 ? 8 : 16;
+             patch && columns <= 256 && columns * slabs <= 384; columns += 16) {
           const bool is_useful =
               columns < sizes_.columns + 16 && (columns % 32 == 0 || sizes_.columns % columns == 0);
           if (is_useful)
@@ -101,7 +101,10 @@ class PersistentSearch {
       plan.persistent = persistent;
       const bool has_pairs =
           shared == Multicast::a ? sizes_.columns > plan.tile_columns : facts.row_tiles > 1;
-      if (has_pairs) plans_.push_back(plan);
+      const int a_bytes = facts.a_box_bytes / facts.a_reuse;
+      const bool is_minor = shared == Multicast::a ? 2 * a_bytes < facts.b_box_bytes
+                                                   : 2 * facts.b_box_bytes < a_bytes;
+      if (has_pairs && !is_minor) plans_.push_back(plan);
     }
   }
 

@@ -17,8 +17,14 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
     return static_cast<int>(byte_size(request.schedule.buffers[access.buffer].dtype));
   };
   sizes.has_moments = has_moments(body);
+  const auto* matmul = std::get_if<MatMulTask>(&request.region.task);
+  if (matmul != nullptr && matmul->sums_of_a) sizes.loaded_slots = matmul->sums_of_a->slots;
+  sizes.stored_slots = body.row_sums ? body.row_sums->slots : 0;
+  sizes.image_rows = body.column_sums ? body.column_sums->image_rows : 0;
+  sizes.is_one_image = body.rows == sizes.image_rows;
   int element_bytes = 0;
   for (const Store& store : body.stores) {
+    if (store.per_row) continue;
     if (bytes_of(store.access) > 2) sizes.vector_width = 4;
     element_bytes += bytes_of(store.access);
   }
@@ -29,7 +35,10 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
   const std::vector<bool> by_column = varies_with(body.code, column_variable);
   sizes.pairs_columns = pairs_columns(body);
   const int fold = sizes.pairs_columns ? 2 : 1;
-  sizes.epilogue_instructions = 16 + 2 * sizes.vector_width;
+  sizes.epilogue_instructions = 16 + (body.column_sums ? 7
+                                      : body.row_sums  ? 4
+                                                       : 2) *
+                                         sizes.vector_width;
   sizes.fetched_registers = 1;
   for (size_t i = 0; i < body.code.size(); ++i) {
     const Instruction& instruction = body.code[i];
@@ -54,7 +63,7 @@ int register_limit(const GemmPlan& plan) {
   const auto warps = static_cast<int>(divide_up(plan.threads() / 32 * plan.blocks_per_sm, 4));
   const int each = 512 / warps / 8 * 8;
   if (!plan.persistent || !plan.persistent->reallocates_registers) return std::min(each, 255);
-  return (each * warps - producer_registers) / (warps - 1) / 8 * 8;
+  return (each * warps - plan.producer_registers()) / (warps - 1) / 8 * 8;
 }
 
 int cp_async_registers(const GemmOperand& operand, int rows, int guarded_axes,
@@ -172,10 +181,16 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
   layout.spare_registers =
       layout.consumer_registers - layout.accumulator_registers - loop_registers(gemm, plan);
   if (plan.persistent) layout.spare_registers -= plan.persistent->reserved_registers;
-  if (sizes.has_moments) {
-    layout.spare_registers -=
-        8 + 2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.consumer_threads));
+  const int sums =
+      2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.consumer_threads));
+  if (sizes.has_moments && sizes.loaded_slots == 0) layout.spare_registers -= sums + 8;
+  if (sizes.loaded_slots > 0) {
+    // A persistent kernel holds the slots in what the epilogue's arithmetic uses later.
+    const int held = sums * (sizes.loaded_slots <= 16 ? sizes.loaded_slots / 4 : 1);
+    layout.spare_registers -= std::max(held - (plan.persistent ? 20 : 0), sums);
   }
+  if (sizes.stored_slots > 0 && plan.persistent) layout.spare_registers -= sums;
+  if (sizes.image_rows > 0) layout.spare_registers -= 2 * sizes.vector_width;
   return layout;
 }
 

@@ -21,6 +21,10 @@ struct GemmSizes {
   bool has_unbounded_rows = false;
 
   bool has_moments = false;
+  int loaded_slots = 0;    ///< Of the RowSums that spare the main loop from gathering moments.
+  int stored_slots = 0;    ///< Of those that the epilogue writes.
+  int64_t image_rows = 0;  ///< Of the ColumnSums that it writes.
+  bool is_one_image = false;
   bool pairs_columns = false;
   int vector_width = 8;
   int constant_registers = 0;  ///< For a bias and the like.
@@ -30,6 +34,10 @@ struct GemmSizes {
   int epilogue_bytes = 0;
 
   int64_t k_bytes() const { return channel_bytes * window; }
+  /// Whether each multiprocessor multiplies for some five microseconds or more.
+  bool is_large(const Gpu& gpu) const {
+    return real(batches * rows) * real(columns) * real(k_bytes()) > 3e7 * gpu.multiprocessors;
+  }
 };
 
 /// The rows of a tile that TMA loads, as a box over the GEMM's row axes.
@@ -42,9 +50,6 @@ struct Patch {
 };
 
 inline constexpr int most_stages = 32;
-
-/// What a producer thread keeps after setmaxnreg.
-inline constexpr int producer_registers = 32;
 
 /// The operand that a cluster of two blocks shares.
 enum class Multicast : std::uint8_t { none, a, b };
@@ -97,6 +102,10 @@ struct GemmPlan {
       return persistent->consumer_groups * consumer_threads +
              (persistent->reallocates_registers ? 128 : 64);
     return consumer_threads + (patch ? 32 : 0);
+  }
+  /// What a producer thread keeps after setmaxnreg. Two consumer warpgroups can use all the rest.
+  int producer_registers() const {
+    return tile_rows * tile_columns > 176 * consumer_threads ? 24 : 32;
   }
   /// The rows of A that one wgmma takes.
   int slab_rows() const { return swapped ? tile_rows : 64; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/codegen/gemm/plan.h"
+#include "cuda/codegen/gemm/statistics.h"
 #include "cuda/codegen/gemm/tma.h"
 
 namespace quench::cuda {
@@ -174,6 +175,7 @@ class PlanSearch {
 std::vector<GemmPlan> possible_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu) {
   std::vector<GemmPlan> plans = PlanSearch(gemm, sizes, gpu).run();
   std::ranges::move(persistent_plans(gemm, sizes, gpu), std::back_inserter(plans));
+  std::erase_if(plans, [&](const GemmPlan& plan) { return !suits_statistics(sizes, plan); });
   return plans;
 }
 

@@ -34,6 +34,17 @@ Expr batch_offset(const Gemm& gemm, const Expr& batch, Expr BatchAxis::*pitch) {
   return offset;
 }
 
+/// What differs between plans is the energy of writing and reading shared memory. On an H200, tiles
+/// of 128 x 128 and of 128 x 256 that tie in a race are 5 % apart under load. The latter have 1.
+double power_factor_of(const GemmPlan& plan, const GemmLayout& layout) {
+  const bool keeps_weights = plan.persistent && plan.persistent->stationary_weights;
+  const double written =
+      (real(layout.a_box_bytes) / layout.a_reuse + (keeps_weights ? 0 : layout.b_box_bytes)) /
+      plan.row_bytes / plan.tile_rows / plan.tile_columns;
+  const double read = 1.0 / (plan.swapped ? plan.tile_rows : plan.tile_columns);
+  return 0.9 + 6.4 * (written + read);
+}
+
 class GemmWriter {
  public:
   GemmWriter(KernelWriter& writer, const Region& region, const Gemm& gemm, const GemmSizes& sizes,
@@ -158,9 +169,7 @@ class GemmWriter {
     add_constant("stages", plan_.stages);
     add_constant("split_k", plan_.split_k);
     add_constant("refills", refills());
-    add_constant("rows_first",
-                 !(plan_.persistent && plan_.persistent->stationary_weights) &&
-                     sizes_.rows * sizes_.channel_bytes < sizes_.columns * sizes_.k_bytes());
+    add_raster_order();
     writer_.add_size("batches", gemm_.batches());
     writer_.add_size("rows", gemm_.rows());
     writer_.add_size("row_tiles", row_tiles_);
@@ -168,15 +177,34 @@ class GemmWriter {
     writer_.add_size("k_size", gemm_.k_size());
   }
 
+  /// The smaller operand is read again and again, and so should stay in the L2 cache.
+  void add_raster_order() {
+    constexpr int64_t cached_bytes = 24 << 20;
+    const int64_t a_bytes = sizes_.rows * sizes_.channel_bytes;
+    const int64_t b_bytes = sizes_.columns * sizes_.k_bytes();
+    const bool is_stationary = plan_.persistent && plan_.persistent->stationary_weights;
+    const bool rows_first = !is_stationary && a_bytes < b_bytes;
+    const int64_t tiles =
+        rows_first ? layout_.row_tiles : divide_up(sizes_.columns, plan_.tile_columns);
+    // Narrower bands than a wave is tall would read the other operand more often instead.
+    constexpr int64_t narrowest_band = 8;
+    const int64_t band = std::max(
+        divide_up(tiles, std::max<int64_t>(divide_up(std::min(a_bytes, b_bytes), cached_bytes), 1)),
+        narrowest_band);
+    add_constant("rows_first", rows_first);
+    add_constant("band_tiles", band < tiles && !is_stationary ? band : 0);
+  }
+
   void add_persistence(const PersistentPlan& persistent) {
     add_constant("consumer_groups", persistent.consumer_groups);
     add_constant("stationary_weights", persistent.stationary_weights);
     add_constant("consumer_registers",
                  persistent.reallocates_registers ? layout_.consumer_registers : 0);
-    add_constant("producer_registers", producer_registers);
+    add_constant("producer_registers", plan_.producer_registers());
     constexpr int longest_unrolled = 32;
     add_constant("unroll", layout_.a_reuse <= longest_unrolled ? layout_.a_reuse : 1);
     add_fetch_depths();
+    add_column_sums(region_.body.column_sums);
   }
 
   /// How many runs of columns ahead the register epilogue issues its loads. Constants hit in the L1
@@ -211,7 +239,22 @@ class GemmWriter {
     add_constant("fetches_early", spare >= depth * sizes_.fetched_registers);
   }
 
+  void add_row_sums(std::string_view use, const std::optional<RowSums>& sums) {
+    add_constant(fmt::format("{}_slots", use), sums ? sums->slots : 0);
+    if (sums) add_method(fmt::format("auto* {}_sums()", use), writer_.pointer_to(sums->buffer));
+  }
+
+  void add_column_sums(const std::optional<ColumnSums>& sums) {
+    add_constant("column_slots", sums ? sums->slots : 0);
+    writer_.add_member(
+        fmt::format("static constexpr index_t image_rows = {};", sums ? sums->image_rows : 1));
+    if (sums) add_method("float* column_sums()", writer_.pointer_to(sums->buffer));
+  }
+
   void add_moments() {
+    const auto* matmul = std::get_if<MatMulTask>(&region_.task);
+    add_row_sums("loaded", matmul != nullptr ? matmul->sums_of_a : std::nullopt);
+    add_row_sums("stored", region_.body.row_sums);
     add_constant("moments", sizes_.has_moments ? 2 : 0);
     const bool centres = has_moment(region_.body.code, Moment::deviations);
     add_constant("centres_moments", centres);
@@ -389,7 +432,12 @@ class GemmWriter {
 KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const GemmSizes& sizes,
                         const GemmPlan& plan) {
   KernelWriter writer(request.schedule, request.region);
-  return {to_string(plan), {GemmWriter(writer, request.region, gemm, sizes, plan).write()}, 0};
+  KernelTactic tactic = {to_string(plan),
+                         {GemmWriter(writer, request.region, gemm, sizes, plan).write()}};
+  if (plan.mma == MmaKind::warpgroup && sizes.is_large(request.gpu)) {
+    tactic.power_factor = power_factor_of(plan, layout_of(gemm, sizes, plan));
+  }
+  return tactic;
 }
 
 KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
@@ -417,8 +465,10 @@ std::vector<KernelTactic> gemm_tactics(const TacticRequest& request) {
   const Gemm gemm = gemm_of(request.schedule, request.region);
   const GemmSizes sizes = sizes_of(gemm, request);
   std::vector<KernelTactic> tactics;
-  for (const GemmPlan& plan :
-       likeliest_plans(gemm, sizes, request.gpu, counts.at(std::clamp(request.effort, 0, 5)))) {
+  // The estimate cannot tell a few percent, which in a large product are worth more candidates.
+  const int count = counts.at(std::clamp(request.effort, 0, 5)) *
+                    (request.effort > 0 && sizes.is_large(request.gpu) ? 2 : 1);
+  for (const GemmPlan& plan : likeliest_plans(gemm, sizes, request.gpu, count)) {
     tactics.push_back(write_gemm(request, gemm, sizes, plan));
   }
   return tactics;
