@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-/// Judging an engine's results, and calibrating it for INT8.
+/// Judging an engine's results, and calibrating it for INT8 or FP8.
 namespace quench {
 
 #pragma GCC visibility push(default)
@@ -63,7 +63,7 @@ std::string_view to_string(Fault::Kind kind);
 /// Finds BuildOptions::scales from samples that need not all be in memory at once.
 class Calibrator {
  public:
-  /// Runs where `options` say, at float precision.
+  /// Runs where `options` say, at float precision. The scales are for INT8 unless they say fp8.
   Calibrator(const Model& model, const BuildOptions& options);
 
   /// Has the model's inputs.

@@ -174,15 +174,15 @@ struct BuildOptions : LoadOptions {
   /// The largest relative L2 error of any output on the samples. The build raises as few nodes as
   /// it can to meet it, or else fails.
   std::optional<double> tolerance;
-  /// For the tolerance, and to calibrate INT8. They are not saved.
+  /// For the tolerance, and to calibrate INT8 and FP8. They are not saved.
   std::vector<Sample> samples;
   /// Here a node may also go by its name, or by any of its outputs.
   NodePrecisions node_precisions;
 
-  // For INT8, unless the model has quantization nodes of its own.
+  // For INT8 and FP8, unless the model has quantization nodes of its own.
   Scales scales;  ///< If empty, they are found from the samples. If not, they must suit those.
   Calibration calibration = Calibration::least_error;
-  /// Of all that INT8 leaves in floats.
+  /// Of all that they leave in floats.
   Precision float_precision = Precision::fp16;
 };
 

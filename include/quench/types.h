@@ -38,7 +38,7 @@ enum class DType : std::uint8_t {
 };
 
 /// How float32 tensors are stored and multiplied. Other arithmetic is always float32.
-enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8 };
+enum class Precision : std::uint8_t { fp32, tf32, fp16, bf16, int8, fp8 };
 
 enum class Severity : std::uint8_t { error, warning, info, verbose };
 

@@ -1,5 +1,6 @@
 #include "base/dtype.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "base/error.h"
@@ -109,6 +110,24 @@ uint16_t float_to_bfloat(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if ((bits & ~float_sign) > float_infinity) return (bits >> 16U) | 0x40U;
   return round_off(bits, 16);
+}
+
+/// But for NaN, its bits are those of a half that is 256 times smaller.
+float e4m3_to_float(uint8_t bits) {
+  const uint32_t magnitude = bits & 0x7fU;
+  return 256 * half_to_float((bits & 0x80U) << 8U | (magnitude == 0x7fU ? 0xfcU : magnitude) << 7U);
+}
+
+uint8_t float_to_e4m3(float value) {
+  constexpr uint32_t rebias = (127U - 7U) << 23U;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t sign = (bits & float_sign) >> 24U;
+  if ((bits & ~float_sign) > float_infinity) return 0x7fU;
+  const uint32_t magnitude = std::min(bits & ~float_sign, std::bit_cast<uint32_t>(largest_e4m3));
+  if (magnitude >= std::bit_cast<uint32_t>(0x1p-6F))
+    return sign | round_off(magnitude - rebias, 20);
+  const float shifted = std::bit_cast<float>(magnitude) + 0x1p14F;  // As for half.
+  return sign | (std::bit_cast<uint32_t>(shifted) - std::bit_cast<uint32_t>(0x1p14F));
 }
 
 }  // namespace quench

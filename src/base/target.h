@@ -22,6 +22,9 @@ struct Target {
   bool pairs_columns = false;
   /// Whether attention for few queries can copy a KV cache to its output while reading it.
   bool attention_copies_cache = false;
+  /// Whether products take FP8 operands. If not, those are halves, which hold the same numbers.
+  bool multiplies_fp8 = true;
+  bool attends_in_fp8 = true;  ///< The same for attention's queries and keys.
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {

@@ -75,6 +75,8 @@ void with_float_reader(const Tensor& tensor, const Use& use) {
       return use([&](int64_t i) { return half_to_float(load<uint16_t>(tensor, i)); });
     case DType::bf16:
       return use([&](int64_t i) { return bfloat_to_float(load<uint16_t>(tensor, i)); });
+    case DType::f8e4m3fn:
+      return use([&](int64_t i) { return e4m3_to_float(load<uint8_t>(tensor, i)); });
     case DType::f32:
       return use([&](int64_t i) { return load<float>(tensor, i); });
     case DType::f64:
@@ -150,6 +152,7 @@ Scalar Tensor::get(int64_t position) const {
   switch (dtype) {
     case DType::f16:     return double{half_to_float(load<uint16_t>(*this, position))};
     case DType::bf16:    return double{bfloat_to_float(load<uint16_t>(*this, position))};
+    case DType::f8e4m3fn: return double{e4m3_to_float(load<uint8_t>(*this, position))};
     case DType::f32:     return double{load<float>(*this, position)};
     case DType::f64:     return load<double>(*this, position);
     case DType::boolean: return int64_t{load<uint8_t>(*this, position) != 0};
@@ -173,6 +176,7 @@ void Tensor::set(int64_t position, Scalar value) const {
   switch (dtype) {
     case DType::f16:     return store(*this, position, float_to_half(as_real<float>(value)));
     case DType::bf16:    return store(*this, position, float_to_bfloat(as_real<float>(value)));
+    case DType::f8e4m3fn: return store(*this, position, float_to_e4m3(as_real<float>(value)));
     case DType::f32:     return store(*this, position, as_real<float>(value));
     case DType::f64:     return store(*this, position, to_double(value));
     case DType::boolean: return store<uint8_t>(*this, position, to_double(value) != 0);
@@ -199,6 +203,8 @@ Tensor convert(const Tensor& tensor, DType dtype) {
     convert_floats(tensor, result, float_to_half);
   } else if (from_float && dtype == DType::bf16) {
     convert_floats(tensor, result, float_to_bfloat);
+  } else if (from_float && dtype == DType::f8e4m3fn) {
+    convert_floats(tensor, result, float_to_e4m3);
   } else if (from_float && dtype == DType::f32) {
     convert_floats(tensor, result, [](float value) { return value; });
   } else {

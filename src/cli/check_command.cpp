@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/samples.h"
+#include "passes/requested_precision.h"
 
 namespace quench::cli {
 namespace {
@@ -39,7 +40,7 @@ bool check_command(Arguments arguments) {
   options.tolerance = std::exchange(arguments.tolerance, std::nullopt);
   const std::string& samples = arguments.samples;
   arguments.builds_with_samples =
-      arguments.precision && parse_precision(*arguments.precision) == Precision::int8;
+      arguments.precision && is_quantized(parse_precision(*arguments.precision));
 
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);

@@ -22,10 +22,11 @@ void add_list(CLI::App& command, const std::string& flag, std::vector<std::strin
   command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
 }
 
-/// --precision, and a flag for each of its values. Beside --int8, another is for what stays float.
+/// --precision, and a flag for each of its values. Beside --int8 or --fp8, another is for what
+/// stays float.
 void add_precision(CLI::App& command, Arguments& arguments) {
   CLI::Option* named = command.add_option("--precision", arguments.precision,
-                                          "fp32, tf32 (the default), fp16, bf16 or int8");
+                                          "fp32, tf32 (the default), fp16, bf16, int8 or fp8");
   const auto add_flag = [&](const std::string& name, const std::function<void()>& action) {
     return command.add_flag_callback("--" + name, action, "As --precision " + name)
         ->excludes(named);
@@ -39,7 +40,8 @@ void add_precision(CLI::App& command, Arguments& arguments) {
     for (CLI::Option* other : floats) flag->excludes(other);
     floats.push_back(flag);
   }
-  add_flag("int8", [&arguments] { arguments.precision = "int8"; });
+  CLI::Option* int8 = add_flag("int8", [&arguments] { arguments.precision = "int8"; });
+  add_flag("fp8", [&arguments] { arguments.precision = "fp8"; })->excludes(int8);
 }
 
 /// Adds a command with the options that all share.
@@ -64,7 +66,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
                      "For int8: least-error (the default), entropy or min-max");
   command
       .add_option("--calibration-cache", arguments.calibration_cache,
-                  "INT8 scales to read, or else to write")
+                  "INT8 or FP8 scales to read, or else to write")
       ->type_name("FILE");
   add_list(command, "--node-precision", arguments.node_precisions, "NODE=PRECISION",
            "For one ONNX node");

@@ -17,6 +17,7 @@
 #include "engine/front_ends.h"
 #include "engine/settings/file_uses.h"
 #include "engine/settings/patterns.h"
+#include "passes/requested_precision.h"
 
 namespace quench::cli {
 namespace {
@@ -38,7 +39,7 @@ BuildOptions options_for(const Arguments& arguments, const NamedTensors& inputs)
     options.timing_cache = read_timing_cache(arguments.timing_cache, Log());
   }
   if (arguments.precision) options.precision = parse_precision(*arguments.precision);
-  if (arguments.float_precision && options.precision == Precision::int8) {
+  if (arguments.float_precision && is_quantized(options.precision)) {
     options.float_precision = parse_precision(*arguments.float_precision);
   }
   options.tolerance = arguments.tolerance;
@@ -115,7 +116,8 @@ Engine build_model(const Arguments& arguments, BuildOptions options, FileUses fi
   add_arrays(files, arguments, model);
   if (builds_with_samples(arguments)) options.samples = read_samples(arguments.samples, model);
   const std::string& cache = arguments.calibration_cache;
-  if ((!cache.empty() || arguments.calibration) && options.precision != Precision::int8) {
+  if ((!cache.empty() && !is_quantized(options.precision)) ||
+      (arguments.calibration && options.precision != Precision::int8)) {
     fail("calibration is for INT8. Add --precision int8");
   }
   const bool writes_cache = !cache.empty() && !fs::exists(cache);

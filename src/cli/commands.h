@@ -21,7 +21,7 @@ struct Arguments {
   std::vector<std::string> shapes;
   std::vector<std::string> state;
   std::optional<std::string> precision;
-  std::optional<std::string> float_precision;  ///< Of what INT8 leaves in floats.
+  std::optional<std::string> float_precision;  ///< Of what INT8 or FP8 leaves in floats.
   std::optional<double> tolerance;
   std::string samples;
   bool builds_with_samples = true;  ///< If not, they only judge the engine.

@@ -62,7 +62,7 @@ Engine build_engine(const Model& model, const BuildOptions& options) {
   check_settings(plan.settings);
   plan.settings.decoder_profiles = decoder_profiles(source, plan.settings);
   std::vector<Sample> samples = fit_samples(plan.model, options.samples);
-  if (options.precision == Precision::int8) {
+  if (is_quantized(options.precision)) {
     plan.settings.scales = scales_for(model, samples, options);
     plan.settings.input_means = measure_input_means(plan, samples, options);
   }

@@ -111,7 +111,9 @@ Item decode(Value stored, DType dtype) {
   std::vector<float> numbers(size_t{1} << bit_width(dtype));
   for (int code = 0; code < std::ssize(numbers); ++code)
     numbers[code] = format_of(dtype).number(code);
-  return {look_up(numbers, cast(stored, DType::i32)), dtype};
+  const Value decoded = look_up(numbers, cast(stored, DType::i32));
+  // That changes no number, but shows the passes that FP8 holds them.
+  return {dtype == DType::f8e4m3fn ? apply(ScalarOp::round_e4m3, decoded) : decoded, dtype};
 }
 
 Value encode(Value numbers, DType dtype, Rounding rounding) {
@@ -121,6 +123,9 @@ Value encode(Value numbers, DType dtype, Rounding rounding) {
 }
 
 Item convert_to(Value numbers, DType dtype, Rounding rounding) {
+  if (dtype == DType::f8e4m3fn && rounding.saturate) {
+    return {apply(ScalarOp::round_e4m3, cast(numbers, DType::f32)), dtype};
+  }
   return decode(encode(numbers, dtype, rounding), dtype);
 }
 

@@ -2,7 +2,7 @@
 
 #include "import/onnx_node.h"
 
-/// The 8-bit floats and the 4-bit types, which no kernel handles. Inside a graph their numbers are
+/// The 8-bit floats and the 4-bit types, which no node has. Inside a graph their numbers are
 /// f32, i8 or u8. As a model's input or output, each element is a byte that holds its code.
 ///
 /// These functions take the native types too.

@@ -18,17 +18,17 @@ struct Row {
 
 // In the order of ScalarOp.
 constexpr auto rows = std::to_array<Row>({
-    {"cast", 1, 1},     {"neg", 1, 1},        {"abs", 1, 1},         {"sqrt", 1, 4},
-    {"exp", 1, 6},      {"expm1", 1, 12},     {"log", 1, 10},        {"log1p", 1, 14},
-    {"sin", 1, 20},     {"cos", 1, 20},       {"tan", 1, 24},        {"asin", 1, 20},
-    {"acos", 1, 20},    {"atan", 1, 20},      {"sinh", 1, 20},       {"cosh", 1, 20},
-    {"asinh", 1, 30},   {"acosh", 1, 30},     {"atanh", 1, 24},      {"tanh", 1, 12},
-    {"sigmoid", 1, 10}, {"erf", 1, 16},       {"floor", 1, 1},       {"ceil", 1, 1},
-    {"round", 1, 1},    {"bit_not", 1, 1},    {"add", 2, 1},         {"sub", 2, 1},
-    {"mul", 2, 1},      {"div", 2, 4},        {"rem", 2, 16},        {"pow", 2, 30},
-    {"min", 2, 1},      {"max", 2, 1},        {"bit_and", 2, 1},     {"bit_or", 2, 1},
-    {"bit_xor", 2, 1},  {"shift_left", 2, 1}, {"shift_right", 2, 1}, {"equal", 2, 1},
-    {"less", 2, 1},     {"less_equal", 2, 1}, {"select", 3, 1},
+    {"cast", 1, 1},     {"neg", 1, 1},        {"abs", 1, 1},        {"sqrt", 1, 4},
+    {"exp", 1, 6},      {"expm1", 1, 12},     {"log", 1, 10},       {"log1p", 1, 14},
+    {"sin", 1, 20},     {"cos", 1, 20},       {"tan", 1, 24},       {"asin", 1, 20},
+    {"acos", 1, 20},    {"atan", 1, 20},      {"sinh", 1, 20},      {"cosh", 1, 20},
+    {"asinh", 1, 30},   {"acosh", 1, 30},     {"atanh", 1, 24},     {"tanh", 1, 12},
+    {"sigmoid", 1, 10}, {"erf", 1, 16},       {"floor", 1, 1},      {"ceil", 1, 1},
+    {"round", 1, 1},    {"round_e4m3", 1, 1}, {"bit_not", 1, 1},    {"add", 2, 1},
+    {"sub", 2, 1},      {"mul", 2, 1},        {"div", 2, 4},        {"rem", 2, 16},
+    {"pow", 2, 30},     {"min", 2, 1},        {"max", 2, 1},        {"bit_and", 2, 1},
+    {"bit_or", 2, 1},   {"bit_xor", 2, 1},    {"shift_left", 2, 1}, {"shift_right", 2, 1},
+    {"equal", 2, 1},    {"less", 2, 1},       {"less_equal", 2, 1}, {"select", 3, 1},
 });
 static_assert(rows.size() == static_cast<size_t>(ScalarOp::select) + 1);
 
@@ -103,6 +103,7 @@ double apply_real(ScalarOp op, DType dtype, double a, double b) {
     case ScalarOp::floor: return std::floor(a);
     case ScalarOp::ceil: return std::ceil(a);
     case ScalarOp::round: return std::nearbyint(a);
+    case ScalarOp::round_e4m3: return round_to_e4m3(static_cast<float>(a));
     case ScalarOp::add: return a + b;
     case ScalarOp::sub: return a - b;
     case ScalarOp::mul: return a * b;

@@ -14,10 +14,11 @@ namespace quench {
 /// and `rem` truncate, and give 0 for a divisor of 0. `min` and `max` pass NaN on. `round` goes to
 /// even. A cast from float to integer truncates and saturates at 64 bits (NaN gives 0), then wraps.
 /// On bool the bit operations are the logical ones. A shift by the width or more gives 0.
+/// `round_e4m3` gives the nearest FP8 number, as a float: see float_to_e4m3.
 enum class ScalarOp : std::uint8_t {
   // clang-format off
   cast, neg, abs, sqrt, exp, expm1, log, log1p, sin, cos, tan, asin, acos, atan, sinh, cosh,
-  asinh, acosh, atanh, tanh, sigmoid, erf, floor, ceil, round, bit_not,
+  asinh, acosh, atanh, tanh, sigmoid, erf, floor, ceil, round, round_e4m3, bit_not,
   add, sub, mul, div, rem, pow, min, max, bit_and, bit_or, bit_xor, shift_left, shift_right,
   equal, less, less_equal,  // These give bool.
   select,                   // condition, if true, if false

@@ -30,6 +30,7 @@ bool uses_only(std::span<const Expr> list, size_t variables) {
 }
 
 bool accepts(ScalarOp op, DType dtype) {
+  if (op == ScalarOp::round_e4m3) return dtype == DType::f32;
   if (op >= ScalarOp::sqrt && op <= ScalarOp::erf) return is_float(dtype);
   const bool on_bits =
       op == ScalarOp::bit_not || (op >= ScalarOp::bit_and && op <= ScalarOp::shift_right);
@@ -192,7 +193,7 @@ class Checker {
     expect(depth.is_constant() && shape_.back().is_constant(), "fixed head sizes");
     expect_factor(operands_[0], with_last(batch, queries, depth));
     expect_factor(operands_[1], with_last(batch, keys, depth));
-    expect_factor(operands_[2], with_last(batch, keys, shape_.back()));
+    expect_factor(operands_[2], with_last(batch, keys, shape_.back()), 2);
     expect_type(operands_[3], DType::f32, with_last(batch, queries, keys));
     expect_type(operands_[4], DType::f32, with_last(batch, queries, keys));
   }
@@ -217,12 +218,12 @@ class Checker {
     expect(agree(value->shape, shape), "matching shapes");
   }
 
-  /// An operand of a product.
-  void expect_factor(Value value, const Shape& shape) const {
+  /// An operand of a product, with the type of the `like`-th.
+  void expect_factor(Value value, const Shape& shape, int like = 0) const {
     for (const DType dtype : {value->dtype, node_->dtype}) {
       expect(dtype == DType::f32 || is_half(dtype), "the type f32, f16 or bf16");
     }
-    expect_type(value, operands_[0]->dtype, shape);
+    expect_type(value, operands_[like]->dtype, shape);
   }
 
   void expect_index(const Index& index, size_t variables) const {

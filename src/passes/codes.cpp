@@ -1,6 +1,7 @@
 #include "passes/codes.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -112,6 +113,21 @@ Bounds range_of(Value value, int depth) {
   return !limits || lies_within(range, limits) ? range : limits;  // Bytes wrap.
 }
 
+bool is_e4m3_number(float x) {
+  // Most are normal numbers, which show it by their last 20 bits.
+  const bool is_normal = std::abs(x) >= 0x1p-6F && std::abs(x) <= largest_e4m3;
+  return is_normal ? std::bit_cast<uint32_t>(x) << 12U == 0 : round_to_e4m3(x) == x;
+}
+
+bool has_e4m3_elements(const Tensor& tensor) {
+  for (size_t at = 0; at < tensor.bytes.size(); at += sizeof(float)) {
+    float element = 0;
+    std::memcpy(&element, tensor.bytes.data() + at, sizeof element);
+    if (!is_e4m3_number(element)) return false;
+  }
+  return true;
+}
+
 bool is_nonnegative(Value value, int depth) {
   if (const auto uniform = ir::known_uniform(value)) return to_double(*uniform) >= 0;
   if (depth == 0) return false;
@@ -146,12 +162,32 @@ std::optional<DType> code_type(Value value) {
   return std::nullopt;
 }
 
-bool multiplies_codes(Value node) {
+bool is_e4m3(Value value) {
+  if (value->dtype != DType::f32) return false;
+  if (const auto* constant = value->as<op::Constant>()) {
+    const bool qualifies = has_e4m3_elements(constant->peek());
+    if (qualifies) ir::pin_value(value);
+    return qualifies;
+  }
+  if (ir::is_guarded(value) &&
+      !is_e4m3_number(static_cast<float>(to_double(value->as<op::Reindex>()->fill)))) {
+    return false;
+  }
+  const bool moves = value->is<op::Reindex>() || value->is<op::Concat>();
+  return moves ? std::ranges::all_of(value->operands, is_e4m3) : is_op(value, ScalarOp::round_e4m3);
+}
+
+std::optional<Math> code_math(Value node) {
   const auto* conv = node->as<op::Conv>();
   const bool is_plain =
       conv != nullptr ? conv->groups == 1 : node->is<op::MatMul>() && node->rank() == 2;
-  return is_plain && node->operands[1]->is_fixed() && code_type(node->operands[0]) &&
-         code_type(node->operands[1]) == DType::i8;
+  if (!is_plain || !node->operands[1]->is_fixed()) return std::nullopt;
+  const std::optional<DType> byte = code_type(node->operands[0]);
+  if (byte && code_type(node->operands[1]) == DType::i8) {
+    return byte == DType::i8 ? Math::i8 : Math::u8;
+  }
+  const bool is_fp8 = node->reads_inputs && std::ranges::all_of(node->operands, is_e4m3);
+  return is_fp8 ? std::optional(Math::e4m3) : std::nullopt;
 }
 
 Value quantize_and_restore(Value x, float scale) {
@@ -164,6 +200,11 @@ Value quantize_and_restore(Value x, float scale) {
   // Rounding comes last, where storing a byte does it for free.
   const Value clamped = ir::minimum(ir::maximum(ir::mul(x, 1 / step), low), low + 255);
   return ir::mul(ir::apply(ScalarOp::round, clamped), step);
+}
+
+Value quantize_to_fp8_and_restore(Value x, float scale) {
+  const double step = scale * 127.0 / largest_e4m3;
+  return ir::mul(ir::apply(ScalarOp::round_e4m3, ir::mul(x, 1 / step)), step);
 }
 
 }  // namespace quench

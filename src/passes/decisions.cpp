@@ -80,7 +80,9 @@ Decisions::Decisions(const Graph& graph, const std::vector<Value>& nodes,
     facts_[output].feeds_decision = is_float(output->dtype);
   }
   std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) {
-    facts_[node].quantizes |= precisions.integers && is_quantizing_step(node) && code_type(node);
+    facts_[node].quantizes |=
+        precisions.quantizes &&
+        (is_op(node, ScalarOp::round_e4m3) || (is_quantizing_step(node) && code_type(node)));
     mark_operands(node);
   });
 }
@@ -92,12 +94,19 @@ bool Decisions::decides(Value node) const {
     return facts_[node].has_effect && !tests_finiteness(node);
   }
   return node->is<op::Sort>() || node->is<op::Nms>() ||
-         ir::is_any_op(node, {floor, ceil, round, rem}) ||
+         ir::is_any_op(node, {floor, ceil, round, round_e4m3, rem}) ||
          (is_op(node, cast) && !is_float(node->dtype));
 }
 
 void Decisions::mark_operands(Value node) {
-  if (ir::is_product(node)) return;
+  if (ir::is_product(node)) {
+    // Whatever the precision, FP8 is a storage format for the products that read it.
+    for (const Value factor :
+         {ir::source_of(node->operands[0]), ir::source_of(node->operands[1])}) {
+      facts_[factor].quantizes |= is_op(factor, ScalarOp::round_e4m3);
+    }
+    return;
+  }
   const Facts own = facts_[node];
   const bool feeds_decision = own.feeds_decision || decides(node);
   const bool feeds_extremum = is_extremum(node) || (own.feeds_extremum && !node->is<op::Reduce>());
@@ -105,8 +114,9 @@ void Decisions::mark_operands(Value node) {
   for (const Value operand : node->operands) {
     Facts& facts = facts_[operand];
     facts.has_effect |= has_effect;
-    facts.quantizes |=
-        own.quantizes && !is_op(node, ScalarOp::round) && is_quantizing_step(operand);
+    facts.quantizes |= own.quantizes &&
+                       !ir::is_any_op(node, {ScalarOp::round, ScalarOp::round_e4m3}) &&
+                       is_quantizing_step(operand);
     if (!is_float(operand->dtype)) continue;
     facts.feeds_decision |= feeds_decision;
     facts.feeds_extremum |= feeds_extremum;

@@ -20,7 +20,7 @@ class Decisions {
   /// Whether all readers must see the same bits, wherever the value is computed. That goes for
   /// the operand of a minimum or maximum too, so that x - min(x) is never negative.
   bool is_exact(Value value) const { return feeds_decision(value) || facts_[value].feeds_extremum; }
-  /// Whether the value is rounded to a byte for an integer product, which loses far more than any
+  /// Whether the value is rounded to a byte for a product of codes, which loses far more than any
   /// rewrite does. That is no decision.
   bool quantizes(Value value) const { return facts_[value].quantizes; }
 

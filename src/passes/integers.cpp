@@ -1,5 +1,6 @@
 // (s a) (t w)  ->  (s t) (a w), where a and w are codes (see codes.h).
 
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -12,6 +13,21 @@ namespace {
 
 using ir::is_op;
 
+/// The numbers that a weight's code may be.
+struct Format {
+  double least;
+  double greatest;
+  ScalarOp rounding;
+
+  double nearest(double x) const {
+    const std::array<Scalar, 1> operand = {std::clamp(x, least, greatest)};
+    return to_double(apply_scalar(rounding, DType::f32, DType::f32, operand));
+  }
+};
+
+constexpr Format signed_bytes = {-128, 127, ScalarOp::round};
+constexpr Format fp8 = {-largest_e4m3, largest_e4m3, ScalarOp::round_e4m3};
+
 /// codes * scale, both of one shape.
 struct Quantized {
   Value codes = nullptr;
@@ -19,17 +35,22 @@ struct Quantized {
   bool is_scaled = true;  ///< Rather than just whole numbers.
 };
 
-/// Looks through a view, and through the cast that gives a half-precision model its own type.
+/// Looks through a view, and through the casts to and from a half-precision model's own type.
 std::optional<Quantized> as_quantized(Value operand) {
   const op::Reindex view = ir::view_of(operand);
   if (!view.guard.empty() && to_double(view.fill) != 0) return std::nullopt;
   Value source = ir::source_of(operand);
+  if (is_op(source, ScalarOp::cast) && is_half(source->operands[0]->dtype) &&
+      is_float(source->dtype)) {
+    return as_quantized(ir::reindex(source->operands[0], operand->shape, view.index, view.guard));
+  }
   if (is_half(source->dtype) && is_op(source, ScalarOp::cast)) source = source->operands[0];
   if (source->dtype != DType::f32) return std::nullopt;
 
   Quantized parts = {source, ir::full(*source->graph, DType::f32, source->shape, 1.0)};
   if (is_op(source, ScalarOp::mul)) parts = {source->operands[0], source->operands[1]};
-  if (!ir::source_of(parts.scale)->is_fixed() || !whole_range(parts.codes)) return std::nullopt;
+  if (!ir::source_of(parts.scale)->is_fixed()) return std::nullopt;
+  if (!whole_range(parts.codes) && !is_e4m3(parts.codes)) return std::nullopt;
   // Only the codes need the guard, unless the scale changes along the axes that it protects.
   const std::vector<bool> varies = ir::varying_axes(parts.scale);
   Guard unproved;
@@ -49,26 +70,26 @@ std::vector<int> axes_after_first(Value value) {
 }
 
 /// With a scale for each filter.
-Quantized quantize_weights(Value weights) {
+Quantized quantize_weights(Value weights, const Format& format) {
   constexpr double least_scale = 1e-30;  // For a filter of zeros.
   const Value w = ir::cast(weights, DType::f32);
   const Value largest =
       ir::reduce(ReduceOp::max, ir::apply(ScalarOp::abs, w), axes_after_first(w), true);
-  const Value scale = ir::maximum(ir::div(largest, 127.0), least_scale);
-  const Value rounded = ir::apply(ScalarOp::round, ir::div(w, scale));
-  return {ir::minimum(ir::maximum(rounded, -127.0), 127.0), ir::broadcast_to(scale, w->shape)};
+  const Value scale = ir::maximum(ir::div(largest, format.greatest), least_scale);
+  const Value clamped =
+      ir::minimum(ir::maximum(ir::div(w, scale), -format.greatest), format.greatest);
+  return {ir::apply(format.rounding, clamped), ir::broadcast_to(scale, w->shape)};
 }
 
-/// The step of which every element is a multiple that fits a signed byte.
-std::optional<double> common_step(std::span<const double> filter) {
+/// The step of which every element is a multiple that is a code.
+std::optional<double> common_step(std::span<const double> filter, const Format& format) {
   constexpr double rounding = 1e-6;
   const double largest =
       std::abs(std::ranges::max(filter, {}, [](double w) { return std::abs(w); }));
-  for (int steps = 128; steps > 0; --steps) {
+  for (auto steps = static_cast<int>(-format.least); steps > 0; --steps) {
     const double step = largest > 0 ? largest / steps : 1;
     const auto is_code = [&](double w) {
-      return std::abs(w / step - std::round(w / step)) <= rounding * std::abs(w / step) &&
-             w / step < 127.5;
+      return std::abs(w / step - format.nearest(w / step)) <= rounding * std::abs(w / step);
     };
     if (std::ranges::all_of(filter, is_code)) return step;
   }
@@ -76,7 +97,7 @@ std::optional<double> common_step(std::span<const double> filter) {
 }
 
 /// The builder multiplies small codes by their scales at once. This takes them apart again.
-std::optional<Quantized> recover_codes(Value weights) {
+std::optional<Quantized> recover_codes(Value weights, const Format& format) {
   constexpr double small = 1 << 12;
   const Value source = ir::source_of(weights);
   if (!source->is<op::Constant>() || ir::typical_size(source) > small) return std::nullopt;
@@ -89,10 +110,10 @@ std::optional<Quantized> recover_codes(Value weights) {
   std::vector<double> filter(tensor->size() / steps.size());
   for (int64_t i = 0, at = 0; i < steps.size(); ++i) {
     for (int64_t j = 0; j < std::ssize(filter); ++j) filter[j] = to_double(tensor->get(at + j));
-    const std::optional<double> step = common_step(filter);
+    const std::optional<double> step = common_step(filter, format);
     if (!step) return std::nullopt;
     steps.set(i, *step);
-    for (const double w : filter) codes.set(at++, std::round(w / *step));
+    for (const double w : filter) codes.set(at++, format.nearest(w / *step));
   }
   Graph& graph = *weights->graph;
   return Quantized{ir::constant(graph, codes),
@@ -135,14 +156,26 @@ Value mean_loss(Value node, const Quantized& rounded, const InputMeans& known) {
   return ir::reduce(ReduceOp::sum, losses, axes_after_first(w), false);
 }
 
+/// With a scale for each filter, if that is how the model has them or if they may be rounded.
+std::optional<Quantized> weights_in(const Format& format, Value weights,
+                                    const Precisions& precisions) {
+  const auto w = as_quantized(weights);
+  const bool fits =
+      w && (format.rounding == fp8.rounding ? is_e4m3(w->codes) : code_type(w->codes) == DType::i8);
+  if (fits && filter_scales(w->scale) != nullptr) return w;
+  return precisions.quantizes_weights ? quantize_weights(weights, format)
+                                      : recover_codes(weights, format);
+}
+
 Value as_product_of_codes(Value node, const PassOptions& options) {
   const Precisions& precisions = options.precision;
   const auto* conv = node->as<op::Conv>();
   if ((conv == nullptr && !node->is<op::MatMul>()) || !node->reads_inputs) return nullptr;
   const auto a = as_quantized(node->operands[0]);
   if (!a || multiplies_codes(node)) return nullptr;
+  const bool is_fp8 = is_e4m3(a->codes);
   const auto refuse = [&](std::string_view reason) -> Value {
-    const bool is_quantized = a->is_scaled || whole_range(node->operands[1]);
+    const bool is_quantized = a->is_scaled || is_fp8 || whole_range(node->operands[1]);
     if (is_quantized && node->origin && options.stays_in_floats) {
       options.stays_in_floats(*node->origin, reason);
     }
@@ -152,22 +185,21 @@ Value as_product_of_codes(Value node, const PassOptions& options) {
   if (!node->operands[1]->is_fixed()) return refuse("its weights are computed at run time");
   if (conv == nullptr && node->rank() != 2) return refuse("its weights are a batch of matrices");
   if (precisions.pinned(node->origin).arithmetic) return nullptr;
-  if (!a->is_scaled && !precisions.integers) return nullptr;
+  if (!a->is_scaled && !is_fp8 && !precisions.quantizes) return nullptr;
   const auto scale = ir::known_uniform(a->scale);
   if (!scale) return refuse("its input has more than one scale");
   const auto range = whole_range(a->codes);
   // A zero point moves the codes out of a byte's range. Moving them back costs a bias.
   const double shift = !range || code_type(a->codes) ? 0 : -range->low;
-  if (!range || !(range->high - range->low <= 255) || shift < 0 || shift > 255) {
+  if (!is_fp8 && (!range || !(range->high - range->low <= 255) || shift < 0 || shift > 255)) {
     return refuse("its input is not bytes with one fixed zero point");
   }
 
-  auto w = as_quantized(node->operands[1]);
-  if (!w || code_type(w->codes) != DType::i8 || filter_scales(w->scale) == nullptr) {
-    w = precisions.quantizes_weights ? quantize_weights(node->operands[1])
-                                     : recover_codes(node->operands[1]);
+  const auto w = weights_in(is_fp8 ? fp8 : signed_bytes, node->operands[1], precisions);
+  if (!w) {
+    return refuse(is_fp8 ? "its weights are not FP8 with a scale for each output channel"
+                         : "its weights are not signed bytes with a scale for each output channel");
   }
-  if (!w) return refuse("its weights are not signed bytes with a scale for each output channel");
   const Value factors = ir::mul(filter_scales(w->scale), to_double(*scale));
   Value result = ir::mul(multiply(node, ir::add(a->codes, shift), w->codes, shift), factors);
   if (shift != 0) {
@@ -177,6 +209,19 @@ Value as_product_of_codes(Value node, const PassOptions& options) {
   if (const Value loss = mean_loss(node, *w, precisions.input_means))
     result = ir::add(result, loss);
   return ir::cast(result, node->dtype);
+}
+
+/// Queries and keys in FP8 give their scales to that of the scores.
+Value as_attention_of_codes(Value node) {
+  const auto q = as_quantized(node->operands[0]);
+  const auto k = as_quantized(node->operands[1]);
+  if (!q || !k || !is_e4m3(q->codes) || !is_e4m3(k->codes)) return nullptr;
+  const auto q_scale = ir::known_uniform(q->scale);
+  const auto k_scale = ir::known_uniform(k->scale);
+  if (!q_scale || !k_scale) return nullptr;
+  const Value scale = ir::mul(node->operands[3], to_double(*q_scale) * to_double(*k_scale));
+  return ir::attention(q->codes, k->codes, node->operands[2], scale, node->operands[4],
+                       *node->as<op::Attention>());
 }
 
 /// Codes that are cast to a byte and back are as they were.
@@ -253,11 +298,12 @@ Value sums_as_floats(Value sums, bool may_round) {
 void multiply_codes(Graph& graph, const PassOptions& options) {
   rewrite(graph, [&](const Site& site) {
     const Value node = site.node;
+    if (node->is<op::Attention>()) return as_attention_of_codes(node);
     if (!is_op(node, ScalarOp::cast)) return as_product_of_codes(node, options);
     if (node->dtype == DType::f32 && node->operands[0]->dtype == DType::i32) {
       return sums_as_floats(node->operands[0], true);
     }
-    return options.precision.integers ? without_round_trip(node) : nullptr;
+    return options.precision.quantizes ? without_round_trip(node) : nullptr;
   });
 }
 

@@ -11,7 +11,7 @@ namespace quench::passes {
 void recognise_attention(Graph& graph, const PassOptions& options);
 
 /// Makes a product of quantized values that of their codes, times their scales. See codes.h.
-/// The sums become exact integers, and the scales stay in float32.
+/// The sums become exact integers, or those of FP8 numbers, and the scales stay in float32.
 void multiply_codes(Graph& graph, const PassOptions& options);
 
 /// Runs a large convolution before the upsampling that feeds it, or one with very few filters by

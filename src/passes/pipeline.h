@@ -19,7 +19,7 @@ struct PassOptions {
   Evaluator evaluate;  ///< The reference evaluator, if empty.
   /// Called with the name of each pass when it has run.
   std::function<void(std::string_view pass, const Graph&)> observe;
-  /// Told of each product of quantized values that cannot use the integer kernels, and why.
+  /// Told of each product of quantized values that cannot multiply bytes, and why.
   std::function<void(const Origin&, std::string_view reason)> stays_in_floats;
 };
 

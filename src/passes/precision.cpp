@@ -53,7 +53,15 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
       facts_(graph) {
   for (const Value node : nodes) {
     facts_[node].statistic = is_statistic(node);
-    if (uses_f16_) range_.add(node, normalises(node));
+    if (is_exact_sum(node) || !precisions_.pinned(node->origin).arithmetic) {
+      const std::optional<Math> math = code_math(node);
+      facts_[node].code_math = math == Math::e4m3 && !precisions_.multiplies_fp8 ? Math::f16 : math;
+    }
+    if (uses_f16_ && scales_sums(node)) {
+      range_.add_scaled_sums(node);
+    } else if (uses_f16_) {
+      range_.add(node, normalises(node));
+    }
     facts_[node].long_sum =
         accumulates_many(node) || (moves(node) && std::ranges::any_of(node->operands, [&](Value x) {
                                      return facts_[x].long_sum;
@@ -62,11 +70,6 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
     facts_[node].scaled_down = is_scaled_down(node);
     facts_[node].is_normalised = is_normalised(node);
     facts_[node].kept_wide = is_kept_wide(node);
-    if ((is_exact_sum(node) || !precisions_.pinned(node->origin).arithmetic) &&
-        multiplies_codes(node)) {
-      const bool is_signed = code_type(node->operands[0]) == DType::i8;
-      facts_[node].integer_math = is_signed ? Math::i8 : Math::u8;
-    }
   }
   for (const Port& output : graph.outputs) facts_[output.value].is_used_whole = true;
   std::for_each(nodes.rbegin(), nodes.rend(), [&](Value node) { mark_operands(node); });
@@ -95,6 +98,14 @@ bool PrecisionPolicy::normalises(Value node) const {
          is_spread(node->operands[0]) != is_spread(node->operands[1]);
 }
 
+/// The sums of a product of codes times their scales: only that is of a product's ordinary size.
+bool PrecisionPolicy::scales_sums(Value node) const {
+  if (!ir::is_op(node, ScalarOp::mul)) return false;
+  const Value sums = ir::source_of(node->operands[0]);
+  return facts_[sums].code_math && !is_exact_sum(sums) &&
+         ir::source_of(node->operands[1])->is_fixed();
+}
+
 bool PrecisionPolicy::is_normalised(Value node) const {
   if (normalises(node) || is_bounded(node)) return true;
   const auto qualifies = [&](Value x) { return facts_[x].is_normalised || !x->reads_inputs; };
@@ -103,8 +114,9 @@ bool PrecisionPolicy::is_normalised(Value node) const {
 }
 
 bool PrecisionPolicy::is_beyond_half(Value node) const {
-  if (range_.is_exceeded_by(node) || (is_exact_sum(node) && multiplies_codes(node))) return true;
-  if (ir::is_product(node) || is_bounded(node) || normalises(node)) return false;
+  if (range_.is_exceeded_by(node) || (is_exact_sum(node) && facts_[node].code_math)) return true;
+  if (ir::is_product(node) || scales_sums(node) || is_bounded(node) || normalises(node))
+    return false;
   if (grows_fast(node)) return true;
   if (ir::is_op(node, ScalarOp::cast)) {
     const DType from = node->operands[0]->dtype;
@@ -147,8 +159,13 @@ void PrecisionPolicy::mark_operands(Value node) {
     }
     facts_[source].kept_wide |= source->is<op::Constant>() && facts_[node].kept_wide;
   }
-  if (const std::optional<Math> math = facts_[node].integer_math) {
+  if (const std::optional<Math> math = facts_[node].code_math) {
     for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = operand_type(*math, i);
+  }
+  if (node->is<op::Attention>() && precisions_.attends_in_fp8 &&
+      is_half(operand_type(math(node), 0)) && is_e4m3(node->operands[0]) &&
+      is_e4m3(node->operands[1])) {
+    for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = DType::f8e4m3fn;
   }
 }
 
@@ -158,7 +175,7 @@ DType PrecisionPolicy::storage_type(Value value) const {
   const Facts& facts = facts_[value];
   if (facts.codes) return *facts.codes;
   const bool wide = facts.beyond_half || facts.sensitive || facts.repeated || facts.kept_wide ||
-                    facts.integer_math || decisions_.feeds_decision(value);
+                    facts.code_math || decisions_.feeds_decision(value);
   const DType narrow =
       narrow_type(precisions_.pinned(value->origin).result.value_or(precisions_.floats));
   if (value->is<op::Constant>()) {
@@ -174,8 +191,9 @@ bool PrecisionPolicy::needs_range(Value factor) const {
 }
 
 Math PrecisionPolicy::math(Value product) const {
-  const DType dtype = product->operands[0]->dtype;
-  if (const std::optional<Math> math = facts_[product].integer_math) return *math;
+  // In a half-precision model, queries and keys that are codes are still f32.
+  const DType dtype = product->operands[product->is<op::Attention>() ? 2 : 0]->dtype;
+  if (const std::optional<Math> math = facts_[product].code_math) return *math;
   const std::optional<Precision> pinned = precisions_.pinned(product->origin).arithmetic;
   if (is_half(dtype) && !(pinned && is_wide(*pinned))) {
     return dtype == DType::f16 ? Math::f16 : Math::bf16;

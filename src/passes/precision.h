@@ -32,11 +32,12 @@ class PrecisionPolicy {
     bool is_used_whole = false;  ///< Something other than a sum reads it.
     bool is_normalised = false;  ///< A norm's or a bounded function's result, but for constants.
     bool long_sum = false;       ///< Accumulates many terms, or only moves what does.
-    std::optional<Math> integer_math;
-    std::optional<DType> codes;  ///< The type in which an integer product reads it.
+    std::optional<Math> code_math;
+    std::optional<DType> codes;  ///< The type in which a product of codes reads it.
   };
 
   bool normalises(Value node) const;
+  bool scales_sums(Value node) const;
   bool is_statistic(Value node) const;
   bool is_normalised(Value node) const;
   bool is_beyond_half(Value node) const;

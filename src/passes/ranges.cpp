@@ -187,6 +187,7 @@ bool grows_fast(Value node) {
 }
 
 bool derives_from_tiny_constant(Value value) {
+  if (ir::is_any_op(ir::source_of(value), {ScalarOp::round, ScalarOp::round_e4m3})) return false;
   return std::ranges::any_of(nodes_behind({value}), [](Value node) {
     return node->is<op::Constant>() && node->dtype == DType::f32 &&
            ir::test_range(node, {.low = smallest_normal_half}).below;
@@ -237,6 +238,15 @@ HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
     default:
       return facts;
   }
+}
+
+void HalfRange::add_scaled_sums(Value node) {
+  constexpr double usual_sum = 0x1p14;  // One product of two full-sized bytes.
+  const Value scales = ir::source_of(node->operands[1]);
+  if (!scales->is<op::Constant>()) return;
+  const ir::RangeAnswer answer =
+      ir::test_range(scales, {.low = smallest_normal_half / usual_sum, .high = largest_half});
+  facts_[node] = {.huge = answer.above, .tiny = answer.below};
 }
 
 void HalfRange::add(Value node, bool normalises) {

@@ -20,6 +20,8 @@ class HalfRange {
 
   /// Operands first. `normalises` says whether the node is the last step of a norm or a softmax.
   void add(Value node, bool normalises);
+  /// Instead, for the sums of a product of codes times their scales.
+  void add_scaled_sums(Value node);
   bool is_exceeded_by(Value value) const { return facts_[value].huge || facts_[value].tiny; }
   bool is_only_tiny(Value value) const { return facts_[value].tiny && !facts_[value].huge; }
 
@@ -48,6 +50,7 @@ bool is_bounded(Value node);
 bool grows_fast(Value node);
 
 /// Whether a fixed value is made from a constant that would underflow in FP16 as a whole.
+/// Codes never are.
 bool derives_from_tiny_constant(Value value);
 
 }  // namespace quench

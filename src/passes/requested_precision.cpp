@@ -7,7 +7,7 @@ namespace quench {
 
 int fidelity(Precision precision) {
   using enum Precision;
-  constexpr std::array ladder = {int8, bf16, fp16, tf32, fp32};
+  constexpr std::array ladder = {fp8, int8, bf16, fp16, tf32, fp32};
   return static_cast<int>(std::ranges::find(ladder, precision) - ladder.begin());
 }
 
@@ -16,8 +16,8 @@ NodePrecision Precisions::pinned(const OriginPtr& origin) const {
   const auto found = origin ? nodes.find(origin->tensor) : nodes.end();
   if (found == nodes.end()) return {};
   NodePrecision pin = found->second;
-  if (pin.arithmetic == Precision::int8) pin.arithmetic.reset();
-  if (!pin.result || pin.result == Precision::int8) pin.result = pin.arithmetic;
+  if (pin.arithmetic && is_quantized(*pin.arithmetic)) pin.arithmetic.reset();
+  if (!pin.result || is_quantized(*pin.result)) pin.result = pin.arithmetic;
   return pin;
 }
 

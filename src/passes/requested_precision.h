@@ -8,10 +8,13 @@
 
 namespace quench {
 
-/// Orders precisions by how much they keep: int8, bf16, fp16, tf32, fp32.
+/// Orders precisions by how much they keep: fp8, int8, bf16, fp16, tf32, fp32.
 int fidelity(Precision precision);
 inline bool is_wide(Precision precision) {
   return precision == Precision::fp32 || precision == Precision::tf32;
+}
+inline bool is_quantized(Precision precision) {
+  return precision == Precision::int8 || precision == Precision::fp8;
 }
 
 inline constexpr double largest_half = 65504;
@@ -27,12 +30,12 @@ struct Boundary {
 
 /// The precision that was asked for, node by node.
 struct Precisions {
-  /// int8 leaves the rest in fp16.
+  /// int8 and fp8 leave the rest in fp16.
   Precisions(Precision precision = Precision::fp32)  // NOLINT(google-explicit-constructor)
-      : floats(precision == Precision::int8 ? Precision::fp16 : precision),
-        integers(precision == Precision::int8) {}
+      : floats(is_quantized(precision) ? Precision::fp16 : precision),
+        quantizes(is_quantized(precision)) {}
 
-  /// What was asked of this node alone, if anything. Never int8.
+  /// What was asked of this node alone, if anything. Never int8 or fp8.
   NodePrecision pinned(const OriginPtr& origin) const;
   Precision arithmetic(const OriginPtr& origin) const {
     return pinned(origin).arithmetic.value_or(floats);
@@ -41,10 +44,12 @@ struct Precisions {
   const OriginPtr& stricter(const OriginPtr& a, const OriginPtr& b) const;
 
   Precision floats;
-  bool integers;  ///< Whether int8 was asked for. Quantizing is then no decision.
+  bool quantizes;  ///< Whether int8 or fp8 was asked for. Quantizing is then no decision.
   /// Whether float weights are quantized too. If not, the model says all that is.
   bool quantizes_weights = false;
-  InputMeans input_means;  ///< With these, the biases make up for the rounding of weights.
+  InputMeans input_means;      ///< With these, the biases make up for the rounding of weights.
+  bool multiplies_fp8 = true;  ///< As Target has these two.
+  bool attends_in_fp8 = true;
   NodePrecisions nodes;
   Boundary boundary;
 };

@@ -67,10 +67,16 @@ bool may_regroup(Value x, Value c) {
          is_moderate(c);
 }
 
+/// Whether it is a product of codes times its scales.
+bool is_scaled_sums(Value x) {
+  const auto sums = with_constant(x, ScalarOp::mul);
+  return sums && multiplies_codes(ir::source_of(sums->x));
+}
+
 Value shifted(Value x, Value c, const Users& users) {
   const auto inner = with_constant(x, ScalarOp::add);
-  if (!inner || !users.is_sole(x) || !has_fixed_weights(inner->x) || !is_per_channel(inner->c) ||
-      !is_per_channel(c)) {
+  if (!inner || !users.is_sole(x) || !(has_fixed_weights(inner->x) || is_scaled_sums(inner->x)) ||
+      !is_per_channel(inner->c) || !is_per_channel(c)) {
     return ir::add(x, c);
   }
   return ir::add(inner->x, ir::add(inner->c, c));
@@ -119,7 +125,7 @@ Value rescaled_sums(Value x, Value c, const Users& users) {
 }
 
 Value scaled(Value x, Value c, const Users& users, const Precisions& precisions) {
-  if (precisions.integers && is_per_channel(c)) {
+  if (precisions.quantizes && is_per_channel(c)) {
     if (const Value sums = rescaled_sums(x, c, users)) return sums;
   }
   if (!users.is_sole(x) || !is_per_channel(c) || !may_regroup(x, c)) return ir::mul(x, c);
@@ -153,12 +159,23 @@ Value simplify_division(Value node, const Users& users, const Precisions& precis
   if (is_norm(divisor)) return ir::mul(x, ir::div(1.0, divisor));
   if (!is_fixed_broadcast(divisor)) return nullptr;
   if (may_regroup(x, divisor)) return scaled(x, ir::div(1.0, divisor), users, precisions);
-  const bool requantizes = precisions.integers && is_per_channel(divisor);
+  const bool requantizes = precisions.quantizes && is_per_channel(divisor);
   return requantizes ? rescaled_sums(x, ir::div(1.0, divisor), users) : nullptr;
+}
+
+/// In a half-precision model, adds a quantized layer's bias before its result is rounded.
+Value with_bias_first(Value node, const Users& users) {
+  const auto sum = with_constant(node, ScalarOp::add);
+  if (!sum || !is_op(sum->x, ScalarOp::cast) || !users.is_sole(sum->x)) return nullptr;
+  const Value x = sum->x->operands[0];
+  const auto corrected = with_constant(x, ScalarOp::add);
+  if (!is_scaled_sums(corrected ? corrected->x : x)) return nullptr;
+  return ir::cast(shifted(x, ir::cast(sum->c, x->dtype), users), node->dtype);
 }
 
 Value simplify_node(const Site& site, const Precisions& precisions) {
   const Value node = site.node;
+  if (is_half(node->dtype)) return with_bias_first(node, site.users);
   if (node->dtype != DType::f32 || node->size() == 0) return nullptr;
   if (const auto sum = with_constant(node, ScalarOp::add))
     return shifted(sum->x, sum->c, site.users);

@@ -29,8 +29,8 @@ void add_loads(Sweeps& sweeps, const std::vector<Instruction>& code, const Shape
 }
 
 std::string_view name_of(Math math) {
-  constexpr std::array<std::string_view, 6> names = {"fp32", "tf32", "fp16",
-                                                     "bf16", "int8", "int8"};
+  constexpr std::array<std::string_view, 7> names = {"fp32", "tf32", "fp16", "bf16",
+                                                     "int8", "int8", "fp8"};
   return names.at(static_cast<size_t>(math));
 }
 

@@ -4,6 +4,7 @@
 
 #include "cli/feeds.h"
 #include "onnx/model.h"
+#include "passes/requested_precision.h"
 
 namespace quench::cli {
 namespace {
@@ -73,9 +74,9 @@ Roofline measure_roofline(const Engine& engine, const Report& report) {
   const int64_t side = is_gpu ? 4096 : 768;
   for (const Step& step : report.steps) {
     if (step.operations == 0 || roofline.operations_per_second.contains(step.precision)) continue;
-    // The probe has no samples to calibrate with, so integers are held to the rate of halves.
+    // The probe has no samples to calibrate with, so bytes are held to the rate of halves.
     const Precision wanted = parse_precision(step.precision);
-    const Precision precision = wanted == Precision::int8 ? Precision::fp16 : wanted;
+    const Precision precision = is_quantized(wanted) ? Precision::fp16 : wanted;
     const Model product =
         one_node_model("MatMul", {side, side}, Tensor::filled(DType::f32, {side, side}, 1e-3));
     roofline.operations_per_second[step.precision] =

@@ -27,6 +27,7 @@ std::string_view storage_type(DType dtype) {
     case DType::f64: return "double";
     case DType::f16: return "f16";
     case DType::bf16: return "bf16";
+    case DType::f8e4m3fn: return "e4m3";
     case DType::boolean: return "bool";
     case DType::i8: return "signed char";
     case DType::u8: return "unsigned char";

@@ -14,7 +14,9 @@ namespace {
 using Id = ScalarGraph::Id;
 using Kind = Instruction::Kind;
 
-DType computed_as(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+bool is_narrow_float(DType dtype) { return is_half(dtype) || dtype == DType::f8e4m3fn; }
+
+DType computed_as(DType dtype) { return is_narrow_float(dtype) ? DType::f32 : dtype; }
 
 Index values_of(const ElementIndex& element) {
   Index values;
@@ -80,12 +82,21 @@ int before_quantizing(const std::vector<Instruction>& code, int value, DType buf
   }
 }
 
-/// Storing a half rounds, so a last step that rounds in the same way is not needed.
+/// Storing a narrow float rounds, so a last step that rounds in the same way is not needed.
 int before_rounding(const std::vector<Instruction>& code, int value, DType buffer) {
   const Instruction& last = code[value];
-  const bool rounds_alike = last.kind == Kind::apply && last.scalar == ScalarOp::cast &&
-                            last.dtype == buffer && is_half(buffer);
-  return rounds_alike ? last.operands[0] : value;
+  const bool rounds_alike = buffer == DType::f8e4m3fn ? last.scalar == ScalarOp::round_e4m3
+                                                      : last.scalar == ScalarOp::cast &&
+                                                            last.dtype == buffer && is_half(buffer);
+  return last.kind == Kind::apply && rounds_alike ? last.operands[0] : value;
+}
+
+/// What a store has to be given.
+int stored_value(const Body& body, const Store& store, DType buffer) {
+  if (store.combine) return store.value;
+  return is_quantized(body.code[store.value].dtype, buffer)
+             ? before_quantizing(body.code, store.value, buffer)
+             : before_rounding(body.code, store.value, buffer);
 }
 
 bool applies_any(const Instruction& instruction, std::initializer_list<ScalarOp> ops) {
@@ -96,18 +107,24 @@ bool applies_any(const Instruction& instruction, std::initializer_list<ScalarOp>
 bool magnifies_errors(const Instruction& instruction) {
   using enum ScalarOp;
   return (instruction.kind == Kind::apply && !is_float(instruction.dtype)) ||
-         applies_any(instruction, {floor, ceil, round, rem, sqrt, log, log1p, pow, sin, cos, tan,
-                                   asin, acos, acosh, atanh});
+         applies_any(instruction, {floor, ceil, round, round_e4m3, rem, sqrt, log, log1p, pow, sin,
+                                   cos, tan, asin, acos, acosh, atanh});
 }
 
-/// The instructions whose errors in the last places vanish when results are rounded to half.
+/// The instructions whose errors in the last places vanish when results are rounded to half, or to
+/// the codes of a product.
 std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule) {
   std::vector<bool> coarse(body.code.size(), true);
+  std::vector<bool> quantizes(body.code.size());
   for (const Store& store : body.stores) {
-    if (!is_half(schedule.buffers[store.access.buffer].dtype)) coarse[store.value] = false;
+    const DType dtype = schedule.buffers[store.access.buffer].dtype;
+    if (is_half(dtype)) continue;
+    const int source = stored_value(body, store, dtype);
+    coarse[store.value] = coarse[store.value] && source != store.value && !body.code[source].exact;
+    for (int i = store.value; i != source; i = body.code[i].operands[0]) quantizes[i] = true;
   }
   for (size_t i = body.code.size(); i-- > 0;) {
-    if (coarse[i] && !magnifies_errors(body.code[i])) continue;
+    if (coarse[i] && (quantizes[i] || !magnifies_errors(body.code[i]))) continue;
     for (const int operand : body.code[i].operands) coarse[operand] = false;
   }
   // The coarse tanh and erf have few digits near 0, which only a sum such as GELU's 1 + erf hides.
@@ -213,9 +230,7 @@ std::vector<Id> VectorLowering::write(const Body& body, const Store& store,
   const DType dtype = writer_.schedule().buffers[store.access.buffer].dtype;
   const bool stores_quantized = !store.combine && is_quantized(body.code[store.value].dtype, dtype);
   if (stores_quantized) writer_.include("quantized.cuh");
-  const int source = store.combine      ? store.value
-                     : stores_quantized ? before_quantizing(body.code, store.value, dtype)
-                                        : before_rounding(body.code, store.value, dtype);
+  const int source = stored_value(body, store, dtype);
   const auto value_at = [&](int element) {
     const Id value = expansion.values[source][element];
     return stores_quantized ? value : convert(value, body.code[source].dtype, computed_as(dtype));
@@ -332,7 +347,7 @@ Id VectorLowering::element_of(Id vector, int64_t position, DType stored, DType w
     return graph_.value("float", fmt::format("unpack_quantized<{}>($)", position), {vector});
   }
   Id element = graph_.phrase(fmt::format("$.at[{}]", position), {vector});
-  if (is_half(stored)) element = graph_.value("float", "widen($)", {element});
+  if (is_narrow_float(stored)) element = graph_.value("float", "widen($)", {element});
   return convert(element, stored, computed_as(wanted));
 }
 

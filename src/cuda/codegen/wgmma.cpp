@@ -15,7 +15,7 @@ std::string operand_types(const Wgmma& wgmma) {
 /// For floats, the operands' signs; and for halves, whether those in shared memory are transposed.
 std::string trailing_flags(const Wgmma& wgmma) {
   if (is_integer(wgmma.math)) return "";
-  if (wgmma.math == Math::tf32) return ", 1, 1";
+  if (wgmma.math == Math::tf32 || wgmma.math == Math::e4m3) return ", 1, 1";
   return fmt::format(", 1, 1{}, {:d}", wgmma.left_in_registers ? "" : ", 0",
                      wgmma.right_transposed);
 }
@@ -29,7 +29,8 @@ std::string placeholders(int first, int count) {
 }  // namespace
 
 std::string_view mma_type(Math math) {
-  constexpr std::array names = {"float", "tf32", "f16", "bf16", "signed char", "unsigned char"};
+  constexpr std::array names = {"float",       "tf32",          "f16", "bf16",
+                                "signed char", "unsigned char", "e4m3"};
   return names.at(static_cast<size_t>(math));
 }
 

@@ -37,7 +37,7 @@ template <typename P>
 concept GemmProblem = GeneratedProblem<P> && HasRowMoments<P> &&
     HasHoistedEpilogue<P, P::vector_width + P::moments> &&
     requires(const P& problem, typename P::index_t i) {
-  typename P::Type;                        // Of the MMA: float, tf32, f16, bf16 or a byte.
+  typename P::Type;                        // Of the MMA: float, tf32, f16, bf16, e4m3 or a byte.
   typename P::Element;                     // Of the operands in memory.
   typename Constant<P::A::constant>;       // Whether it may be loaded before wait_for_inputs().
   typename Constant<P::B::constant>;
@@ -110,6 +110,7 @@ concept WarpgroupMmaProblem = requires(
   typename Constant<P::swapped>;                // Whether B is the left operand.
   typename Constant<P::row_bytes>;              // Of one K step, and of the swizzle: 32, 64 or 128.
   typename Constant<P::a_group_bytes>;          // Between groups of 8 rows, in a stage of A.
+  typename Constant<P::promotion_steps>;        // The most that FP8 sums stay in wgmma, or 0.
   { P::slab_offset(slab) } -> SameAs<int>;      // In bytes, in a stage of A.
   P::multiply(d, operand, operand);             // One wgmma, over 32 bytes of K.
 };

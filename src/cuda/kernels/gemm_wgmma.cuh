@@ -7,6 +7,10 @@
 ///
 /// The left operand of wgmma has exactly 64 rows and the right one any multiple of 8. Each
 /// warpgroup takes some slabs of 64 rows of A and all of B; or, if swapped, the other way round.
+///
+/// With FP8, wgmma cuts each term off 14 digits below the top of the sum that it joins. So a long
+/// sum is *promoted* now and then: its top 8 digits move to a bfloat16, and the accumulator goes on
+/// from the exact remainder. That takes half the registers of a second set of floats.
 template <typename P>
 class WarpgroupMma {
   static_assert(WarpgroupMmaProblem<P>);
@@ -33,6 +37,10 @@ class WarpgroupMma {
   /// Multiplies the first `bytes` of each row.
   template <int bytes = P::row_bytes>
   QUENCH_INLINE void multiply(unsigned a, unsigned b) {
+    if constexpr (P::promotion_steps > 0) {
+      if (steps_ == P::promotion_steps) promote();
+      ++steps_;
+    }
     fence_accumulators();
     wgmma_fence();
 #pragma unroll
@@ -59,6 +67,7 @@ class WarpgroupMma {
   QUENCH_INLINE void drain() {
     wgmma_wait<0>();
     fence_accumulators();
+    if constexpr (P::promotion_steps > 0) for_each_pair(add_promoted);
   }
 
   // Unless swapped, a thread has two rows of each slab and a quarter of their columns.
@@ -94,6 +103,33 @@ class WarpgroupMma {
     return swizzle << 62 | (group_bytes / 16ULL) << 32 | start;
   }
 
+  /// Calls `visit(two accumulators, the word with their promoted parts)`.
+  template <typename Visit>
+  QUENCH_INLINE void for_each_pair(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < slabs; ++i) {
+#pragma unroll
+      for (int j = 0; j < width / 4; ++j) visit(accumulators_[i] + 2 * j, promoted_[i][j]);
+    }
+  }
+
+  // The second of a word's numbers is not masked: the first's bits only add to its last digits.
+
+  static QUENCH_INLINE void add_promoted(float* pair, unsigned word) {
+    pair[0] += bit_cast<float>(word << 16);
+    pair[1] += bit_cast<float>(word);
+  }
+
+  QUENCH_INLINE void promote() {
+    drain();
+    for_each_pair([](float* pair, unsigned& word) {
+      word = bit_cast<unsigned>(pair[0]) >> 16 | (bit_cast<unsigned>(pair[1]) & 0xFFFF0000U);
+      pair[0] -= bit_cast<float>(word << 16);
+      pair[1] -= bit_cast<float>(word);
+    });
+    steps_ = 0;
+  }
+
   QUENCH_INLINE void fence_accumulators() {
 #pragma unroll
     for (auto& slab : accumulators_) {
@@ -106,4 +142,6 @@ class WarpgroupMma {
   unsigned left_[slabs];  ///< Where the operands are at offset 0, in units of 16 bytes.
   unsigned right_;
   AccumulatorOf<typename P::Type> accumulators_[slabs][width / 2] = {};
+  unsigned promoted_[slabs][width / 4] = {};
+  int steps_ = 0;  ///< Since the last promotion.
 };

@@ -227,6 +227,19 @@ QUENCH_INLINE unsigned pack_pair(float low, float high) {
   return pair;
 }
 
+QUENCH_INLINE float widen(e4m3 x) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<unsigned short>(x.bits)));
+  return widen(f16{static_cast<unsigned short>(halves)});
+}
+
+/// Two floats as FP8, `low` first in memory. They saturate.
+QUENCH_INLINE unsigned short pack_e4m3_pair(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
 /// Whether `pack_bytes` takes two instructions. On older GPUs it is slower than plain arithmetic.
 inline constexpr bool packs_bytes_quickly = __CUDA_ARCH__ >= 860;
 

@@ -2,7 +2,14 @@
 #pragma once
 
 // As quench::DType, and so as in ONNX.
-enum Type { type_f32 = 1, type_bool = 9, type_f16 = 10, type_f64 = 11, type_bf16 = 16 };
+enum Type {
+  type_f32 = 1,
+  type_bool = 9,
+  type_f16 = 10,
+  type_f64 = 11,
+  type_bf16 = 16,
+  type_e4m3 = 17
+};
 
 struct Elements {
   unsigned char* data;
@@ -11,7 +18,8 @@ struct Elements {
   int bytes;
 
   bool are_floats() const {
-    return type == type_f32 || type == type_f16 || type == type_f64 || type == type_bf16;
+    return type == type_f32 || type == type_f16 || type == type_f64 || type == type_bf16 ||
+           type == type_e4m3;
   }
 
   unsigned long long bits(long long i) const {
@@ -32,6 +40,9 @@ struct Elements {
     if (type == type_f32) return __uint_as_float(value);
     if (type == type_f64) return __longlong_as_double(value);
     if (type == type_bf16) return __uint_as_float(value << 16);
+    // But for NaN, FP8 has the bits of a float that is 2^120 times smaller.
+    if (type == type_e4m3)
+      return __uint_as_float((value & 0x80) << 24 | (value & 0x7f) << 20) * 0x1p120f;
     float result;
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<unsigned short>(value)));
     return result;
@@ -41,6 +52,8 @@ struct Elements {
     if (type == type_f32) return __float_as_uint(value);
     if (type == type_f64) return __double_as_longlong(value);
     if (type == type_bf16) return (__float_as_uint(value) + 0x8000) >> 16;
+    if (type == type_e4m3)
+      return (value < 0) << 7 | __float_as_uint(fabsf(value) * 0x1p-120f) >> 20;
     unsigned short result;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
     return result;

@@ -40,6 +40,11 @@ QUENCH_INLINE Vector<T, N> pack(const Wide<T> (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) pairs.at[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
     return bit_cast<Vector<T, N>>(pairs);
+  } else if constexpr (is_same<T, e4m3> && N > 1) {
+    Vector<unsigned short, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs.at[i] = pack_e4m3_pair(values[2 * i], values[2 * i + 1]);
+    return bit_cast<Vector<T, N>>(pairs);
   } else {
     Vector<T, N> packed;
 #pragma unroll

@@ -20,6 +20,8 @@ template <typename T>
 QUENCH_INLINE T narrow(Wide<T> x) {
   if constexpr (is_half<T>) {
     return {static_cast<unsigned short>(pack_pair<T>(x, 0.0F))};
+  } else if constexpr (is_same<T, e4m3>) {
+    return {static_cast<unsigned char>(pack_e4m3_pair(x, 0.0F))};
   } else {
     return x;
   }
@@ -85,6 +87,13 @@ QUENCH_FROM_LIBRARY(round, rint)
 #undef QUENCH_FROM_LIBRARY
 
 QUENCH_INLINE float exp(float x) { return gradual_exp2(x * log2_e); }
+
+/// Floats that are 2^20 times as large as a number are spaced as FP8 is around it.
+QUENCH_INLINE float round_e4m3(float x) {
+  const float size = min_or_nan(fabsf(x), 448.0F);
+  const float power = fmaxf(bit_cast<float>(bit_cast<unsigned>(size) & 0x7F800000U), 0x1p-6F);
+  return copysignf(fmaf(power, -0x1p20F, fmaf(power, 0x1p20F, size)), x);
+}
 
 /// A power of two for both sides of a division, after which the divisor's reciprocal is normal.
 QUENCH_INLINE float division_scale(float divisor) {

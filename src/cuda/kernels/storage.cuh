@@ -10,6 +10,10 @@ struct f16 {
 struct bf16 {
   unsigned short bits;
 };
+/// FP8. Only GPUs from Ada on store it.
+struct e4m3 {
+  unsigned char bits;
+};
 
 /// Contiguous elements that move as one access, or as several of 16 bytes.
 template <typename T, int N>
@@ -42,7 +46,7 @@ template <typename T>
 using Unsigned = Either<(sizeof(T) > 4), unsigned long long, unsigned>;
 /// The type that T computes in.
 template <typename T>
-using Wide = Either<is_half<T>, float, T>;
+using Wide = Either<is_half<T> || is_same<T, e4m3>, float, T>;
 /// The tensor cores' accumulator type for T, and the type of the weights that they multiply T by.
 template <typename T>
 using AccumulatorOf = Either<is_byte<T>, int, float>;

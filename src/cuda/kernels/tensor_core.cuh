@@ -87,7 +87,7 @@ QUENCH_INLINE unsigned round_to_tf32(float x) {
 }
 
 /// accumulators[16, 8] += a[16, k] * b[8, k], where k is 8 words. Turing has f16 and bytes. If the
-/// type is a byte, that of b is signed.
+/// type is a byte, that of b is signed. FP8 is there from Ada on.
 ///
 ///   a:            word q of row g, word q of row g + 8, word q + 4 of row g, word q + 4 of row g +
 ///   8 b0/b1:        words q and q + 4 of row g accumulators: columns 2 q and 2 q + 1 of row g,
@@ -109,6 +109,15 @@ QUENCH_INLINE void mma_sync(AccumulatorOf<Type> (&accumulators)[4], const unsign
     QUENCH_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
   } else if constexpr (is_same<Type, unsigned char>) {
     QUENCH_MMA("m16n8k32", "s32.u8.s8.s32", "+r");
+  } else if constexpr (is_same<Type, e4m3>) {
+    // Ada keeps only 14 digits of these sums, so they are added to the accumulators separately.
+    float sums[4];
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%10, %10, %10, %10};"
+        : "=f"(sums[0]), "=f"(sums[1]), "=f"(sums[2]), "=f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.0F));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) accumulators[i] += sums[i];
   } else {
     QUENCH_MMA("m16n8k8", "f32.tf32.tf32.f32", "+f");
   }

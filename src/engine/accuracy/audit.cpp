@@ -16,6 +16,8 @@ using Symbols = std::span<const int64_t>;
 
 /// Far above what another order of summing, or TF32, can explain.
 constexpr double surely_wrong = 0.02;
+/// The same where tensor cores cut digits off FP8 sums.
+constexpr double surely_wrong_in_fp8 = 0.08;
 
 void make_port(Buffer& buffer, Kind kind, std::vector<PortInfo>& ports) {
   buffer.kind = kind;
@@ -32,8 +34,9 @@ Schedule with_taps(Schedule schedule) {
     make_port(tap, Kind::output, schedule.outputs);
     const int tap_id = static_cast<int>(schedule.buffers.size());
     const Expr position = Expr::variable(column_variable, tap.size);
+    const bool is_narrow = is_float(tap.dtype) && bit_width(tap.dtype) < 32;
     const Instruction load = {.kind = Instruction::Kind::load,
-                              .dtype = is_half(tap.dtype) ? DType::f32 : tap.dtype,
+                              .dtype = is_narrow ? DType::f32 : tap.dtype,
                               .access = {id, position}};
     Region copy = {.body = {1, tap.size, {load}, {{{tap_id, position}}}},
                    .reads = {id},
@@ -111,7 +114,9 @@ double sensitivity(const Schedule& schedule, const Region& region, std::vector<T
                    Symbols symbols, size_t position, const Tensor& expected) {
   for (const int id : region.reads) {
     const DType dtype = contents[id].dtype;
-    if (schedule.buffers[id].kind == Kind::constant || !is_float(dtype)) continue;
+    // Every kernel reads all the digits of FP8.
+    if (schedule.buffers[id].kind == Kind::constant || !is_float(dtype) || bit_width(dtype) == 8)
+      continue;
     contents[id] = shaken(contents[id], is_half(dtype) ? dtype : digits_used(region));
   }
   const double moved =
@@ -145,6 +150,8 @@ std::optional<BadStep> first_bad_step(const Schedule& schedule, const std::vecto
   const std::set<int> scattered = scattered_buffers(schedule);
   for (const Region& region : schedule.regions) {
     const std::vector<Tensor> expected = redo(schedule, region, contents, symbols);
+    const double limit =
+        digits_used(region) == DType::f8e4m3fn ? surely_wrong_in_fp8 : surely_wrong;
     for (size_t i = 0; i < expected.size(); ++i) {
       const int id = region.writes[i];
       const Tensor& actual = contents[id];
@@ -152,7 +159,7 @@ std::optional<BadStep> first_bad_step(const Schedule& schedule, const std::vecto
       const bool overflows = stored > largest_half;
       const double error =
           relative_error(actual, overflows ? expected[i] : convert(expected[i], actual.dtype));
-      if (scattered.contains(id) || error <= surely_wrong) continue;
+      if (scattered.contains(id) || error <= limit) continue;
       if (!overflows &&
           error <= 2 * sensitivity(schedule, region, contents, symbols, i, expected[i]))
         continue;

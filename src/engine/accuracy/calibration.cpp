@@ -21,14 +21,23 @@ namespace {
 
 /// Each costs a run for every tensor.
 constexpr size_t screening_samples = 2;
+/// FP8 keeps as many digits of small values as of large ones. So clipping gains nothing, and room
+/// for larger values than the samples have costs next to nothing.
+constexpr double fp8_headroom = 2;
 
 Workloads tensors_to_scale(const onnx::Model& model, const BuildOptions& options) {
   const std::vector<Profile> profiles = resolve_profiles(model.graph, options.profiles);
-  return quantizable_tensors(model, import_within(profiles.empty() ? Profile() : profiles.front()));
+  return quantizable_tensors(model, options.precision,
+                             import_within(profiles.empty() ? Profile() : profiles.front()));
+}
+
+std::string_view format_of(const BuildOptions& options) {
+  return options.precision == Precision::fp8 ? "FP8" : "INT8";
 }
 
 /// Scales that were made for another model would otherwise go unnoticed.
-void check_coverage(const Scales& scales, const Workloads& wanted, const Log& log) {
+void check_coverage(const Workloads& wanted, const BuildOptions& options) {
+  const Scales& scales = options.scales;
   std::vector<std::string> missing;
   for (const auto& [name, work] : wanted) {
     if (!scales.contains(name)) missing.push_back(name);
@@ -36,14 +45,15 @@ void check_coverage(const Scales& scales, const Workloads& wanted, const Log& lo
   if (missing.empty()) return;
   if (missing.size() == wanted.size()) {
     fail(
-        "none of the {} INT8 scales is for a tensor that this model quantizes, such as \"{}\". If "
+        "none of the {} {} scales is for a tensor that this model quantizes, such as \"{}\". If "
         "they come from a calibration cache, delete it and calibrate again",
-        scales.size(), missing[0]);
+        scales.size(), format_of(options), missing[0]);
   }
   // Calibration leaves a few out on purpose.
+  const Log log(options.log);
   log(2 * missing.size() > wanted.size() ? Severity::warning : Severity::info,
-      "{} of {} tensors have no INT8 scale, such as \"{}\". Their readers stay in floats",
-      missing.size(), wanted.size(), missing[0]);
+      "{} of {} tensors have no {} scale, such as \"{}\". Their readers stay in floats",
+      missing.size(), wanted.size(), format_of(options), missing[0]);
 }
 
 Plan untuned(const onnx::Model& model, const std::vector<Profile>& profiles,
@@ -89,18 +99,19 @@ void check_fit(const onnx::Model& model, Workloads tensors, std::span<const Samp
   for (size_t i = 0; i < names.size(); ++i) {
     const Histogram& histogram = histograms[i];
     const double threshold = 127.0 * options.scales.at(names[i]);
-    const double error = histogram.error_at(threshold);
+    const double error = histogram.error_at(threshold, options.precision);
     const auto explains_it = [&](Calibration method) {
-      return error <= far_worse * histogram.error_at(histogram.threshold(method));
+      return error <=
+             far_worse * histogram.error_at(histogram.threshold(method), options.precision);
     };
     if (error <= harmless || explains_it(Calibration::min_max) || explains_it(Calibration::entropy))
       continue;
     fail(
-        "the INT8 scales do not suit the samples: \"{}\" reaches {:.3g} in them, but its scale "
+        "the {} scales do not suit the samples: \"{}\" reaches {:.3g} in them, but its scale "
         "covers {:.3g}, for an error of {:.2f}. If the scales come from a calibration cache, "
         "delete "
         "it to calibrate on the samples, or else leave out the samples",
-        names[i], histogram.threshold(Calibration::min_max), threshold, error);
+        format_of(options), names[i], histogram.threshold(Calibration::min_max), threshold, error);
   }
 }
 
@@ -124,7 +135,10 @@ struct Calibrator::State {
         screens(options.effort > 0),
         tensors(without_trifles(tensors_to_scale(plan.model, options))),
         engine(make_observer(plan, names_of(tensors), options)),
-        histograms(tensors.size()) {}
+        histograms(tensors.size()) {
+    plan.settings.precision =
+        options.precision == Precision::fp8 ? Precision::fp8 : Precision::int8;
+  }
 
   Plan plan;
   LoadOptions options;
@@ -176,8 +190,11 @@ void Calibrator::add(Span<const void* const> inputs, const std::vector<Dims>& sh
 
 Scales Calibrator::scales(Calibration method) const {
   std::vector<float> found(state_->histograms.size());
+  const bool is_fp8 = state_->plan.settings.precision == Precision::fp8;
   parallel_for(std::ssize(found), [&](int64_t i, int /*worker*/) {
-    found[i] = static_cast<float>(state_->histograms[i].threshold(method) / 127);
+    const double threshold =
+        state_->histograms[i].threshold(is_fp8 ? Calibration::min_max : method);
+    found[i] = static_cast<float>(threshold * (is_fp8 ? fp8_headroom : 1) / 127);
   });
   Scales scales;
   scales.from_generated_inputs = state_->has_only_generated_inputs;
@@ -194,22 +211,25 @@ Scales Calibrator::scales(Calibration method) const {
 Scales scales_for(const Model& model, std::span<const Sample> samples,
                   const BuildOptions& options) {
   // A model whose weights alone are quantized can still be calibrated.
-  const auto quantizes = [](const onnx::Node& node) { return node.op_type == "QuantizeLinear"; };
+  const auto quantizes = [](const onnx::Node& node) {
+    return node.op_type == "QuantizeLinear" || node.op_type == "TRT_FP8QuantizeLinear";
+  };
   const onnx::Model& source = Internals::source(model);
   if (std::ranges::any_of(source.graph.nodes, quantizes)) return {};
   const Log log(options.log);
   // Real samples are better than scales from generated ones.
   if (!options.scales.empty() && (samples.empty() || !options.scales.from_generated_inputs)) {
     const Workloads tensors = tensors_to_scale(source, options);
-    check_coverage(options.scales, tensors, log);
+    check_coverage(tensors, options);
     check_fit(source, tensors, samples, options);
     return options.scales;
   }
   if (samples.empty()) {
     if (is_quantized(model) || tensors_to_scale(source, options).empty()) return {};
     fail(
-        "int8 needs typical inputs to calibrate on. Give samples (--samples DIR), or a model with "
-        "QuantizeLinear nodes");
+        "{} needs typical inputs to calibrate on. Give samples (--samples DIR), or a model with "
+        "QuantizeLinear nodes",
+        to_string(options.precision));
   }
   log(Severity::info, "calibrating on {} samples", samples.size());
   Calibrator calibrator(model, options);

@@ -6,7 +6,7 @@
 
 namespace quench {
 
-/// For an INT8 build: none if the model is quantized already, else those given, else those of the
+/// For INT8 or FP8: none if the model is quantized already, else those given, else those of the
 /// fitted samples. Throws Error if it has none of these, or if those given do not suit the samples.
 Scales scales_for(const Model& model, std::span<const Sample> samples, const BuildOptions& options);
 

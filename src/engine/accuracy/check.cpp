@@ -28,6 +28,7 @@ Precision lowest_precision(const Engine& engine) {
       used.push_back(asked.value_or(used[0]));
   }
   for (const auto& [name, type] : engine.model().survey().tensors) {
+    if (type.dtype == DType::f8e4m3fn) used.push_back(Precision::fp8);
     if (is_half(type.dtype))
       used.push_back(type.dtype == DType::f16 ? Precision::fp16 : Precision::bf16);
   }
@@ -35,7 +36,7 @@ Precision lowest_precision(const Engine& engine) {
 }
 
 double usual_tolerance(const Engine& engine) {
-  constexpr std::array by_fidelity = {1e-1, 5e-2, 1e-2, 3e-3, 1e-4};
+  constexpr std::array by_fidelity = {2e-1, 1e-1, 5e-2, 1e-2, 3e-3, 1e-4};
   const std::optional<double> own = Internals::compiled(engine).settings().tolerance;
   return own ? *own : by_fidelity.at(fidelity(lowest_precision(engine)));
 }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/dtype.h"
+
 namespace quench {
 namespace {
 
@@ -94,13 +96,16 @@ double Histogram::threshold(Calibration method) const {
   return std::min<double>(static_cast<double>(best) * width_, largest_);
 }
 
-double Histogram::error_at(double threshold) const {
-  const double step = threshold / (has_negatives_ ? 127 : 255);
+double Histogram::error_at(double threshold, Precision precision) const {
+  const bool is_fp8 = precision == Precision::fp8;
+  const double step = threshold / (is_fp8 ? largest_e4m3 : has_negatives_ ? 127 : 255);
   double error = 0;
   double norm = 0;
   for (size_t bin = 0; bin < counts_.size(); ++bin) {
     const double value = (static_cast<double>(bin) + 0.5) * width_;
-    const double lost = value - std::min(std::round(value / step) * step, threshold);
+    const double code =
+        is_fp8 ? round_to_e4m3(static_cast<float>(value / step)) : std::round(value / step);
+    const double lost = value - std::min(code * step, threshold);
     error += counts_[bin] * lost * lost;
     norm += counts_[bin] * value * value;
   }

@@ -15,7 +15,7 @@ class Histogram {
   /// The magnitude at which to clip; 0 if nothing was counted.
   double threshold(Calibration method) const;
   /// The relative L2 error of clipping there, and rounding the rest.
-  double error_at(double threshold) const;
+  double error_at(double threshold, Precision precision) const;
 
  private:
   void widen_to(float magnitude);

@@ -152,7 +152,7 @@ std::vector<Unit> prune(std::vector<Unit> units, const Comparison& comparison, d
 /// The precisions to try for the nodes that drift, the cheapest first.
 std::vector<Precision> ladder_above(const Settings& settings) {
   std::vector<Precision> ladder = {Precision::tf32, Precision::fp32};
-  if (settings.precision == Precision::int8 && !is_wide(settings.float_precision)) {
+  if (is_quantized(settings.precision) && !is_wide(settings.float_precision)) {
     ladder.insert(ladder.begin(), settings.float_precision);
   }
   return ladder;

@@ -67,7 +67,6 @@ void drop_harmful_scales(Plan plan, const Workloads& tensors, std::span<const Fe
                          const std::shared_ptr<Device>& device, const LoadOptions& options,
                          Scales& scales) {
   if (scales.size() < 3) return;
-  plan.settings.precision = Precision::int8;
   plan.settings.float_precision = Precision::fp32;
   plan.settings.scales = scales;
   const std::vector<double> errors = errors_of_each(std::move(plan), samples, device, options);

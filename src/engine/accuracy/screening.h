@@ -17,7 +17,7 @@ using Workloads = std::map<std::string, double>;
 Workloads without_trifles(Workloads tensors);
 
 /// Rounds each tensor alone, and drops the scales of those that harm the outputs far more than the
-/// others do, as long as nearly all the work stays in INT8.
+/// others do, as long as nearly all the work stays in the plan's precision, INT8 or FP8.
 void drop_harmful_scales(Plan plan, const Workloads& tensors, std::span<const Feeds> samples,
                          const std::shared_ptr<Device>& device, const LoadOptions& options,
                          Scales& scales);

@@ -6,7 +6,7 @@
 #include "engine/settings/settings.h"
 #include "import/import.h"
 
-/// Which of a model's tensors are quantized for INT8, given their scales.
+/// Which of a model's tensors are quantized for INT8 or FP8, given their scales.
 namespace quench {
 
 /// Has the importer round each such tensor where it is read. The passes do the rest. If `gated`,
@@ -15,6 +15,7 @@ void quantize_on_import(const onnx::Model& model, const Settings& settings, bool
                         ImportOptions& options);
 
 /// Those that would be, if all had scales, each with about how much its readers multiply.
-std::map<std::string, double> quantizable_tensors(const onnx::Model& model, ImportOptions options);
+std::map<std::string, double> quantizable_tensors(const onnx::Model& model, Precision precision,
+                                                  ImportOptions options);
 
 }  // namespace quench

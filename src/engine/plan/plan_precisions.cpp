@@ -60,7 +60,7 @@ void read_tensor(protozero::pbf_reader reader, Settings& settings) {
 }  // namespace
 
 bool has_precision_choices(const Settings& settings) {
-  return settings.precision == Precision::int8 || !settings.node_precisions.empty() ||
+  return is_quantized(settings.precision) || !settings.node_precisions.empty() ||
          settings.tolerance;
 }
 

@@ -12,8 +12,8 @@
 namespace quench {
 namespace {
 
-constexpr std::array<std::string_view, 5> precision_names = {"fp32", "tf32", "fp16", "bf16",
-                                                             "int8"};
+constexpr std::array<std::string_view, 6> precision_names = {"fp32", "tf32", "fp16",
+                                                             "bf16", "int8", "fp8"};
 
 }  // namespace
 
@@ -55,7 +55,7 @@ std::string_view to_string(Precision precision) {
 Precision parse_precision(std::string_view name) {
   const auto* found = std::ranges::find(precision_names, lower_case(name));
   if (found == precision_names.end()) {
-    fail("\"{}\" is not a precision. Use fp32, tf32, fp16, bf16 or int8", name);
+    fail("\"{}\" is not a precision. Use fp32, tf32, fp16, bf16, int8 or fp8", name);
   }
   return static_cast<Precision>(found - precision_names.begin());
 }

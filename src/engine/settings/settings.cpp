@@ -46,7 +46,7 @@ Settings settings_of(const BuildOptions& options, const onnx::Model& model) {
                        options.workspace_limit,
                        options.float_precision,
                        by_first_output(options.node_precisions, model.graph),
-                       options.precision == Precision::int8 ? options.scales : Scales(),
+                       is_quantized(options.precision) ? options.scales : Scales(),
                        options.tolerance};
   settings.state = resolve_state(model.graph, options.state);
   return settings;
@@ -54,7 +54,7 @@ Settings settings_of(const BuildOptions& options, const onnx::Model& model) {
 
 Precisions precisions_of(const Settings& settings) {
   Precisions precisions(settings.precision);
-  if (precisions.integers) precisions.floats = settings.float_precision;
+  if (precisions.quantizes) precisions.floats = settings.float_precision;
   precisions.quantizes_weights = !settings.scales.empty();
   precisions.input_means = settings.input_means;
   precisions.nodes = settings.node_precisions;
@@ -73,7 +73,9 @@ void check_settings(const Settings& settings) {
     fail("a compact plan stores half weights, so its precision must be fp16 or bf16, not {}",
          to_string(precisions_of(settings).floats));
   }
-  if (settings.float_precision == Precision::int8) fail("the float precision cannot be int8");
+  if (is_quantized(settings.float_precision)) {
+    fail("the float precision cannot be {}", to_string(settings.float_precision));
+  }
   for (const auto& [name, scale] : settings.scales) {
     if (!std::isnormal(scale) || scale < 0)
       fail("the scale of \"{}\" is {}, but must be positive", name, scale);
@@ -94,9 +96,10 @@ void check_settings(const Settings& settings) {
 std::vector<std::string> generated_input_warnings(const Settings& settings) {
   std::vector<std::string> warnings;
   if (settings.scales.from_generated_inputs && !settings.scales.empty()) {
-    warnings.emplace_back(
-        "this engine was calibrated for INT8 on generated inputs. That serves for timing, but its "
-        "results on real inputs may be far off. Build it again with samples");
+    warnings.push_back(fmt::format(
+        "this engine was calibrated for {} on generated inputs. That serves for timing, but its "
+        "results on real inputs may be far off. Build it again with samples",
+        settings.precision == Precision::fp8 ? "FP8" : "INT8"));
   }
   if (settings.tolerance_met_on_generated_inputs) {
     warnings.emplace_back(

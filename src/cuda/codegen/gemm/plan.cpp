@@ -94,6 +94,14 @@ int loop_registers(const Gemm& gemm, const GemmPlan& plan) {
          cp_async_registers(gemm.b, plan.tile_columns, 0, plan.consumer_threads);
 }
 
+/// Divides K evenly into the fewest parts whose sums wgmma keeps well enough. See gemm_wgmma.cuh.
+int promotion_steps(const Gemm& gemm, const GemmPlan& plan, int64_t k_steps) {
+  constexpr int64_t most_terms = 2048;
+  if (gemm.math != Math::e4m3 || plan.mma != MmaKind::warpgroup) return 0;
+  const int64_t parts = divide_up(k_steps * plan.row_bytes, most_terms);
+  return parts > 1 ? static_cast<int>(divide_up(k_steps, parts)) : 0;
+}
+
 void lay_out_stages(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& plan,
                     GemmLayout& layout) {
   int64_t a_rows = plan.tile_rows;
@@ -180,6 +188,8 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
   layout.consumer_registers = register_limit(plan);
   layout.spare_registers =
       layout.consumer_registers - layout.accumulator_registers - loop_registers(gemm, plan);
+  layout.promotion_steps = promotion_steps(gemm, plan, layout.block_k_steps);
+  if (layout.promotion_steps > 0) layout.spare_registers -= layout.accumulator_registers / 2;
   if (plan.persistent) layout.spare_registers -= plan.persistent->reserved_registers;
   const int sums =
       2 * static_cast<int>(divide_up(4 * int64_t{plan.tile_rows}, plan.consumer_threads));

@@ -117,7 +117,8 @@ struct GemmLayout {
   int64_t row_tiles = 1;
   int64_t k_steps = 1;  ///< Of a whole tile.
   int64_t block_k_steps = 1;
-  int a_reuse = 1;  ///< The steps that one tile of A serves.
+  int a_reuse = 1;          ///< The steps that one tile of A serves.
+  int promotion_steps = 0;  ///< After so many, FP8 sums move out of wgmma's reach. 0 is never.
   int a_stages = 1;
   int a_box_bytes = 0;  ///< What one load brings.
   int b_box_bytes = 0;
