@@ -17,7 +17,7 @@ namespace quench {
 struct Buffer {
   enum class Kind : std::uint8_t { input, output, constant, temporary };
   Kind kind = Kind::temporary;
-  DType dtype = DType::f32;  ///< Always native. A bool is one byte, 0 or 1.
+  DType dtype = DType::f32;  ///< Native, or FP8. A bool is one byte, 0 or 1.
   Expr size;
   int position = 0;  ///< Among the inputs or the outputs.
   /// May lie in the model file, and have another type: a back end keeps its own copy, in `dtype`.

@@ -60,7 +60,7 @@ std::string line(std::string_view name, const Strided& operand) {
 }
 
 std::string line(Math math) {
-  constexpr std::array names = {"f32", "tf32", "f16", "bf16", "i8", "u8"};
+  constexpr std::array names = {"f32", "tf32", "f16", "bf16", "i8", "u8", "e4m3"};
   return fmt::format("  math: {}\n", names.at(static_cast<size_t>(math)));
 }
 

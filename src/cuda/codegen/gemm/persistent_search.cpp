@@ -70,7 +70,11 @@ class PersistentSearch {
   void add_if_it_fits(GemmPlan plan, PersistentPlan persistent) {
     plan.persistent = persistent;
     const GemmLayout facts = layout(plan);
-    if (facts.spare_registers < epilogue_registers + sizes_.constant_registers / 2) return;
+    // Promoted sums have left their registers by the time of the epilogue.
+    const int freed = facts.promotion_steps > 0 ? facts.accumulator_registers / 2 : 0;
+    if (facts.spare_registers <
+        std::max(epilogue_registers - freed, 0) + sizes_.constant_registers / 2)
+      return;
     const int room = (gpu_.shared_bytes + 1024) / plan.blocks_per_sm - 1024;
     const int64_t k_steps = facts.k_steps * divide_up(facts.tiles, persistent.blocks);
     for (auto ahead = static_cast<int>(

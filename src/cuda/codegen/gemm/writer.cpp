@@ -309,6 +309,7 @@ class GemmWriter {
               {.math = gemm_.math,
                .width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns,
                .weights_on_left = plan_.swapped});
+    add_constant("promotion_steps", layout_.promotion_steps);
     const Expr slab = Expr::variable(0, plan_.tile_rows / plan_.slab_rows());
     add_offset("slab_offset", offset_in_stage(gemm_, plan_, slab * plan_.slab_rows(), 0));
     add_constant("a_group_bytes", offset_in_stage(gemm_, plan_, 8, 0).constant());
