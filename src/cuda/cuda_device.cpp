@@ -51,7 +51,12 @@ class GpuDevice final : public Device {
   std::string name() const override { return fmt::format("cuda:{}", context_.ordinal); }
   std::string description() const override { return context_.name; }
   int cuda_ordinal() const override { return context_.ordinal; }
-  Target target() const override { return Target::gpu(context_.gpu.multiprocessors); }
+  Target target() const override {
+    Target target = Target::gpu(context_.gpu.multiprocessors);
+    target.multiplies_fp8 = context_.gpu.architecture >= 89;
+    target.attends_in_fp8 = context_.gpu.has_hopper_kernels();
+    return target;
+  }
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     const ContextScope scope(context_);

@@ -197,7 +197,7 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
   const auto* conv = std::get_if<ConvTask>(&canonical.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};
   const auto* matmul = std::get_if<MatMulTask>(&canonical.region().task);
-  if (is_integer(conv != nullptr ? conv->math : matmul != nullptr ? matmul->math : Math::f32))
+  if (is_quantized(conv != nullptr ? conv->math : matmul != nullptr ? matmul->math : Math::f32))
     return {};
   const Schedule schedule = with_fixed_sizes(canonical, point);
   const auto compose = [&](const Form& form) {

@@ -48,7 +48,8 @@ Hints shared_out(Hints hints, unsigned blocks) {
 CUtensorMap encode(const TensorMap& map, const Bucket& bucket, const Addresses& addresses) {
   constexpr std::array types = {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
                                 CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                                CU_TENSOR_MAP_DATA_TYPE_UINT8,   CU_TENSOR_MAP_DATA_TYPE_UINT8};
+                                CU_TENSOR_MAP_DATA_TYPE_UINT8,   CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                                CU_TENSOR_MAP_DATA_TYPE_UINT8};
   const auto element_bytes = static_cast<int>(byte_size(operand_type(map.math, 0)));
   std::vector<cuuint64_t> sizes;
   std::vector<cuuint64_t> strides;

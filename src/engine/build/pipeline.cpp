@@ -222,6 +222,8 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));
 
   Precisions precisions = precisions_of(pipeline.settings);
+  precisions.multiplies_fp8 = pipeline.device.target().multiplies_fp8;
+  precisions.attends_in_fp8 = pipeline.device.target().attends_in_fp8;
   const std::vector<Boundary> boundaries = find_boundaries(pieces, precisions);
   for (host::Segment& segment : pieces.segments) {
     precisions.boundary = boundaries[variant.parts.size()];
