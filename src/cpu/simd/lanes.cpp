@@ -188,7 +188,7 @@ int64_t floor_quotient(int64_t a, int64_t b) {
 }  // namespace
 
 DType lane_type(DType dtype) {
-  if (is_half(dtype)) return DType::f32;
+  if (is_half(dtype) || dtype == DType::f8e4m3fn) return DType::f32;
   return is_integer(dtype) ? DType::i64 : dtype;
 }
 
@@ -227,6 +227,7 @@ MapKernel find_unpack(DType stored) {
   // clang-format off
   switch (stored) {
     case DType::f16: case DType::bf16: return simd().find_widening(stored);
+    case DType::f8e4m3fn: return map_unary<uint8_t, e4m3_to_float>;
     case DType::i8: return map_conversion<int8_t, int64_t>;
     case DType::u8: return map_conversion<uint8_t, int64_t>;
     case DType::i16: return map_conversion<int16_t, int64_t>;
@@ -240,6 +241,7 @@ MapKernel find_unpack(DType stored) {
 
 MapKernel find_pack(DType stored) {
   if (is_half(stored)) return simd().find_narrowing(stored);
+  if (stored == DType::f8e4m3fn) return map_unary<float, float_to_e4m3>;
   if (!is_integer(stored)) return nullptr;
   // clang-format off
   switch (bit_width(stored)) {

@@ -68,6 +68,15 @@ HWY_INLINE V sigmoid(V x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), small, one), hn::Add(one, small));
 }
 
+/// Floats that are 2^20 times as large as a number are spaced as FP8 is around it.
+HWY_INLINE V round_e4m3(V x) {
+  const V size = hn::Min(hn::Abs(x), hn::Set(d, largest_e4m3));
+  const V power = hn::Max(hn::And(size, hn::Set(d, infinity)), hn::Set(d, 0x1p-6F));
+  const V rounder = hn::Mul(power, hn::Set(d, 0x1p20F));
+  return hn::IfThenElse(hn::IsNaN(x), x,
+                        hn::CopySignToAbs(hn::Sub(hn::Add(size, rounder), rounder), x));
+}
+
 template <ScalarOp op>
 HWY_INLINE V compute(V x) {
   using enum ScalarOp;
@@ -77,6 +86,7 @@ HWY_INLINE V compute(V x) {
   if constexpr (op == floor) return hn::Floor(x);
   if constexpr (op == ceil) return hn::Ceil(x);
   if constexpr (op == round) return hn::Round(x);
+  if constexpr (op == round_e4m3) return HWY_NAMESPACE::round_e4m3(x);
   if constexpr (op == exp) return exp_or_zero(x);
   if constexpr (op == expm1) return hn::Expm1(d, x);
   if constexpr (op == log) return hn::Log(d, x);
@@ -198,6 +208,7 @@ MapKernel find_map(ScalarOp op) {
     case floor: return map_unary<floor>;
     case ceil: return map_unary<ceil>;
     case round: return map_unary<round>;
+    case round_e4m3: return map_unary<round_e4m3>;
     case sigmoid: return map_unary<sigmoid>;
     case erf: return map_unary<erf>;
     case exp: return map_in_domain<exp, expf>;
