@@ -14,8 +14,8 @@
 /// The rings in shared memory, and one thread's place in each.
 template <typename P>
 struct AttentionStages {
-  using Queries = TmaTile<QueryBlock<P>::size, P::key_columns, P::key_row_bytes>;
-  using Keys = TmaTile<P::stage_keys, P::key_columns, P::key_row_bytes>;
+  using Queries = TmaTile<QueryBlock<P>::size, P::key_columns, P::key_row_bytes, P::key_bytes>;
+  using Keys = TmaTile<P::stage_keys, P::key_columns, P::key_row_bytes, P::key_bytes>;
   using Values = TmaTile<P::stage_keys, P::value_columns, P::value_row_bytes>;
 
   using Biases = TmaTile<QueryBlock<P>::size, P::stage_keys, 128, P::staged_bias_bytes>;
@@ -232,7 +232,7 @@ class AttentionConsumer {
     P::template multiply_keys<false>(scores, Stages::Queries::along_columns(q, 0),
                                      Stages::Keys::along_columns(k, 0));
 #pragma unroll
-    for (int step = 1; 16 * step < P::key_columns; ++step) {
+    for (int step = 1; 32 * step < P::key_columns * P::key_bytes; ++step) {
       P::multiply_keys(scores, Stages::Queries::along_columns(q, step),
                        Stages::Keys::along_columns(k, step));
     }

@@ -132,6 +132,7 @@ concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
 
   typename Constant<P::stages>;              // Of k, and of v.
   typename Constant<P::query_stages>;
+  typename Constant<P::key_bytes>;           // Of an element of q or k: 2, or 1 for FP8.
   typename Constant<P::key_row_bytes>;       // Of the swizzle of q and k.
   typename Constant<P::value_row_bytes>;
   typename Constant<P::exchange_offset>;     // In bytes, as are the next three.
@@ -139,7 +140,7 @@ concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
   typename Constant<P::schedule_offset>;
   typename Constant<P::barrier_offset>;
 
-  { problem.q(i, i, i, inside) } -> SameAs<const typename P::Element*>;  // Likewise k and v.
+  { problem.v(i, i, i, inside) } -> SameAs<const typename P::Element*>;  // Likewise q and k.
   P::q_pitch + P::k_pitch + P::v_pitch;
   problem.q_map(), problem.k_map(), problem.v_map();
   problem.map_origin;  // Where those maps start.

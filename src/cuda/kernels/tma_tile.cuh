@@ -65,7 +65,8 @@ struct TmaTile {
     }
   }
 
-  /// The `step`-th 16 columns, as wgmma's K. `tile` is a shared address in units of 16 bytes.
+  /// The `step`-th 32 bytes of columns, as wgmma's K. `tile` is a shared address in units of 16
+  /// bytes.
   static QUENCH_INLINE MatrixDescriptor along_columns(unsigned tile, int step) {
     return describe(tile + (32 * step / row_bytes * panel_bytes + 32 * step % row_bytes) / 16);
   }

@@ -38,7 +38,8 @@ struct Attention {
 
 /// See kernels/attention_flash.cuh. None if a tile does not fit in shared memory.
 std::vector<KernelTactic> flash_attention_tactics(const Attention& attention);
-/// See kernels/attention_pipelined.cuh. None unless TMA can load all three operands as halves.
+/// See kernels/attention_pipelined.cuh. None unless TMA can load all three operands as halves,
+/// or q and k as FP8.
 std::vector<KernelTactic> pipelined_attention_tactics(const Attention& attention);
 /// See kernels/attention_decode.cuh.
 std::vector<KernelTactic> decode_attention_tactics(const Attention& attention);

@@ -42,8 +42,8 @@ struct PipelinedLayout {
 };
 
 /// Of the panels of a tile: the wider swizzle, unless half of the last panel would be empty.
-int panel_row_bytes(int columns) { return divide_up(columns, 32) % 2 == 0 ? 128 : 64; }
-int padded_row_bytes(int columns) { return static_cast<int>(divide_up(columns, 32)) * 64; }
+int panel_row_bytes(int bytes) { return divide_up(bytes, 64) % 2 == 0 ? 128 : 64; }
+int padded_row_bytes(int bytes) { return static_cast<int>(divide_up(bytes, 64)) * 64; }
 
 /// The elements between the rows of an access over this shape, if TMA can load them.
 std::optional<int> tma_pitch(const Access& access, const Shape& shape, DType dtype) {
@@ -62,10 +62,15 @@ DType type_of(const Attention& attention, const Access& access) {
   return attention.request.schedule.buffers[access.buffer].dtype;
 }
 
-bool is_tma_operand(const Attention& attention, const Function& operand) {
+bool is_tma_operand(const Attention& attention, const Function& operand, Math math) {
   const std::optional<Access> load = as_load(operand);
-  return load && type_of(attention, *load) == operand_type(attention.math, 0) &&
+  return load && type_of(attention, *load) == operand_type(math, 0) &&
          tma_pitch(*load, operand.shape, type_of(attention, *load));
+}
+
+/// How the queries multiply the keys.
+Math key_math_of(const Attention& attention) {
+  return is_tma_operand(attention, attention.q, Math::e4m3) ? Math::e4m3 : attention.math;
 }
 
 /// The first load of the bias that has a float for each score, if TMA can stage it.
@@ -130,6 +135,7 @@ class PipelinedPlanner {
         batches_(typical(request_, attention.batches)),
         queries_(typical(request_, attention.queries)),
         keys_(typical(request_, attention.keys)),
+        key_math_(key_math_of(attention)),
         staged_bias_(staged_bias_of(attention)) {}
 
   std::vector<KernelTactic> tactics() const {
@@ -152,6 +158,12 @@ class PipelinedPlanner {
   }
 
  private:
+  /// Of a row.
+  int key_bytes() const {
+    return static_cast<int>(byte_size(operand_type(key_math_, 0), attention_.key_columns));
+  }
+  int value_bytes() const { return half_bytes * attention_.value_columns; }
+
   bool has_one_tile(const PipelinedLayout& layout) const {
     return attention_.keys.range().max <= layout.stage_keys();
   }
@@ -219,12 +231,11 @@ class PipelinedPlanner {
   }
 
   int exchange_offset(const PipelinedLayout& layout) const {
-    const int key_bytes = padded_row_bytes(attention_.key_columns);
+    const int key_pitch = padded_row_bytes(key_bytes());
     const auto bias_bytes =
         static_cast<int>(divide_up(layout.stage_keys() * staged_bias_bytes(), 128)) * 128;
-    return layout.block_queries() * (layout.query_stages * key_bytes + bias_stages() * bias_bytes) +
-           layout.stages * layout.stage_keys() *
-               (key_bytes + padded_row_bytes(attention_.value_columns));
+    return layout.block_queries() * (layout.query_stages * key_pitch + bias_stages() * bias_bytes) +
+           layout.stages * layout.stage_keys() * (key_pitch + padded_row_bytes(value_bytes()));
   }
   int partials_offset(const PipelinedLayout& layout) const {
     return exchange_offset(layout) + layout.query_groups * 32 * 40 * 4;
@@ -244,7 +255,7 @@ class PipelinedPlanner {
   /// A guess at the busiest multiprocessor's time. For each key a warpgroup needs the tensor cores,
   /// and the special function unit for its exponentials; more warpgroups overlap the two better.
   double cycles(const PipelinedLayout& layout) const {
-    const double products = (attention_.key_columns + attention_.value_columns) / 32.0;
+    const double products = (key_bytes() + value_bytes()) / 64.0;
     const double softmax = attention_.bias_kind == BiasKind::by_score ? 7.5 : 4.5;
     const int64_t blocks = divide_up(queries_, layout.block_queries());
     double tiles = real(divide_up(keys_, layout.stage_keys()));
@@ -274,7 +285,9 @@ class PipelinedPlanner {
     const int pitch = tma_pitch(access, shape, dtype).value_or(0);
     writer.add_constant(fmt::format("{}_pitch", name), pitch);
     const std::string map = writer.add_tensor_map(address_space_map(
-        is_half(dtype) ? Math::f16 : Math::f32,
+        is_half(dtype)        ? Math::f16
+        : dtype == DType::f32 ? Math::f32
+                              : Math::e4m3,
         {shape.back(), 1, row_bytes / static_cast<int>(byte_size(dtype))}, {rows, pitch, rows}));
     writer.add_method(fmt::format("const TensorMap* {}_map()", name),
                       fmt::format("    return {};\n", map));
@@ -285,7 +298,7 @@ class PipelinedPlanner {
     const Access& access = operand.code.back().access;
     writer.add_address(name, access, 3);
     add_tma_operand(writer, name, access, operand.shape, rows,
-                    panel_row_bytes(static_cast<int>(operand.shape.back().constant())));
+                    panel_row_bytes(name == "v" ? value_bytes() : key_bytes()));
   }
 
   void add_biases(KernelWriter& writer, const PipelinedLayout& layout) const {
@@ -334,8 +347,9 @@ class PipelinedPlanner {
     writer.add_constant("has_whole_tiles", in_last == layout.stage_keys() ? 1 : 0);
     writer.add_constant("stages", layout.stages);
     writer.add_constant("query_stages", layout.query_stages);
-    writer.add_constant("key_row_bytes", panel_row_bytes(attention_.key_columns));
-    writer.add_constant("value_row_bytes", panel_row_bytes(attention_.value_columns));
+    writer.add_constant("key_bytes", key_bytes() / attention_.key_columns);
+    writer.add_constant("key_row_bytes", panel_row_bytes(key_bytes()));
+    writer.add_constant("value_row_bytes", panel_row_bytes(value_bytes()));
     writer.add_constant("exchange_offset", exchange_offset(layout));
     writer.add_constant("schedule_offset", schedule_offset(layout));
     writer.add_constant("barrier_offset", barrier_offset(layout));
@@ -346,7 +360,7 @@ class PipelinedPlanner {
     writer.include("attention_pipelined.cuh");
     writer.add_member(fmt::format("using Element = {};", mma_type(attention_.math)));
     add_tiling(writer, layout);
-    add_wgmma(writer, "multiply_keys", {attention_.math, layout.tile_keys});
+    add_wgmma(writer, "multiply_keys", {key_math_, layout.tile_keys});
     add_wgmma(writer, "multiply_values",
               {.math = attention_.math,
                .width = attention_.value_columns,
@@ -364,9 +378,9 @@ class PipelinedPlanner {
     kernel.grid[0] = min(attention_.batches * ceil_div(attention_.queries, layout.block_queries()),
                          request_.gpu.multiprocessors * layout.blocks_per_sm);
     kernel.shared_bytes = shared_bytes(layout);
-    return {fmt::format("attention tma queries={}x64 keys={}x{} stages={} residents={}",
+    return {fmt::format("attention tma queries={}x64 keys={}x{} stages={} residents={}{}",
                         layout.query_groups, layout.kv_splits, layout.tile_keys, layout.stages,
-                        layout.blocks_per_sm),
+                        layout.blocks_per_sm, key_math_ == Math::e4m3 ? " fp8" : ""),
             {std::move(kernel)}};
   }
 
@@ -375,6 +389,7 @@ class PipelinedPlanner {
   int64_t batches_;
   int64_t queries_;
   int64_t keys_;
+  Math key_math_;
   const Instruction* staged_bias_;
 };
 
@@ -384,9 +399,9 @@ std::vector<KernelTactic> pipelined_attention_tactics(const Attention& attention
   const bool applies = attention.request.gpu.has_hopper_kernels() &&
                        (attention.math == Math::f16 || attention.math == Math::bf16) &&
                        std::max(attention.key_columns, attention.value_columns) <= widest_wgmma &&
-                       is_tma_operand(attention, attention.q) &&
-                       is_tma_operand(attention, attention.k) &&
-                       is_tma_operand(attention, attention.v);
+                       is_tma_operand(attention, attention.q, key_math_of(attention)) &&
+                       is_tma_operand(attention, attention.k, key_math_of(attention)) &&
+                       is_tma_operand(attention, attention.v, attention.math);
   return applies ? PipelinedPlanner(attention).tactics() : std::vector<KernelTactic>();
 }
 
