@@ -167,10 +167,24 @@ Value hoist_scale(Value operand, Value& scale) {
   return operand;
 }
 
+/// x, if the value is x rounded to FP8 with some scale. Else the value itself.
+Value before_fp8(Value value) {
+  const Value restored = peel(value);
+  if (!is_op(restored, ScalarOp::mul) || !is_op(restored->operands[0], ScalarOp::round_e4m3))
+    return value;
+  const Value quotient = peel(restored->operands[0]->operands[0]);
+  const auto scale = ir::known_uniform(restored->operands[1]);
+  const bool undoes =
+      scale && is_op(quotient, ScalarOp::div) && ir::known_uniform(quotient->operands[1]) == scale;
+  return undoes ? quotient->operands[0] : value;
+}
+
 Value as_attention(Value node, const Precisions& precisions) {
   if (!node->is<op::MatMul>()) return nullptr;
   const Shape& shape = node->operands[0]->shape;
-  auto scores = scores_behind(node->operands[0], shape);
+  // Files round the weights only for the sake of FP8 tensor cores. One pass never has them whole.
+  auto scores = scores_behind(
+      precisions.quantizes ? before_fp8(node->operands[0]) : node->operands[0], shape);
   if (!scores) return nullptr;
   const auto is_head_size = [](const Expr& size) {
     return size.is_constant() && size.constant() <= largest_head;

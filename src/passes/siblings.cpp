@@ -2,6 +2,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "passes/codes.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -17,6 +18,7 @@ struct Branch {
   Value bias = nullptr;
   std::vector<Value> steps;
   Value end = nullptr;
+  Value scale = nullptr;  ///< Of a product of codes. It comes before the bias.
 };
 
 /// The channels of a value that is fixed, and the same along every other axis.
@@ -37,14 +39,21 @@ Value sole_step(Value value, const Consumers& consumers) {
 
 Branch follow(Value product, const Consumers& consumers) {
   Branch branch{product, nullptr, {}, product};
-  const Value sum = sole_step(product, consumers);
-  if (sum != nullptr && ir::is_op(sum, ScalarOp::add)) {
-    branch.bias = channel_vector(sum->operands[sum->operands[0] == product ? 1 : 0]);
-    if (branch.bias != nullptr) branch.end = sum;
-  }
+  const auto take_vector = [&](ScalarOp op) -> Value {
+    const Value step = sole_step(branch.end, consumers);
+    if (step == nullptr || !ir::is_op(step, op)) return nullptr;
+    const Value vector = channel_vector(step->operands[step->operands[0] == branch.end ? 1 : 0]);
+    if (vector != nullptr) branch.end = step;
+    return vector;
+  };
+  if (multiplies_codes(product)) branch.scale = take_vector(ScalarOp::mul);
+  branch.bias = take_vector(ScalarOp::add);
+  // Only the sums of codes are wider than a half-precision model's own results.
+  const Value cast = branch.scale != nullptr ? sole_step(branch.end, consumers) : nullptr;
+  if (cast != nullptr && ir::is_op(cast, ScalarOp::cast) && is_half(cast->dtype)) branch.end = cast;
   while (const Value step = sole_step(branch.end, consumers)) {
     const auto is_plain = [&](Value x) { return x == branch.end || ir::known_uniform(x); };
-    if (step->dtype != product->dtype || !std::ranges::all_of(step->operands, is_plain)) break;
+    if (step->dtype != branch.end->dtype || !std::ranges::all_of(step->operands, is_plain)) break;
     branch.steps.push_back(step);
     branch.end = step;
   }
@@ -71,7 +80,8 @@ bool same_step(Value a, Value b) {
 bool can_merge(const Branch& a, const Branch& b) {
   const auto after_filters = [](Value w) { return std::span(w->shape).subspan(1); };
   const auto before_channels = [](Value y) { return std::span(y->shape).first(y->rank() - 1); };
-  return a.product->op == b.product->op &&
+  return a.product->op == b.product->op && a.end->dtype == b.end->dtype &&
+         (a.scale == nullptr) == (b.scale == nullptr) &&
          std::ranges::equal(after_filters(a.product->operands[1]),
                             after_filters(b.product->operands[1])) &&
          std::ranges::equal(before_channels(a.product), before_channels(b.product)) &&
@@ -124,10 +134,12 @@ Value merge(const std::vector<Branch>& family, Value input) {
   const Value first = family[0].product;
   std::vector<Value> products;
   std::vector<Value> weights;
+  std::vector<Value> scales;
   std::vector<Value> biases;
   for (const Branch& branch : family) {
     products.push_back(branch.product);
     weights.push_back(branch.product->operands[1]);
+    scales.push_back(branch.scale);
     biases.push_back(branch.bias != nullptr ? branch.bias
                                             : ir::full(*first->graph, first->dtype,
                                                        {branch.product->shape.back()}, 0.0));
@@ -140,7 +152,9 @@ Value merge(const std::vector<Branch>& family, Value input) {
   const auto* conv = first->as<op::Conv>();
   Value merged =
       conv != nullptr ? ir::conv(input, w, *conv, shape) : ir::matmul_transposed(input, w);
+  if (scales[0] != nullptr) merged = ir::mul(merged, ir::concat(scales, 0));
   if (std::ranges::any_of(family, &Branch::bias)) merged = ir::add(merged, ir::concat(biases, 0));
+  merged = ir::cast(merged, family[0].end->dtype);
   for (const Value step : family[0].steps) {
     std::vector<Value> operands;
     for (const Value operand : step->operands) {
