@@ -41,14 +41,15 @@ def build(
     Args:
         model: The path or the content of an ONNX file, an onnx.ModelProto, a
             torch.export.ExportedProgram or a torch.onnx.ONNXProgram.
-        precision: "fp32", "tf32", "fp16", "bf16" or "int8". Inputs and outputs keep their types.
+        precision: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep their
+            types.
         shapes: For each dynamic input, (min, opt, max) shapes or one shape; or a list of such
             profiles. They guide tuning, and other shapes still run. A key may also be a pattern
             with `*`, or the name of an axis, with (min, opt, max) sizes or one size.
         device: "cpu", "cuda", "cuda:1", or "auto": QUENCH_DEVICE, else a GPU, else the CPU.
         tolerance: The largest relative L2 error of any output on the samples. The build raises as
             few nodes as it can to a higher precision to meet it, or else fails.
-        samples: Typical feeds, or a folder of .npy or .npz files: for the tolerance, and for int8.
+        samples: Typical feeds, or a folder of .npy or .npz files: for the tolerance, int8 and fp8.
         state: What `Engine.sequence` keeps between steps: for each such output, the input that it
             goes to. Both may be patterns, as in {"present.*": "past_key_values.*"}.
         calibration: How int8 finds its scales: "least-error", "entropy" or "min-max".

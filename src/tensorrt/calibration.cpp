@@ -9,6 +9,8 @@
 namespace quench::tensorrt {
 namespace {
 
+bool has_range(const NetworkTensor& tensor) { return tensor.dynamic_range.has_value(); }
+
 /// Those of `opt`. Scripts that set no calibration profile often give smaller batches.
 Shapes batch_shapes(const std::vector<std::string>& inputs, const BuilderConfig& config) {
   const std::optional<OptimizationProfile>& own = config.calibration_profile;
@@ -46,9 +48,13 @@ std::string run_calibrator(const Network& network, const BuilderConfig& config, 
 
 }  // namespace
 
+bool has_scales(const Network& network, const BuilderConfig& config) {
+  return config.calibrator != nullptr || config.find_scales ||
+         std::ranges::any_of(network.tensors(), has_range);
+}
+
 Scales int8_scales(const Network& network, const BuilderConfig& config, const Model& model,
                    const BuildOptions& options) {
-  const auto has_range = [](const NetworkTensor& each) { return each.dynamic_range.has_value(); };
   Scales scales;
   if (config.calibrator != nullptr) {
     std::string cache = config.calibrator->read_cache();
@@ -59,7 +65,7 @@ Scales int8_scales(const Network& network, const BuilderConfig& config, const Mo
     scales = parse_calibration_cache(cache);
   } else if (config.find_scales) {
     scales = config.find_scales(model, options);
-  } else if (std::ranges::none_of(network.tensors(), has_range)) {
+  } else if (!has_scales(network, config)) {
     fail(
         "INT8 needs scales. Set config.int8_calibrator or the tensors' dynamic_range, or use a "
         "model with QuantizeLinear nodes");

@@ -31,5 +31,7 @@ class Int8Calibrator {
 /// is the network's, and `options` must have their profiles and precisions.
 Scales int8_scales(const Network& network, const BuilderConfig& config, const Model& model,
                    const BuildOptions& options);
+/// Whether that has anything to go by.
+bool has_scales(const Network& network, const BuilderConfig& config);
 
 }  // namespace quench::tensorrt

@@ -27,6 +27,7 @@ enum class BuilderFlag : std::uint8_t {
   tf32 = 6,
   safety_scope = 8,
   obey_precision_constraints = 9,
+  fp8 = 15,
   error_on_timing_cache_miss = 16,
   bf16 = 17,
   strip_plan = 19,

@@ -24,7 +24,8 @@ struct ReducedType {
 constexpr ReducedType reduced_types[] = {
     {DType::f16, Precision::fp16, BuilderFlag::fp16, "BuilderFlag.FP16"},
     {DType::bf16, Precision::bf16, BuilderFlag::bf16, "BuilderFlag.BF16"},
-    {DType::i8, Precision::int8, BuilderFlag::int8, "BuilderFlag.INT8"}};
+    {DType::i8, Precision::int8, BuilderFlag::int8, "BuilderFlag.INT8"},
+    {DType::f8e4m3fn, Precision::fp8, BuilderFlag::fp8, "BuilderFlag.FP8"}};
 
 Precision float32_precision(const BuilderConfig& config) {
   return config.has(BuilderFlag::tf32) ? Precision::tf32 : Precision::fp32;
@@ -43,7 +44,7 @@ std::optional<Precision> constraint_of(const Layer& layer, std::optional<DType> 
   if (!dtype || std::ranges::count(integers, *dtype) > 0) return std::nullopt;
 
   const auto* type = std::ranges::find(reduced_types, *dtype, &ReducedType::dtype);
-  std::string remedy = "Use FLOAT, HALF, BF16 or INT8";
+  std::string remedy = "Use FLOAT, HALF, BF16, INT8 or FP8";
   if (type != std::end(reduced_types)) {
     if (config.has(type->flag)) return type->precision;
     remedy = fmt::format("Set {} (in trtexec, --{})", type->flag_name, to_string(type->precision));
@@ -98,8 +99,16 @@ void choose_precisions(const Network& network, const BuilderConfig& config, cons
   options.precision = is_strong ? float32_precision(config) : allowed_float_precision(config);
   options.node_precisions = layer_constraints(network, config, model, log);
 
-  if (is_strong ? !is_quantized(model) : !config.has(BuilderFlag::int8)) return;
-  options.float_precision = std::exchange(options.precision, Precision::int8);
+  const bool is_int8 = is_strong ? is_quantized(model) : config.has(BuilderFlag::int8);
+  if (!is_int8 && (is_strong || !config.has(BuilderFlag::fp8))) return;
+  if (!is_int8 && !is_quantized(model) && !has_scales(network, config)) {
+    log(Severity::warning,
+        "FP8 is not used, as there are no scales. Use a model with QuantizeLinear nodes, or give a "
+        "calibrator (in trtexec, --calib)");
+    return;
+  }
+  options.float_precision =
+      std::exchange(options.precision, is_int8 ? Precision::int8 : Precision::fp8);
   if (!is_quantized(model)) options.scales = int8_scales(network, config, model, options);
 }
 

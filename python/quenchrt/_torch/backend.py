@@ -107,8 +107,10 @@ def _check(options: Mapping[str, Any]) -> None:
             f'the backend has no option "{unknown[0]}", only {", ".join(_OPTIONS)}. '
             "quenchrt.compile takes all the arguments of quenchrt.build"
         )
-    if str(options.get("precision")).lower() == "int8":
-        raise Error("int8 needs samples. Use quenchrt.compile(module, inputs, 'int8', samples=...)")
+    if (name := str(options.get("precision")).lower()) in ("int8", "fp8"):
+        raise Error(
+            f"{name} needs samples. Use quenchrt.compile(module, inputs, '{name}', samples=...)"
+        )
     build(_smallest_model(), device="cpu", **{k: v for k, v in options.items() if k != "dump"})
 
 

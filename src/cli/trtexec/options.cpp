@@ -115,6 +115,8 @@ DType parse_layer_type(Text text) {
       return DType::bf16;
     case Precision::int8:
       return DType::i8;
+    case Precision::fp8:
+      return DType::f8e4m3fn;
     default:
       return DType::f32;
   }
@@ -200,8 +202,10 @@ std::vector<Flag> build_flags(Options& o, int& profile) {
       {"fp16", "", "Allow FP16", allow(bit(BuilderFlag::fp16))},
       {"bf16", "", "Allow BF16", allow(bit(BuilderFlag::bf16))},
       {"int8", "", "Allow INT8", allow(bit(BuilderFlag::int8))},
+      {"fp8", "", "Allow FP8, with the model's own scales or those of --calib",
+       allow(bit(BuilderFlag::fp8))},
       {"best", "", "Allow FP16 and INT8", allow(bit(BuilderFlag::fp16) | bit(BuilderFlag::int8))},
-      {"calib", "FILE", "A calibration cache, with the scales for INT8",
+      {"calib", "FILE", "A calibration cache, with the scales for INT8 or FP8",
        store(o.calibration_cache)},
       {"layerPrecisions", "LAYERS", "As conv_1:fp32,*:fp16",
        [&](Text value) { parse_layer_types(value, o.layer_precisions); }},
@@ -320,7 +324,6 @@ constexpr Text ignored_flags[] = {"allocationStrategy",
                                   "excludeLeanRuntime",
                                   "explicitBatch",
                                   "exposeDMA",
-                                  "fp8",
                                   "hardwareCompatibilityLevel",
                                   "heuristic",
                                   "idleTime",

@@ -148,9 +148,13 @@ tensorrt::BuilderConfig make_config(const Network& network, const Options& optio
   if (!options.timing_cache.empty()) {
     config.timing_cache = cli::read_timing_cache(options.timing_cache, log);
   }
-  if (!options.calibration_cache.empty() && !config.has(tensorrt::BuilderFlag::int8)) {
-    log(Severity::warning, "--calib has no effect without --int8");
+  const bool has_cache = !options.calibration_cache.empty();
+  const bool allows_int8 = config.has(tensorrt::BuilderFlag::int8);
+  if (has_cache && !allows_int8 && !config.has(tensorrt::BuilderFlag::fp8)) {
+    log(Severity::warning, "--calib has no effect without --int8 or --fp8");
   }
+  // TensorRT never calibrates for FP8, so nobody expects that flag to spoil a model's results.
+  if (!has_cache && !allows_int8) return config;
   config.find_scales = [&](const Model& model, const BuildOptions& build) {
     return find_scales(options, model, build, log);
   };
