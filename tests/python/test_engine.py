@@ -149,7 +149,7 @@ def test_a_signal_stops_a_build(write_model, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"precision": "fp8"}, "not a precision"),
+        ({"precision": "fp4"}, "not a precision"),
         ({"precision": "int8"}, "int8 needs typical inputs"),
         ({"tolerance": "1%"}, "tolerance must be a number"),
         ({"samples": []}, "samples is empty"),

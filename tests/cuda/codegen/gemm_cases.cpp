@@ -58,7 +58,7 @@ Expr extent_of(const Strided& operand) {
 GemmCase case_of(Task task, Math math, const Strided& a, const Strided& b, const Shape& result,
                  Tail tail) {
   using Kind = Buffer::Kind;
-  const DType dtype = is_integer(math) ? DType::f32 : operand_type(math, 0);
+  const DType dtype = is_quantized(math) ? DType::f32 : operand_type(math, 0);
   const Expr rows = product(std::span(result).first(result.size() - 1));
   GemmCase made{.tail = tail};
   made.schedule.buffers = {{Kind::temporary, operand_type(math, 0), extent_of(a)},
@@ -150,7 +150,7 @@ double deviation(const Tensor& matrix, int64_t k_size, int64_t row) {
 double GemmCase::tolerance() const {
   const auto* matmul = std::get_if<MatMulTask>(&region().task);
   const Math math = matmul != nullptr ? matmul->math : std::get<ConvTask>(region().task).math;
-  return math == Math::f32 || is_integer(math) ? 2e-6 : math == Math::bf16 ? 3e-3 : 4e-4;
+  return math == Math::f32 || is_quantized(math) ? 2e-6 : math == Math::bf16 ? 3e-3 : 4e-4;
 }
 
 double GemmCase::expected(std::span<const Tensor> buffers, std::span<const int64_t> symbols,

@@ -162,6 +162,17 @@ TEST(Gemm, BytesMultiplyExactlyInEveryKernel) {
   });
 }
 
+TEST(Gemm, Fp8MultipliesInEveryKernel) {
+  constexpr Gpu small_ada = {89, 4, 25 * 1024};
+  expect_right({
+      {linear(Math::e4m3, 19, 77, 9), small_ada, {"mma"}},
+      {linear(Math::e4m3, 3, 528, 21), small_ada, {"gemv"}},
+      {conv_case(Math::e4m3, {2, 9, 14, 24}, {16, 3, 3, 24}), small_hopper, {"wgmma"}},
+      // These are long enough for their sums to be promoted twice.
+      {linear(Math::e4m3, 70, 4400, 16), small_hopper, {"streamed", "swapped tma.*residents=.$"}},
+  });
+}
+
 TEST(Gemm, PortableKernelsTakeRaggedTiles) {
   expect_right({
       {linear(Math::f16, 70, 328, 41), small_ampere, {"mma 32x64 warps=4 stages=2", "mma 16x32"}},

@@ -34,6 +34,39 @@ std::vector<Sample> quantized_samples() {
        Precision::int8, true}};
 }
 
+std::vector<Sample> fp8_samples() {
+  const auto rounded = [](Value x) { return quantize_to_fp8_and_restore(x, 448.0F / 127 / 64); };
+  return {
+      {"two layers in FP8",
+       [=](Graph& graph) {
+         const Value x = rounded(input(graph, DType::f32, {70, 32}));
+         const Value y = ir::matmul_transposed(x, rounded(weight(graph, {48, 32})));
+         output(
+             ir::matmul_transposed(rounded(ir::maximum(y, 0.0)), rounded(weight(graph, {16, 48}))));
+       },
+       Precision::fp8, true},
+      {"attention with queries and keys in FP8",
+       [=](Graph& graph) {
+         const auto heads = [&](int64_t rows) { return input(graph, DType::f32, {1, rows, 96}); };
+         const Value q = rounded(heads(70));
+         const Value k = rounded(heads(90));
+         output(ir::attention(q, k, ir::cast(heads(90), DType::f16),
+                              ir::scalar(graph, DType::f32, 0.1),
+                              ir::scalar(graph, DType::f32, 0.0), {}));
+       },
+       Precision::fp8, true}};
+}
+
+TEST(Quantized, Fp8IsStoredAsBytesAndMatchesTheReference) {
+  for (const Sample& sample : fp8_samples()) {
+    const auto is_fp8 = [](const Buffer& buffer) {
+      return buffer.kind == Buffer::Kind::temporary && buffer.dtype == DType::f8e4m3fn;
+    };
+    EXPECT_EQ(std::ranges::count_if(schedule_of(sample).buffers, is_fp8), 2) << sample.name;
+  }
+  expect_right_on_shim(fp8_samples(), {.multiprocessors = 4});
+}
+
 TEST(Quantized, ActivationsStayBytesBetweenProducts) {
   const Schedule schedule = schedule_of(quantized_samples()[0]);
   ASSERT_EQ(schedule.regions.size(), 3);

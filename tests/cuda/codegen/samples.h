@@ -14,6 +14,8 @@ std::vector<Sample> ordering_samples();
 std::vector<Sample> nms_samples();
 std::vector<Sample> depthwise_samples();
 std::vector<Sample> quantized_samples();
+/// For GPUs from Ada on.
+std::vector<Sample> fp8_samples();
 /// Every scalar operation on every type that it has.
 std::vector<Sample> scalar_samples();
 std::vector<Sample> attention_samples();

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <numeric>
 
@@ -33,7 +35,32 @@ const auto halves = [] {
   return table;
 }();
 
+/// The finite ones that are not negative, by their bits.
+const auto e4m3_numbers = [] {
+  std::array<float, 127> table{};
+  for (int bits = 0; bits < 127; ++bits) {
+    table[bits] = std::ldexp(bits < 8 ? bits : 8 + bits % 8, std::max(bits / 8, 1) - 10);
+  }
+  return table;
+}();
+
 }  // namespace
+
+float e4m3_to_float(unsigned char bits) {
+  if (bits % 128 == 127) return NAN;
+  return bits < 128 ? e4m3_numbers[bits] : -e4m3_numbers[bits - 128];
+}
+
+unsigned char float_to_e4m3(float value) {
+  if (std::isnan(value)) return 127;
+  const float size = std::abs(value);
+  auto bits = std::lower_bound(&e4m3_numbers[1], &e4m3_numbers.back(), size) - e4m3_numbers.data();
+  const float middle = (e4m3_numbers[bits - 1] + e4m3_numbers[bits]) / 2;
+  if (size < middle || (size == middle && bits % 2 == 1)) --bits;
+  return bits + (std::signbit(value) ? 128 : 0);
+}
+
+float dot_of_e4m3(const void* a, const void* b) { return dot_of<uint8_t>(a, b, e4m3_to_float); }
 
 float dot_of_s8_s8(const void* a, const void* b) { return dot_of_bytes<int8_t>(a, b); }
 

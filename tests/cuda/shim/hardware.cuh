@@ -117,6 +117,11 @@ unsigned pack_pair(float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
+inline float widen(e4m3 x) { return shim::e4m3_to_float(x.bits); }
+inline unsigned short pack_e4m3_pair(float low, float high) {
+  return shim::float_to_e4m3(low) | shim::float_to_e4m3(high) << 8;
+}
+
 inline constexpr bool packs_bytes_quickly = true;
 
 template <typename Byte>

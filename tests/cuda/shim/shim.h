@@ -49,9 +49,13 @@ unsigned thread_in_cluster();
 // Of two rows of 32 bytes, as tensor cores read them. They are compiled apart, for speed.
 float dot_of_s8_s8(const void* a, const void* b);
 float dot_of_u8_s8(const void* a, const void* b);
+float dot_of_e4m3(const void* a, const void* b);
 float dot_of_f16(const void* a, const void* b);
 float dot_of_bf16(const void* a, const void* b);
 float dot_of_tf32(const void* a, const void* b);
+
+float e4m3_to_float(unsigned char bits);
+unsigned char float_to_e4m3(float value);
 
 /// What a kernel gets for a cuda::TensorMap.
 struct TensorMap {

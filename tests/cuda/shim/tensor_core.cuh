@@ -63,6 +63,7 @@ struct Copy {
 template <typename Type>
 constexpr auto dot_product = is_same<Type, tf32>            ? dot_of_tf32
                              : is_same<Type, bf16>          ? dot_of_bf16
+                             : is_same<Type, e4m3>          ? dot_of_e4m3
                              : is_same<Type, signed char>   ? dot_of_s8_s8
                              : is_same<Type, unsigned char> ? dot_of_u8_s8
                                                             : dot_of_f16;
