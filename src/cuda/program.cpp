@@ -6,6 +6,7 @@
 #include "base/parallel.h"
 #include "cuda/run/executor.h"
 #include "cuda/run/launch_plan.h"
+#include "cuda/run/looping.h"
 #include "cuda/tune/chaining.h"
 #include "cuda/tune/retime.h"
 #include "cuda/tune/run_tuner.h"
@@ -173,10 +174,16 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
 
 class GpuProgram final : public Program {
  public:
-  GpuProgram(Compiled compiled, std::shared_ptr<Libraries> libraries)
-      : libraries_(std::move(libraries)), compiled_(std::move(compiled)) {}
+  GpuProgram(Compiled compiled, std::shared_ptr<Libraries> libraries, const CompileOptions& options)
+      : libraries_(std::move(libraries)), compiled_(std::move(compiled)) {
+    if (options.is_loop_body) loop_kernels_ = load_loop_kernels(compiled_, options);
+  }
 
   std::unique_ptr<Executor> create_executor() const override { return make_executor(compiled_); }
+
+  std::unique_ptr<LoopExecutor> create_loop_executor() const override {
+    return loop_kernels_ ? make_loop_executor(compiled_, *loop_kernels_) : nullptr;
+  }
 
   std::vector<StepInfo> steps(std::span<const int64_t> symbols) const override {
     const Bucket bucket = compiled_.buckets.bucket_of(symbols);
@@ -240,6 +247,7 @@ class GpuProgram final : public Program {
  private:
   std::shared_ptr<Libraries> libraries_;
   Compiled compiled_;
+  std::optional<LoopKernels> loop_kernels_;
 };
 
 }  // namespace
@@ -248,7 +256,7 @@ std::unique_ptr<Program> compile_program(const Schedule& schedule, const Compile
                                          std::shared_ptr<Resources> resources,
                                          std::shared_ptr<Libraries> libraries) {
   Compiled compiled = compile(schedule, options, std::move(resources), *libraries);
-  return std::make_unique<GpuProgram>(std::move(compiled), std::move(libraries));
+  return std::make_unique<GpuProgram>(std::move(compiled), std::move(libraries), options);
 }
 
 }  // namespace quench::cuda

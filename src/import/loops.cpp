@@ -42,7 +42,8 @@ std::optional<Items> unrolled(ControlFlow& flow, int64_t limit, Items state, con
   return state;
 }
 
-Items at_fixed_ranks(ControlFlow& flow, const Expr& limit, Items state, const ItemBody& body) {
+Items at_fixed_ranks(ControlFlow& flow, const Expr& limit, Items state, const ItemBody& body,
+                     Value enters) {
   ItemTrip last;
   const auto on_tensors = [&](const Expr& trip, const std::vector<Value>& tensors) {
     last = body(trip, with_tensors(state, tensors));
@@ -56,7 +57,7 @@ Items at_fixed_ranks(ControlFlow& flow, const Expr& limit, Items state, const It
   Block block;
   do {
     block = flow.record([&] {
-      const ControlFlow::Trip whole = flow.repeat(limit, tensors_of(state), on_tensors);
+      const ControlFlow::Trip whole = flow.repeat(limit, tensors_of(state), on_tensors, enters);
       std::vector<Value> results = whole.state;
       results.insert(results.end(), whole.layers.begin(), whole.layers.end());
       return results;
@@ -67,7 +68,8 @@ Items at_fixed_ranks(ControlFlow& flow, const Expr& limit, Items state, const It
 }
 
 /// Imports the body again until no trip gives what it carries a new rank.
-Items at_run_time(ControlFlow& flow, const Expr& limit, const Items& first, const ItemBody& body) {
+Items at_run_time(ControlFlow& flow, const Expr& limit, const Items& first, const ItemBody& body,
+                  Value enters) {
   Ranks wider;
   wider.widen(first);
   while (true) {
@@ -85,8 +87,8 @@ Items at_run_time(ControlFlow& flow, const Expr& limit, const Items& first, cons
     };
     Items results;
     Block block = flow.record([&] {
-      results =
-          at_fixed_ranks(flow, limit, packed(flow.graph, ranks.spread(flow, first)), spread_body);
+      results = at_fixed_ranks(flow, limit, packed(flow.graph, ranks.spread(flow, first)),
+                               spread_body, enters);
       return std::vector<Value>();
     });
     if (!is_settled) continue;
@@ -101,14 +103,15 @@ Items at_run_time(ControlFlow& flow, const Expr& limit, const Items& first, cons
 
 }  // namespace
 
-Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body) {
-  const int64_t most = limit.is_constant() ? limit.constant() : 0;
+Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body,
+             Value enters) {
+  const int64_t most = limit.is_constant() && enters == nullptr ? limit.constant() : 0;
   // Without a limit, a condition on constants may still end it early.
   if ((most > 0 && most <= most_unrolled_trips) || most >= largest_size) {
     if (std::optional<Items> results = unrolled(flow, most, state, body))
       return *std::move(results);
   }
-  return at_run_time(flow, limit, state, body);
+  return at_run_time(flow, limit, state, body, enters);
 }
 
 ControlFlow::Trip iterate(ControlFlow& flow, const Expr& trips, const std::vector<Value>& state,

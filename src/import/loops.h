@@ -24,7 +24,8 @@ struct ItemTrip {
 };
 using ItemBody = std::function<ItemTrip(const Expr& trip, const Items& state)>;
 
-/// Gives the last state, then the stacks.
-Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body);
+/// Gives the last state, then the stacks. `enters` is as in ControlFlow::repeat.
+Items repeat(ControlFlow& flow, const Expr& limit, const Items& state, const ItemBody& body,
+             Value enters = nullptr);
 
 }  // namespace quench::importer

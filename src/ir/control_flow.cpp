@@ -351,8 +351,9 @@ std::vector<Value> ControlFlow::add_stacks(const std::vector<Value>& layers, con
 }
 
 ControlFlow::Trip ControlFlow::repeat(const Expr& limit, const std::vector<Value>& state,
-                                      const Body& body) {
+                                      const Body& body, Value enters) {
   action::Loop loop = {.limit = max(limit, 0), .counter = symbol_count(), .first_state = state};
+  if (enters != nullptr) loop.enters = as_one_integer(enters);
   const Expectation trips = Expectation::up_to(loop.limit);
   const Expr counter = add_symbol({{0, std::max<int64_t>(trips.range.max - 1, 1)}, 0});
   std::vector<ResultType> types;
@@ -385,7 +386,8 @@ ControlFlow::Trip ControlFlow::repeat(const Expr& limit, const std::vector<Value
   loop.count = symbol_count();
   const Expr count =
       add_symbol({trips.range, std::min(trips.hint, Expectation().hint), loop.limit});
-  loop.stacks = add_stacks(trip.layers, trip.goes_on == 1 ? loop.limit : count, loop.counter);
+  const bool is_counted = trip.goes_on == 1 && enters == nullptr;
+  loop.stacks = add_stacks(trip.layers, is_counted ? loop.limit : count, loop.counter);
   Trip whole = {loop.state, loop.stacks};
   add(std::move(loop));
   whole.state = ir::with_fronts(fronts, std::move(whole.state));

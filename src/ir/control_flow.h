@@ -93,6 +93,7 @@ struct Loop {
   Block body;  ///< Its results are the next state, then a layer for each stack.
   /// By state: whether it only grows along its first axis. The result is then what is appended.
   std::vector<bool> grows;
+  Value enters = nullptr;  ///< If set, one i64. No trip is made if it is 0.
 };
 
 }  // namespace action
@@ -154,7 +155,9 @@ class ControlFlow {
   };
   using Body = std::function<Trip(const Expr& trip, const std::vector<Value>& state)>;
   /// Up to `limit` trips. The state's sizes may change. `body` may be called several times.
-  Trip repeat(const Expr& limit, const std::vector<Value>& state, const Body& body);
+  /// `enters`, if set, is a boolean that data decides. If it is false, no trip is made.
+  Trip repeat(const Expr& limit, const std::vector<Value>& state, const Body& body,
+              Value enters = nullptr);
 
   /// Whether a block is being recorded, which a run may pass over.
   bool is_in_block() const { return current_.id != 0; }

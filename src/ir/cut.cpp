@@ -356,6 +356,8 @@ class Cutter {
 
   void add(Scope& scope, const action::Loop& loop, const OriginPtr& origin) {
     start_segment(scope);
+    std::optional<int> enters;
+    if (loop.enters != nullptr) enters = give(scope, loop.enters);
     scope.steps.push_back({Move{give_soon(scope, loop.first_state), slots_of(loop.state)}});
     auto [body, results] = cut_block(scope, loop.body);
     Move carry;
@@ -369,7 +371,7 @@ class Cutter {
     scope.steps.push_back(
         {Loop{loop.limit, loop.goes_on, loop.counter, loop.count, std::move(body), std::move(carry),
               std::move(append), std::vector(first_layer, results.end()), slots_of(loop.stacks),
-              origin}});
+              origin, enters}});
   }
 
   /// Drops the segments that were given nothing to do, and builds and numbers the other parts.
@@ -390,8 +392,44 @@ class Cutter {
         finish(branch->no);
       } else if (auto* loop = std::get_if<Loop>(&step.what)) {
         finish(loop->body);
+        loop->steady = as_steady(*loop);
+        if (loop->steady) pieces_.segments[loop->steady->part].is_steady_body = true;
       }
     }
+  }
+
+  std::optional<Loop::Steady> as_steady(const Loop& loop) const {
+    std::vector<int> parts;
+    std::optional<int> goes_on;
+    for (const Statement& step : loop.body) {
+      const auto* measure = std::get_if<Measure>(&step.what);
+      if (const auto* run = std::get_if<Run>(&step.what)) {
+        parts.push_back(run->part);
+      } else if (measure != nullptr && !measure->formula && !measure->reading &&
+                 loop.goes_on == graph_.symbols[measure->symbol]) {
+        goes_on = measure->slot;
+      } else if (!std::holds_alternative<Check>(step.what) || goes_on) {
+        return std::nullopt;
+      }
+    }
+    if (parts.size() != 1 || host_program_.parts[parts[0]].is_call()) return std::nullopt;
+    // The loop's own symbols are the counter and those after it.
+    const auto is_fixed = [&](const Shape& shape) {
+      return std::ranges::all_of(
+          shape, [&](const Expr& size) { return ir::newest_symbol(size) < loop.counter; });
+    };
+    const auto stays = [&](int slot) { return is_fixed(host_program_.slots[slot].shape); };
+    const auto only_lengthens = [&](int slot) {
+      const Shape& shape = host_program_.slots[slot].shape;
+      return is_fixed({shape.begin() + 1, shape.end()});
+    };
+    const std::vector<Value> nodes = pieces_.segments[parts[0]].graph->live_nodes();
+    if (!std::ranges::all_of(nodes, is_fixed, &Node::shape) ||
+        !std::ranges::all_of(loop.carry.to, stays) ||
+        !std::ranges::all_of(loop.append.to, only_lengthens)) {
+      return std::nullopt;
+    }
+    return Loop::Steady{parts[0], goes_on};
   }
 
   std::string name_of(int slot) const {

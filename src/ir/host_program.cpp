@@ -64,8 +64,10 @@ class Printer {
   }
 
   void add(const Loop& step) {
-    line(fmt::format("for s{} below {}, while {}, stacking {} in {}:", step.counter, step.limit,
-                     step.goes_on, list(step.layers), list(step.stacks)));
+    line(fmt::format("{}for s{} below {}, while {}, stacking {} in {}{}:",
+                     step.enters ? fmt::format("if slot{}, ", *step.enters) : "", step.counter,
+                     step.limit, step.goes_on, list(step.layers), list(step.stacks),
+                     step.steady ? ", on the device" : ""));
     add_nested(step.body);
     add_nested({{step.carry}});
     if (step.append.to.empty()) return;

@@ -77,6 +77,16 @@ struct Loop {
   std::vector<int> layers;
   std::vector<int> stacks;
   OriginPtr origin;
+  std::optional<int> enters;  ///< A slot.
+
+  /// What makes up a body that is one segment, whose shapes are the same on every trip, so
+  /// that it does not read what the loop appends to. Its other statements are checks. The device
+  /// can go through such a loop by itself.
+  struct Steady {
+    int part = 0;
+    std::optional<int> goes_on;  ///< The slot from which that is measured, if it is.
+  };
+  std::optional<Steady> steady;
 };
 
 struct Statement {
@@ -130,6 +140,7 @@ struct Segment {
   bool runs_at_hints = true;
   /// Whether it always runs, and at sizes that the inputs' shapes give.
   bool follows_inputs = true;
+  bool is_steady_body = false;  ///< See Loop::Steady.
 };
 
 struct Pieces {

@@ -48,6 +48,8 @@ class Executor {
   virtual size_t memory_bytes() const = 0;
 };
 
+class LoopExecutor;
+
 /// By recipe: device memory with a constant's new elements.
 using NewConstants = std::map<Value, const void*>;
 
@@ -57,6 +59,8 @@ class Program {
  public:
   virtual ~Program() = default;
   virtual std::unique_ptr<Executor> create_executor() const = 0;
+  /// Null unless it was compiled as a loop's body, and the device can loop by itself.
+  virtual std::unique_ptr<LoopExecutor> create_loop_executor() const;
   virtual std::vector<StepInfo> steps(std::span<const int64_t> symbols) const = 0;
   virtual ProgramInfo info(std::span<const int64_t> /*symbols*/) const { return {}; }
   virtual size_t weight_bytes() const = 0;
@@ -80,6 +84,7 @@ struct CompileOptions {
   int effort = 3;
   /// If false, nothing is timed: a choice that the cache lacks is the likeliest one.
   bool tunes = true;
+  bool is_loop_body = false;  ///< See Program::create_loop_executor.
   size_t workspace_limit = size_t{1} << 30U;
   /// Called often, on the calling thread. It cancels the build by throwing.
   std::function<void(std::string_view phase, int done, int total)> progress;

@@ -21,6 +21,7 @@ Switches with(const char* name, const char* value) {
 TEST(Switches, ComeFromTheEnvironment) {
   EXPECT_TRUE(with("QUENCH_PORTABLE", "1").portable);
   EXPECT_FALSE(with("QUENCH_PORTABLE", "0").portable);
+  EXPECT_TRUE(with("QUENCH_HOST_LOOPS", "1").host_loops);
   EXPECT_EQ(with("QUENCH_BRANCHES", "3").most_branches, 3);
   EXPECT_FALSE(with("QUENCH_TACTIC", "").force_tactic());
   const Switches forced = with("QUENCH_TACTIC", "cudnn#2");

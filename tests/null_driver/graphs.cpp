@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <list>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -12,6 +13,7 @@ using namespace null_driver;
 namespace {
 
 std::atomic<size_t> objects_held;
+std::atomic<int> graph_launches;
 
 struct Counted {
   Counted() { ++objects_held; }
@@ -35,6 +37,9 @@ struct CUgraphNode_st {
 
 struct CUgraph_st : Counted {
   std::deque<CUgraphNode_st> nodes;
+  std::list<CUgraph_st> bodies;  ///< Of its WHILE nodes.
+  CUgraph newest_body = nullptr;
+  size_t conditions = 0;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -65,6 +70,7 @@ bool is_capturing(CUstream stream) {
 }  // namespace
 
 size_t null_driver_objects_held() { return objects_held; }
+int null_driver_graph_launches() { return graph_launches; }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   if (const CUresult result = check_image(image); result != CUDA_SUCCESS) return result;
@@ -128,6 +134,16 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode /*mode*/) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamBeginCaptureToGraph(CUstream hStream, CUgraph hGraph,
+                                     const CUgraphNode* /*dependencies*/,
+                                     const CUgraphEdgeData* /*dependencyData*/,
+                                     size_t /*numDependencies*/, CUstreamCaptureMode /*mode*/) {
+  if (is_capturing(hStream)) return refuse("the stream is capturing already");
+  hStream->capture = hGraph;
+  hStream->frontier.clear();
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
   if (!is_capturing(hStream)) return refuse("the stream is not capturing");
   *phGraph = hStream->capture;
@@ -183,6 +199,29 @@ CUresult cuGraphAddKernelNode(CUgraphNode* phGraphNode, CUgraph hGraph,
   return CUDA_SUCCESS;
 }
 
+CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle* pHandle_out, CUgraph hGraph,
+                                        CUcontext /*ctx*/, unsigned /*defaultLaunchValue*/,
+                                        unsigned /*flags*/) {
+  if (version() < 12040) return refuse("conditions need CUDA 12.4");
+  *pHandle_out = ++hGraph->conditions;
+  return CUDA_SUCCESS;
+}
+
+CUresult add_node(CUgraphNode*, CUgraph, const CUgraphNode*, size_t, CUgraphNodeParams*)
+    EXPORTED_AS(cuGraphAddNode);
+CUresult add_node(CUgraphNode* node, CUgraph graph, const CUgraphNode* /*earlier*/,
+                  size_t /*count*/, CUgraphNodeParams* parameters) {
+  CUDA_CONDITIONAL_NODE_PARAMS& loop = parameters->conditional;
+  if (parameters->type != CU_GRAPH_NODE_TYPE_CONDITIONAL || loop.type != CU_GRAPH_COND_TYPE_WHILE ||
+      loop.size != 1 || loop.handle != graph->bodies.size() + 1) {
+    return refuse("a WHILE node has one body, and a condition of its own");
+  }
+  graph->newest_body = &graph->bodies.emplace_back();
+  loop.phGraph_out = &graph->newest_body;
+  *node = &graph->nodes.emplace_back(CUgraphNode_st{graph, {}, nullptr});
+  return CUDA_SUCCESS;
+}
+
 CUresult add_edges(CUgraph, const CUgraphNode*, const CUgraphNode*, const void*, size_t)
     EXPORTED_AS(cuGraphAddDependencies_v2);
 CUresult add_edges(CUgraph /*graph*/, const CUgraphNode* /*from*/, const CUgraphNode* /*to*/,
@@ -217,6 +256,7 @@ CUresult cuGraphDestroy(CUgraph hGraph) {
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph,
                                      unsigned long long /*flags*/) {
+  if (hGraph->conditions != hGraph->bodies.size()) return refuse("a condition has no node");
   *phGraphExec = new CUgraphExec_st{*hGraph};
   return CUDA_SUCCESS;
 }
@@ -233,6 +273,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec /*hGraphExec*/, CUgraphNode 
 
 /// Every kernel seems to take two microseconds.
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream /*hStream*/) {
+  ++graph_launches;
   int64_t nanoseconds = 0;
   for (const CUgraphNode_st& node : hGraphExec->nodes) {
     nanoseconds += 2000;

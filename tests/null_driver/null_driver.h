@@ -32,3 +32,4 @@ CUresult check_image(const void* image);
 /// For tests to ask.
 extern "C" size_t null_driver_bytes_held();
 extern "C" size_t null_driver_objects_held();
+extern "C" int null_driver_graph_launches();

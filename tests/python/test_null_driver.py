@@ -50,6 +50,29 @@ def test_makes_only_valid_calls_and_gives_everything_back(session, precision, ar
     assert first["in_use"] > first["afterwards"] == second["afterwards"]
 
 
+@pytest.mark.parametrize(("version", "has_while_nodes"), [(13000, True), (12020, False)])
+def test_a_loop_stays_on_the_gpu_if_the_driver_allows(
+    null_driver, write_model, version, has_while_nodes
+):
+    model = write_model(
+        """(float[t,4] x, float[4] start) => (y) {
+            y = Scan<num_scan_inputs=1, body = b (s, row) => (s2) { s2 = Add(s, row) }>(start, x)
+        }"""
+    )
+    script = f"""if True:
+        import ctypes, numpy as np, quenchrt
+        engine = quenchrt.build({str(model)!r}, effort=0)
+        engine(np.ones((100, 4), np.float32), np.ones(4, np.float32))
+        print(ctypes.CDLL("libcuda.so.1").null_driver_graph_launches())"""
+    environment = null_driver | {"NULL_DRIVER_VERSION": str(version)}
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    assert "null driver:" not in result.stderr
+    assert int(result.stdout) == 2 + (1 if has_while_nodes else 100)
+
+
 def test_a_full_gpu_is_an_error(session):
     result = session("fp16", memory=0)
 

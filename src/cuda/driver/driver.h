@@ -19,7 +19,21 @@ struct EdgeData {
   std::array<unsigned char, 5> reserved = {};
 };
 
-/// The functions of the driver API that Quench calls. All but two are in CUDA 12.0.
+/// CUgraphConditionalHandle, and CUgraphNodeParams for a WHILE node. Those headers lack them too.
+using GraphCondition = cuuint64_t;
+struct WhileNodeParameters {
+  int node_type = 13;
+  std::array<int, 3> reserved = {};
+  GraphCondition condition = 0;
+  int conditional_type = 1;
+  unsigned body_count = 1;
+  CUgraph* bodies = nullptr;
+  CUcontext context = nullptr;
+  std::array<int64_t, 26> unused = {};
+};
+inline constexpr int first_release_with_while = 12040;
+
+/// The functions of the driver API that Quench calls. All but the last five are in CUDA 12.0.
 struct Driver {
   SharedLibrary library;
   QUENCH_FUNCTION(cuInit);
@@ -106,6 +120,15 @@ struct Driver {
           library.find("cuStreamGetCaptureInfo_v3"));
   Function<CUgraph, const CUgraphNode*, const CUgraphNode*, const EdgeData*, size_t> add_edges =
       reinterpret_cast<decltype(add_edges)>(library.find("cuGraphAddDependencies_v2"));
+
+  // These three, only from `first_release_with_while` on.
+  Function<GraphCondition*, CUgraph, CUcontext, unsigned, unsigned> create_condition =
+      reinterpret_cast<decltype(create_condition)>(library.find("cuGraphConditionalHandleCreate"));
+  Function<CUgraphNode*, CUgraph, const CUgraphNode*, size_t, WhileNodeParameters*> add_while_node =
+      reinterpret_cast<decltype(add_while_node)>(library.find("cuGraphAddNode"));
+  Function<CUstream, CUgraph, const CUgraphNode*, const EdgeData*, size_t, CUstreamCaptureMode>
+      begin_capture_into = reinterpret_cast<decltype(begin_capture_into)>(
+          library.find("cuStreamBeginCaptureToGraph"));
 };
 
 /// Why the driver cannot be used, or nothing if it has started.

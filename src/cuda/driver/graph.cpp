@@ -1,6 +1,7 @@
 #include "cuda/driver/graph.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <span>
 
 #include "base/error.h"
@@ -41,6 +42,12 @@ void add_early_edge(CUgraph graph, CUgraphNode from, CUgraphNode to) {
   check(driver().add_edges(graph, &from, &to, &edge, 1), "add an early edge");
 }
 
+std::vector<CUgraphNode> nodes_of(const Frontier& frontier) {
+  std::vector<CUgraphNode> nodes;
+  for (const Dependency& dependency : frontier) nodes.push_back(dependency.node);
+  return nodes;
+}
+
 bool is_kernel(CUgraphNode node) {
   CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
   check(driver().cuGraphNodeGetType(node, &type), "query a graph");
@@ -64,7 +71,7 @@ Frontier finished(const Frontier& frontier) {
 }
 
 void GraphRecorder::record(const Context& context, CUstream capturing, const Recording& recording) {
-  GraphRecorder recorder(capturing, context.gpu.launches_early());
+  GraphRecorder recorder(context, capturing);
   const Frontier start = recorder.stream_frontier();
   recorder.set_stream_frontier(recording(recorder, start));
 }
@@ -88,10 +95,48 @@ Frontier GraphRecorder::add_calls(const std::function<void(CUstream)>& enqueue,
                                   const Frontier& after) {
   set_stream_frontier(after);
   enqueue(stream_);
-  Frontier last = stream_frontier();
+  return early_after(stream_frontier());
+}
+
+Frontier GraphRecorder::early_after(Frontier frontier) const {
   // A kernel that knows nothing of early launch releases the next one as its blocks end.
-  if (early_ && last.size() == 1) last[0].early = is_kernel(last[0].node);
-  return last;
+  if (early_ && frontier.size() == 1) frontier[0].early = is_kernel(frontier[0].node);
+  return frontier;
+}
+
+GraphCondition GraphRecorder::add_condition() {
+  GraphCondition condition = 0;
+  check(driver().create_condition(&condition, graph_, context_.handle, 0, 0),
+        "add a condition to a graph");
+  return condition;
+}
+
+Frontier GraphRecorder::add_while(GraphCondition condition, CUstream spare, const Recording& body,
+                                  const Frontier& after) {
+#if CUDA_VERSION >= 12040
+  static_assert(sizeof(WhileNodeParameters) == sizeof(CUgraphNodeParams) &&
+                offsetof(WhileNodeParameters, context) ==
+                    offsetof(CUgraphNodeParams, conditional.ctx) &&
+                WhileNodeParameters().node_type == CU_GRAPH_NODE_TYPE_CONDITIONAL &&
+                WhileNodeParameters().conditional_type == CU_GRAPH_COND_TYPE_WHILE);
+#endif
+  const Driver& api = driver();
+  const std::vector<CUgraphNode> earlier = nodes_of(after);
+  WhileNodeParameters parameters = {.condition = condition, .context = context_.handle};
+  CUgraphNode node = nullptr;
+  check(api.add_while_node(&node, graph_, earlier.data(), earlier.size(), &parameters),
+        "add a loop to a graph");
+  CUgraph inner = *parameters.bodies;  // The node owns it.
+  check(api.begin_capture_into(spare, inner, nullptr, nullptr, 0, CU_STREAM_CAPTURE_MODE_RELAXED),
+        "begin a capture");
+  try {
+    record(context_, spare, body);
+  } catch (...) {
+    api.cuStreamEndCapture(spare, &inner);
+    throw;
+  }
+  check(api.cuStreamEndCapture(spare, &inner), "end a capture");
+  return {{node, false}};
 }
 
 Frontier GraphRecorder::stream_frontier() {
@@ -114,8 +159,7 @@ Frontier GraphRecorder::stream_frontier() {
 }
 
 void GraphRecorder::set_stream_frontier(const Frontier& frontier) {
-  std::vector<CUgraphNode> nodes;
-  for (const Dependency& dependency : frontier) nodes.push_back(dependency.node);
+  std::vector<CUgraphNode> nodes = nodes_of(frontier);
   check(driver().update_capture(stream_, nodes.data(), nodes.size(),
                                 CU_STREAM_SET_CAPTURE_DEPENDENCIES),
         "order the work of a capture");

@@ -23,6 +23,8 @@ struct KernelLaunch {
 struct Dependency {
   CUgraphNode node = nullptr;
   bool early = false;  ///< Whether a kernel that waits may start while this node runs.
+
+  bool operator==(const Dependency&) const = default;
 };
 
 /// The nodes that the next piece of work must follow.
@@ -49,12 +51,22 @@ class GraphRecorder {
   Frontier add_kernel(const KernelLaunch& launch, const Frontier& after);
   /// Adds what `enqueue` puts on the stream.
   Frontier add_calls(const std::function<void(CUstream)>& enqueue, const Frontier& after);
+  /// The same nodes. If they are one kernel, the next may start early.
+  Frontier early_after(Frontier frontier) const;
+
+  /// For one WHILE node. A kernel before that node must set it, as must one in its body.
+  GraphCondition add_condition();
+  /// Repeats `body` while the condition is not 0. `spare` is lent for recording it.
+  Frontier add_while(GraphCondition condition, CUstream spare, const Recording& body,
+                     const Frontier& after);
 
  private:
-  GraphRecorder(CUstream stream, bool early) : stream_(stream), early_(early) {}
+  GraphRecorder(const Context& context, CUstream stream)
+      : context_(context), stream_(stream), early_(context.gpu.launches_early()) {}
   Frontier stream_frontier();
   void set_stream_frontier(const Frontier& frontier);
 
+  const Context& context_;
   CUstream stream_;
   bool early_;
   CUgraph graph_ = nullptr;

@@ -46,6 +46,9 @@ Switches Switches::from_environment() {
   if (const std::string_view text = variable("QUENCH_ARCH"); !text.empty()) {
     switches.architecture = parse_architecture(text);
   }
+  if (const std::string_view text = variable("QUENCH_HOST_LOOPS"); !text.empty()) {
+    switches.host_loops = parse_number("QUENCH_HOST_LOOPS", text, 0, 1) == 1;
+  }
   const std::string_view tactic = variable("QUENCH_TACTIC");
   const size_t mark = tactic.find('#');
   switches.tactic_prefix = tactic.substr(0, mark);

@@ -18,9 +18,10 @@ struct Switches {
   std::optional<int>
       most_branches;  ///< The most branches that run side by side, rather than the fastest.
   std::optional<int> architecture;  ///< An older one, whose kernels the GPU is to run.
+  bool host_loops = false;          ///< Has the host launch each trip of a loop.
 
-  /// Reads QUENCH_PORTABLE, QUENCH_TACTIC, QUENCH_BRANCHES and QUENCH_ARCH. Throws Error if one is
-  /// malformed.
+  /// Reads QUENCH_PORTABLE, QUENCH_TACTIC, QUENCH_BRANCHES, QUENCH_ARCH and QUENCH_HOST_LOOPS.
+  /// Throws Error if one is malformed.
   static Switches from_environment();
   bool force_tactic() const { return !tactic_prefix.empty() || tactic_turn; }
   /// What the GPU is taken for. Throws Error if it is older than `architecture`.

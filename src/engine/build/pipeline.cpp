@@ -191,6 +191,7 @@ CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segm
       .tuning_points = tuning_points(signature, segment.follows_inputs ? profile : Profile()),
       .effort = segment.follows_inputs || can_be_timed(segment, schedule) ? effort : 0,
       .tunes = pipeline.tunes,
+      .is_loop_body = segment.is_steady_body,
       .workspace_limit = pipeline.settings.workspace_limit,
       .progress = std::bind_front(&Monitor::report, &monitor)};
   if (monitor.dumps()) options.dump = std::bind_front(&Monitor::dump, &monitor);

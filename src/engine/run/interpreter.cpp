@@ -6,8 +6,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/work.h"
-#include "engine/settings/names.h"
 
 namespace quench {
 namespace {
@@ -32,6 +30,7 @@ Interpreter::Interpreter(const Variant& variant, Device& device)
       host_program_(variant.signature.host_program),
       device_(device),
       executors_(host_program_.parts.size()),
+      loop_executors_(host_program_.parts.size()),
       device_functions_(host_program_.parts.size()),
       slots_(host_program_.slots.size()) {
   if (std::ranges::any_of(host_program_.parts, &host::Part::checks_indices)) {
@@ -74,6 +73,7 @@ size_t Interpreter::memory_bytes() const {
   size_t total = workspace_.capacity();
   for (const Slot& slot : slots_) total += slot.buffer.capacity();
   for (const auto& executor : executors_) total += executor ? executor->memory_bytes() : 0;
+  for (const auto& executor : loop_executors_) total += executor ? executor->memory_bytes() : 0;
   return total;
 }
 
@@ -113,58 +113,6 @@ void Interpreter::take(const host::Branch& step) {
   take(step.condition.evaluate(symbols_) != 0 ? step.yes : step.no);
 }
 
-void Interpreter::take(const host::Loop& step) {
-  const int64_t limit = step.limit.evaluate(symbols_);
-  int64_t trips = 0;
-  for (bool goes_on = true; goes_on && trips < limit; ++trips) {
-    allow_interruption();
-    symbols_[step.counter] = trips;
-    take(step.body);
-    for (size_t i = 0; i < step.stacks.size(); ++i) {
-      add_layer(step, step.stacks[i], step.layers[i], trips);
-    }
-    // Before the state moves on, and its sizes with it.
-    goes_on = step.goes_on.evaluate(symbols_) != 0;
-    take(step.carry);
-    append(step.append);
-  }
-  symbols_[step.count] = trips;
-  for (const int stack : step.stacks) {
-    if (trips == 0) slots_[stack].dims.assign(host_program_.slots[stack].shape.size(), 0);
-    set_open_sizes(stack);
-  }
-}
-
-void Interpreter::append(const host::Move& step) {
-  for (size_t i = 0; i < step.from.size(); ++i) {
-    const Slot& added = slots_[step.from[i]];
-    Slot& whole = slots_[step.to[i]];
-    const size_t kept = bytes_in(step.to[i]);
-    const size_t bytes = bytes_in(step.from[i]);
-    queue().copy(whole.buffer.reserve(queue(), kept + bytes, kept) + kept, added.buffer.data(),
-                 bytes);
-    whole.dims[0] += added.dims[0];
-    set_open_sizes(step.to[i]);
-  }
-}
-
-void Interpreter::add_layer(const host::Loop& loop, int stack, int layer, int64_t trip) {
-  Dims& dims = slots_[stack].dims;
-  const Dims& each = slots_[layer].dims;
-  if (trip > 0 && !std::ranges::equal(std::span(dims).subspan(1), each)) {
-    fail("{}the results of all trips are stacked, but they have the shapes {} and {}",
-         place_of(loop.origin), shape_text(Dims(dims.begin() + 1, dims.end())), shape_text(each));
-  }
-  dims.assign(1, trip + 1);
-  dims.insert(dims.end(), each.begin(), each.end());
-
-  const size_t bytes = bytes_in(layer);
-  const int64_t trips = loop.goes_on == 1 ? loop.limit.evaluate(symbols_) : trip + 1;
-  std::byte* const start = slots_[stack].buffer.reserve(
-      queue(), size_in_bytes(DType::u8, {trips, static_cast<int64_t>(bytes)}), trip * bytes);
-  queue().copy(start + trip * bytes, slots_[layer].buffer.data(), bytes);
-}
-
 // Parts
 
 void Interpreter::check_part(int part) const {
@@ -174,7 +122,7 @@ void Interpreter::check_part(int part) const {
   }
 }
 
-void Interpreter::run_segment(int part) {
+void Interpreter::find_operands(int part) {
   const host::Part& described = host_program_.parts[part];
   for (const int slot : std::views::drop(described.outputs, std::ssize(part_outputs_))) {
     part_outputs_.push_back(prepare(slot));
@@ -187,6 +135,10 @@ void Interpreter::run_segment(int part) {
     part_inputs_.push_back(faults_.get());
     part_outputs_.push_back(faults_.get());
   }
+}
+
+void Interpreter::run_segment(int part) {
+  find_operands(part);
   std::unique_ptr<Executor>& executor = executors_[part];
   if (!executor) executor = variant_.parts[part].program->create_executor();
   const Call call = {symbols_, part_inputs_, part_outputs_, run_.stream, run_.lent_arena};
@@ -277,19 +229,26 @@ Tensor Interpreter::fetch(int slot) {
   if (is_input(slot) && run_.host_inputs[slot] != nullptr) {
     return {dtype, dims, Bytes(nullptr, run_.host_inputs[slot], bytes_in(slot))};
   }
-  if (run_.capturing) {
-    fail(
-        "this run cannot be captured: the host must read values from the device, which decide a "
-        "size, a branch or the end of a loop. Enqueue it outside the capture");
-  }
+  refuse_to_wait_in_capture();
   Tensor copy = Tensor::allocate(dtype, dims);
-  queue().copy(copy.bytes.mutable_data(), source, copy.bytes.size());
+  read_back(copy.bytes.mutable_data(), source, copy.bytes.size());
+  return copy;
+}
+
+void Interpreter::refuse_to_wait_in_capture() const {
+  if (!run_.capturing) return;
+  fail(
+      "this run cannot be captured: the host must read values from the device, which decide a "
+      "size, a branch or the end of a loop. Enqueue it outside the capture");
+}
+
+void Interpreter::read_back(void* to, const void* from, size_t bytes) {
+  queue().copy(to, from, bytes);
   device_.synchronize(run_.stream);
   // On what a bad index gave, a loop might never end.
   if (const auto fault = run_.stops_at_faults ? take_fault() : std::nullopt) {
     throw Error(fault_message(*fault));
   }
-  return copy;
 }
 
 }  // namespace quench

@@ -10,6 +10,7 @@
 #include "engine/build/pipeline.h"
 #include "engine/run/device_buffer.h"
 #include "ir/random_state.h"
+#include "runtime/loop_executor.h"
 
 namespace quench {
 
@@ -75,11 +76,32 @@ class Interpreter {
   void set_random_state(const host::HostProgram::Randomness& slots);
   void check_part(int part) const;
   /// `part_outputs_` holds its first outputs. The others go to their slots.
+  void find_operands(int part);
   void run_segment(int part);
   void call_on_host(int part);
   void call_on_device(int part);
+
+  // In interpreter_loops.cpp.
   void append(const host::Move& step);
   void add_layer(const host::Loop& loop, int stack, int layer, int64_t trip);
+  void set_layers(int stack, int layer, int64_t count);
+  /// Makes room in `whole` for that many more of the layer, and gives the place of the first.
+  std::byte* room_for_layers(int whole, int layer, size_t kept_bytes, int64_t count);
+  /// Calls `visit(whole, layer, kept_bytes)` for each stack, then for all that is appended to.
+  template <typename Visit>
+  void for_each_pile(const host::Loop& loop, int64_t trips, const Visit& visit);
+  /// Has the device take some more trips of a steady loop. False if it cannot take the next.
+  bool take_leg(const host::Loop& loop, int64_t limit, Trips::Progress& progress);
+  /// Gives the loop's symbols the values that they have on a trip of the leg from `first` on.
+  void look_ahead(const host::Loop& loop, int64_t first, int64_t trip);
+  bool passes_checks(const host::Loop& loop) const;
+  /// Whether a check or the loop's end depends on those symbols.
+  bool host_watches_trips(const host::Loop& loop) const;
+  /// How far a leg gets, unless data ends it. It stops short of a trip that fails a check.
+  Trips::Progress plan_leg(const host::Loop& loop, int64_t first, int64_t limit);
+  /// Fills in `trips_`, and redirects `part_outputs_`. The piles get room up to trip `room`.
+  void describe_trips(const host::Loop& loop, int64_t first, int64_t end, int64_t room);
+  void pile_up(const host::Loop& loop, int64_t first, int64_t end);
 
   Queue queue() const { return {device_, run_.stream, run_.capturing}; }
   bool is_input(int slot) const { return slot < std::ssize(run_.inputs); }
@@ -89,6 +111,9 @@ class Interpreter {
   void set_open_sizes(int slot);
   /// Waits for the stream, unless the host has that input.
   Tensor fetch(int slot);
+  void refuse_to_wait_in_capture() const;
+  /// Waits for the stream.
+  void read_back(void* to, const void* from, size_t bytes);
 
   const Variant& variant_;
   const host::HostProgram& host_program_;
@@ -96,8 +121,10 @@ class Interpreter {
   /// In pinned memory. It outlives the executors, which wait for the device as they go.
   std::shared_ptr<FaultRecord> faults_;
   std::vector<std::unique_ptr<Executor>> executors_;  ///< By part, each made on first need.
+  std::vector<std::unique_ptr<LoopExecutor>> loop_executors_;      ///< Likewise.
   std::vector<std::unique_ptr<DeviceFunction>> device_functions_;  ///< Likewise.
   DeviceBuffer workspace_;                                         ///< Of those functions.
+  DeviceBuffer progress_;                                          ///< Of a loop.
   std::vector<Slot> slots_;
   std::vector<int64_t> symbols_;
   Run run_;
@@ -106,6 +133,7 @@ class Interpreter {
   std::vector<const void*> part_inputs_;
   std::vector<void*> part_outputs_;
   std::vector<Dims> part_shapes_;
+  Trips trips_;
 };
 
 }  // namespace quench

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "base/error.h"
 #include "import/cases.h"
@@ -107,7 +108,11 @@ Outputs loop(const OnnxNode& node) {
   if (node.has_input(0)) {
     limit = min(node.flow().measure(node.scalar_input(0), {.saturates = true}), limit);
   }
-  if (node.has_input(1)) limit = limit * truth_of(node, node.input(1));
+  // A first condition that data decides goes with the loop, so that the host need not read it.
+  Value enters = node.has_input(1) ? as_condition(node.input(1)) : nullptr;
+  if (enters != nullptr && (!enters->reads_inputs || node.flow().known(enters))) {
+    limit = limit * truth_of(node, std::exchange(enters, nullptr));
+  }
   // A trip is made only if its condition holds.
   const Value holds =
       full(graph, DType::boolean, node.has_input(1) ? node.input(1)->shape : Shape(), int64_t{1});
@@ -126,7 +131,7 @@ Outputs loop(const OnnxNode& node) {
     next.state.erase(next.state.begin());
     return next;
   };
-  return repeat(node.flow(), limit, {node.items().begin() + 2, node.items().end()}, body);
+  return repeat(node.flow(), limit, {node.items().begin() + 2, node.items().end()}, body, enters);
 }
 
 int scanned_count(const OnnxNode& node, ptrdiff_t inputs) {
