@@ -8,6 +8,7 @@
 
 #include "cpu/ops/tasks.h"
 #include "cpu/tiles/loops.h"
+#include "runtime/loop_executor.h"
 #include "runtime/nvtx.h"
 #include "schedule/arena.h"
 
@@ -62,6 +63,9 @@ class CpuProgram : public Program {
   }
 
   std::unique_ptr<Executor> create_executor() const override;
+  std::unique_ptr<LoopExecutor> create_loop_executor() const override {
+    return loop_on_host(create_executor());
+  }
 
   std::vector<StepInfo> steps(std::span<const int64_t> /*symbols*/) const override {
     return regions_;
