@@ -17,7 +17,11 @@ namespace quench {
 namespace {
 
 /// Writers to one file take turns, so there are many, mapped side by side.
-constexpr size_t file_bytes = size_t{64} << 20U;
+size_t file_bytes_for(size_t size) {
+  constexpr size_t least = size_t{4} << 20U;
+  constexpr size_t most = size_t{64} << 20U;
+  return std::min((size / (2 * least * thread_count()) + 1) * least, most);
+}
 
 int open_scratch_file() {
   const char* folder = std::getenv("TMPDIR");
@@ -72,6 +76,7 @@ std::optional<std::vector<Bytes>> copy_to_disk(std::span<const Bytes> pieces) {
   const Bytes all(std::shared_ptr<void>(start, [size](void* at) { munmap(at, size); }), start,
                   size);
 
+  const size_t file_bytes = file_bytes_for(size);
   std::atomic<bool> worked = true;
   parallel_for(static_cast<int64_t>((size + file_bytes - 1) / file_bytes), [&](int64_t i, int) {
     allow_interruption();

@@ -63,20 +63,20 @@ void upload_group(const Schedule& schedule, const std::vector<std::pair<int, DTy
   for (const auto& [id, dtype] : wanted) {
     const Buffer& buffer = schedule.buffers[id];
     recipes.push_back(buffer.recipe != nullptr ? ir::cast(buffer.recipe, dtype) : nullptr);
-    weights.push_back({{}, byte_size(dtype, buffer.constant.size()), [&buffer, type = dtype] {
-                         return convert(convert(buffer.constant, buffer.dtype), type).bytes;
-                       }});
+    weights.push_back({{}, buffer.constant, buffer.dtype, dtype});
   }
   parallel_for(std::ssize(weights), [&](int64_t i, int /*worker*/) {
-    weights[i].key = recipes[i] != nullptr ? ir::identity_of(recipes[i])
-                                           : digest_of(weights[i].content().text());
+    HostWeight& weight = weights[i];
+    weight.key = recipes[i] != nullptr
+                     ? ir::identity_of(recipes[i])
+                     : digest_of(weight.converted(0, weight.elements.size()).text());
   });
   const std::vector<DeviceMemory> copies = compiled.resources->weights.upload(weights);
   std::set<const void*> counted;
   for (size_t i = 0; i < wanted.size(); ++i) {
     compiled.weights[wanted[i]] = copies[i];
     if (recipes[i] != nullptr) compiled.derived_weights[recipes[i]] = copies[i];
-    if (counted.insert(copies[i].get()).second) compiled.weight_bytes += weights[i].bytes;
+    if (counted.insert(copies[i].get()).second) compiled.weight_bytes += weights[i].bytes();
   }
 }
 

@@ -273,7 +273,8 @@ TEST_F(GpuExecution, EqualWeightsAreUploadedOnce) {
   const ContextScope scope(context);
   WeightStore store(context);
   const auto weight = [](std::string_view text) {
-    return HostWeight{digest_of(text), text.size(), [text] { return Bytes::copy_of(text); }};
+    return HostWeight{
+        digest_of(text), {DType::u8, {1}, Bytes::copy_of(text)}, DType::u8, DType::u8};
   };
   const auto first = store.upload({weight("a"), weight("b"), weight("a")});
   const auto second = store.upload({weight("c"), weight("b")});

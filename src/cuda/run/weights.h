@@ -1,21 +1,24 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <mutex>
 #include <vector>
 
-#include "base/bytes.h"
 #include "base/hash.h"
+#include "base/tensor.h"
 #include "cuda/driver/memory.h"
 
 namespace quench::cuda {
 
 struct HostWeight {
   Digest key;  ///< Weights with equal keys share their memory.
-  size_t bytes = 0;
-  /// Called only if the GPU lacks it, for one weight at a time.
-  std::function<Bytes()> content;
+  Tensor elements;
+  DType rounding = DType::f32;  ///< The type that they pass through,
+  DType dtype = DType::f32;     ///< and the one that the GPU holds.
+
+  size_t bytes() const { return byte_size(dtype, elements.size()); }
+  /// Some of the elements, as the GPU holds them.
+  Bytes converted(int64_t first, int64_t count) const;
 };
 
 /// The weights that are on one GPU, for as long as some program holds them. Thread-safe.
