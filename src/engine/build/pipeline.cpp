@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "base/side_job.h"
 #include "base/work.h"
 #include "cpu/cpu_device.h"
 #include "engine/build/quantization.h"
@@ -125,40 +126,20 @@ Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& pr
   return schedule;
 }
 
-std::optional<Schedule> skip_passes(const Pipeline& pipeline, const Bytes& packed,
-                                    const Graph& imported, const Precisions& precisions,
-                                    Monitor& monitor) {
-  std::unique_ptr<Graph> graph;
-  try {
-    graph =
-        unpack_optimised_graph(packed, imported, pipeline.recipes, pipeline.model, evaluate_on_cpu);
-  } catch (const Error& error) {
-    monitor.log()(Severity::warning, "the plan's optimised graph is not used, since {}",
-                  error.what());
-    return std::nullopt;
-  }
-  if (monitor.dumps()) monitor.graph_changed("plan", *graph);
-  monitor.report("scheduling", 0, 0);
-  return make_schedule(*graph, pipeline.device.target(), precisions);
+Digest key_of_graph(const Pipeline& pipeline, const Profile& profile) {
+  return optimised_graph_key(pipeline.device.description(), pipeline.device.target(), profile);
 }
 
 /// Only the graph of a model that is one segment is kept for the plan.
 Schedule lower(const Pipeline& pipeline, Graph& graph, const Precisions& precisions, bool is_whole,
-               Monitor& monitor) {
+               const Profile& profile, Monitor& monitor) {
   if (!is_whole || pipeline.graphs == nullptr) {
     return run_passes(pipeline, graph, precisions, monitor);
   }
-  const Device& device = pipeline.device;
-  const Digest key = optimised_graph_key(graph, device.description(), device.target());
-  if (const auto known = pipeline.known_graphs->find(key); known != pipeline.known_graphs->end()) {
-    if (auto schedule = skip_passes(pipeline, known->second, graph, precisions, monitor)) {
-      pipeline.graphs->insert(*known);
-      return *std::move(schedule);
-    }
-  }
+  const Fingerprint fingerprint = Fingerprint::of(graph);
   Schedule schedule = run_passes(pipeline, graph, precisions, monitor);
-  if (auto packed = pack_optimised_graph(graph, pipeline.recipes, pipeline.model)) {
-    pipeline.graphs->emplace(key, *std::move(packed));
+  if (auto packed = pack_optimised_graph(graph, fingerprint, pipeline.recipes, pipeline.model)) {
+    pipeline.graphs->emplace(key_of_graph(pipeline, profile), *std::move(packed));
   }
   return schedule;
 }
@@ -176,12 +157,10 @@ std::vector<Requirement> share_out(std::span<const Requirement> added, bool alwa
   return own;
 }
 
+/// The first `inherited` of the schedule's requirements are the segment's own.
 CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segment,
-                             const Precisions& precisions, const Profile& profile, int effort,
-                             Signature& signature, Monitor& monitor) {
-  const size_t inherited = segment.graph->requirements.size();
-  const bool is_whole = signature.host_program.parts.size() == 1;
-  Schedule schedule = lower(pipeline, *segment.graph, precisions, is_whole, monitor);
+                             Schedule schedule, size_t inherited, const Profile& profile,
+                             int effort, Signature& signature, Monitor& monitor) {
   std::vector<Requirement> requirements = share_out(
       std::span(schedule.requirements).subspan(inherited), segment.follows_inputs, signature);
 
@@ -201,24 +180,81 @@ CompiledPart compile_segment(const Pipeline& pipeline, const host::Segment& segm
           std::move(requirements)};
 }
 
-Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const Profile& profile,
-                        int effort, Monitor& monitor) {
-  const NvtxRange range("build");
-  monitor.report("importing", 0, 0);
+struct Imported {
+  host::Pieces pieces;
+  Signature signature;
+};
+
+Imported import_variant(const Pipeline& pipeline, ImportOptions options, ir::Recipes& recipes) {
   quantize_on_import(pipeline.model, pipeline.settings, pipeline.hooks.gates_rounding, options);
   options.state = pipeline.settings.state;
   options.shares_caches = !options.state.empty();
-  trace_weights_on_import(pipeline.model, pipeline.settings, pipeline.recipes, options);
+  trace_weights_on_import(pipeline.model, pipeline.settings, recipes, options);
   const std::shared_ptr<ControlFlow> flow = import_model(pipeline.model, options);
   host::Pieces pieces = host::cut(flow);
   if (const auto& gpu = pipeline.hooks.plugin_device) stage_calls_through(gpu, pieces.host_program);
-  Variant variant = {Signature::of(flow->graph, pieces)};
+  Signature signature = Signature::of(flow->graph, pieces);
   if (pipeline.hooks.optimises && !pipeline.hooks.compile) {
-    variant.signature.in_place =
-        update_in_place(pieces, variant.signature.outputs.size(),
-                        state_positions(pipeline.model.graph, options.state));
-    variant.signature.host_program = pieces.host_program;  // With the capacities' symbols.
+    signature.in_place = update_in_place(pieces, signature.outputs.size(),
+                                         state_positions(pipeline.model.graph, options.state));
+    signature.host_program = pieces.host_program;  // With the capacities' symbols.
   }
+  return {std::move(pieces), std::move(signature)};
+}
+
+/// From the plan's optimised graph, if it has one for this profile and that passes its checks.
+std::optional<Variant> compile_without_passes(const Pipeline& pipeline, const Profile& profile,
+                                              Monitor& monitor) {
+  if (pipeline.known_graphs == nullptr) return std::nullopt;
+  const auto known = pipeline.known_graphs->find(key_of_graph(pipeline, profile));
+  if (known == pipeline.known_graphs->end()) return std::nullopt;
+
+  // Meanwhile the model is imported, for its signature and to check the graph against.
+  Imported imported;
+  Fingerprint fingerprint;
+  size_t inherited = 0;
+  SideJob importing([&] {
+    ir::Recipes unused_recipes;
+    imported = import_variant(pipeline, import_within(profile), unused_recipes);
+    if (imported.pieces.segments.size() > 1) return imported.pieces.segments.clear();
+    const std::shared_ptr<Graph> graph = std::move(imported.pieces.segments.front().graph);
+    fingerprint = Fingerprint::of(*graph);
+    inherited = graph->requirements.size();
+  });
+  importing.start();
+  monitor.report("scheduling", 0, 0);
+  std::unique_ptr<UnpackedGraph> unpacked;
+  Schedule schedule;
+  try {
+    unpacked =
+        unpack_optimised_graph(known->second, pipeline.recipes, pipeline.model, evaluate_on_cpu);
+    if (monitor.dumps()) monitor.graph_changed("plan", unpacked->graph);
+    schedule =
+        make_schedule(unpacked->graph, pipeline.device.target(), precisions_of(pipeline.settings));
+  } catch (const Error& error) {
+    monitor.log()(Severity::warning, "the plan's optimised graph is not used, since {}",
+                  error.what());
+    return std::nullopt;
+  }
+  importing.finish();
+  if (fingerprint != unpacked->imported || schedule.requirements.size() < inherited) {
+    return std::nullopt;
+  }
+  SideJob freeing([&] { unpacked.reset(); });
+  freeing.start();
+  pipeline.graphs->insert(*known);
+  Variant variant = {std::move(imported.signature)};
+  variant.parts.push_back(compile_segment(pipeline, imported.pieces.segments.front(),
+                                          std::move(schedule), inherited, profile,
+                                          pipeline.settings.effort, variant.signature, monitor));
+  return variant;
+}
+
+Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
+                        const Profile& profile, int effort, Monitor& monitor) {
+  monitor.report("importing", 0, 0);
+  auto [pieces, signature] = import_variant(pipeline, options, pipeline.recipes);
+  Variant variant = {std::move(signature)};
   const bool is_plain = pieces.host_program.steps.empty();
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));
 
@@ -227,9 +263,13 @@ Variant compile_variant(const Pipeline& pipeline, ImportOptions options, const P
   for (host::Segment& segment : pieces.segments) {
     precisions.boundary = boundaries[variant.parts.size()];
     if (!is_plain) monitor.begin_part(variant.parts.size());
-    variant.parts.push_back(segment.graph ? compile_segment(pipeline, segment, precisions, profile,
-                                                            effort, variant.signature, monitor)
-                                          : CompiledPart());
+    CompiledPart& part = variant.parts.emplace_back();
+    if (!segment.graph) continue;
+    const size_t inherited = segment.graph->requirements.size();
+    Schedule schedule =
+        lower(pipeline, *segment.graph, precisions, pieces.segments.size() == 1, profile, monitor);
+    part = compile_segment(pipeline, segment, std::move(schedule), inherited, profile, effort,
+                           variant.signature, monitor);
     segment.graph.reset();  // With its folded weights.
   }
   return variant;
@@ -249,10 +289,13 @@ ImportOptions import_within(const Profile& profile) {
 }
 
 Variant Pipeline::compile(const Profile& profile, Monitor& monitor) const {
+  const NvtxRange range("build");
+  if (auto variant = compile_without_passes(*this, profile, monitor)) return *std::move(variant);
   return compile_variant(*this, import_within(profile), profile, settings.effort, monitor);
 }
 
 Variant Pipeline::compile_generic(Monitor& monitor) const {
+  const NvtxRange range("build");
   return compile_variant(*this, generic_import(), {}, 0, monitor);
 }
 

@@ -77,6 +77,12 @@ size_t Archive::transfer_count(size_t count) {
   return count;
 }
 
+void Archive::transfer_symbols(std::vector<Expr>& symbols) {
+  symbols_ = transfer_count(symbols.size());
+  symbols.resize(symbols_);
+  for (Expr& symbol : symbols) transfer(symbol);
+}
+
 size_t Archive::transfer_reference(size_t known, size_t count) {
   transfer(known);
   check(!reads_ || known <= count);

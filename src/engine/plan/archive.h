@@ -16,9 +16,11 @@ namespace quench {
 class Archive {
  public:
   Archive() = default;
-  /// For reading. Expressions may use that many symbols.
-  Archive(std::string_view bytes, size_t symbols)
-      : reads_(true), unread_(bytes), symbols_(symbols) {}
+  /// For reading.
+  explicit Archive(std::string_view bytes) : reads_(true), unread_(bytes) {}
+
+  /// A graph's. The expressions that are read afterwards may use only these.
+  void transfer_symbols(std::vector<Expr>& symbols);
 
   const std::string& written() const { return written_; }
   bool is_at_end() const { return unread_.empty(); }

@@ -1,11 +1,10 @@
 #include "engine/plan/optimised_graph.h"
 
-#include <quench/quench.h>
-
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/limits.h"
+#include "base/parallel.h"
 #include "engine/plan/archive.h"
 #include "ir/builder.h"
 #include "ir/verify.h"
@@ -14,7 +13,7 @@ namespace quench {
 namespace {
 
 /// Raise it when the layout, or the meaning of a primitive, changes.
-constexpr int archive_format = 1;
+constexpr int archive_format = 2;
 
 using NodeNumbers = std::unordered_map<Value, int64_t>;
 
@@ -78,6 +77,39 @@ NodeNumbers write_nodes(Archive& archive, const std::vector<Value>& nodes,
   return numbers;
 }
 
+/// What is known of a graph before its nodes.
+struct GraphHead {
+  std::string fingerprint;
+  std::vector<Expr> symbols;
+  bool may_assume = false;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+
+  void transfer(Archive& archive) {
+    archive.transfer_symbols(symbols);
+    archive(fingerprint, may_assume, inputs, outputs);
+  }
+};
+
+GraphHead head_of(const Graph& graph, const std::string& fingerprint) {
+  GraphHead head = {fingerprint, graph.symbols, graph.may_assume};
+  for (const Port& port : graph.inputs) head.inputs.push_back(port.name);
+  for (const Port& port : graph.outputs) head.outputs.push_back(port.name);
+  return head;
+}
+
+std::string digest_of_ports(const Graph& graph) {
+  Archive archive;
+  head_of(graph, {}).transfer(archive);
+  for (const std::vector<Port>* ports : {&graph.inputs, &graph.outputs}) {
+    for (const Port& port : *ports) {
+      archive.write(port.value->dtype);
+      archive.write(port.value->shape);
+    }
+  }
+  return digest_of(archive.written()).hex();
+}
+
 void write_graph(Archive& archive, const Graph& graph, const NodeNumbers* recipes) {
   const NodeNumbers numbers = write_nodes(archive, nodes_with_inputs(graph), recipes);
   for (const Port& output : graph.outputs) archive.write(numbers.at(output.value));
@@ -131,23 +163,9 @@ Tensor weight_for(const StoredNode& node, const onnx::Model& model) {
                         checked_entry(model.graph.initializers, position).tensor.bytes);
 }
 
-/// The elements of those of the stored recipes, by the same means as when they were first folded:
-/// small ones by the builder, and the rest by the evaluator.
-std::vector<Tensor> follow_recipes(const std::vector<StoredNode>& stored,
-                                   const std::vector<size_t>& wanted, const onnx::Model& model,
-                                   const Evaluator& evaluate) {
-  Graph plain;
-  const std::vector<Value> nodes = add_nodes(plain, stored, [&](const StoredNode& node) {
-    return ir::constant(plain, weight_for(node, model));
-  });
-  for (const Value node : nodes) {
-    Archive::check(node->is_fixed());
-    plain.outputs.push_back({"", node});
-  }
-  verify(plain);
-
-  std::vector<Value> roots;
-  for (const size_t position : wanted) roots.push_back(checked_entry(nodes, position));
+/// By the same means as when they were first folded: small ones by the builder, and the rest by the
+/// evaluator.
+std::vector<Tensor> fold(std::vector<Value> roots, const Evaluator& evaluate) {
   Graph graph;
   std::unordered_map<Value, Value> folded;
   for (const Value node : nodes_behind(roots)) {
@@ -169,6 +187,62 @@ std::vector<Tensor> follow_recipes(const std::vector<StoredNode>& stored,
   return tensors;
 }
 
+/// Each core folds a group of its own, as most weights are too small to be worth sharing out. Only
+/// one that would hold up the rest gets all cores.
+std::vector<Tensor> fold_in_parallel(const std::vector<Value>& roots, const Evaluator& evaluate) {
+  constexpr int64_t groups_per_core = 4;
+  const auto work_of = [](Value root) { return root->size().constant() + 4096; };
+  int64_t total = 0;
+  for (const Value root : roots) total += work_of(root);
+  const int64_t share = total / (groups_per_core * thread_count());
+
+  std::vector<size_t> large;
+  std::vector<std::vector<size_t>> groups;
+  int64_t room = 0;
+  for (size_t i = 0; i < roots.size(); ++i) {
+    if (work_of(roots[i]) > groups_per_core * share) {
+      large.push_back(i);
+      continue;
+    }
+    if (room <= 0) {
+      groups.emplace_back();
+      room = share;
+    }
+    groups.back().push_back(i);
+    room -= work_of(roots[i]);
+  }
+
+  std::vector<Tensor> tensors(roots.size());
+  const auto fold_group = [&](const std::vector<size_t>& group) {
+    std::vector<Value> some;
+    for (const size_t i : group) some.push_back(roots[i]);
+    std::vector<Tensor> folded = fold(std::move(some), evaluate);
+    for (size_t i = 0; i < group.size(); ++i) tensors[group[i]] = std::move(folded[i]);
+  };
+  fold_group(large);
+  parallel_for(std::ssize(groups), [&](int64_t i, int /*worker*/) { fold_group(groups[i]); });
+  return tensors;
+}
+
+/// The elements of those of the stored recipes.
+std::vector<Tensor> follow_recipes(const std::vector<StoredNode>& stored,
+                                   const std::vector<size_t>& wanted, const onnx::Model& model,
+                                   const Evaluator& evaluate) {
+  Graph plain;
+  const std::vector<Value> nodes = add_nodes(plain, stored, [&](const StoredNode& node) {
+    return ir::constant(plain, weight_for(node, model));
+  });
+  for (const Value node : nodes) {
+    Archive::check(node->is_fixed());
+    plain.outputs.push_back({"", node});
+  }
+  verify(plain);
+
+  std::vector<Value> roots;
+  for (const size_t position : wanted) roots.push_back(checked_entry(nodes, position));
+  return fold_in_parallel(roots, evaluate);
+}
+
 std::map<ir::Recipes::Question, ir::RangeAnswer> read_answers(Archive& archive,
                                                               const std::vector<Value>& recipes) {
   std::map<ir::Recipes::Question, ir::RangeAnswer> answers;
@@ -188,7 +262,7 @@ std::map<ir::Recipes::Question, ir::RangeAnswer> read_answers(Archive& archive,
 
 }  // namespace
 
-Digest optimised_graph_key(const Graph& imported, std::string_view device, const Target& target) {
+Digest optimised_graph_key(std::string_view device, const Target& target, const Profile& profile) {
   Archive archive;
   std::string context = fmt::format("{} {} {} {} {}", archive_format, version(), device,
                                     target.channel_multiple, target.parallelism);
@@ -196,13 +270,21 @@ Digest optimised_graph_key(const Graph& imported, std::string_view device, const
     context += op_name(static_cast<ScalarOp>(op));
   }
   archive.write(context);
-  archive.write(imported.symbols);
-  write_graph(archive, imported, nullptr);
+  for (const auto& [name, range] : profile) {
+    archive.write(name);
+    archive.write(std::vector{range.min, range.opt, range.max});
+  }
   return digest_of(archive.written());
 }
 
-std::optional<Bytes> pack_optimised_graph(const Graph& graph, const ir::Recipes& recipes,
-                                          const onnx::Model& model) {
+Fingerprint Fingerprint::of(const Graph& imported) {
+  Archive archive;
+  write_graph(archive, imported, nullptr);
+  return {digest_of(archive.written()).hex(), digest_of_ports(imported)};
+}
+
+std::optional<Bytes> pack_optimised_graph(const Graph& graph, const Fingerprint& imported,
+                                          const ir::Recipes& recipes, const onnx::Model& model) {
   std::vector<Value> nodes = graph.live_nodes();
   std::vector<Value> roots;
   for (const Value node : nodes) {
@@ -225,6 +307,7 @@ std::optional<Bytes> pack_optimised_graph(const Graph& graph, const ir::Recipes&
   if (literal_bytes > room) return std::nullopt;
 
   Archive archive;
+  head_of(graph, imported.nodes).transfer(archive);
   const NodeNumbers none;
   const NodeNumbers numbers = write_nodes(archive, recipe_nodes, &none);
   write_graph(archive, graph, &numbers);
@@ -237,10 +320,12 @@ std::optional<Bytes> pack_optimised_graph(const Graph& graph, const ir::Recipes&
   return Bytes::copy_of(archive.written());
 }
 
-std::unique_ptr<Graph> unpack_optimised_graph(const Bytes& packed, const Graph& imported,
-                                              ir::Recipes& recipes, const onnx::Model& model,
-                                              const Evaluator& evaluate) {
-  Archive archive(packed.text(), imported.symbols.size());
+std::unique_ptr<UnpackedGraph> unpack_optimised_graph(const Bytes& packed, ir::Recipes& recipes,
+                                                      const onnx::Model& model,
+                                                      const Evaluator& evaluate) {
+  Archive archive(packed.text());
+  GraphHead head;
+  head.transfer(archive);
   const std::vector<StoredNode> stored_recipes = read_nodes(archive);
   const std::vector<StoredNode> stored = read_nodes(archive);
   std::vector<size_t> wanted;
@@ -252,33 +337,33 @@ std::unique_ptr<Graph> unpack_optimised_graph(const Bytes& packed, const Graph& 
       recipes, stored_recipes,
       [&](const StoredNode& node) { return recipes.intern(node.op, node.dtype, node.shape, {}); });
 
-  auto graph = std::make_unique<Graph>();
-  graph->symbols = imported.symbols;
-  graph->may_assume = imported.may_assume;
+  auto unpacked = std::make_unique<UnpackedGraph>();
+  Graph& graph = unpacked->graph;
+  graph.symbols = head.symbols;
+  graph.may_assume = head.may_assume;
   auto tensor = tensors.begin();
-  const std::vector<Value> nodes = add_nodes(*graph, stored, [&](const StoredNode& node) {
+  const std::vector<Value> nodes = add_nodes(graph, stored, [&](const StoredNode& node) {
     if (node.recipe >= 0) {
-      return graph->intern(op::Constant(*tensor++, own_recipes[node.recipe]), node.dtype,
-                           node.shape, {});
+      return graph.intern(op::Constant(*tensor++, own_recipes[node.recipe]), node.dtype, node.shape,
+                          {});
     }
-    const Port port = checked_entry(imported.inputs, graph->inputs.size());
-    Archive::check(node.op == port.value->op);
-    return graph->add_input(port.name, port.value->dtype, port.value->shape);
+    const Value input =
+        graph.add_input(checked_entry(head.inputs, graph.inputs.size()), node.dtype, node.shape);
+    Archive::check(node.op == input->op);
+    return input;
   });
-  for (const auto& [name, value] : imported.outputs) {
-    const Value output = checked_entry(nodes, archive.read<size_t>());
-    Archive::check(output->dtype == value->dtype && output->shape == value->shape);
-    graph->outputs.push_back({name, output});
+  for (const std::string& name : head.outputs) {
+    graph.outputs.push_back({name, checked_entry(nodes, archive.read<size_t>())});
   }
-  graph->requirements = archive.read<std::vector<Requirement>>();
+  graph.requirements = archive.read<std::vector<Requirement>>();
   const auto pinned = archive.read<std::vector<int>>();
   auto answers = read_answers(archive, own_recipes);
-  Archive::check(archive.is_at_end() && graph->inputs.size() == imported.inputs.size() &&
-                 graph->requirements.size() >= imported.requirements.size());
-  verify(*graph);
+  Archive::check(archive.is_at_end());
+  verify(graph);
+  unpacked->imported = {head.fingerprint, digest_of_ports(graph)};
   recipes.pinned.insert(pinned.begin(), pinned.end());
   recipes.answers.merge(answers);
-  return graph;
+  return unpacked;
 }
 
 }  // namespace quench

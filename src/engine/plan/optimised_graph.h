@@ -1,7 +1,10 @@
 #pragma once
 
+#include <quench/quench.h>
+
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "ir/recipes.h"
 #include "onnx/model.h"
@@ -11,17 +14,31 @@
 /// kept as their recipes, with all that the build assumed of them.
 namespace quench {
 
-/// Covers the imported graph, the release and the device. The plan's settings cover the rest.
-Digest optimised_graph_key(const Graph& imported, std::string_view device, const Target& target);
+/// Covers the release, the device and the variant's profile. The plan's settings cover the rest.
+Digest optimised_graph_key(std::string_view device, const Target& target, const Profile& profile);
+
+/// What is checked of the imported graph that an optimised one stands for.
+struct Fingerprint {
+  std::string nodes;  ///< A digest that leaves out the elements of weights.
+  std::string ports;  ///< One of the symbols, inputs and outputs, which the passes keep.
+
+  static Fingerprint of(const Graph& imported);
+  bool operator==(const Fingerprint&) const = default;
+};
 
 /// Gives nothing if it would make the plan of that model much larger.
-std::optional<Bytes> pack_optimised_graph(const Graph& graph, const ir::Recipes& recipes,
-                                          const onnx::Model& model);
+std::optional<Bytes> pack_optimised_graph(const Graph& graph, const Fingerprint& imported,
+                                          const ir::Recipes& recipes, const onnx::Model& model);
+
+struct UnpackedGraph {
+  Graph graph;
+  Fingerprint imported;
+};
 
 /// Computes the constants from the model's weights, and adds to `recipes`. Throws Error if the
-/// bytes are malformed, or are not of a graph with the ports of the imported one.
-std::unique_ptr<Graph> unpack_optimised_graph(const Bytes& packed, const Graph& imported,
-                                              ir::Recipes& recipes, const onnx::Model& model,
-                                              const Evaluator& evaluate);
+/// bytes are malformed.
+std::unique_ptr<UnpackedGraph> unpack_optimised_graph(const Bytes& packed, ir::Recipes& recipes,
+                                                      const onnx::Model& model,
+                                                      const Evaluator& evaluate);
 
 }  // namespace quench
