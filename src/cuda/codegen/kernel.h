@@ -96,6 +96,10 @@ struct TacticRequest {
   Gpu gpu;
   std::span<const int64_t> symbols;  ///< The sizes to be fast at.
   int effort = 3;                    ///< As in CompileOptions.
+  /// If set, tactics whose names are not the start of this may be left out, even all of them.
+  std::string_view only;
+
+  bool wants(std::string_view name) const { return only.empty() || only.starts_with(name); }
 };
 
 /// The tactics worth timing for any region, the likeliest first. Never empty. Deterministic.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <map>
 #include <span>
 
@@ -185,6 +186,7 @@ class Tuner {
   // Generated tactics.
 
   void list_generated(Job& job) const {
+    if (list_only_recorded(job)) return;
     const CanonicalRegion& canonical = *job.canonical;
     size_t least = SIZE_MAX;
     for (KernelTactic& tactic : kernel_tactics({canonical.schedule, canonical.region(),
@@ -205,6 +207,10 @@ class Tuner {
     apply_switches(job.untried);
     if (options_.effort == 0 && job.untried.size() > 1) job.untried.resize(1);
     job.key = key_of(job);
+    if (cache_ == nullptr) return;
+    // For the plan alone: in the folder it would outlive changes to the generators.
+    cache_->preload(
+        {{{Cache::Kind::tactic, shortcut_to(job)}, Bytes::copy_of(&job.key, sizeof job.key)}});
   }
 
   /// A first round shows where the time goes. The second spends `share` of the budget there.
@@ -417,11 +423,46 @@ class Tuner {
   // The cache.
 
   /// Leaves out the library's version: a record stands while the library offers that name.
+  std::string circumstances_of(const Job& job) const {
+    return fmt::format("{} x{}, effort {}, workspace {}, cold {}, library {}\n{}\n{}",
+                       context_.name, context_.gpu.multiprocessors, options_.effort,
+                       options_.workspace_limit, cold_weights_, job.library != nullptr,
+                       identity(*job.canonical, job.point), identity(*job.canonical, 0));
+  }
+
+  /// Under this a plan keeps the job's key, which takes the sources of all candidates to compute.
+  Digest shortcut_to(const Job& job) const {
+    return digest_of(fmt::format("{} {}\n{}", QUENCH_VERSION, kernel_key("", context_.gpu).hex(),
+                                 circumstances_of(job)));
+  }
+
+  /// Writes just the tactic that a plan of this release has chosen, if there is one.
+  bool list_only_recorded(Job& job) const {
+    if (cache_ == nullptr) return false;
+    const auto find = [&](const Digest& key) {
+      return cache_->find(Cache::Kind::tactic, key).value_or(Bytes());
+    };
+    const Bytes key = find(shortcut_to(job));
+    if (key.size() != sizeof job.key) return false;
+    std::memcpy(static_cast<void*>(&job.key), key.data(), key.size());
+    const std::optional<TuningRecord> record = TuningRecord::parse(find(job.key).text());
+    if (!record) return false;
+    const CanonicalRegion& canonical = *job.canonical;
+    for (const size_t point : {job.point, size_t{0}}) {
+      for (KernelTactic& written :
+           kernel_tactics({canonical.schedule, canonical.region(), context_.gpu,
+                           request_.points[point], options_.effort, record->generated})) {
+        Tactic tactic = Tactic::of(std::move(written));
+        if (tactic.name != record->generated && tactic.spread_name() != record->generated) continue;
+        job.untried.push_back(std::move(tactic));
+        return true;
+      }
+    }
+    return false;
+  }
+
   Digest key_of(const Job& job) const {
-    std::string text = fmt::format(
-        "{} x{}, effort {}, workspace {}, cold {}, library {}\n{}\n{}", context_.name,
-        context_.gpu.multiprocessors, options_.effort, options_.workspace_limit, cold_weights_,
-        job.library != nullptr, identity(*job.canonical, job.point), identity(*job.canonical, 0));
+    std::string text = circumstances_of(job);
     for (const Tactic& tactic : job.untried) {
       text += '\n' + tactic.name;
       for (const std::string* source : tactic.sources()) {

@@ -469,6 +469,7 @@ std::vector<KernelTactic> gemm_tactics(const TacticRequest& request) {
   const int count = counts.at(std::clamp(request.effort, 0, 5)) *
                     (request.effort > 0 && sizes.is_large(request.gpu) ? 2 : 1);
   for (const GemmPlan& plan : likeliest_plans(gemm, sizes, request.gpu, count)) {
+    if (!request.wants(to_string(plan))) continue;
     tactics.push_back(write_gemm(request, gemm, sizes, plan));
   }
   return tactics;

@@ -462,10 +462,12 @@ std::vector<KernelTactic> loop_tactics(const TacticRequest& request) {
   const LayoutChooser chooser(request, body);
   if (const std::optional<Transposition> across = chooser.transposition()) {
     for (const LoopLayout& layout : across->layouts) {
+      if (!request.wants(layout.name())) continue;
       add_unless_known(tactics, {layout.name(), {loop_kernel(request, across->body, layout)}});
     }
   }
   for (const LoopLayout& layout : chooser.layouts()) {
+    if (!request.wants(layout.name())) continue;
     add_unless_known(tactics, {layout.name(), {loop_kernel(request, body, layout)}});
   }
   return tactics;
