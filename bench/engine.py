@@ -65,7 +65,15 @@ class Engine:
     def load(self) -> Row:
         start = time.perf_counter()
         self._engine = self._quench.load(str(self._plan), self._store.device, ignore_code=False)
-        return {"load_s": time.perf_counter() - start}
+        return {"first_load_s": time.perf_counter() - start}
+
+    def time_load(self) -> Row:
+        """In the process that has built it, where CUDA's libraries are up."""
+        start = time.perf_counter()
+        loaded = self._quench.load(str(self._plan), self._store.device, ignore_code=False)
+        seconds = time.perf_counter() - start
+        del loaded  # Freeing it is not timed.
+        return {"load_s": seconds}
 
     def check(self, sizes: Sizes) -> Row:
         reference = self._store.reference(self._spec.workload, sizes)

@@ -2,8 +2,10 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from bench.workload import Workload
 
@@ -18,6 +20,24 @@ def export(
     opset: int | None = None,
     device: str = "cpu",
 ) -> None:
+    _trace(workload, workload.module().to(device), path, exporter, opset, device)
+
+
+def export_graph(workload: Workload, module: nn.Module, path: Path, device: str) -> None:
+    """Leaves the weights as further inputs, under PyTorch's names."""
+    options = {"export_params": False, "do_constant_folding": False}
+    _trace(workload, module, path, "torchscript", None, device, **options)
+
+
+def _trace(
+    workload: Workload,
+    module: nn.Module,
+    path: Path,
+    exporter: str,
+    opset: int | None,
+    device: str,
+    **options: Any,
+) -> None:
     # Tracing runs the model, so the sizes are small. Sizes of 1, or equal ones, would be taken
     # for facts about the model.
     sizes = {axis: max(span.min, 2) + i for i, (axis, span) in enumerate(workload.ranges.items())}
@@ -31,7 +51,7 @@ def export(
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            workload.module().to(device),
+            module,
             tuple(feed.to(device) for feed in workload.feeds(sizes).values()),
             str(path),
             input_names=list(dynamic),
@@ -42,4 +62,5 @@ def export(
             dynamic_shapes=tuple(dynamic.values()) if dynamo and sizes else None,
             external_data=False,
             verbose=False,
+            **options,
         )

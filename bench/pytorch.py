@@ -34,6 +34,12 @@ def references(workload: Workload, sweep: Iterable[Sizes], device: str) -> Itera
         yield Reference([output.cpu() for output in outputs], half_error)
 
 
+def exact_outputs(workload: Workload, module: nn.Module, feeds: Feeds) -> list[Tensor]:
+    """As in a Reference, for a module with weights of its own. It becomes float32."""
+    _allow_tf32(False)
+    return list(_run(module.float(), workload.converted(feeds, torch.float32)))
+
+
 class Peer:
     """One case in PyTorch, at the workload's precision and channels-last."""
 

@@ -32,6 +32,7 @@ _COLUMNS = (
     *ERROR_COLUMNS,
     Column("build_s", "build s", ".1f"),
     Column("load_s", "load s", ".2f"),
+    Column("first_load_s", "first load s", ".2f"),
     Column("weights_mib", "weights MiB", ".0f"),
     Column("arena_mib", "arena MiB", ".0f"),
 )
@@ -185,6 +186,7 @@ def _time(run: _Run) -> None:
     if run.engine:
         with noting_failure(row):
             row.update(run.engine.call(Engine.time, run.sizes))
+            row.update(run.engine.call(Engine.time_load))
     if run.tensorrt:
         with noting_failure(row):
             row.update(run.tensorrt())
