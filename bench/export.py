@@ -25,7 +25,12 @@ def export(
 
 def export_graph(workload: Workload, module: nn.Module, path: Path, device: str) -> None:
     """Leaves the weights as further inputs, under PyTorch's names."""
-    options = {"export_params": False, "do_constant_folding": False}
+    # The last keeps the exporter from merging weights whose values are equal.
+    options = {
+        "export_params": False,
+        "do_constant_folding": False,
+        "keep_initializers_as_inputs": True,
+    }
     _trace(workload, module, path, "torchscript", None, device, **options)
 
 

@@ -1,6 +1,7 @@
 """Times loading a plan and refitting every weight, and measures the host's private memory."""
 
 import argparse
+import math
 import os
 import statistics
 import sys
@@ -20,7 +21,7 @@ from torch import Tensor
 import quenchrt
 from bench.cases import EngineSpec, engines_for, select
 from bench.export import export_graph
-from bench.measure import relative_error, synchronize
+from bench.measure import error_limit, relative_error, synchronize
 from bench.models import WORKLOADS
 from bench.pytorch import exact_outputs
 
@@ -120,6 +121,7 @@ def measure(spec: EngineSpec, options: argparse.Namespace, folder: Path) -> dict
     size = sum(weight.nbytes for weight in weights.values())
     exact = exact_outputs(workload, module, {name: feed.to(home) for name, feed in feeds.items()})
     errors = [relative_error(each.run(feeds).values(), exact) for each in (engine, fresh)]
+    limit = error_limit(workload, spec.precision, half_error=math.inf)
     return {
         "Engine": spec.name,
         "Weights, MB": f"{size / 1e6:.0f}",
@@ -131,7 +133,7 @@ def measure(spec: EngineSpec, options: argparse.Namespace, folder: Path) -> dict
         "Rebuilt": next((report.reason for report, _ in refits if report.rebuilt), "no"),
         "Refit's error": f"{errors[0]:.1e}",
         "Fresh build's": f"{errors[1]:.1e}",
-        "Matches": "yes" if errors[0] <= _ERROR_MARGIN * errors[1] < float("inf") else "NO",
+        "Matches": "yes" if errors[0] <= min(_ERROR_MARGIN * errors[1], limit) else "NO",
     }
 
 
