@@ -2,6 +2,8 @@
 //
 //   gemm_bench [PLANS [PART-OF-NAME]]   Quench's likeliest plans (5), for some shapes (all)
 //   gemm_bench libraries [PART-OF-NAME]   cuBLASLt's and cuDNN's algorithms
+//
+// QUENCH_PORTABLE and QUENCH_ARCH apply.
 
 #include <algorithm>
 #include <cmath>
@@ -13,6 +15,7 @@
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/libraries/library_tactics.h"
 #include "cuda/run/instruments.h"
+#include "cuda/run/switches.h"
 #include "cuda/run/tactic.h"
 #include "gemm_shapes.h"
 
@@ -28,8 +31,14 @@ constexpr int replays = 5;
 constexpr int samples = 1024;
 constexpr size_t workspace_bytes = size_t{512} << 20U;
 
-struct Bench {
+Context switched_context() {
   Context context = bind_context(std::nullopt);
+  context.gpu = Switches::from_environment().applied_to(context.gpu);
+  return context;
+}
+
+struct Bench {
+  Context context = switched_context();
   ContextScope scope{context};
   Owned<CUstream> stream = make_stream(context);
   Instruments instruments{context};

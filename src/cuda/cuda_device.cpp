@@ -157,7 +157,7 @@ std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
   Context context = bind_context(ordinal);
   context.allocator = std::move(allocator);
   context.gpu = switches.applied_to(context.gpu);
-  if (context.gpu.is_emulated) context.name += fmt::format(" as sm_{}", context.gpu.architecture);
+  if (context.gpu.is_emulated) context.name += fmt::format(" as sm_{}", *switches.architecture);
   log(Severity::verbose, "cuda:{} is {}, sm_{}, with {} multiprocessors{}", context.ordinal,
       context.name, context.gpu.architecture, context.gpu.multiprocessors,
       switches.portable ? "; portable kernels only" : "");

@@ -41,6 +41,14 @@ TEST(Switches, AnOlderArchitectureBringsItsLimits) {
   EXPECT_THROW(with("QUENCH_ARCH", "90"), Error);
 }
 
+TEST(Switches, HopperRunsTheKernelsOfTheRtx50Series) {
+  const Gpu rtx = with("QUENCH_ARCH", "120").applied_to({});
+  EXPECT_FALSE(rtx.has_hopper_kernels());
+  EXPECT_TRUE(rtx.has_tma() && rtx.launches_early());
+  EXPECT_EQ(rtx.shared_bytes, 99 * 1024);
+  EXPECT_THROW(with("QUENCH_ARCH", "120").applied_to({.architecture = 89}), Error);
+}
+
 TEST(Switches, AMalformedOneIsNamed) {
   EXPECT_THAT([] { with("QUENCH_BRANCHES", "0"); },
               ::testing::ThrowsMessage<Error>(::testing::HasSubstr("QUENCH_BRANCHES has \"0\"")));

@@ -83,6 +83,8 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_bytes()},
       {CU_DEVICE_ATTRIBUTE_INTEGRATED, setting("NULL_DRIVER_INTEGRATED", 0)},
       {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 4 << 20},
+      {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2619000},
+      {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 5120},
       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1}};
   for (const auto& [attribute, answer] : answers) {
     *pi = answer;

@@ -20,8 +20,12 @@ struct Gpu {
   bool has_tensor_cores = true;
   bool has_early_edges = true;  ///< Whether the driver's graphs can start a kernel early.
   bool is_emulated = false;     ///< By a newer GPU, whose driver compiles the kernels' PTX.
+  bool shuns_wgmma = false;     ///< Hopper runs the kernels of later GPUs, which have none.
+  int64_t l2_bytes = 50 << 20;
+  double memory_bytes_per_microsecond = 3.35e6;
 
-  bool has_hopper_kernels() const { return architecture == 90 && !portable; }
+  bool has_hopper_kernels() const { return architecture == 90 && !portable && !shuns_wgmma; }
+  bool has_tma() const { return architecture >= 90 && !portable; }
   /// If so, kernels are compiled with QUENCH_EARLY_LAUNCH defined.
   bool launches_early() const { return architecture >= 90 && !portable && has_early_edges; }
 };

@@ -76,6 +76,11 @@ Context facts_of(int ordinal) {
   context.gpu.has_early_edges = driver().has_edge_data;
   check(driver().cuDeviceTotalMem(&context.memory_bytes, device), "query the GPU");
   context.l2_bytes = attribute_of(device, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
+  context.gpu.l2_bytes = static_cast<int64_t>(context.l2_bytes);
+  // The clock is in kilohertz, and each tick moves two bits on each line of the bus.
+  context.gpu.memory_bytes_per_microsecond =
+      attribute_of(device, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE) / 4e3 *
+      attribute_of(device, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
   context.maps_memory =
       attribute_of(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) != 0;
   context.is_integrated = attribute_of(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;

@@ -27,10 +27,10 @@ int parse_number(const char* name, std::string_view text, int least, int most) {
 }
 
 int parse_architecture(std::string_view text) {
-  for (const int architecture : {75, 80, 86, 89}) {
+  for (const int architecture : {75, 80, 86, 89, 120}) {
     if (text == std::to_string(architecture)) return architecture;
   }
-  fail("QUENCH_ARCH has \"{}\" where 75, 80, 86 or 89 belongs", text);
+  fail("QUENCH_ARCH has \"{}\" where 75, 80, 86, 89 or 120 belongs", text);
 }
 
 }  // namespace
@@ -58,12 +58,15 @@ Switches Switches::from_environment() {
 Gpu Switches::applied_to(Gpu gpu) const {
   gpu.portable = portable;
   if (!architecture || architecture == gpu.architecture) return gpu;
-  if (*architecture > gpu.architecture) {
+  // Quench uses nothing of sm_120 that Hopper lacks.
+  const int instructions = std::min(*architecture, 90);
+  if (instructions > gpu.architecture) {
     fail("QUENCH_ARCH is {}, which this GPU, an sm_{}, is too old to run", *architecture,
          gpu.architecture);
   }
   const int shared_kibibytes = architecture == 75 ? 64 : architecture == 80 ? 163 : 99;
-  gpu.architecture = *architecture;
+  gpu.architecture = instructions;
+  gpu.shuns_wgmma = true;
   gpu.shared_bytes = std::min(gpu.shared_bytes, shared_kibibytes * 1024);
   gpu.is_emulated = true;
   return gpu;

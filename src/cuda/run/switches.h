@@ -17,13 +17,13 @@ struct Switches {
   std::optional<size_t> tactic_turn;
   std::optional<int>
       most_branches;  ///< The most branches that run side by side, rather than the fastest.
-  std::optional<int> architecture;  ///< An older one, whose kernels the GPU is to run.
+  std::optional<int> architecture;  ///< Another one, whose kernels the GPU is to run.
 
   /// Reads QUENCH_PORTABLE, QUENCH_TACTIC, QUENCH_BRANCHES and QUENCH_ARCH. Throws Error if one is
   /// malformed.
   static Switches from_environment();
   bool force_tactic() const { return !tactic_prefix.empty() || tactic_turn; }
-  /// What the GPU is taken for. Throws Error if it is older than `architecture`.
+  /// What the GPU is taken for. Throws Error if it cannot run that architecture's kernels.
   Gpu applied_to(Gpu gpu) const;
 };
 
