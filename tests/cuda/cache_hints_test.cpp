@@ -14,7 +14,7 @@ StepTraffic product_with(DeviceRange weights, double microseconds = 4) {
 
 std::vector<Hints> prefetches_of(const std::vector<StepTraffic>& steps) {
   std::vector<Hints> hints(steps.size());
-  plan_prefetches(steps, cache, hints);
+  plan_prefetches(steps, {.l2_bytes = cache}, hints);
   return hints;
 }
 

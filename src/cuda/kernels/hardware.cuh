@@ -6,6 +6,12 @@
 
 // Launching
 
+#ifdef QUENCH_EARLY_LAUNCH
+inline constexpr bool launches_early = true;
+#else
+inline constexpr bool launches_early = false;
+#endif
+
 /// Programmatic dependent launch: waits until earlier kernels have finished, and lets the next one
 /// start its prologue.
 QUENCH_INLINE void wait_for_inputs() {

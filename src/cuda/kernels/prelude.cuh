@@ -132,8 +132,16 @@ struct Hints {
 
 QUENCH_INLINE void prefetch_later_weights(const Hints& hints) {
   const long long first = static_cast<long long>(blockIdx.x) * hints.block_share;
-  if (threadIdx.x == 0 && blockIdx.y == 0 && first < hints.bytes) {
-    prefetch_range(hints.later_weights + first,
-                   lesser<int>(hints.block_share, hints.bytes - first));
+  if (blockIdx.y > 0 || first >= hints.bytes) return;
+  const int bytes = lesser<int>(hints.block_share, hints.bytes - first);
+  // The GPUs that start kernels early are those with bulk prefetches.
+  if constexpr (launches_early) {
+    if (threadIdx.x == 0) prefetch_range(hints.later_weights + first, bytes);
+  } else {
+    constexpr int fetched_bytes = 64;
+#pragma unroll 1
+    for (int at = threadIdx.x * fetched_bytes; at < bytes; at += blockDim.x * fetched_bytes) {
+      prefetch(hints.later_weights + first + at, true);
+    }
   }
 }

@@ -7,8 +7,8 @@
 namespace quench::cuda {
 namespace {
 
-/// Somewhat under what the GPUs that can prefetch get from their memory.
-constexpr double bytes_per_microsecond = 2.4e6;
+/// Of the memory's peak rate.
+constexpr double usable_share = 0.7;
 constexpr int64_t most_for_one_block = 64 << 10;
 /// Padding between weights that lie in a row.
 constexpr size_t largest_gap = 4 << 10;
@@ -17,10 +17,6 @@ struct Pending {
   size_t step = 0;
   DeviceRange range;
 };
-
-size_t movable_in(double microseconds) {
-  return static_cast<size_t>(microseconds * bytes_per_microsecond);
-}
 
 }  // namespace
 
@@ -37,8 +33,12 @@ void choose_directions(const std::vector<StepTraffic>& steps, std::vector<Hints>
   }
 }
 
-void plan_prefetches(const std::vector<StepTraffic>& steps, size_t cache_bytes,
+void plan_prefetches(const std::vector<StepTraffic>& steps, const Gpu& gpu,
                      std::vector<Hints>& hints) {
+  const auto cache_bytes = static_cast<size_t>(gpu.l2_bytes);
+  const auto movable_in = [&](double microseconds) {
+    return static_cast<size_t>(microseconds * usable_share * gpu.memory_bytes_per_microsecond);
+  };
   std::vector<Pending> pending;
   std::vector<size_t> traffic_before = {0};
   for (size_t step = 0; step < steps.size(); ++step) {

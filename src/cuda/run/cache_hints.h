@@ -25,9 +25,9 @@ struct StepTraffic {
 /// A step starts on a large buffer where the last one ended, as that part is still in the cache.
 void choose_directions(const std::vector<StepTraffic>& steps, std::vector<Hints>& hints);
 
-/// Short steps leave the memory idle, so they fetch the weights of later ones, as far ahead as a
-/// cache of that size will keep them.
-void plan_prefetches(const std::vector<StepTraffic>& steps, size_t cache_bytes,
+/// Short steps leave the memory idle, so they fetch the weights of later ones, as far ahead as the
+/// L2 cache will keep them.
+void plan_prefetches(const std::vector<StepTraffic>& steps, const Gpu& gpu,
                      std::vector<Hints>& hints);
 
 }  // namespace quench::cuda

@@ -73,7 +73,7 @@ void LaunchPlan::plan_hints() {
   hints_.assign(steps.size(), {});
   choose_directions(steps, hints_);
   if (compiled_.tuning_for(bucket_).prefetches) {
-    plan_prefetches(steps, compiled_.context().l2_bytes, hints_);
+    plan_prefetches(steps, compiled_.context().gpu, hints_);
   }
 }
 

@@ -128,7 +128,7 @@ void tune_prefetching(Compiled& compiled, const CompileOptions& options) {
   for (Tuning& tuning : compiled.tunings) {
     tuning.branches = branch_out(compiled.steps, tuning.choices, 1);
   }
-  if (options.effort == 0 || !compiled.context().gpu.launches_early()) return;
+  if (options.effort == 0) return;
   for (Tuning& tuning : compiled.tunings) {
     const auto measure = [&] { return prefetching_pays(compiled, tuning, options.log) ? 1 : 0; };
     const Digest key = key_of("prefetching", compiled, tuning);

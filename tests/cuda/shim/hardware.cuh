@@ -54,6 +54,7 @@ bool sync_block_any(bool condition, shim::Site site = shim::Site::current()) {
 }
 
 inline int opaque(int number) { return number; }
+inline constexpr bool launches_early = true;
 inline void wait_for_inputs() { shim::wait_for_inputs(); }
 inline char* shared_memory() { return shim::shared_memory(shim::cluster_rank()); }
 
