@@ -2,7 +2,7 @@
 
 // Multistage GEMM: all threads load both operands with cp.async, 128 bytes of K at a step, and all
 // multiply. It takes any strides, sizes and pointers, and a convolution as an implicit GEMM. The
-// MMA policy comes from gemm_mma.cuh or gemm_wgmma.cuh.
+// MMA policy is SimtMma or WarpgroupMma. For mma.sync, see gemm_warp.cuh.
 
 #include "gemm_tile.cuh"
 
@@ -25,8 +25,9 @@ QUENCH_INLINE unsigned chunk_offset(int row, int chunk) {
   return row * 128 + ((chunk ^ (row % 8)) * 16);
 }
 
-/// Loads the tiles of one operand. A thread has one chunk in each of several rows.
-template <typename P, typename Operand, int rows>
+/// Loads the tiles of one operand. A thread has one chunk in each of several rows. A K step has
+/// `tiles` of them, one after another in K and in shared memory.
+template <typename P, typename Operand, int rows, int tiles = 1>
 class TileLoader {
   using index_t = typename P::index_t;
   using Element = typename P::Element;
@@ -56,37 +57,21 @@ class TileLoader {
     }
   }
 
-  /// If it `holds`, the elements stay in registers until `release`.
+  /// If it `holds`, the elements stay in registers until `release`. Steps past K give zeros.
   template <bool holds = false>
-  QUENCH_INLINE void load(unsigned tile, int step) {
-    Coord along_k[pieces];
-    bool exists[pieces];
+  QUENCH_INLINE void load(unsigned stage, int step) {
 #pragma unroll
-    for (int piece = 0; piece < pieces; ++piece) {
-      const index_t k = (index_t{step} * 8 + chunk_) * chunk_elements + piece * piece_elements;
-      exists[piece] = k < problem_.k_size();
-      along_k[piece] = problem_.k_coord(Operand{}, k);
+    for (int i = 0; i < tiles; ++i) {
+      load_tile<holds>(stage + i * rows * 128, index_t{step} * tiles + i, held_[i]);
     }
-    for_each_chunk(tile, [&](int pass, unsigned to) {
-#pragma unroll
-      for (int piece = 0; piece < pieces; ++piece) {
-        const Element* from =
-            problem_.data(Operand{}) + (rows_[pass].offset + along_k[piece].offset);
-        const bool inside = exists[piece] & (pass * rows_per_pass < rows_left_) &
-                            is_inside(problem_, Operand{}, rows_[pass], along_k[piece]);
-        if constexpr (holds || is_narrow) {
-          held_[pass].at[piece] = read_global<Piece>(from, inside);
-        } else {
-          cp_async<Operand::piece_bytes, Operand::reused>(to + piece * Operand::piece_bytes, from,
-                                                          inside);
-        }
-      }
-      if constexpr (is_narrow && !holds) *shared_pointer<Chunk>(to) = held_[pass];
-    });
   }
 
-  QUENCH_INLINE void release(unsigned tile) const {
-    for_each_chunk(tile, [&](int pass, unsigned to) { *shared_pointer<Chunk>(to) = held_[pass]; });
+  QUENCH_INLINE void release(unsigned stage) const {
+#pragma unroll
+    for (int i = 0; i < tiles; ++i) {
+      for_each_chunk(stage + i * rows * 128,
+                     [&](int pass, unsigned to) { *shared_pointer<Chunk>(to) = held_[i][pass]; });
+    }
   }
 
   /// Rounds what this thread has loaded.
@@ -100,6 +85,37 @@ class TileLoader {
   }
 
  private:
+  template <bool holds>
+  QUENCH_INLINE void load_tile(unsigned tile, index_t place_in_k, Chunk (&held)[passes]) {
+    Coord along_k[pieces];
+    bool exists[pieces];
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      const index_t k = (place_in_k * 8 + chunk_) * chunk_elements + piece * piece_elements;
+      exists[piece] = k < problem_.k_size();
+      along_k[piece] = problem_.k_coord(Operand{}, k);
+    }
+    for_each_chunk(tile, [&](int pass, unsigned to) {
+#pragma unroll
+      for (int piece = 0; piece < pieces; ++piece) {
+        // With a fixed pitch, the passes share one address, and the instructions add the rest.
+        const Element* from =
+            problem_.data(Operand{}) +
+            (rows_[Operand::row_pitch > 0 ? 0 : pass].offset + along_k[piece].offset) +
+            static_cast<long long>(pass * rows_per_pass) * Operand::row_pitch;
+        const bool inside = exists[piece] & (pass * rows_per_pass < rows_left_) &
+                            is_inside(problem_, Operand{}, rows_[pass], along_k[piece]);
+        if constexpr (holds || is_narrow) {
+          held[pass].at[piece] = read_global<Piece>(from, inside);
+        } else {
+          cp_async<Operand::piece_bytes, Operand::reused>(to + piece * Operand::piece_bytes, from,
+                                                          inside);
+        }
+      }
+      if constexpr (is_narrow && !holds) *shared_pointer<Chunk>(to) = held[pass];
+    });
+  }
+
   template <typename Visit>
   QUENCH_INLINE void for_each_chunk(unsigned tile, Visit visit) const {
 #pragma unroll
@@ -115,7 +131,7 @@ class TileLoader {
   unsigned first_chunk_;
   int rows_left_;
   Coord rows_[passes];
-  Chunk held_[passes];
+  Chunk held_[tiles][passes];
 };
 
 template <template <typename> class MmaOf, typename P>

@@ -1,7 +1,7 @@
 #pragma once
 
-// Warp-specialised Hopper GEMM with one tile for each block. A producer warp loads the operands
-// with TMA, and consumer warpgroups multiply them with wgmma.
+// Warp-specialised GEMM with one tile for each block. A producer warp loads the operands with TMA,
+// and consumers multiply them: with wgmma on Hopper, and with mma.sync on later GPUs.
 
 #include "gemm_wgmma.cuh"
 #include "tma_pipeline.cuh"
@@ -91,7 +91,8 @@ class TmaMainloop {
   }
 
   /// In the consumers. The last steps have the last channels, which may not fill a row.
-  QUENCH_INLINE void consume(WarpgroupMma<P>& mma, RowMoments<P>& moments) const {
+  template <typename Mma>
+  QUENCH_INLINE void consume(Mma& mma, RowMoments<P>& moments) const {
     MainloopState<P> at;
     if constexpr (P::whole_k_steps == P::k_steps) {
       multiply<P::row_bytes>(mma, moments, at, k_steps_);
@@ -101,7 +102,7 @@ class TmaMainloop {
       }
       multiply<P::last_bytes>(mma, moments, at, k_steps_);
     }
-    mma.drain();
+    if constexpr (Mma::asynchronous) mma.drain();
   }
 
  private:
@@ -125,18 +126,21 @@ class TmaMainloop {
     if (B::constant ? constants : others) at.pipeline.load(at.b_tile(), b_box(at.step));
   }
 
-  template <int bytes>
-  QUENCH_INLINE void multiply(WarpgroupMma<P>& mma, RowMoments<P>& moments, MainloopState<P>& at,
+  template <int bytes, typename Mma>
+  QUENCH_INLINE void multiply(Mma& mma, RowMoments<P>& moments, MainloopState<P>& at,
                               int end) const {
 #pragma unroll P::unroll
     for (int i = 0; i < P::block_k_steps && at.step < end; ++i, at.advance()) {
       at.pipeline.wait_until_full();
       mma.template multiply<bytes>(at.a_tile() + P::window_offset(at.position), at.b_tile());
       moments.add(at.a_tile());
-      if constexpr (P::refills) {
+      if constexpr (P::refills && Mma::asynchronous) {
         wgmma_wait<1>();
         __syncwarp();
         if (at.step > 0) at.pipeline.release_previous();
+      } else if constexpr (P::refills) {
+        auto finished = at.pipeline;
+        finished.release_and_advance();
       }
     }
   }
@@ -148,7 +152,7 @@ class TmaMainloop {
 };
 
 /// The block's last warp is the producer.
-template <typename P>
+template <template <typename> class MmaOf = WarpgroupMma, typename P>
 QUENCH_INLINE void tma_gemm(const P& problem) {
   static_assert(TmaGemmProblem<P>);
   const Tile<P> tile(problem, problem.block / P::split_k);
@@ -159,7 +163,7 @@ QUENCH_INLINE void tma_gemm(const P& problem) {
   if (!is_consumer && elect_one()) mainloop.init();
   if (P::prefetches_weights && warp == 0 && elect_one()) mainloop.prefetch_weights();
   Epilogue<P> epilogue(problem, tile);
-  WarpgroupMma<P> mma;
+  MmaOf<P> mma;
   RowMoments<P> moments;
   __syncthreads();
   if (is_consumer) {

@@ -1,10 +1,12 @@
 // Lists the ways to compute a GEMM.
 
 #include <algorithm>
+#include <map>
 
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/statistics.h"
 #include "cuda/codegen/gemm/tma.h"
+#include "cuda/codegen/gemm/warp.h"
 
 namespace quench::cuda {
 namespace {
@@ -30,13 +32,12 @@ class PlanSearch {
     const bool has_mma = gemm_.math == Math::f16 || is_integer(gemm_.math) ||
                          (gemm_.math != Math::f32 && gpu_.architecture >= 80);
     if (!has_mma) {
-      add_portable_plans(MmaKind::simt, {256});
+      add_simt_plans();
     } else if (gpu_.has_hopper_kernels()) {
       add_warpgroup_plans();
     } else {
-      add_portable_plans(MmaKind::warp, {64, 128, 256});
-      if (!gpu_.has_tensor_cores && gemm_.math == Math::f16)
-        add_portable_plans(MmaKind::simt, {256});
+      add_warp_plans();
+      if (!gpu_.has_tensor_cores && gemm_.math == Math::f16) add_simt_plans();
     }
     // A GEMV's block gives only a few results, so over many rows it crawls and outgrows the grid.
     if (sizes_.rows <= 8 && !sizes_.has_unbounded_rows && gemm_.a.piece_bytes == 16 &&
@@ -68,19 +69,33 @@ class PlanSearch {
     return fits >= std::min<int64_t>(needed, fewest_to_refill);
   }
 
+  bool may_split(const GemmPlan& plan, const GemmLayout& whole) const {
+    constexpr int largest_cluster = 8;
+    if (plan.mma == MmaKind::warpgroup) {
+      return plan.split_k <= std::min<int64_t>(whole.k_steps / whole.a_reuse, largest_cluster);
+    }
+    // A second kernel must pay for its launch. The tactic also serves the greatest sizes.
+    constexpr int64_t fewest_split_bytes = 256;
+    constexpr double most_scratch_bytes = 64 << 20;
+    const double results = real((gemm_.batches() * gemm_.rows() * gemm_.columns).range().max);
+    return plan.mma == MmaKind::warp && !plan.patch && plan.split_k <= whole.k_steps &&
+           plan.split_k * fewest_split_bytes <= sizes_.k_bytes() &&
+           results * plan.split_k * sizeof(float) <= most_scratch_bytes;
+  }
+
   /// Adds the plan with each split-K factor and occupancy that makes sense.
   void add_variants(GemmPlan plan) {
     if (plan.tile_columns / sizes_.vector_width > plan.consumer_threads) return;
     const GemmLayout whole = layout(plan);
-    for (const int split_k : {1, 2, 3, 4, 6, 8}) {
+    for (const int split_k : {1, 2, 3, 4, 6, 8, 16}) {
       const int64_t blocks = whole.tiles * split_k;
-      if (split_k > 1 && (!gpu_.has_hopper_kernels() || split_k > whole.k_steps / whole.a_reuse ||
-                          blocks > 2 * int64_t{gpu_.multiprocessors})) {
+      plan.split_k = split_k;
+      if (split_k > 1 && (blocks > 2 * int64_t{gpu_.multiprocessors} || !may_split(plan, whole))) {
         break;
       }
-      plan.split_k = split_k;
       // Room for one block more than the grid needs lets the next kernel start early.
-      const int64_t most = std::min<int64_t>(divide_up(blocks, gpu_.multiprocessors) + 1, 4);
+      const int64_t most = std::min<int64_t>(
+          divide_up(blocks, gpu_.multiprocessors) + (gpu_.launches_early() ? 1 : 0), 4);
       int stages = 0;
       for (plan.blocks_per_sm = static_cast<int>(most); plan.blocks_per_sm > 0;
            --plan.blocks_per_sm) {
@@ -93,20 +108,75 @@ class PlanSearch {
     }
   }
 
-  void add_portable_plans(MmaKind mma, std::initializer_list<int> thread_counts) {
-    for (int rows = 16; rows <= 256; rows *= 2) {
-      for (int columns = 16; columns <= 256; columns *= 2) {
-        for (const int consumer_threads : thread_counts) {
-          GemmPlan plan{mma, rows, columns, consumer_threads};
-          plan.through_registers = gpu_.architecture < 80;
-          const auto [height, width] = warp_tile(plan);
-          const bool even = std::min(height, width) >= 16 && std::max(height, width) <= 64;
-          if (mma == MmaKind::warp ? even : std::max(rows, columns) <= 128) {
-            add_variants(plan);
-          }
+  void add_simt_plans() {
+    for (int rows = 16; rows <= 128; rows *= 2) {
+      for (int columns = 16; columns <= 128; columns *= 2) {
+        GemmPlan plan{MmaKind::simt, rows, columns, 256};
+        plan.through_registers = gpu_.architecture < 80;
+        add_variants(plan);
+      }
+    }
+  }
+
+  void add_warp_plans() {
+    const auto sides = [](int64_t size, int unit) {
+      // Each is a number of warps, and the least that a warp needs for so many tiles.
+      std::vector<std::pair<int, int>> found;
+      for (const int warps : {1, 2, 4, 8}) {
+        for (int each = unit; each <= 64 && warps * each <= 256; each += unit) {
+          const int64_t tiles = divide_up(size, int64_t{warps} * each);
+          const bool is_tight = each == unit
+                                    ? warps == 1 || warps * each < 2 * size
+                                    : tiles < divide_up(size, int64_t{warps} * (each - unit));
+          if (is_tight && (each % 16 == 0 || tiles <= 4)) found.emplace_back(warps, each);
+        }
+      }
+      return found;
+    };
+    for (const auto& [down, rows] : sides(sizes_.rows, 16)) {
+      for (const auto& [across, columns] : sides(sizes_.columns, 8)) {
+        // Far from square, a warp reads more of shared memory than the same tile needs.
+        if ((down > 1 && columns > 2 * rows) || (across > 1 && rows > 2 * columns)) continue;
+        GemmPlan plan{MmaKind::warp, down * rows, across * columns};
+        plan.through_registers = gpu_.architecture < 80;
+        plan.warp_rows = rows;
+        plan.warp_columns = columns;
+        for (const int warps : {4, 8}) {
+          const int teams = warps / (down * across);
+          plan.consumer_threads = 32 * warps;
+          plan.row_bytes = 128 * teams;
+          if (teams == 1 || (teams > 1 && may_form_teams(plan))) add_warp_loads(plan);
         }
       }
     }
+  }
+
+  /// Teams keep the warps busy where tiles must be small to fill the chip. Without them a tile
+  /// has four warps at least.
+  bool may_form_teams(const GemmPlan& plan) const {
+    const bool is_least = plan.consumer_threads == 128 && plan.tile_rows * plan.tile_columns <= 512;
+    return is_least || (plan.row_bytes < 2 * sizes_.k_bytes() &&
+                        layout(plan).tiles <= 4 * int64_t{gpu_.multiprocessors});
+  }
+
+  /// Adds the plan with each way to load its operands.
+  void add_warp_loads(GemmPlan plan) {
+    add_variants(plan);
+    const auto [halo, is_new] = resident_patches_.try_emplace(plan.tile_rows);
+    if (is_new) halo->second = resident_patch(gemm_, sizes_, plan.tile_rows);
+    plan.patch = halo->second;
+    if (plan.patch) add_variants(plan);
+    if (gpu_.has_tma() && plan.teams() == 1 && sizes_.channel_bytes >= 128 &&
+        fits_tensor_maps(gemm_)) {
+      plan.patch = plain_patch_of(plan.tile_rows);
+      add_variants(plan);
+    }
+  }
+
+  const Patch& plain_patch_of(int tile_rows) {
+    auto& patch = plain_patches_[tile_rows / 8];
+    if (!patch) patch = plain_patch(gemm_, sizes_, tile_rows);
+    return *patch;
   }
 
   void add_warpgroup_plans() {
@@ -138,9 +208,7 @@ class PlanSearch {
 
   void add_tma_plans(GemmPlan plan) {
     if (!sizes_.has_moments) plan.row_bytes = power_of_two_for(sizes_.channel_bytes, 32, 128);
-    auto& patch = plain_patches_[plan.tile_rows / 8];
-    if (!patch) patch = plain_patch(gemm_, sizes_, plan.tile_rows);
-    plan.patch = patch;
+    plan.patch = plain_patch_of(plan.tile_rows);
     add_variants(plan);
     plan.patch = halo_patch(gemm_, sizes_, plan.slab_rows(), plan.tile_rows / plan.slab_rows());
     if (plan.patch) add_variants(plan);
@@ -167,6 +235,7 @@ class PlanSearch {
   const GemmSizes& sizes_;
   const Gpu& gpu_;
   std::array<std::optional<Patch>, 512 / 8 + 1> plain_patches_;  ///< By rows / 8.
+  std::map<int, std::optional<Patch>> resident_patches_;         ///< By rows.
   std::vector<GemmPlan> plans_;
 };
 
