@@ -78,6 +78,7 @@ template <typename P, typename Operand>
 concept AddressedOperand = requires(const P& problem, Operand operand, typename P::index_t i) {
   typename Constant<Operand::piece_bytes>;    // Contiguous along K and aligned; at most 16.
   typename Constant<Operand::rows_adjacent>;  // Whether the rows are contiguous instead.
+  typename Constant<Operand::row_pitch>;      // In elements, if it is fixed; or else 0.
   typename Constant<Operand::reused>;         // Whether its loads should stay in the L1 cache.
   typename Constant<Operand::axes>;           // Those on which it has padding.
   { problem.data(operand) } -> SameAs<const typename P::Element*>;
@@ -98,8 +99,10 @@ concept TmaOperand = requires(const P& problem, Operand operand, typename P::ind
 
 template <typename P>
 concept WarpMmaProblem = requires {
-  typename Constant<P::warp_rows>;  // A warp's part of the tile.
+  typename Constant<P::warp_rows>;        // A warp's part of the tile.
   typename Constant<P::warp_columns>;
+  typename Constant<P::teams>;            // With several, their sums meet at `received_offset`.
+  typename Constant<P::rounds_operands>;  // To TF32, where TMA has not.
 };
 
 /// A *slab* is the 64 rows of one wgmma's left operand.
@@ -116,7 +119,7 @@ concept WarpgroupMmaProblem = requires(
 
 /// What both TMA kernels need.
 template <typename P>
-concept TmaProblem = GemmProblem<P> && WarpgroupMmaProblem<P> &&
+concept TmaProblem = GemmProblem<P> &&
     TmaOperand<P, typename P::A> && TmaOperand<P, typename P::B> && requires(int position) {
   typename Constant<P::k_steps>;         // Of a whole tile.
   typename Constant<P::whole_k_steps>;   // The first ones, whose channels fill `row_bytes`.

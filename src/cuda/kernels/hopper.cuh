@@ -120,9 +120,15 @@ QUENCH_INLINE void prefetch_tensor_map(const TensorMap* map) {
 /// Starts a copy whose bytes, the zeros from outside the tensor included, count on the barrier.
 template <int rank>
 QUENCH_INLINE void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier) {
+#if __CUDA_ARCH__ >= 1200  // There, a destination that may be another block's is a slow call.
+#define QUENCH_OWN_SHARED ".shared::cta"
+#else
+#define QUENCH_OWN_SHARED ".shared::cluster"
+#endif
   QUENCH_ON_BOX("cp.async.bulk.tensor",
-                ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, ", "], [%1];", to,
-                barrier);
+                QUENCH_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%2, ", "], [%1];",
+                to, barrier);
+#undef QUENCH_OWN_SHARED
 }
 
 /// The same copy into both blocks of a cluster of two, each with its own barrier.

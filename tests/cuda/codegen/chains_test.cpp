@@ -87,5 +87,11 @@ TEST(Chains, MatchTheReferenceWithStreamedWeights) {
   expect_right_on_shim({chain_samples()[0], chain_samples()[2]}, cramped_hopper);
 }
 
+TEST(Chains, MatchTheReferenceWithMmaSync) {
+  const std::vector<Sample> samples = chain_samples();
+  expect_right_on_shim({samples[1], samples[2]}, {86, 2, 48 * 1024});
+  expect_right_on_shim({samples[4]}, {75, 2, 32 * 1024});
+}
+
 }  // namespace
 }  // namespace quench::testing

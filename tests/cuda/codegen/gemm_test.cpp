@@ -8,7 +8,9 @@
 #include "base/error.h"
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/tma.h"
+#include "cuda/jit/nvrtc.h"
 #include "gemm_cases.h"
+#include "ptx_hazards.h"
 #include "shim_runner.h"
 
 namespace quench::testing {
@@ -22,6 +24,8 @@ using ::testing::StartsWith;
 // Few multiprocessors and little shared memory make small GEMMs reuse their stages.
 constexpr Gpu small_hopper = {90, 4, 80 * 1024};
 constexpr Gpu small_ampere = {80, 4, 25 * 1024};
+constexpr Gpu ampere = {80, 8, 48 * 1024};
+constexpr Gpu small_blackwell = {120, 4, 32 * 1024};
 constexpr Gpu small_turing = {75, 4, 24 * 1024};
 
 const Expr length = Expr::symbol(0, {0, 1000}, 40);
@@ -151,7 +155,7 @@ GemmCase linear(Math math, const Expr& rows, const Expr& k_size, const Expr& col
 
 TEST(Gemm, BytesMultiplyExactlyInEveryKernel) {
   expect_right({
-      {linear(Math::u8, 70, 656, 41), small_ampere, {"mma 32x64"}},
+      {linear(Math::u8, 70, 656, 41), small_ampere, {"mma 32x48", "teams=2"}},
       {linear(Math::i8, 19, 77, 9), small_ampere, {"mma"}},
       {linear(Math::u8, 20, 400, 16), small_turing, {"mma"}},
       {linear(Math::u8, 3, 528, 21), small_ampere, {"gemv"}},
@@ -164,7 +168,9 @@ TEST(Gemm, BytesMultiplyExactlyInEveryKernel) {
 
 TEST(Gemm, PortableKernelsTakeRaggedTiles) {
   expect_right({
-      {linear(Math::f16, 70, 328, 41), small_ampere, {"mma 32x64 warps=4 stages=2", "mma 16x32"}},
+      {linear(Math::f16, 70, 328, 41),
+       small_ampere,
+       {"mma 32x48 .*stages=2", "mma 16x.*warp=16x8 "}},
       {linear(Math::tf32, 33, 100, 24, Tail::gelu), small_ampere, {"mma"}},
       {linear(Math::f32, 37, 132, 50), small_ampere, {"fma 32x32"}},
       {linear(Math::bf16, 20, 72, 16), small_turing, {"fma"}},
@@ -173,9 +179,37 @@ TEST(Gemm, PortableKernelsTakeRaggedTiles) {
 
 TEST(Gemm, TuringHoldsTheNextStepInRegisters) {
   expect_right({
-      {linear(Math::f16, 37, 328, 41, Tail::norm), small_turing, {"mma 32x32 .*stages=2"}},
+      {linear(Math::f16, 37, 328, 41, Tail::norm), small_turing, {"mma.*stages=2 residents=.$"}},
       {linear(Math::f16, 9, length, 8), small_turing, {"mma.*stages=2"}, {140, 0, 7, 203}},
       {conv_case(Math::f32, {1, 6, 7, 10}, {18, 3, 3, 10}), small_turing, {"fma.*stages=2"}},
+  });
+}
+
+TEST(Gemm, TeamsAndBlocksDivideKWithoutClusters) {
+  expect_right({
+      {linear(Math::f16, 30, 1160, 41, Tail::norm),
+       ampere,
+       {"16x24 .*teams=4.*residents=.$", "32x48 .*teams=2.*splits=3"}},
+      {linear(Math::f16, 20, 904, 16), small_turing, {"teams=2.*stages=2.*splits=2"}},
+      {linear(Math::tf32, 9, length, 8), ampere, {"splits=2"}, {300, 0, 33}},
+      {conv_case(Math::f16, {length, 2, 3, 64}, {24, 3, 3, 64}), ampere, {"splits=2"}, {2, 0, 7}},
+  });
+}
+
+TEST(Gemm, AResidentPatchServesEveryPositionOfTheWindow) {
+  const op::Conv strided = {.strides = {2, 1}, .dilations = {1, 2}, .pads = {3, 0}, .groups = 2};
+  expect_right({
+      {conv_case(Math::f16, {2, 11, 13, 24}, {40, 3, 3, 24}), ampere, {"64x40 .*halo"}},
+      {conv_case(Math::f16, {1, 3, 5, 8, 32}, {8, 3, 3, 3, 32}), small_turing, {"halo.*teams=2"}},
+      {conv_case(Math::tf32, {2, 9, 14, 16}, {16, 3, 3, 8}, Tail::gelu, strided), ampere, {"halo"}},
+      {conv_case(Math::u8, {2, length, 64}, {16, 3, 64}), small_ampere, {"halo"}, {40, 0, 1, 77}},
+  });
+}
+
+TEST(Gemm, TmaFeedsMmaSyncAfterHopper) {
+  expect_right({
+      {linear(Math::f16, length, 456, 72, Tail::norm), small_blackwell, {"tma"}, {90, 1}},
+      {conv_case(Math::tf32, {2, 5, 9, 40}, {24, 3, 3, 40}), small_blackwell, {"tma"}},
   });
 }
 
@@ -313,6 +347,21 @@ TEST(GemmTactics, AreFewDistinctAndFitTheGpu) {
       EXPECT_THAT(tactic.name, StartsWith(gpu.has_hopper_kernels() ? "wgmma" : "mma"));
     }
     EXPECT_GT(names.size(), gemm_tactics_of(gemm, gpu, 3).size());
+  }
+}
+
+TEST(GemmTactics, PortableOnesCompileForTheirGpus) {
+  if (!cuda::nvrtc_available()) GTEST_SKIP() << "NVRTC is not installed";
+  const GemmCase gemm = conv_case(Math::f16, {1, 7, 7, 256}, {128, 3, 3, 256});
+  for (const auto& [gpu, pattern] : {std::pair(Gpu{75, 40, 64 * 1024}, "halo"),
+                                     {Gpu{86, 84, 99 * 1024}, "splits"},
+                                     {Gpu{120, 170, 99 * 1024}, "tma"}}) {
+    const cuda::KernelTactic tactic = tactic_like({gemm.schedule, gemm.region(), gpu}, pattern);
+    for (const cuda::Kernel& kernel : tactic.kernels) {
+      std::string ptx;
+      cuda::compile_kernel(kernel.source, gpu, &ptx);
+      EXPECT_THAT(offsets_from_moving_bases(ptx), ::testing::IsEmpty()) << kernel.source;
+    }
   }
 }
 

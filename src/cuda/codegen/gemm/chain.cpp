@@ -202,6 +202,7 @@ GemmChain::GemmChain(const TacticRequest& request)
           sizes_of(second, {request.schedule, second_region, request.gpu, request.symbols})) {}
 
 int ChainPlan::shared_bytes() const {
+  if (first.mma == MmaKind::warp) return barrier_offset;
   return barrier_offset + 16 * (1 + first.persistent.value().a_stages + first.stages);
 }
 
@@ -210,6 +211,7 @@ std::string ChainPlan::name() const {
 }
 
 std::vector<ChainPlan> chain_plans(const GemmChain& chain, const Gpu& gpu) {
+  if (!gpu.has_hopper_kernels()) return warp_chain_plans(chain, gpu);
   return can_chain(chain, gpu) ? ChainSearch(chain, gpu).run() : std::vector<ChainPlan>();
 }
 

@@ -29,6 +29,9 @@ struct ChainPlan {
 /// Every plan that is right for the chain and fits the GPU, the likeliest first.
 std::vector<ChainPlan> chain_plans(const GemmChain& chain, const Gpu& gpu);
 
+/// Those of them for kernels/gemm_warp_chain.cuh, which have no stages in common.
+std::vector<ChainPlan> warp_chain_plans(const GemmChain& chain, const Gpu& gpu);
+
 KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
                          const ChainPlan& plan);
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "cuda/codegen/gemm/plan.h"
+#include "cuda/codegen/gemm/warp.h"
 
 namespace quench::cuda {
 namespace {
@@ -93,14 +93,8 @@ class GemmEstimate {
       const double width = plan_.swapped ? plan_.tile_rows : plan_.tile_columns;
       return area / (64 * width) * std::max(wgmma_slack * width / 2, wgmma_left_cycles + width / 4);
     }
-    if (plan_.mma == MmaKind::simt) {
-      return (simt_slack * area / 4 + 6.0 * (plan_.tile_rows + plan_.tile_columns)) /
-             gemm_.element_bytes();
-    }
-    const auto [height, width] = warp_tile(plan_);
-    const double warps = plan_.consumer_threads / 32.0;
-    const double rate = gpu_.has_tensor_cores ? 80 : 6;  // The second is a guess: like FMAs.
-    return overlapped(area / rate * std::max(1.0, 4 / warps), warps * (height + width) / 4);
+    return (simt_slack * area / 4 + 6.0 * (plan_.tile_rows + plan_.tile_columns)) /
+           gemm_.element_bytes();
   }
 
   /// The lines of the L2 cache that a row of a stage touches, on average.
@@ -261,18 +255,19 @@ double likeness(const GemmPlan& a, const GemmPlan& b) {
                      ratio(a.persistent->consumer_groups, b.persistent->consumer_groups));
   }
   const auto kind = [](const GemmPlan& plan) {
-    return std::tuple(plan.mma, plan.patch.has_value(), plan.has_halo());
+    return std::tuple(plan.mma, plan.patch.has_value(), plan.uses_tma(), plan.has_halo());
   };
   return (kind(a) == kind(b) ? 1 : 0.3) * (a.swapped == b.swapped ? 1 : 0.7) *
          ratio(a.tile_rows, b.tile_rows) * ratio(a.tile_columns, b.tile_columns) *
          ratio(a.split_k, b.split_k) * ratio(a.blocks_per_sm + 1, b.blocks_per_sm + 1) *
-         std::sqrt(ratio(a.consumer_threads, b.consumer_threads));
+         std::sqrt(ratio(a.consumer_threads, b.consumer_threads) * ratio(a.teams(), b.teams()));
 }
 
 }  // namespace
 
 double estimate_cycles(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& plan,
                        const Gpu& gpu) {
+  if (plan.mma == MmaKind::warp) return estimate_warp_cycles(gemm, sizes, plan, gpu);
   return GemmEstimate(gemm, sizes, plan, gpu).cycles();
 }
 

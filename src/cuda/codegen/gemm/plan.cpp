@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/dtype.h"
+#include "cuda/codegen/gemm/warp.h"
 #include "schedule/moments.h"
 
 namespace quench::cuda {
@@ -76,15 +77,14 @@ int cp_async_registers(const GemmOperand& operand, int rows, int guarded_axes,
 /// All but the accumulators.
 int loop_registers(const Gemm& gemm, const GemmPlan& plan) {
   constexpr int bookkeeping = 26;  // What ptxas keeps from wgmma.
+  if (plan.mma == MmaKind::warp) return warp_loop_registers(gemm, plan);
   if (plan.patch) return bookkeeping;
   if (plan.mma == MmaKind::gemv) {
     return bookkeeping + 4 * plan.stages * (plan.tile_rows + plan.tile_columns);
   }
   const auto guarded = std::ranges::count_if(
       gemm.row_axes, [](const RowAxis& axis) { return axis.window > 1 || axis.pad != Expr(0); });
-  const int fragments = plan.mma == MmaKind::warpgroup ? 0
-                        : plan.mma == MmaKind::warp    ? warp_tile(plan).first / 2 + 8
-                                                       : plan.tile_rows / 4 + 8;
+  const int fragments = plan.mma == MmaKind::warpgroup ? 0 : plan.tile_rows / 4 + 8;
   const int held = plan.through_registers
                        ? 32 * (plan.tile_rows + plan.tile_columns) / plan.consumer_threads
                        : 0;
@@ -159,7 +159,8 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
     for (size_t axis = 0; axis < sizes.row_dims.size(); ++axis) {
       layout.row_tiles *= divide_up(sizes.row_dims[axis], plan.patch->extents[axis]);
     }
-    layout.k_steps = divide_up(sizes.channel_bytes, plan.row_bytes) * sizes.window;
+    layout.k_steps = plan.uses_tma() ? divide_up(sizes.channel_bytes, plan.row_bytes) * sizes.window
+                                     : divide_up(sizes.k_bytes(), plan.row_bytes);
     layout.a_reuse = plan.has_halo() ? static_cast<int>(sizes.window) : 1;
   } else {
     layout.row_tiles = divide_up(sizes.rows, plan.tile_rows);
@@ -176,6 +177,7 @@ GemmLayout layout_of(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& p
   } else {
     layout.accumulator_registers /= plan.consumer_threads;
     lay_out_stages(gemm, sizes, plan, layout);
+    if (plan.mma == MmaKind::warp && !plan.uses_tma()) lay_out_for_warps(gemm, sizes, plan, layout);
   }
   layout.consumer_registers = register_limit(plan);
   layout.spare_registers =
@@ -202,20 +204,13 @@ int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan) {
                          : sizes.vector_width;
 }
 
-std::pair<int, int> warp_tile(const GemmPlan& plan) {
-  int rows = plan.tile_rows;
-  int columns = plan.tile_columns;
-  for (int warps = 1; warps < plan.consumer_threads / 32; warps *= 2)
-    (rows > columns ? rows : columns) /= 2;
-  return {rows, columns};
-}
-
 std::string to_string(const GemmPlan& plan) {
   constexpr std::array names = {"gemv", "fma", "mma", "wgmma"};
   std::string name = fmt::format("{} {}x{}", names.at(static_cast<size_t>(plan.mma)),
                                  plan.tile_rows, plan.tile_columns);
   if (plan.swapped) name += " swapped";
-  if (plan.patch) {
+  if (plan.mma == MmaKind::warp) name += describe_warps(plan);
+  if (plan.uses_tma()) {
     name += fmt::format(" {}={}x{}B", plan.has_halo() ? "halo" : "tma",
                         fmt::join(plan.patch->extents, "x"), plan.row_bytes);
   }

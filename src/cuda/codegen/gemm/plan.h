@@ -40,13 +40,15 @@ struct GemmSizes {
   }
 };
 
-/// The rows of a tile that TMA loads, as a box over the GEMM's row axes.
+/// The rows of a tile, as a box over the GEMM's row axes.
 struct Patch {
   Dims extents;
   /// If set, the patch is loaded once with its halo, rather than once for each position of the
   /// window. wgmma then needs its rows in evenly spaced groups of 8: a group lies along the
   /// innermost axis, and the groups of one instruction follow each other along this axis.
   std::optional<int> group_axis;
+  /// Whether cp.async loads it, with its halo and all its channels, rather than TMA.
+  bool is_resident = false;
 };
 
 inline constexpr int most_stages = 32;
@@ -70,7 +72,7 @@ struct PersistentPlan {
 enum class MmaKind : std::uint8_t {
   gemv,       ///< FMAs on operands in registers: gemv.cuh.
   simt,       ///< FMAs on tiles in shared memory: gemm_mma.cuh.
-  warp,       ///< mma.sync: gemm_mma.cuh.
+  warp,       ///< mma.sync: gemm_warp.cuh, and warp.h here.
   warpgroup,  ///< wgmma: gemm_wgmma.cuh.
 };
 
@@ -82,16 +84,25 @@ struct GemmPlan {
   int consumer_threads = 128;  ///< Those that multiply one tile.
   /// Whether the columns take the 64-wide side of wgmma.
   bool swapped = false;
-  /// Set if TMA loads the operands. Otherwise the consumers do, with cp.async.
+  /// Set if TMA loads the operands, or A is resident. Otherwise the consumers do, with cp.async.
   std::optional<Patch> patch;
   int row_bytes = 128;  ///< The bytes of K in one step.
   int stages = 1;
-  int split_k = 1;        ///< The blocks of a cluster, which divide K.
+  int split_k = 1;        ///< The blocks that divide K.
   int blocks_per_sm = 1;  ///< The occupancy that the plan aims at.
   std::optional<PersistentPlan> persistent;
   /// For want of cp.async, the next step waits in registers. Then two stages are enough.
   bool through_registers = false;
+  /// With MmaKind::warp, a warp's part of the tile. More warps than cover it divide K, in teams.
+  int warp_rows = 0;
+  int warp_columns = 0;
+  /// If it is the second of such a chain: where in shared memory the first leaves its A.
+  std::optional<int> chained_offset;
 
+  bool uses_tma() const { return patch && !patch->is_resident; }
+  int teams() const { return std::max(row_bytes / 128, 1); }
+  /// The splits of gemm_warp.cuh form no cluster, and meet in scratch.
+  int cluster_splits() const { return warp_rows > 0 ? 1 : split_k; }
   bool has_halo() const { return patch && patch->group_axis; }
   Multicast multicast() const { return persistent ? persistent->multicast : Multicast::none; }
   /// The tiles of a cluster, down and across.
@@ -101,7 +112,7 @@ struct GemmPlan {
     if (persistent)
       return persistent->consumer_groups * consumer_threads +
              (persistent->reallocates_registers ? 128 : 64);
-    return consumer_threads + (patch ? 32 : 0);
+    return consumer_threads + (uses_tma() ? 32 : 0);
   }
   /// What a producer thread keeps after setmaxnreg. Two consumer warpgroups can use all the rest.
   int producer_registers() const {
@@ -139,9 +150,6 @@ std::string to_string(const GemmPlan& plan);
 
 /// The adjacent columns that one call of the epilogue takes.
 int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan);
-
-/// A warp's part of the tile, rows first, with MmaKind::warp.
-std::pair<int, int> warp_tile(const GemmPlan& plan);
 
 /// Every plan that is right for the GEMM and fits the GPU. Never empty.
 std::vector<GemmPlan> possible_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu);

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/codegen/gemm/chain.h"
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/tma.h"
+#include "cuda/codegen/gemm/warp.h"
 #include "cuda/codegen/kernel_writer.h"
 #include "cuda/codegen/wgmma.h"
 #include "schedule/moments.h"
@@ -66,6 +68,10 @@ class GemmWriter {
     layout_.barrier_offset = barrier_offset;
     add_tiling();
     add_epilogue();
+    if (plan_.mma == MmaKind::warp) {
+      add_warp_members(writer_, gemm_, sizes_, plan_);
+      return add_cp_async_operands();
+    }
     add_warpgroup_mma();
     add_tma(plan_.patch.value(), /*loads_a=*/region_.next.has_value());
     add_persistence(plan_.persistent.value());
@@ -74,25 +80,17 @@ class GemmWriter {
   Kernel write() {
     add_tiling();
     add_epilogue();
-    if (plan_.mma == MmaKind::warp) {
-      add_constant("warp_rows", warp_tile(plan_).first);
-      add_constant("warp_columns", warp_tile(plan_).second);
-    }
+    if (plan_.mma == MmaKind::warp) add_warp_members(writer_, gemm_, sizes_, plan_);
     if (plan_.mma == MmaKind::warpgroup) add_warpgroup_mma();
-    if (plan_.patch) {
+    if (plan_.patch && plan_.uses_tma()) {
       add_tma(*plan_.patch);
     } else {
-      add_constant("through_registers", plan_.through_registers);
-      add_cp_async_operand("A", gemm_.a, addressing_of_a(), sizes_.window > 1);
-      // Every block reads the same few lines of small weights, which the L2 cache would serialise.
-      constexpr int64_t small_weights = 16 << 10;
-      add_cp_async_operand("B", gemm_.b, addressing_of_b(),
-                           sizes_.columns * sizes_.k_bytes() <= small_weights);
+      add_cp_async_operands();
     }
     if (plan_.persistent) add_persistence(*plan_.persistent);
     Kernel kernel =
         writer_.finish(entry_point() + "(problem);", plan_.threads(), plan_.blocks_per_sm);
-    kernel.cluster[0] = plan_.split_k * plan_.cluster_rows() * plan_.cluster_columns();
+    kernel.cluster[0] = plan_.cluster_splits() * plan_.cluster_rows() * plan_.cluster_columns();
     kernel.grid[0] = gemm_.batches() * ceil_div(row_tiles_, plan_.cluster_rows()) *
                      ceil_div(gemm_.columns, plan_.tile_columns * plan_.cluster_columns()) *
                      kernel.cluster[0];
@@ -109,9 +107,12 @@ class GemmWriter {
         writer_.include("gemv.cuh");
         return "gemv";
       case MmaKind::simt:
-      case MmaKind::warp:
         writer_.include("gemm_mma.cuh");
-        return plan_.mma == MmaKind::warp ? "multistage_gemm<WarpMma>" : "multistage_gemm<SimtMma>";
+        return "multistage_gemm<SimtMma>";
+      case MmaKind::warp:
+        writer_.include(plan_.uses_tma() ? "gemm_mma.cuh" : "gemm_warp.cuh");
+        if (plan_.uses_tma()) writer_.include("gemm_tma.cuh");
+        return plan_.uses_tma() ? "tma_gemm<WarpMma>" : "warp_gemm";
       case MmaKind::warpgroup:
         break;
     }
@@ -167,7 +168,7 @@ class GemmWriter {
     add_constant("swapped", plan_.swapped);
     add_constant("row_bytes", plan_.row_bytes);
     add_constant("stages", plan_.stages);
-    add_constant("split_k", plan_.split_k);
+    add_constant("split_k", plan_.cluster_splits());
     add_constant("refills", refills());
     add_raster_order();
     writer_.add_size("batches", gemm_.batches());
@@ -350,11 +351,27 @@ class GemmWriter {
     return b;
   }
 
+  void add_cp_async_operands() {
+    add_constant("through_registers", plan_.through_registers);
+    if (plan_.chained_offset) {
+      writer_.add_member("struct A { static constexpr bool constant = false; };");
+    } else {
+      add_cp_async_operand("A", gemm_.a, addressing_of_a(), sizes_.window > 1);
+    }
+    // Every block reads the same few lines of small weights, which the L2 cache would serialise.
+    constexpr int64_t small_weights = 16 << 10;
+    add_cp_async_operand("B", gemm_.b, addressing_of_b(),
+                         sizes_.columns * sizes_.k_bytes() <= small_weights);
+  }
+
   void add_cp_async_operand(std::string_view name, const GemmOperand& operand,
                             const Addressing& addressing, bool overlaps) {
     const size_t axes = addressing.limits.size();
+    const Expr pitch = stride_of(addressing.row.offset, 1).value_or(0);
+    const bool has_pitch = pitch.is_constant() && std::in_range<int>(pitch.constant());
     writer_.add_member(fmt::format(
-        "struct {} {{ {} {} {} {} {} }};", name, constant("constant", operand.is_constant()),
+        "struct {} {{ {} {} {} {} {} {} }};", name, constant("constant", operand.is_constant()),
+        constant("row_pitch", has_pitch ? std::max<int64_t>(pitch.constant(), 0) : 0),
         constant("piece_bytes", operand.piece_bytes), constant("axes", axes),
         constant("rows_adjacent", operand.rows_adjacent), constant("reused", overlaps)));
     add_method(
@@ -437,13 +454,15 @@ KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const Ge
   if (plan.mma == MmaKind::warpgroup && sizes.is_large(request.gpu)) {
     tactic.power_factor = power_factor_of(plan, layout_of(gemm, sizes, plan));
   }
+  if (plan.split_k > plan.cluster_splits()) add_sum_of_splits(tactic, writer, gemm, sizes, plan);
   return tactic;
 }
 
 KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
                          const ChainPlan& plan) {
   KernelWriter writer(request.schedule, request.region);
-  writer.include("gemm_chain.cuh");
+  const bool is_portable = plan.first.mma == MmaKind::warp;
+  writer.include(is_portable ? "gemm_warp_chain.cuh" : "gemm_chain.cuh");
   GemmWriter first(writer, request.region, chain.first, chain.first_sizes, plan.first);
   first.write_chained(plan.barrier_offset);
   writer.add_constant("weights_stage_bytes", plan.weights_stage_bytes);
@@ -451,9 +470,11 @@ KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
   GemmWriter(writer, chain.second_region, chain.second, chain.second_sizes, plan.second)
       .write_chained(plan.barrier_offset);
   writer.end_part("Second");
-  Kernel kernel =
-      writer.finish("chained_gemm(First{problem}, Second{problem});", plan.first.threads());
-  kernel.grid[0] = min(first.row_tiles(), request.gpu.multiprocessors);
+  Kernel kernel = writer.finish(fmt::format("{}(First{{problem}}, Second{{problem}});",
+                                            is_portable ? "chained_warp_gemm" : "chained_gemm"),
+                                plan.first.threads(), plan.first.blocks_per_sm);
+  kernel.grid[0] =
+      is_portable ? first.row_tiles() : min(first.row_tiles(), request.gpu.multiprocessors);
   kernel.is_reversible = true;
   kernel.shared_bytes = plan.shared_bytes();
   return {plan.name(), {std::move(kernel)}, 0};
