@@ -301,15 +301,19 @@ struct FlashAttention {
     Scores scores;
     const int first_row = Mma::spans_warps ? warp_row / 64 * 64 : warp_row;
     has_work &= first_row < problem.queries() - first_query;
+    constexpr bool awaits_values = stages == 1 && !Mma::prepares_tiles;
     if (has_work) {
       mma.multiply_keys(scores, tile_at(stage));
       has_work = weigh(scores, biases, key, in_window, is_unbiased);
+      // With no branch between them, the compiler runs the exponentials beside these products.
+      if (!awaits_values && has_work)
+        mma.multiply_values(output, scores, tile_at(stage) + key_bytes);
     }
-    if constexpr (stages == 1 && !Mma::prepares_tiles) {
+    if constexpr (awaits_values) {
       await_tiles<0>();
       named_barrier_sync<split_threads>(split);
+      if (has_work) mma.multiply_values(output, scores, tile_at(stage) + key_bytes);
     }
-    if (has_work) mma.multiply_values(output, scores, tile_at(stage) + key_bytes);
     if (has_next) finish_keys(next, 1 - stage);
   }
 

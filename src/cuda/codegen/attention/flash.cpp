@@ -71,6 +71,12 @@ class FlashPlanner {
       if (queries > 64) offer(warpgroup_layout(128, 8));
       if (queries > 64 && keys_ > 256) return tactics;
     }
+    // A warp with two tiles of queries reads half as much of shared memory for each. Wide heads
+    // leave barely the registers for that.
+    if (!request_.gpu.has_hopper_kernels() && queries == 128 && value_dim_ <= 128 &&
+        is_half(dtype_) && bias_kind_ != BiasKind::by_score) {
+      offer(fitted(layout_for(queries, 2, 8)));
+    }
     offer(fitted(layout_for(queries, pairs_tiles ? 2 : 1, 8)));
     if (tactics.size() > 2) return tactics;
     if (is_narrow) offer(fitted(layout_for(queries, 1, pairs_tiles ? 8 : 4)));
@@ -104,7 +110,8 @@ class FlashPlanner {
                           row_tiles};
     // Registers bound the scores of a warp.
     const bool is_crowded = value_dim_ > 128 || math_ == Math::f32;
-    divide_keys(layout, kv_splits_for(layout, wanted_warps), is_crowded ? 32 : 64, 16);
+    const int most_keys = is_crowded ? 32 : row_tiles * value_dim_ > 192 ? 48 : 64;
+    divide_keys(layout, kv_splits_for(layout, wanted_warps), most_keys, 16);
     return layout;
   }
 
