@@ -81,7 +81,7 @@ Dims strides_for_cudnn(const View& view) {
   for (size_t axis = strides.size(); axis-- > 0; dense = strides[axis] * view.dims[axis]) {
     if (view.dims[axis] == 1) strides[axis] = dense;
   }
-  return reordered(strides, strides[1] * view.dims[1]);
+  return strides;
 }
 
 /// The zeros after each spatial axis, as many as before it where that gives the same size.
@@ -100,12 +100,21 @@ std::optional<Dims> pads_after(const LibraryProblem& problem, const op::Conv& co
   return pads;
 }
 
-/// A convolution and its epilogue as a graph of cuDNN's.
-class Convolution {
+fe::graph::Pointwise_attributes pointwise(fe::PointwiseMode_t mode) {
+  return fe::graph::Pointwise_attributes().set_mode(mode);
+}
+
+/// A problem as a graph of cuDNN's.
+class CudnnGraph {
  public:
-  Convolution(const LibraryProblem& problem, const op::Conv& conv, const Dims& pads_after) {
+  CudnnGraph() {
     graph.set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
+  }
+
+  void add_convolution(const LibraryProblem& problem, const op::Conv& conv,
+                       const Dims& pads_after) {
+    is_channels_last_ = true;
     const TensorPtr x = input(problem.first);
     const TensorPtr w = input(problem.second);
     TensorPtr value =
@@ -123,8 +132,19 @@ class Convolution {
       std::fill(bias.dims.begin(), bias.dims.end() - 1, 1);
       value = add(value, bias);
     }
-    if (epilogue.relu) value = graph.pointwise(value, operation(fe::PointwiseMode_t::RELU_FWD));
+    if (epilogue.relu) value = graph.pointwise(value, pointwise(fe::PointwiseMode_t::RELU_FWD));
     describe(value->set_output(true), epilogue.result);
+  }
+
+  void add_attention(const LibraryProblem& problem, const LibraryAttention& attention) {
+    graph.set_io_data_type(cudnn_type(problem.first.dtype));
+    const TensorPtr q = input(problem.first);
+    const TensorPtr k = input(problem.second);
+    const TensorPtr v = input(attention.v);
+    fe::graph::SDPA_attributes attributes;
+    attributes.set_generate_stats(false).set_attn_scale(attention.scale);
+    if (attention.is_causal) attributes.set_causal_mask(true);
+    describe(graph.sdpa(q, k, v, attributes)[0]->set_output(true), problem.epilogue.result);
   }
 
   /// cuDNN has no broadcast operands but the bias.
@@ -145,12 +165,8 @@ class Convolution {
   fe::graph::Graph graph;
 
  private:
-  static fe::graph::Pointwise_attributes operation(fe::PointwiseMode_t mode) {
-    return fe::graph::Pointwise_attributes().set_mode(mode);
-  }
-
   TensorPtr add(const TensorPtr& value, const View& term) {
-    return graph.pointwise(value, input(term), operation(fe::PointwiseMode_t::ADD));
+    return graph.pointwise(value, input(term), pointwise(fe::PointwiseMode_t::ADD));
   }
 
   TensorPtr input(const View& view) {
@@ -161,25 +177,45 @@ class Convolution {
 
   void describe(fe::graph::Tensor_attributes& tensor, const View& view) {
     views_.push_back(view);
+    const Dims strides = strides_for_cudnn(view);
     tensor.set_uid(std::ssize(views_))
         .set_data_type(cudnn_type(view.dtype))
-        .set_dim(reordered(view.dims, 1))
-        .set_stride(strides_for_cudnn(view))
+        .set_dim(is_channels_last_ ? reordered(view.dims, 1) : view.dims)
+        .set_stride(is_channels_last_ ? reordered(strides, strides[1] * view.dims[1]) : strides)
         .set_alignment(std::min(alignment_of(view), greatest_useful_alignment));
   }
 
+  bool is_channels_last_ = false;
   std::vector<View> views_;  ///< By the tensor's id, less 1.
   mutable std::mutex executing_;
 };
 
+/// Null if cuDNN has no such operation.
+std::shared_ptr<CudnnGraph> graph_of(const LibraryProblem& problem) {
+  auto operation = std::make_shared<CudnnGraph>();
+  if (problem.attention) {
+    if (problem.epilogue.result.dtype != problem.first.dtype) return nullptr;
+    operation->add_attention(problem, *problem.attention);
+    return operation;
+  }
+  if (!problem.conv || problem.conv->strides.empty() || problem.conv->strides.size() > 3) {
+    return nullptr;
+  }
+  const std::optional<Dims> pads = pads_after(problem, *problem.conv);
+  if (!pads) return nullptr;
+  operation->add_convolution(problem, *problem.conv, *pads);
+  return operation;
+}
+
 /// Leaves the engines that are as exact as Quench's own kernels, repeatable, and quick to plan:
-/// one that compiles at run time takes up to seconds, on every load.
-void narrow_engines(fe::graph::Graph& graph, Math math, size_t workspace_limit) {
+/// one that compiles at run time takes up to seconds, on every load. Attention has no others.
+void narrow_engines(fe::graph::Graph& graph, const LibraryProblem& problem,
+                    size_t workspace_limit) {
   using Note = fe::NumericalNote_t;
   graph.deselect_numeric_notes({Note::NONDETERMINISTIC, Note::REDUCED_PRECISION_REDUCTION,
                                 Note::DOWN_CONVERT_INPUTS, Note::FFT, Note::WINOGRAD});
-  if (math == Math::f32) graph.deselect_numeric_notes({Note::TENSOR_CORE});
-  graph.deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
+  if (problem.math == Math::f32) graph.deselect_numeric_notes({Note::TENSOR_CORE});
+  if (!problem.attention) graph.deselect_behavior_notes({fe::BehaviorNote_t::RUNTIME_COMPILATION});
   graph.deselect_workspace_greater_than(std::min<size_t>(workspace_limit, INT64_MAX));
 }
 
@@ -189,41 +225,37 @@ class Cudnn final : public Library {
 
   std::vector<LibraryCall> plan(const LibraryProblem& problem,
                                 const Selection& selection) const override {
-    if (!problem.conv || problem.conv->strides.empty() || problem.conv->strides.size() > 3)
-      return {};
-    const std::optional<Dims> pads = pads_after(problem, *problem.conv);
-    if (!pads) return {};
     try {
-      return plan(std::make_shared<Convolution>(problem, *problem.conv, *pads), problem.math,
-                  selection);
+      const std::shared_ptr<CudnnGraph> operation = graph_of(problem);
+      return operation ? plan(operation, problem, selection) : std::vector<LibraryCall>();
     } catch (const std::runtime_error& error) {
       fail("cuDNN failed: {}", error.what());
     }
   }
 
  private:
-  std::vector<LibraryCall> plan(const std::shared_ptr<Convolution>& convolution, Math math,
-                                const Selection& selection) const {
-    fe::graph::Graph& graph = convolution->graph;
+  std::vector<LibraryCall> plan(const std::shared_ptr<CudnnGraph>& operation,
+                                const LibraryProblem& problem, const Selection& selection) const {
+    fe::graph::Graph& graph = operation->graph;
     const Owned<cudnnHandle_t> handle = borrow_handle();
-    if (!convolution->has_plain_tensors() || graph.validate().is_bad() ||
+    if (!operation->has_plain_tensors() || graph.validate().is_bad() ||
         graph.build_operation_graph(handle.get()).is_bad() ||
         graph.create_execution_plans({fe::HeurMode_t::A}).is_bad()) {
       return {};
     }
-    narrow_engines(graph, math, selection.workspace_limit);
+    narrow_engines(graph, problem, selection.workspace_limit);
     std::vector<LibraryCall> calls;
-    const int most = selection.name.empty() ? selection.effort + 1 : 1;
+    const int most = selection.name.empty() && !problem.attention ? selection.effort + 1 : 1;
     for (int64_t i = 0; i < graph.get_execution_plan_count() && std::ssize(calls) < most; ++i) {
       std::string name;
       if (graph.get_plan_name_at_index(i, name).is_bad()) continue;
       name.insert(0, "cudnn ");
       if (!selection.includes(name) || graph.build_plan_at_index(i).is_bad()) continue;
       calls.push_back({name, static_cast<size_t>(graph.get_workspace_size_plan_at_index(i)),
-                       [this, convolution, i](const Addresses& at, CUstream stream) {
+                       [this, operation, i](const Addresses& at, CUstream stream) {
                          const Owned<cudnnHandle_t> borrowed = borrow_handle();
                          check(api_.cudnnSetStream(borrowed.get(), stream));
-                         convolution->enqueue(borrowed.get(), i, at);
+                         operation->enqueue(borrowed.get(), i, at);
                        }});
     }
     return calls;

@@ -10,13 +10,23 @@
 
 namespace quench::cuda {
 
-/// A product or convolution of fixed sizes, none of them 0, in the arena and the weights.
+/// The rest of an attention, whose views have the axes batch, head, token and column. Several
+/// heads of q may share one of k or v.
+struct LibraryAttention {
+  float scale = 1;
+  bool is_causal = false;  ///< Whether query i sees only the keys up to i.
+  View v;
+};
+
+/// A product, convolution or attention of fixed sizes, none of them 0, in the arena and the
+/// weights.
 struct LibraryProblem {
-  View first;   ///< A product's a, or a convolution's x.
-  View second;  ///< b or w.
+  View first;   ///< A product's a, a convolution's x, or q.
+  View second;  ///< b, w or k.
   std::optional<op::Conv> conv;
   Math math = Math::f32;
   Epilogue epilogue;
+  std::optional<LibraryAttention> attention;
 };
 
 /// Which of a library's algorithms to plan.

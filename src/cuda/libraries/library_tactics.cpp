@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/libraries/attention.h"
 #include "passes/depthwise.h"
 #include "schedule/moments.h"
 
@@ -21,25 +22,19 @@ constexpr Form unfused = {" unfused", false, false};
 constexpr Form repacked = {" repacked", false, true};
 
 /// The bodies that generated kernels run have no task, and so one row.
-Expr position_in(int64_t elements) { return Expr::variable(column_variable, elements); }
+Expr position_in(const Expr& elements) { return Expr::variable(column_variable, elements); }
 
 Dims fixed(const Shape& shape) { return evaluate(shape, {}); }
-
-Dims result_dims(const Task& task) {
-  if (const auto* conv = std::get_if<ConvTask>(&task)) return fixed(conv->result);
-  const auto& product = std::get<MatMulTask>(task);
-  Dims dims = fixed(product.a.shape);
-  dims.back() = fixed(product.b.shape)[dims.size() - 2];
-  return dims;
-}
 
 /// Puts together the tactics of one form.
 class Composer {
  public:
-  Composer(Schedule schedule, const Point& point, const Gpu& gpu)
+  /// The library's call is planned for the schedule, whose sizes are fixed. Generated kernels are
+  /// written for `general`: its one region, or the same with symbols.
+  Composer(Schedule schedule, const Region& general, const Point& point, const Gpu& gpu)
       : schedule_(std::move(schedule)),
         region_(schedule_.regions.front()),
-        dims_(result_dims(region_.task)),
+        general_(general),
         point_(point),
         gpu_(gpu) {}
 
@@ -52,7 +47,7 @@ class Composer {
     std::vector<LibraryCall> calls = library.plan(problem_, selection);
     if (calls.empty()) return {};
 
-    for (const Region& copy : copies_) append_kernels(copy);
+    for (const Region& leader : leaders_) append_kernels(leader);
     const auto place = std::ssize(outline_.calls);
     if (follower_) append_kernels(*follower_);
     std::vector<Tactic> tactics;
@@ -68,30 +63,64 @@ class Composer {
  private:
   bool describe_task(const Form& form) {
     if (const auto* conv = std::get_if<ConvTask>(&region_.task)) {
-      problem_ = {operand(conv->x, form), operand(conv->w, fused), conv->conv, conv->math};
+      const auto& general = std::get<ConvTask>(general_.task);
+      problem_ = {operand(conv->x, general.x, form), operand(conv->w, general.w, fused), conv->conv,
+                  conv->math};
+      dims_ = fixed(conv->result);
+    } else if (const auto* product = std::get_if<MatMulTask>(&region_.task)) {
+      const auto& general = std::get<MatMulTask>(general_.task);
+      problem_ = {operand(product->a, general.a, form),
+                  operand(product->b, general.b, form),
+                  {},
+                  product->math};
+      dims_ = problem_.first.dims;
+      dims_.back() = problem_.second.dims[dims_.size() - 2];
     } else {
-      const auto& product = std::get<MatMulTask>(region_.task);
-      problem_ = {operand(product.a, form), operand(product.b, form), {}, product.math};
+      return describe_attention();
     }
     return element_count(problem_.first.dims) > 0 && element_count(dims_) > 0;
   }
 
-  View operand(const Strided& strided, const Form& form) {
+  bool describe_attention() {
+    const TacticRequest request = {schedule_, region_, gpu_, point_};
+    const Attention attention(request);
+    if (attention.batches * attention.queries * attention.keys == Expr(0)) return false;
+    std::optional<LibraryAttention> rest = match_attention(attention);
+    if (!rest) return false;
+    const Heads heads = heads_of(attention);
+    const auto view = [&](const Function& function) {
+      if (const auto found = view_of_operand(attention, function, heads)) return *found;
+      return computed(function, operand_type(attention.math, 0),
+                      heads.dims(function.shape[1], function.shape[2].constant()));
+    };
+    rest->v = view(attention.v);
+    problem_ = {view(attention.q), view(attention.k), {}, attention.math, {}, rest};
+    dims_ = heads.dims(attention.queries, attention.value_columns);
+    return true;
+  }
+
+  View operand(const Strided& strided, const Strided& general, const Form& form) {
     const Buffer& buffer = schedule_.buffers[strided.buffer];
     const Dims dims = fixed(strided.shape);
-    const int64_t count = element_count(dims);
-    if (count == 0 || !(form.copies_operands || belongs_to_caller(buffer))) {
+    if (element_count(dims) == 0 || !(form.copies_operands || belongs_to_caller(buffer))) {
       return {strided.buffer, buffer.dtype, strided.offset.constant(), dims,
               fixed(strided.strides)};
     }
-    View copy = add_temporary(buffer.dtype, dims);
-    Access source = access_of(strided);
-    source.offset = substitute(source.offset, unflatten(position_in(count), strided.shape));
-    Body body;
+    return computed({general.shape, {{.kind = Kind::load, .access = access_of(general)}}},
+                    buffer.dtype, dims);
+  }
+
+  /// A dense temporary, which a generated kernel fills with the function's values.
+  View computed(const Function& function, DType dtype, const Dims& dims) {
+    View copy = add_temporary(dtype, dims);
+    const Expr count = product(function.shape);
+    const Index index = unflatten(position_in(count), function.shape);
+    Body body = {.code = function.code};
+    for_each_expr(body, [&](Expr& expr) { expr = join_digits(substitute(expr, index)); });
     body.columns = count;
-    body.code.push_back({.kind = Kind::load, .access = source});
-    body.stores.push_back({{copy.buffer, position_in(count)}, 0});
-    copies_.push_back(region_of(std::move(body)));
+    body.stores.push_back(
+        {{copy.buffer, position_in(count)}, static_cast<int>(body.code.size()) - 1});
+    leaders_.push_back(region_of(std::move(body)));
     return copy;
   }
 
@@ -99,6 +128,11 @@ class Composer {
     const std::optional<Epilogue> match = match_epilogue(schedule_.buffers, region_.body, dims_);
     if (!match || !is_reachable(match->result)) return false;
     Epilogue& epilogue = problem_.epilogue = *match;
+    if (problem_.attention) {
+      const TacticRequest request = {schedule_, region_, gpu_, point_};
+      return !epilogue.bias && !epilogue.residual && !epilogue.relu &&
+             suits_attention(epilogue.result, Attention(request));
+    }
     if (epilogue.residual && !is_reachable(*epilogue.residual)) return false;
     if (!epilogue.bias) return true;
     View& bias = *epilogue.bias;
@@ -117,26 +151,68 @@ class Composer {
     const auto* conv = std::get_if<ConvTask>(&region_.task);
     const DType narrow = problem_.first.dtype;
     const auto is_narrow = [&](int buffer) { return schedule_.buffers[buffer].dtype == narrow; };
+    const auto is_arithmetic = [](const Instruction& instruction) {
+      return instruction.kind == Kind::apply && instruction.scalar != ScalarOp::cast;
+    };
     const bool may_round =
-        conv != nullptr && conv->may_round_result && std::ranges::all_of(region_.writes, is_narrow);
-    return may_round ? narrow : DType::f32;
+        conv != nullptr
+            ? conv->may_round_result
+            : problem_.attention && std::ranges::none_of(region_.body.code, is_arithmetic);
+    return may_round && std::ranges::all_of(region_.writes, is_narrow) ? narrow : DType::f32;
   }
 
   bool follow_with_body() {
-    Body body = region_.body;
+    Body body = general_.body;
     if (std::ranges::any_of(body.stores, &Store::per_row)) return false;
     const View& result = problem_.epilogue.result = add_temporary(temporary_type(), dims_);
-    const int64_t count = element_count(dims_);
+    const Expr count = body.rows * body.columns;
     const Index row_and_column = unflatten(position_in(count), {body.rows, body.columns});
     for_each_expr(body, [&](Expr& expr) { expr = substitute(expr, row_and_column); });
     body.rows = 1;
     body.columns = count;
+    const int moments = has_moments(body) ? moments_of_rows() : 0;
+    const Expr position = position_in(count);
     for (Instruction& instruction : body.code) {
-      if (instruction.kind != Kind::result) continue;
-      instruction = {.kind = Kind::load, .access = {result.buffer, position_in(count)}};
+      const auto load = [&](int buffer, const Expr& offset) {
+        instruction = {.kind = Kind::load, .access = {buffer, offset}};
+      };
+      if (instruction.kind == Kind::result) load(result.buffer, position);
+      if (instruction.kind == Kind::partner) load(result.buffer, floor_div(position, 2) * 2 + 1);
+      if (instruction.kind == Kind::moment) {
+        const bool is_sum = instruction.number == Scalar(static_cast<int64_t>(Moment::elements));
+        load(moments, row_and_column[row_variable] * 2 + (is_sum ? 0 : 1));
+      }
     }
     follower_ = region_of(std::move(body));
     return true;
+  }
+
+  /// A temporary with the two moments of each row of a product's a, which a generated kernel sums.
+  int moments_of_rows() {
+    const Strided& a = std::get<MatMulTask>(general_.task).a;
+    Body body = {general_.body.rows, a.shape.back()};
+    const Expr row = Expr::variable(row_variable, body.rows);
+    Index index = unflatten(row, {a.shape.begin(), a.shape.end() - 1});
+    index.push_back(Expr::variable(column_variable, body.columns));
+    const auto add = [&](const Instruction& instruction) {
+      body.code.push_back(instruction);
+      return static_cast<int>(body.code.size()) - 1;
+    };
+    const auto apply = [&](ScalarOp op, int x, int y) {
+      return add({.kind = Kind::apply, .operands = {x, y}, .scalar = op});
+    };
+    int term = add({.kind = Kind::load,
+                    .access = {a.buffer, join_digits(substitute(access_of(a).offset, index))}});
+    const int sum = add({.kind = Kind::reduce, .operands = {term}});
+    if (has_moment(general_.body.code, Moment::deviations)) {
+      const int count = add({.number = static_cast<double>(problem_.first.dims.back())});
+      term = apply(ScalarOp::sub, term, apply(ScalarOp::div, sum, count));
+    }
+    const int squares = add({.kind = Kind::reduce, .operands = {apply(ScalarOp::mul, term, term)}});
+    const int buffer = add_temporary(DType::f32, {region_.body.rows.constant(), 2}).buffer;
+    body.stores = {{{buffer, row * 2}, sum, true}, {{buffer, row * 2 + 1}, squares, true}};
+    leaders_.push_back(region_of(std::move(body)));
+    return buffer;
   }
 
   bool is_reachable(const View& view) const {
@@ -162,7 +238,8 @@ class Composer {
       if (instruction.kind == Kind::load) add(region.reads, instruction.access.buffer);
     }
     for (const Store& store : body.stores) add(region.writes, store.access.buffer);
-    region.wide_indices = region_.wide_indices || body.columns.constant() > INT32_MAX / 2;
+    region.wide_indices =
+        region_.wide_indices || (body.rows * body.columns).range().max > INT32_MAX / 2;
     region.kind = "pointwise";
     region.body = std::move(body);
     return region;
@@ -176,11 +253,12 @@ class Composer {
 
   Schedule schedule_;
   const Region& region_;
-  Dims dims_;
+  const Region& general_;
+  Dims dims_;  ///< Of the task's result.
   const Point& point_;
   const Gpu& gpu_;
   LibraryProblem problem_;
-  std::vector<Region> copies_;
+  std::vector<Region> leaders_;  ///< What runs before the call.
   std::optional<Region> follower_;
   Tactic outline_;  ///< All but the library's call.
 };
@@ -192,7 +270,9 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
                                     const Selection& selection) {
   const Body& body = canonical.region().body;
   if (body.sums_buffer()) return {};
-  if (has_moments(body) || pairs_columns(body) || canonical.region().next) return {};
+  // The further kernels that these need pay only against mma.sync.
+  const bool is_dear = has_moments(body) || pairs_columns(body);
+  if (canonical.region().next || (is_dear && gpu.has_hopper_kernels())) return {};
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
   const auto* conv = std::get_if<ConvTask>(&canonical.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};
@@ -201,14 +281,38 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
     return {};
   const Schedule schedule = with_fixed_sizes(canonical, point);
   const auto compose = [&](const Form& form) {
-    return Composer(schedule, point, gpu).compose(library, form, selection);
+    return Composer(schedule, schedule.regions.front(), point, gpu)
+        .compose(library, form, selection);
   };
   std::vector<Tactic> tactics = compose(fused);
   // cuDNN has its fastest kernels for a bare convolution only.
   if (tactics.empty() || conv != nullptr) {
     std::ranges::move(compose(unfused), std::back_inserter(tactics));
   }
-  return tactics.empty() ? compose(repacked) : tactics;
+  return tactics.empty() && (conv != nullptr || matmul != nullptr) ? compose(repacked) : tactics;
+}
+
+bool fuses_body(const Tactic& tactic) { return tactic.name.ends_with(fused.suffix); }
+
+std::shared_ptr<Tactic> padded_like(const Tactic& tactic, const Library& library,
+                                    const CanonicalRegion& canonical, const Point& point,
+                                    const Point& padded, const Gpu& gpu, Selection selection) {
+  if (tactic.name.ends_with(repacked.suffix)) return nullptr;
+  const Schedule schedule = with_fixed_sizes(canonical, padded);
+  for (const std::string_view name : {std::string_view(tactic.name), std::string_view()}) {
+    selection.name = name;
+    if (name.empty()) selection.effort = 0;
+    std::vector<Tactic> found =
+        Composer(schedule, canonical.region(), point, gpu)
+            .compose(library, fuses_body(tactic) ? fused : unfused, selection);
+    if (found.empty() ||
+        found.front().workspace_bytes(Bucket::exactly(padded)) > selection.workspace_limit) {
+      continue;
+    }
+    found.front().name += " padded";
+    return std::make_shared<Tactic>(std::move(found.front()));
+  }
+  return nullptr;
 }
 
 }  // namespace quench::cuda

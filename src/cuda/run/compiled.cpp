@@ -26,7 +26,8 @@ std::vector<const Tactic*> Compiled::tactics_for(const Bucket& bucket) const {
   for (size_t i = 0; i < steps.size(); ++i) {
     const Choice& choice = tuning.choices[i];
     const bool exact = std::ranges::all_of(steps[i].symbols, is_as_tuned);
-    tactics.push_back(exact ? choice.best.get() : choice.generated.get());
+    const Tactic* best = exact ? choice.best.get() : choice.best->padded_for(bucket);
+    tactics.push_back(best != nullptr ? best : choice.generated.get());
   }
   return tactics;
 }

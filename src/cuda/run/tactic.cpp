@@ -125,6 +125,14 @@ bool Tactic::calls_library() const {
       calls, [](const auto& call) { return std::holds_alternative<LibraryCall>(call); });
 }
 
+const Tactic* Tactic::padded_for(const Bucket& bucket) const {
+  const int64_t most = greatest_value(rows, bucket);
+  const auto found = padded.find({rows.evaluate(bucket.low), most});
+  // The arena has room for what the bucket's corner needs.
+  return found != padded.end() && rows.evaluate(bucket.high) == most ? found->second.get()
+                                                                     : nullptr;
+}
+
 bool Tactic::can_run_backwards() const {
   const KernelCall* only = only_kernel(*this);
   return only != nullptr && only->kernel.is_reversible;
@@ -159,6 +167,9 @@ std::vector<const std::string*> Tactic::sources() const {
       list.push_back(&generated->kernel.source);
     }
   }
+  for (const auto& [range, other] : padded) {
+    std::ranges::copy(other->sources(), std::back_inserter(list));
+  }
   return list;
 }
 
@@ -168,6 +179,7 @@ void Tactic::link(const KernelStore& store) {
       generated->loaded = store.at(generated->kernel.source);
     }
   }
+  for (const auto& [range, other] : padded) other->link(store);
 }
 
 size_t Tactic::workspace_bytes(const Bucket& bucket) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -61,13 +62,23 @@ struct Tactic {
   std::optional<Gpu> spread;
   std::optional<double> power_factor;  ///< See KernelTactic.
 
+  /// For a library's tactic: how much longer the best generated one took, in percent.
+  int lead = 0;
+  /// Those that stand in for it in other buckets, by the fewest and the most `rows` there. Each is
+  /// planned for the most, and leaves rubbish in those that a call does not have.
+  std::map<std::pair<int64_t, int64_t>, std::shared_ptr<Tactic>> padded;
+  Expr rows;
+
   static Tactic of(KernelTactic generated);
 
   /// If so, it serves only the sizes that it was made for.
   bool calls_library() const;
+  /// Null if none of `padded` serves the bucket.
+  const Tactic* padded_for(const Bucket& bucket) const;
   bool can_run_backwards() const;
   /// Along the first axis of the grid; 0 unless the tactic is one kernel.
   int64_t blocks(const Bucket& bucket) const;
+  /// With those of `padded`, as in link().
   std::vector<const std::string*> sources() const;
   /// Finds its kernels in the store. Throws Error if one did not compile.
   void link(const KernelStore& store);
