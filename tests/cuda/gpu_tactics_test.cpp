@@ -116,21 +116,31 @@ TEST_P(GpuTactics, EachChainOfProducts) {
   };
   const std::set<std::string> names = check_each_tactic(mlp, "chain");
   const bool is_in_half = GetParam() == Precision::fp16 || GetParam() == Precision::bf16;
-  const bool has_wgmma =
-      std::ranges::any_of(check_each_tactic(dense_layers, ""),
-                          [](const auto& name) { return name.starts_with("wgmma"); });
-  EXPECT_EQ(names.contains("in the chain before"), is_in_half && has_wgmma);
+  const bool lacks_mma = GetParam() == Precision::bf16 && architecture_of_gpu(std::nullopt) < 80;
+  EXPECT_EQ(names.contains("in the chain before"), is_in_half && !lacks_mma);
 }
 
 TEST_P(GpuTactics, EachAlgorithmOfCublasLt) {
   if (!SharedLibrary::open(toolkit_sonames("libcublasLt"))) GTEST_SKIP() << "no cuBLASLt";
   check_library(dense_layers, "cublaslt");
   check_library(batched_products, "cublaslt");
+  check_library(testing::normed_gate, "cublaslt");
 }
 
 TEST_P(GpuTactics, EachEngineOfCudnn) {
   if (!SharedLibrary::open({"libcudnn.so.9"})) GTEST_SKIP() << "no cuDNN";
   for (const size_t axes : {1, 2, 3}) check_library(convolutions(axes), "cudnn");
+}
+
+TEST_P(GpuTactics, AttentionOfCudnn) {
+  if (!SharedLibrary::open({"libcudnn.so.9"})) GTEST_SKIP() << "no cuDNN";
+  if (architecture_of_gpu(std::nullopt) < 80) GTEST_SKIP() << "cuDNN's attention needs Ampere";
+  const bool is_in_half = GetParam() == Precision::fp16 || GetParam() == Precision::bf16;
+  const Layers::Model causal = [](Layers& net) {
+    return testing::attention_layer(net, net.size({1, 3}, 2), 70,
+                                    [](Value scores) { return testing::banded(scores, 0, 99); });
+  };
+  if (is_in_half) check_library(causal, "cudnn");
 }
 
 std::string precision_name(const ::testing::TestParamInfo<Precision>& info) {

@@ -9,6 +9,7 @@ TEST(TuningRecord, IsReadBackAsItWasWritten) {
   const std::string text = TuningRecord{"wgmma 64x48", "cublaslt 41775496 fused", 90.184}.text();
   EXPECT_EQ(text, "wgmma 64x48\ncublaslt 41775496 fused\n90184\n");
   EXPECT_EQ(TuningRecord::parse(text).value().text(), text);
+  EXPECT_EQ(TuningRecord::parse(TuningRecord{"a", "b", 1, 35}.text()).value().lead, 35);
 }
 
 TEST(TuningRecord, MalformedTextGivesNone) {

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <set>
 #include <span>
 
 #include "base/error.h"
 #include "cuda/jit/nvrtc.h"
 #include "cuda/libraries/library_tactics.h"
+#include "cuda/libraries/padding.h"
 #include "cuda/tune/compile_budget.h"
 #include "cuda/tune/tactic_timer.h"
 #include "cuda/tune/tuning_record.h"
@@ -16,12 +18,16 @@ namespace quench::cuda {
 namespace {
 
 /// A library must win by this much. Timed in a chain of its own it hides a cost: the generated
-/// kernel before it cannot release it early. And it serves only one size.
+/// kernel before it cannot release it early.
 constexpr double library_margin_microseconds = 0.3;
 
 /// A generated tactic this fast is not raced against a library. No library call takes under 3 us,
 /// and on Hopper, where generated kernels start early, none was seen to win under 13.
 double beyond_libraries_microseconds(const Gpu& gpu) { return gpu.has_hopper_kernels() ? 8 : 3; }
+
+/// cuDNN may compile its attention, for 0.4 s and at every load. So that joins the race only where
+/// a region takes this long in a run.
+constexpr double library_attention_microseconds = 200;
 
 /// No kernel is faster, so no tuning saves this part of its time.
 constexpr double launch_microseconds = 0.8;
@@ -103,6 +109,7 @@ class Tuner {
 
     for_each_job("plan libraries", &Tuner::list_library);
     play_round(jobs_);
+    pad_libraries();
     for_each_job("load libraries", &Tuner::count_library_launches);
     options_.log(Severity::verbose, "{} distinct regions, {} of them known from the cache",
                  jobs_.size(), std::ranges::count(jobs_, true, &Job::recalled));
@@ -282,6 +289,10 @@ class Tuner {
   void list_library(Job& job) const {
     if (job.recalled || job.library == nullptr) return;
     if (chooses_freely_ && job.microseconds < beyond_libraries_microseconds(context_.gpu)) return;
+    if (chooses_freely_ && std::holds_alternative<AttentionTask>(job.canonical->region().task) &&
+        job.uses * job.microseconds.value_or(0) < library_attention_microseconds) {
+      return;
+    }
     job.candidates = plan_library(job);
     std::erase_if(job.candidates, [&](const Tactic& tactic) {
       return !has_forced_name(tactic) || workspace_of(job, tactic) > options_.workspace_limit;
@@ -290,11 +301,39 @@ class Tuner {
     if (!chooses_freely_ && !job.candidates.empty()) job.best.reset();
   }
 
-  /// Capturing the call also has the library load its kernels, which would stall the first run.
+  void plan_padding(Job& job) const {
+    if (!job.best || !job.best->calls_library()) return;
+    if (!chooses_freely_) job.best->lead = INT32_MAX;
+    for (const auto& [microseconds, tactic] : job.finishers) {
+      if (!chooses_freely_ || tactic.name != job.generated->name) continue;
+      job.best->lead = static_cast<int>(100 * microseconds / job.microseconds.value_or(1)) - 100;
+    }
+    add_padded_tactics(*job.best, *job.library, *job.canonical, request_.points, job.point,
+                       context_.gpu, {options_.effort, options_.workspace_limit});
+  }
+
+  void pad_libraries() {
+    for_each_job("pad libraries", &Tuner::plan_padding);
+    std::vector<const std::string*> sources;
+    for (const Job& job : jobs_) {
+      if (job.best) std::ranges::copy(job.best->sources(), std::back_inserter(sources));
+    }
+    kernels_.load(sources);
+    for (const Job& job : jobs_) {
+      if (job.best) job.best->link(kernels_);
+    }
+  }
+
   void count_library_launches(Job& job) const {
     if (!job.best) job.best = job.generated;
-    Tactic& tactic = *job.best;
-    if (!tactic.calls_library()) return;
+    if (!job.best->calls_library()) return;
+    std::set<Tactic*> tactics = {job.best.get()};
+    for (const auto& [rows, padded] : job.best->padded) tactics.insert(padded.get());
+    for (Tactic* tactic : tactics) count_launches_of(job, *tactic);
+  }
+
+  /// Capturing the call also has the library load its kernels, which would stall the first run.
+  void count_launches_of(const Job& job, Tactic& tactic) const {
     // Nothing runs, so any distinct addresses will do.
     const size_t buffers = job.canonical->buffers.size() + tactic.buffers.size();
     const DeviceMemory memory =
@@ -401,6 +440,7 @@ class Tuner {
     // There the clock swings by more than the neighbours matter.
     if (job.is_power_limited && job.microseconds > 25) return {};
     std::vector<std::shared_ptr<const Tactic>> rivals;
+    if (!chooses_freely_ && job.best->calls_library()) return rivals;
     for (const auto& [microseconds, tactic] : job.finishers) {
       if (!came_close(microseconds, job.microseconds.value_or(0)) ||
           workspace_of(job, tactic) > workspace_of(job, *job.best)) {
@@ -444,6 +484,7 @@ class Tuner {
       if (job.candidates.empty()) {
         return options_.log(Severity::verbose, "the library no longer offers \"{}\"", record->best);
       }
+      job.candidates.front().lead = record->lead;
     }
     job.candidates.insert(job.candidates.begin(), *std::move(generated));
     job.microseconds = record->microseconds;
@@ -489,7 +530,8 @@ void remember(const std::vector<Choice>& choices, const CompileOptions& options,
       for (const std::string* source : tactic->sources()) kernels.keep(*source);
     }
     if (options.cache != nullptr && choice.microseconds && chooses_freely(options, resources)) {
-      const TuningRecord record = {choice.generated->name, choice.best->name, *choice.microseconds};
+      const TuningRecord record = {choice.generated->name, choice.best->name, *choice.microseconds,
+                                   choice.best->lead};
       options.cache->store(Cache::Kind::tactic, choice.key, Bytes::copy_of(record.text()));
     }
   }

@@ -17,7 +17,8 @@ std::string_view take_line(std::string_view& text) {
 }  // namespace
 
 std::string TuningRecord::text() const {
-  return fmt::format("{}\n{}\n{:.0f}\n", generated, best, microseconds * 1000);
+  return fmt::format("{}\n{}\n{:.0f}\n", generated, best, microseconds * 1000) +
+         (lead > 0 ? fmt::format("{}\n", lead) : "");
 }
 
 std::optional<TuningRecord> TuningRecord::parse(std::string_view text) {
@@ -28,8 +29,11 @@ std::optional<TuningRecord> TuningRecord::parse(std::string_view text) {
       std::from_chars(text.begin(), text.end(), nanoseconds).ec != std::errc()) {
     return std::nullopt;
   }
-  return TuningRecord{std::string(generated), std::string(best),
-                      static_cast<double>(nanoseconds) / 1000};
+  TuningRecord record = {std::string(generated), std::string(best),
+                         static_cast<double>(nanoseconds) / 1000};
+  take_line(text);
+  std::from_chars(text.begin(), text.end(), record.lead);
+  return record;
 }
 
 }  // namespace quench::cuda
