@@ -48,6 +48,7 @@ class GpuDevice final : public Device {
         libraries_(std::make_shared<Libraries>(resources_)),
         context_(resources_->context) {}
 
+  const Context& context() const { return context_; }
   std::string name() const override { return fmt::format("cuda:{}", context_.ordinal); }
   std::string description() const override { return context_.name; }
   int cuda_ordinal() const override { return context_.ordinal; }
@@ -162,6 +163,12 @@ std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
       context.name, context.gpu.architecture, context.gpu.multiprocessors,
       switches.portable ? "; portable kernels only" : "");
   return std::make_shared<GpuDevice>(std::make_shared<Resources>(std::move(context), switches));
+}
+
+void record_event(const Device& device, void* event, Stream stream) {
+  const ContextScope scope(static_cast<const GpuDevice&>(device).context());
+  check(driver().cuEventRecord(static_cast<CUevent>(event), as_cuda(stream)),
+        "record the caller's event");
 }
 
 }  // namespace quench::cuda

@@ -25,4 +25,7 @@ std::shared_ptr<Device> open_device(
     const Switches& switches = Switches::from_environment(),
     std::function<std::shared_ptr<void>(size_t, Stream)> allocator = {});
 
+/// Records a CUevent of the caller's, on a device that `open_device` gave.
+void record_event(const Device& device, void* event, Stream stream);
+
 }  // namespace quench::cuda

@@ -1,5 +1,6 @@
 #include "engine/front_ends.h"
 
+#include "cuda/cuda_device.h"
 #include "cuda/driver/pointers.h"
 #include "engine/build/internals.h"
 #include "engine/run/runner.h"
@@ -23,6 +24,11 @@ bool locate_input(Context& context, size_t input, const void* pointer) {
 
 std::shared_ptr<void> allocate_beside(const Engine& engine, size_t bytes) {
   return Internals::compiled(engine).device().allocate(bytes);
+}
+
+void record_event(const Engine& engine, void* event, Stream stream) {
+  if (engine.cuda_ordinal() < 0) return;
+  cuda::record_event(Internals::compiled(engine).device(), event, stream);
 }
 
 }  // namespace quench

@@ -22,4 +22,8 @@ bool locate_input(Context& context, size_t input, const void* pointer);
 /// Memory of the engine's device, at a multiple of 256. Freeing it waits for the device.
 std::shared_ptr<void> allocate_beside(const Engine& engine, size_t bytes);
 
+/// Records a CUDA event of the caller's. On the CPU, whose runs end before they return, it does
+/// not.
+void record_event(const Engine& engine, void* event, Stream stream);
+
 }  // namespace quench
