@@ -215,9 +215,10 @@ struct Suppressor {
   int lane = threadIdx.x % 32;
   int warp = threadIdx.x / 32;
 
-  /// Visits this thread's share of the `listed` entries, or of the row if there is no shortlist.
+  /// Visits this thread's share of the `listed` entries, or of the row if there is no shortlist,
+  /// eight at a time.
   template <typename Visit>
-  QUENCH_INLINE void for_each_entry(I listed, Visit visit) const {
+  QUENCH_INLINE void for_each_tile(I listed, Visit visit) const {
     constexpr int step = Problem::parts > 0 ? 8 * threads : 2 * threads;
     const I end = Problem::parts > 0 ? listed : row.vectors();
 #pragma unroll 1
@@ -233,9 +234,16 @@ struct Suppressor {
       } else {
         row.read(first, threads, entries);
       }
+      visit(entries);
+    }
+  }
+
+  template <typename Visit>
+  QUENCH_INLINE void for_each_entry(I listed, Visit visit) const {
+    for_each_tile(listed, [&](const Entry(&entries)[8]) {
 #pragma unroll
       for (const Entry& entry : entries) visit(entry);
-    }
+    });
   }
 
   /// Of groups of `lanes` threads, the worst best entry that follows `last`. For g groups, about
@@ -285,8 +293,8 @@ struct Suppressor {
   }
 
   /// Spares sorting those of the batch that are hidden already, which in a crowd are nearly all,
-  /// and gives how many remain. Where `places_matter`, as the limit lies within it, none or all go.
-  QUENCH_INLINE int drop_hidden(int count, bool places_matter) const {
+  /// and gives how many remain.
+  QUENCH_INLINE int drop_hidden(int count) const {
     constexpr int each = capacity / threads;
     Entry mine[each];
     Box boxes[each];
@@ -303,13 +311,83 @@ struct Suppressor {
       any_stays |= stays[i];
     }
     if (!sync_block_any<threads>(any_stays)) return 0;
-    if (places_matter) return count;
 #pragma unroll
     for (int i = 0; i < each; ++i) {
       if (stays[i]) shared.batch[atomic_increment(&shared.visible)] = mine[i];
     }
     __syncthreads();
     return shared.visible;
+  }
+
+  /// Makes one batch of all the entries after `last` that no kept box hides. Gives their number,
+  /// which may be more than fit.
+  QUENCH_INLINE int fill_with_visible(I listed, const Entry& last) const {
+    if (threadIdx.x == 0) shared.visible = 0;
+    __syncthreads();
+    const auto is_due = [&](const Entry& entry) {
+      return (last < entry) & (entry < Entry::none());
+    };
+    for_each_tile(listed, [&](const Entry(&entries)[8]) {
+#pragma unroll
+      for (int first = 0; first < 8; first += 4) {
+        Box boxes[4];  // As many loads in flight as there are registers for.
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const Entry& entry = entries[first + i];
+          boxes[i] = Box::read(problem, row.index, is_due(entry) ? entry.position : 0);
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (!is_due(entries[first + i]) || is_hidden(boxes[i], 0)) continue;
+          const int slot = atomic_increment(&shared.visible);
+          if (slot < capacity) shared.batch[slot] = entries[first + i];
+        }
+      }
+    });
+    __syncthreads();
+    return shared.visible;
+  }
+
+  /// With a thread for each entry, it needs no network and its many barriers: an entry's place is
+  /// the number of better ones. Those of its own run are counted, and then each run is searched.
+  QUENCH_INLINE void sort_batch(int count) const {
+    if (count > threads) return sort_in_block<threads>(shared.batch, count);
+    constexpr int run = 64;
+    const int own = threadIdx.x;
+    const int own_run = own - own % run;
+    Entry mine = own < count ? shared.batch[own] : Entry::none();
+    if (own >= count) shared.batch[own] = mine;
+    __syncthreads();
+    const auto move_to = [&](int place) {
+      __syncthreads();
+      if (own < count) shared.batch[place] = mine;
+      __syncthreads();
+    };
+
+    int place = own_run;
+    if (own < count) {
+#pragma unroll 16
+      for (int i = 0; i < run; ++i) place += shared.batch[own_run + i] < mine;
+    }
+    move_to(place);
+    if (count <= run) return;
+
+    mine = shared.batch[own];  // Neighbours now probe near each other, in different banks.
+    place = 0;
+#pragma unroll 1
+    for (int first = 0; own < count && first < count; first += 2 * run) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Entry* entries = shared.batch + first + i * run;
+        int better = 0;
+#pragma unroll
+        for (int step = run / 2; step > 0; step /= 2) {
+          better += entries[better + step - 1] < mine ? step : 0;
+        }
+        place += better + (entries[better] < mine);
+      }
+    }
+    move_to(place);
   }
 
   /// For one warp: stores the `chosen` leaders from place `kept` on, at the front of their chains.
@@ -382,6 +460,38 @@ struct Suppressor {
     }
   }
 
+  /// How many of the row's candidates are better than the one at `position`.
+  QUENCH_INLINE Count rank_of(I listed, I position) const {
+    Entry vector[4];
+    row.read(position / 4, 0, vector);
+    Entry own = {};
+#pragma unroll
+    for (const Entry& entry : vector) own = entry.position == Count(position) ? entry : own;
+    __syncthreads();
+    if (threadIdx.x == 0) shared.found = 0;
+    __syncthreads();
+    int better = 0;
+    for_each_entry(listed, [&](const Entry& entry) { better += entry < own; });
+    better = warp_reduce<scalar::Sum, 32>(better);
+    if (lane == 0) atomic_advance<Count>(&shared.found, better);
+    __syncthreads();
+    return shared.found;
+  }
+
+  /// Hidden candidates count towards the limit too, so a batch without them may overrun it. Gives
+  /// how many of the `high` kept boxes lie within it, as the first `low` do.
+  QUENCH_INLINE I within_limit(I listed, I low, I high) const {
+    // Mostly even the last one does.
+    for (I probe = high - 1; low < high; probe = low + (high - low) / 2) {
+      if (rank_of(listed, kept_boxes[probe].position) < Problem::limit) {
+        low = probe + 1;
+      } else {
+        high = probe;
+      }
+    }
+    return low;
+  }
+
   QUENCH_INLINE void run() const {
     static_assert(HasEpilogue<Problem, long long, 1>);
     wait_for_inputs();
@@ -393,19 +503,28 @@ struct Suppressor {
     Entry last = {};  // Better than any candidate.
     // Batches of about 300, 700 and then 1600.
     int lanes = problem.wanted() <= 200 ? 16 : 8;
+    bool is_crowd = false;  // Whether all that is still visible is likely to fit in one batch.
     while (kept < problem.wanted() && left > 0 && last < Entry::none()) {
-      Entry bound = listed <= threads ? Entry::none() : next_bound(listed, last, lanes);
-      const int found = fill_batch(listed, last, bound);
-      const int remaining = kept > 0 && found > 0 ? drop_hidden(found, found > left) : found;
-      sort_in_block<threads>(shared.batch, remaining);
-      const int count = lesser<long long>(remaining, left);
-      const I compared = found > left ? 0 : kept;
-      for (int first = 0; first < count && kept < problem.wanted(); first += threads) {
-        kept = sift(shared.batch + first, count - first, compared, kept);
+      const long long unseen = listed - (Problem::limit - left);
+      Entry bound = Entry::none();
+      long long found = unseen;
+      int remaining = is_crowd ? fill_with_visible(listed, last) : 0;
+      if (!is_crowd || remaining > capacity) {
+        if (listed > threads) bound = next_bound(listed, last, lanes);
+        found = fill_batch(listed, last, bound);
+        remaining = kept > 0 && found > 0 ? drop_hidden(found) : found;
       }
+      sort_batch(remaining);
+      const int count = lesser<long long>(remaining, left);
+      const I earlier = kept;
+      for (int first = 0; first < count && kept < problem.wanted(); first += threads) {
+        kept = sift(shared.batch + first, count - first, earlier, kept);
+      }
+      if (found > left && remaining < found) kept = within_limit(listed, earlier, kept);
       left -= found;
       last = bound;
       lanes = greater(lanes / 2, 4);
+      is_crowd = (unseen - found) / 4 <= left && remaining * (unseen - found) <= found * threads;
     }
     for (I column = threadIdx.x; column < problem.wanted(); column += threads) {
       const long long result[] = {column < kept ? kept_boxes[column].position : -1};

@@ -67,6 +67,23 @@ std::vector<Sample> nms_samples() {
              ir::broadcast_to(input(graph, DType::f32, {1, 20, 1, 4}), {1, 20, 260, 4});
          output(ir::nms(input(graph, DType::f32, {1, 20, 260}), boxes, {3000, 0.0078125}, 900));
        }},
+      // All that stays visible makes one batch, which runs past the limit.
+      {"NMS of a pile with a few strays",
+       [](Graph& graph) {
+         const Value is_stray = ir::less(input(graph, DType::f32, {1, 6000, 1, 1}), -1.92);
+         const Value pile = ir::constant(graph, Tensor::of_floats({4}, {5, 5, 6, 6}));
+         const Value boxes = ir::select(is_stray, random_boxes(graph, 1, 6000, 0.125), pile);
+         output(ir::nms(input(graph, DType::f32, {1, 6000, 1}), boxes, {3000, 0.5}, 200));
+       }},
+      // The pile has the best scores, so the crowd proves to be none.
+      {"NMS of a pile above many others",
+       [](Graph& graph) {
+         const Value scores = input(graph, DType::f32, {1, 5000, 1});
+         const Value pile = ir::constant(graph, Tensor::of_floats({4}, {5, 5, 6, 6}));
+         const Value boxes = ir::select(ir::unsqueeze(ir::less(scores, 0.5), 3),
+                                        random_boxes(graph, 1, 5000, 0.125), pile);
+         output(ir::nms(scores, boxes, {4000, 0.5}, 200));
+       }},
       awkward_sample(),
   };
 }
