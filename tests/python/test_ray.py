@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ from tritonclient.utils import InferenceServerException
 
 import quenchrt
 from quenchrt.ray import _protocol, deployment, open_inference, predictor
-from quenchrt.ray._batching import Answer, Batcher, check_batchable, run_group
+from quenchrt.ray._batching import Answer, Batcher, check_batchable, run_group, send_group
 from quenchrt.ray._loopback import start_local_ray
 from quenchrt.ray._server import place
 
@@ -164,6 +165,56 @@ def test_a_bad_request_fails_alone_and_batches_keep_to_their_size(engine):
         check(inputs[i], results[i].outputs["y"])
         assert results[i].batched_with == others
     assert [isinstance(results[i], quenchrt.Error) for i in (1, 5)] == [True, True]
+
+
+def test_requests_travel_joined_and_still_fail_alone():
+    engine = build(
+        """(int64[n] x) => (float[n] y) {
+            table = Constant<value_floats = [10.0, 11.0, 12.0]>()  y = Gather(table, x) }"""
+    )
+    sent = []
+
+    async def ask(*groups):
+        replica = batcher_for(engine, 8)
+
+        def send(requests):
+            sent.append(len(requests))
+            return replica.answer_each(pickle.loads(pickle.dumps(requests)), 0.01)
+
+        feeds = [[{"x": np.int64(x)} for x in group] for group in groups]
+        return [*itertools.chain(*await asyncio.gather(*(send_group(send, g) for g in feeds)))]
+
+    answers = asyncio.run(ask([[0], [1, 2]], [[2], [1]]))
+    assert sent == [1, 1]
+    assert [a.outputs["y"].tolist() for a in answers] == [[10], [11, 12], [12], [11]]
+    assert {(a.batched_with, a.run_rows) for a in answers} == {(3, 5)}
+    assert [a.is_first for a in answers] == [True, False, False, False]
+
+    good, bad = asyncio.run(ask([[0], [7]]))
+    assert good.outputs["y"].tolist() == [10] and isinstance(bad, quenchrt.Error)
+
+
+def test_a_batch_grows_while_the_model_is_busy(monkeypatch):
+    monkeypatch.setattr("quenchrt.ray._batching._BUSY_WAIT", PATIENCE)
+    sizes = []
+
+    async def trickle():
+        is_done = asyncio.Event()
+
+        async def run(group):
+            sizes.append(len(group))
+            await is_done.wait()
+            return [Answer(feeds, 0) for feeds in group]
+
+        batcher, answers = Batcher(run, 3, busy_at=1), []
+        for _ in range(6):
+            answers.append(asyncio.create_task(batcher.answer({"x": rows(1)}, 0)))
+            await asyncio.sleep(0.001)
+        is_done.set()
+        await asyncio.gather(*answers)
+
+    asyncio.run(trickle())
+    assert sizes == [1, 3, 2]
 
 
 def test_rows_that_cannot_be_handed_back_are_never_mixed():

@@ -16,6 +16,9 @@ from .._native import Error
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_BUSY_WAIT = 0.02
+"""The most seconds that a request waits beyond its own limit, while it could not run anyway."""
+
 
 class Answer(NamedTuple):
     outputs: Arrays
@@ -27,6 +30,15 @@ class Answer(NamedTuple):
     run_ns: int = 0
     is_first: bool = True
     """True of one request of each run."""
+
+
+Run = Callable[[list[Arrays]], Awaitable[Sequence[Answer | Error]]]
+
+
+class _Joined(dict[str, NDArray[Any]]):
+    """The feeds of several requests, as those of one."""
+
+    requests: int
 
 
 def check_batchable(engine: Engine) -> None:
@@ -52,24 +64,27 @@ class Batcher:
     """Gives `run` the oldest request, with those that can join it.
 
     Serve's own batcher counts requests rather than rows, or else lets large ones be overtaken.
+    With `busy_at` runs under way, another would only queue, so one that is not full may yet grow.
     """
 
     def __init__(
-        self,
-        run: Callable[[list[Arrays]], Awaitable[Sequence[Answer | Error]]],
-        most_rows: int,
-        runs_at_once: float = math.inf,
+        self, run: Run, most_rows: int, runs_at_once: float = math.inf, busy_at: float = math.inf
     ) -> None:
         self._run_group = run
         self._most_rows = most_rows
         self._runs_at_once = runs_at_once
+        self._busy_at = busy_at
         self._waiting: list[_Request] = []
         self._runs: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._will_look = False
 
     async def answer(self, feeds: Arrays, wait: float) -> Answer:
-        (result,) = await self.answer_each([feeds], wait)
-        if isinstance(result, Error):
+        answer = self._add(feeds, time.monotonic() + wait)
+        if not self._will_look:  # Once for all the requests that have come together.
+            self._will_look = True
+            asyncio.get_running_loop().call_soon(self._start_runs)
+        if isinstance(result := await answer, Error):
             raise result
         return result
 
@@ -87,6 +102,7 @@ class Batcher:
         return answer
 
     def _start_runs(self) -> None:
+        self._will_look = False
         if self._timer:
             self._timer.cancel()
         while len(self._runs) < self._runs_at_once:
@@ -95,6 +111,8 @@ class Batcher:
                 return
             group, is_full = self._oldest_group()
             delay = min(request.deadline for request in group) - time.monotonic()
+            if len(self._runs) >= self._busy_at:
+                delay += _BUSY_WAIT
             if delay > 0 and not is_full:
                 self._timer = asyncio.get_running_loop().call_later(delay, self._start_runs)
                 return
@@ -144,28 +162,49 @@ def _rows(feeds: Arrays) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
+def _requests(feeds: Arrays) -> int:
+    return feeds.requests if isinstance(feeds, _Joined) else 1
+
+
+def _join(group: Sequence[Arrays]) -> _Joined:
+    joined = _Joined({name: np.concatenate([f[name] for f in group]) for name in group[0]})
+    joined.requests = sum(map(_requests, group))
+    return joined
+
+
+def _part(whole: Answer | Error, group: Sequence[Arrays]) -> list[Answer | Error] | None:
+    """None if each request must run alone: a fault may be one's own, and rows cannot be handed back
+    if their number has changed."""
+    if isinstance(whole, Error) or any(len(y) != whole.rows for y in whole.outputs.values()):
+        return None
+    answers: list[Answer | Error] = []
+    end = 0
+    for feeds in group:
+        rows = len(next(iter(feeds.values())))
+        end += rows
+        outputs = {name: y[end - rows : end] for name, y in whole.outputs.items()}
+        is_first = whole.is_first and not answers
+        answers.append(
+            Answer(outputs, whole.batched_with, rows, whole.run_rows, whole.run_ns, is_first)
+        )
+    return answers
+
+
 def run_group(engine: Engine, group: Sequence[Arrays], has_rows: bool) -> list[Answer | Error]:
     """Each request gets its own answer or its own error, whatever the others hold."""
-    start = time.perf_counter_ns()
-    if len(group) == 1:
-        try:
-            outputs = engine.run(group[0])
-        except Error as error:
-            return [error]
-        count = (_rows(group[0]) if has_rows else None) or 1
-        return [Answer(outputs, 0, count, count, time.perf_counter_ns() - start)]
 
-    rows = [_rows(feeds) or 0 for feeds in group]
-    try:
-        outputs = engine.run({name: np.concatenate([f[name] for f in group]) for name in group[0]})
-    except Error:
-        outputs = {}
-    # The fault may be one request's. Nor can rows be handed back if their number has changed.
-    if not outputs or any(len(y) != sum(rows) for y in outputs.values()):
-        return [run_group(engine, [feeds], has_rows)[0] for feeds in group]
-    run = Answer({}, len(group) - 1, run_rows=sum(rows), run_ns=time.perf_counter_ns() - start)
-    parts = {name: np.split(y, np.cumsum(rows[:-1])) for name, y in outputs.items()}
-    return [
-        run._replace(outputs={name: y[i] for name, y in parts.items()}, rows=own, is_first=i == 0)
-        for i, own in enumerate(rows)
-    ]
+    def run(feeds: Arrays) -> Answer | Error:
+        start = time.perf_counter_ns()
+        try:
+            outputs = engine.run(feeds)
+        except Error as error:
+            return error
+        rows = (_rows(feeds) if has_rows else None) or 1
+        return Answer(outputs, _requests(feeds) - 1, rows, rows, time.perf_counter_ns() - start)
+
+    return (len(group) > 1 and _part(run(_join(group)), group)) or list(map(run, group))
+
+
+async def send_group(send: Run, group: list[Arrays]) -> Sequence[Answer | Error]:
+    """The same through another process, to which each array costs more than its bytes."""
+    return (len(group) > 1 and _part((await send([_join(group)]))[0], group)) or await send(group)

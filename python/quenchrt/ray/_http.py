@@ -21,7 +21,7 @@ from .. import _native
 from .._arguments import to_count
 from .._native import Error
 from . import _protocol
-from ._batching import Answer, Arrays, Batcher
+from ._batching import Answer, Arrays, Batcher, send_group
 from ._loopback import confine_replica
 from ._statistics import Statistics, prometheus_text
 
@@ -204,8 +204,9 @@ class OpenInference:
     async def _answer(self, name: str, feeds: Arrays) -> Answer:
         """A call through Ray costs a millisecond, so requests that can be joined share one."""
         if name not in self._answerers:
-            most_rows, wait = await self._call(name, "batching")
-            batcher = Batcher(partial(self._call, name, "answer_each"), most_rows)
+            most_rows, wait, busy_at = await self._call(name, "batching")
+            send = partial(self._call, name, "answer_each")
+            batcher = Batcher(partial(send_group, send), most_rows, busy_at=busy_at)
             joined, alone = partial(batcher.answer, wait=wait), partial(self._call, name, "answer")
             self._answerers.setdefault(name, joined if most_rows else alone)
         return await self._answerers[name](feeds)

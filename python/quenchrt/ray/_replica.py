@@ -42,8 +42,10 @@ class Replica:
         """For requests that have done their waiting."""
         return await self._batcher.answer_each(requests, 0)
 
-    async def batching(self) -> tuple[int, float]:
-        return self._most_rows, self._batch_wait
+    async def batching(self) -> tuple[int, float, int]:
+        """The most rows, the wait, and how many runs keep all the replicas busy."""
+        replicas = serve.get_replica_context().world_size
+        return self._most_rows, self._batch_wait, _RUNS_AT_ONCE * replicas
 
     async def describe(self) -> Description:
         engine = self._loaded()
