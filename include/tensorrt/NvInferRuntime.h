@@ -293,7 +293,7 @@ class IExecutionContext : public quench_abi::Reporting {
     return const_cast<void*>(getTensorAddress(name));
   }
 
-  // Running. Only an engine with an implicit batch heeds `batchSize`. `inputConsumed` must be null.
+  // Running. Only an engine with an implicit batch heeds `batchSize`.
 
   virtual bool enqueueV3(cudaStream_t stream) noexcept = 0;
   bool enqueueV2(void* const* bindings, cudaStream_t stream, cudaEvent_t* inputConsumed) noexcept {
@@ -331,6 +331,11 @@ class IExecutionContext : public quench_abi::Reporting {
     cudaEvent_t* inputConsumed;
   };
   virtual bool runBindings(Bindings const& run) noexcept = 0;
+
+ public:
+  /// It is recorded at the end of each run, when the inputs may be overwritten.
+  virtual bool setInputConsumedEvent(cudaEvent_t event) noexcept = 0;
+  virtual cudaEvent_t getInputConsumedEvent() const noexcept = 0;
 };
 
 class IRuntime : public quench_abi::Reporting {

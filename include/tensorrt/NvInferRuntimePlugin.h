@@ -309,9 +309,18 @@ class IPluginCreator : public IPluginCreatorInterface {
 // V3
 
 class IPluginV3;
+class IPluginResource;
 
 #if NV_TENSORRT_MAJOR >= 10
 class IPluginCapability : public IVersionedInterface {};
+
+/// What plugins share, through the registry.
+class IPluginResource : public IVersionedInterface {
+ public:
+  InterfaceInfo getInterfaceInfo() const override { return {"IPluginResource", 1, 0}; }
+  virtual int32_t release() = 0;
+  virtual IPluginResource* clone() = 0;
+};
 
 class IPluginResourceContext {
  public:
@@ -417,6 +426,12 @@ class IPluginRegistry {
   virtual void setLogger(ILogger* logger) noexcept = 0;
   virtual void forgetLogger(ILogger* logger) noexcept = 0;
   virtual ILogger* getLogger() noexcept = 0;
+
+  /// The resource that is kept under the key, which at first is a clone of the given one.
+  virtual IPluginResource* acquirePluginResource(char const* key,
+                                                 IPluginResource* resource) noexcept = 0;
+  /// Gives 0 on success. The last holder's call releases and deletes the resource.
+  virtual int32_t releasePluginResource(char const* key) noexcept = 0;
 
  protected:
   ~IPluginRegistry() = default;

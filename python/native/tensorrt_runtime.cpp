@@ -215,11 +215,16 @@ void bind_execution_context(nb::module_& module) {
            in_long_turn(&ExecutionContext::update_device_memory_size_for_shapes))
       .def("enqueue", in_long_turn<uintptr_t>(
                           [](Self self, uintptr_t stream) { self.enqueue(to_pointer(stream)); }))
-      .def("enqueue_bindings", in_long_turn<const Addresses&, uintptr_t>(
-                                   [](Self self, const Addresses& bindings, uintptr_t stream) {
-                                     set_python_bindings(self, bindings);
-                                     self.enqueue(to_pointer(stream));
-                                   }))
+      .def("enqueue_bindings",
+           in_long_turn<const Addresses&, uintptr_t, uintptr_t>(
+               [](Self self, const Addresses& bindings, uintptr_t stream, uintptr_t event) {
+                 set_python_bindings(self, bindings);
+                 self.enqueue(to_pointer(stream), to_pointer(event));
+               }))
+      .def("input_consumed", in_turn([](Self self) { return to_address(self.input_consumed); }))
+      .def("set_input_consumed", in_turn<uintptr_t>([](Self self, uintptr_t event) {
+             self.input_consumed = to_pointer(event);
+           }))
       .def("execute_bindings",
            in_long_turn<const Addresses&>([](Self self, const Addresses& bindings) {
              set_python_bindings(self, bindings);

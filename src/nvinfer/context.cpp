@@ -109,15 +109,20 @@ class ContextHandle final : public Reporting<nv::IExecutionContext> {
   }
   bool runBindings(const Bindings& run) noexcept override {
     return log_.succeeds([&] {
-      if (run.inputConsumed != nullptr)
-        fail("inputConsumed is not supported. Record the event afterwards");
       if (run.batchSize != nullptr) context_.set_batch_size(*run.batchSize);
       const size_t sets = run.areByProfile ? context_.profile() + 1 : 1;
       context_.set_bindings({given(run.addresses, "the array of bindings"),
                              sets * context_.engine().tensors().size()});
       if (run.stream == nullptr) return context_.execute();
-      context_.enqueue(*run.stream);
+      context_.enqueue(*run.stream, run.inputConsumed != nullptr ? *run.inputConsumed : nullptr);
     });
+  }
+  bool setInputConsumedEvent(cudaEvent_t event) noexcept override {
+    context_.input_consumed = event;
+    return true;
+  }
+  cudaEvent_t getInputConsumedEvent() const noexcept override {
+    return static_cast<cudaEvent_t>(context_.input_consumed);
   }
 
   void setProfiler(nv::IProfiler* profiler) noexcept override {

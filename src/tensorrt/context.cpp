@@ -298,7 +298,7 @@ void ExecutionContext::launch(Stream stream) {
   }
 }
 
-void ExecutionContext::run(Stream stream, bool wait) {
+void ExecutionContext::run(Stream stream, bool wait, void* event) {
   infer_output_shapes();
   write_shape_outputs();
   try {
@@ -309,6 +309,9 @@ void ExecutionContext::run(Stream stream, bool wait) {
     throw DetailedError(fmt::format("{}. Give it with set_tensor_address", error.what()),
                         error.details());
   }
+  // Even the last kernel may read an input.
+  if (event == nullptr) event = input_consumed;
+  if (event != nullptr) record_event(engine_.compiled(), event, stream);
   if (profiler) {
     if (wait || enqueue_emits_profile) report_to_profiler();
   } else if (wait || debug_sync) {

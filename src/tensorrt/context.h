@@ -75,16 +75,18 @@ class ExecutionContext {
   void set_device_memory(void* memory, std::optional<size_t> bytes);
   size_t update_device_memory_size_for_shapes();
 
-  /// An index that is out of range is logged, and does not fail the run.
-  void enqueue(Stream stream) { run(stream, false); }
+  /// An index that is out of range is logged, and does not fail the run. The event is recorded once
+  /// the inputs may be overwritten. If there is none, `input_consumed` is.
+  void enqueue(Stream stream, void* event = nullptr) { run(stream, false, event); }
   /// Follows the caller's work on the legacy default stream, and waits.
-  void execute() { run(nullptr, true); }
+  void execute() { run(nullptr, true, nullptr); }
   /// The times of the latest run.
   void report_to_profiler() const;
 
   Profiler profiler;  ///< With one, a run times its layers one by one, and waits.
   bool enqueue_emits_profile = true;
   bool debug_sync = false;
+  void* input_consumed = nullptr;  ///< A CUDA event of the caller's.
 
  private:
   std::optional<Dims> implied_shape(size_t input) const;
@@ -95,7 +97,7 @@ class ExecutionContext {
   void write_shape_outputs() const;
   void* allocate(size_t tensor, const Dims& shape, Stream stream) const;
   void launch(Stream stream);
-  void run(Stream stream, bool wait);
+  void run(Stream stream, bool wait, void* event);
 
   CudaEngine engine_;
   std::shared_ptr<PluginResources> plugin_resources_;

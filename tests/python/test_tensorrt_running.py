@@ -288,6 +288,27 @@ def test_one_context_enqueues_on_any_stream(dense, context, gpu):
         dense.check(x, to_numpy(tensors))
 
 
+@pytest.mark.parametrize("by_bindings", [False, True])
+def test_inputs_may_be_overwritten_once_they_are_consumed(dense, context, gpu, by_bindings):
+    x = dense.input(8)
+    tensors = bind(context, gpu, x=x)
+    stream, consumed = torch.cuda.Stream(), torch.cuda.Event()
+    consumed.record()  # PyTorch makes an event at its first use.
+    assert context.execute_v2(addresses(tensors))
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+    if by_bindings:
+        assert context.execute_async_v2(addresses(tensors), stream.cuda_stream, consumed.cuda_event)
+    else:
+        assert context.set_input_consumed_event(consumed.cuda_event)
+        assert context.get_input_consumed_event() == consumed.cuda_event
+        assert context.execute_async_v3(stream.cuda_stream)
+    consumed.wait()
+    tensors["x"].zero_()
+    torch.cuda.synchronize()
+    dense.check(x, to_numpy(tensors))
+
+
 def test_runs_inside_the_callers_graph(dense, context, gpu):
     tensors = bind(context, gpu, x=dense.input(8))
     assert context.execute_async_v3(0)

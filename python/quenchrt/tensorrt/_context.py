@@ -216,13 +216,13 @@ class IExecutionContext(Scoped):
         return True
 
     def execute_async_v2(
-        self, bindings: Iterable[Any], stream_handle: Any, input_consumed: None = None
+        self, bindings: Iterable[Any], stream_handle: Any, input_consumed: Any = None
     ) -> bool:
-        if input_consumed is not None:
-            return self._log.error("input_consumed is not supported. Record the event afterwards")
         stream = stream_handle if type(stream_handle) is int else to_address(stream_handle)
         try:
-            self._native.enqueue_bindings(_to_addresses(bindings), stream)
+            self._native.enqueue_bindings(
+                _to_addresses(bindings), stream, to_address(input_consumed)
+            )
         except Error as error:
             return self._cannot_run(error)
         return True
@@ -236,11 +236,19 @@ class IExecutionContext(Scoped):
         batch_size: int = 1,
         bindings: Iterable[Any] = (),
         stream_handle: Any = _DEFAULT_STREAM,
-        input_consumed: None = None,
+        input_consumed: Any = None,
     ) -> bool:
         if not self._set_batch_size(batch_size):
             return False
         return self.execute_async_v2(bindings, stream_handle, input_consumed)
+
+    def set_input_consumed_event(self, event: Any) -> bool:
+        """It is recorded at the end of each run, when the inputs may be overwritten."""
+        self._native.set_input_consumed(to_address(event))
+        return True
+
+    def get_input_consumed_event(self) -> int:
+        return self._native.input_consumed()
 
     def _set_batch_size(self, size: int) -> bool:
         try:

@@ -135,7 +135,41 @@ class Registry final : public nv::IPluginRegistry {
     return logger != nullptr ? logger : &standard_error_;
   }
 
+  nv::IPluginResource* acquirePluginResource(const char* key,
+                                             nv::IPluginResource* resource) noexcept override try {
+    if (key == nullptr || resource == nullptr) fail("a plugin resource or its key is null");
+    const std::scoped_lock lock(mutex_);
+    auto found = resources_.find(key);
+    if (found == resources_.end()) {
+      std::unique_ptr<nv::IPluginResource> clone(resource->clone());
+      if (clone == nullptr) fail("the clone of the plugin resource \"{}\" is null", key);
+      found = resources_.emplace(key, SharedResource{std::move(clone)}).first;
+    }
+    ++found->second.holders;
+    return found->second.resource.get();
+  } catch (const std::exception& error) {
+    getLogger()->log(nv::ILogger::Severity::kERROR, error.what());
+    return nullptr;
+  }
+
+  int32_t releasePluginResource(const char* key) noexcept override try {
+    if (key == nullptr) fail("the key of a plugin resource is null");
+    const std::scoped_lock lock(mutex_);
+    const auto found = resources_.find(key);
+    if (found == resources_.end()) fail("nothing holds the plugin resource \"{}\"", key);
+    if (--found->second.holders > 0) return 0;
+    return resources_.extract(found).mapped().resource->release();
+  } catch (const std::exception& error) {
+    getLogger()->log(nv::ILogger::Severity::kERROR, error.what());
+    return -1;
+  }
+
  private:
+  struct SharedResource {
+    std::unique_ptr<nv::IPluginResource> resource;
+    int holders = 0;
+  };
+
   template <typename T>
   static T* const* publish(std::vector<T*> list, std::list<std::vector<T*>>& lists,
                            int32_t* count) {
@@ -147,6 +181,7 @@ class Registry final : public nv::IPluginRegistry {
   mutable std::recursive_mutex mutex_;  ///< A creator may call the registry.
   std::map<PluginKey, Creator*> creators_;
   std::set<std::string> spaces_;
+  std::map<std::string, SharedResource> resources_;
   mutable std::list<std::vector<Creator*>> all_lists_;
   mutable std::list<std::vector<nv::IPluginCreator*>> v2_lists_;
   std::atomic<nv::ILogger*> logger_ = nullptr;

@@ -239,6 +239,8 @@ void callbacks() {
   EXPECT(!context->setOutputAllocator("x", &observer) && recorder.errors == 1);
   EXPECT(context->setOutputAllocator("y", &observer) &&
          context->setTensorAddress("x", calibrator.batch.data()));
+  auto const event = reinterpret_cast<cudaEvent_t>(&observer);  // The CPU has no use for it.
+  EXPECT(context->setInputConsumedEvent(event) && context->getInputConsumedEvent() == event);
   EXPECT(context->enqueueV3(nullptr) && observer.layers > 0 && observer.shape.d[1] == 32);
   context.reset();
   EXPECT(recorder.references == 0);
@@ -279,6 +281,31 @@ void refitting() {
   print("refitting", output);
 }
 
+#if NV_TENSORRT_MAJOR >= 10
+struct Resource : IPluginResource {
+  explicit Resource(std::string& log) : events(log) {}
+  ~Resource() override { events += "delete "; }
+  int32_t release() noexcept override { return events += "release ", 0; }
+  IPluginResource* clone() noexcept override { return events += "clone ", new Resource(events); }
+  std::string& events;
+};
+
+void resources() {
+  Session const session;  // Its logger is the registry's.
+  std::string events;
+  Resource given(events);
+  IPluginRegistry& registry = *getPluginRegistry();
+  IPluginResource* const kept = registry.acquirePluginResource("table", &given);
+  EXPECT(kept && kept != &given && registry.acquirePluginResource("table", &given) == kept);
+  EXPECT(registry.releasePluginResource("table") == 0 && events == "clone ");
+  EXPECT(registry.releasePluginResource("table") == 0 && events == "clone release delete ");
+  EXPECT(registry.releasePluginResource("table") != 0 && logger.said("table"));
+  EXPECT(!registry.acquirePluginResource("table", nullptr) && logger.said("null"));
+}
+#else
+void resources() {}
+#endif
+
 void mistakes() {
   Session session, other;
   INetworkDefinition& network = *session.network;
@@ -314,6 +341,7 @@ void mistakes() {
 
 int main(int, char** arguments) {
   EXPECT(initLibNvInferPlugins(&logger, ""));
+  resources();
   print("version",
         {static_cast<float>(getInferLibVersion()), static_cast<float>(sizeof(Dims().d[0]))});
   layers(), parsed(arguments[1]), plugins(), callbacks(), refitting(), mistakes();
