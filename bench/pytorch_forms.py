@@ -2,7 +2,8 @@
 
 Each has random weights and runs in FP16. For `quenchrt.compile` and for `torch.compile`, a row
 gives the error against eager float32, the number of engines, and the time beside `engine.run` on
-the model's ONNX file: of one call that is waited for, and of each of many calls in a row.
+the model's ONNX file: of one call that is waited for, and of each of many calls in a row. The last
+column is Dynamo's own time for a call, with a backend that does nothing.
 """
 
 import argparse
@@ -180,6 +181,11 @@ def _from_onnx_file(case: Case, settings: dict[str, Any], device: str) -> Callab
     return partial(engine.run, feeds)
 
 
+def _idle_backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
+    results = graph(*inputs)
+    return lambda *inputs: results
+
+
 @dataclass
 class Row:
     half_error: float = 0
@@ -242,6 +248,8 @@ def _compile(name: str, options: argparse.Namespace) -> tuple[Row, dict[str, Cal
         row.engines[form] = sum("is compiling" in r.getMessage() for r in messages.records)
         row.notes += [(form, r.getMessage()) for r in messages.records if r.levelno > logging.INFO]
     row.notes += [("backend", reason) for reason in torch._dynamo.utils.counters["graph_break"]]
+    if "backend" in calls:
+        calls["floor"] = partial(torch.compile(model, backend=_idle_backend), **inputs)
     return row, calls
 
 
@@ -271,6 +279,8 @@ def _work(name: str, options: argparse.Namespace, parent: Connection) -> None:
     torch.backends.cudnn.allow_tf32 = False
     with torch.no_grad():
         row, calls = _compile(name, options)
+        for call in calls.values():
+            call()
         gc.collect()
         parent.send(row)
         parent.recv()
@@ -325,6 +335,7 @@ def _line(name: str, row: Row) -> str:
     for times in row.waited, row.in_a_row:
         cells.append(f"| {times.get('onnx', 0):6.0f}")
         cells += [f"{times.get(f, 0):6.0f}{' !'[not _keeps_up(times, f)]}" for f in _FORMS]
+    cells.append(f"| {row.in_a_row.get('floor', 0):6.0f}")
     notes = [f"\n    {form}: {' '.join(note.split())[:200]}" for form, note in row.notes[:3]]
     return " ".join(cells) + "".join(notes)
 
@@ -343,7 +354,9 @@ def main() -> int:
         parser.error(f"there is no model {min(unknown)}")
     options.names = options.names or list(_MODELS)
 
-    print(f"{'':23}{'Errors':22}{'Engines':8}{'| One call, us':25}| Calls in a row, us")
+    print(
+        f"{'':23}{'Errors':22}{'Engines':8}{'| One call, us':25}{'| Calls in a row, us':25}| Dynamo"
+    )
     print(f"{'':23}torch   compile  backend      " + "|   onnx compile backend " * 2, flush=True)
     rows = []
     for name, row in _rows(options):

@@ -20,6 +20,7 @@
 #include "model.h"
 #include "sequence.h"
 #include "signals.h"
+#include "snapshot.h"
 #include "tensorrt.h"
 #include "weights.h"
 
@@ -191,6 +192,7 @@ NB_MODULE(_native, module) {
   nb::class_<BuildOptions> options = bind_options(module);
   bind_engine(module);
   bind_sequence(module);
+  bind_snapshot(module);
   bind_sources(module);
   bind_model(module);
   bind_weights(module);

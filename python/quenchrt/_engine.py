@@ -130,15 +130,8 @@ class Engine:
         if out is not None:
             outputs = self._run_into(out, call, framework, dtypes)
             is_foreign |= not all(isinstance(a, framework.array_type) for a in out.values())
-        elif (shapes := call.output_shapes) is not None:
-            try:
-                outputs = framework.empties(shapes, dtypes)
-            except _ALLOCATION_ERRORS as error:
-                raise _no_room(shapes, error) from error
-            call.run(list(map(framework.address, outputs)))
         else:
-            outputs = []
-            call.run_allocating(partial(_allocate, framework, dtypes, outputs))
+            outputs = _run_into_new(call, framework, dtypes)
         if is_foreign:  # Its owner knows nothing of our stream, and may read or reuse it at once.
             framework.wait()
         return dict(zip(self._output_names, outputs, strict=True))
@@ -171,6 +164,13 @@ class Engine:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(_spell, side)) for side in (self._inputs, self._outputs))
         return f"<quenchrt.Engine ({inputs}) -> ({outputs}), {self.precision} on {self.device}>"
+
+    def _run_checked(self, framework: Framework, inputs: Sequence[Any]) -> list[Any]:
+        """As `run`, for inputs known to be in order, of that kind and of the right types."""
+        types = self._types.get(framework) or self._learn(framework)
+        arrays = list(map(framework.export, inputs))
+        call = _native.PendingCall(self._native, arrays, framework.stream())
+        return _run_into_new(call, framework, types.outputs)
 
     def _begin(
         self, feeds: Mapping[str, Any]
@@ -268,6 +268,19 @@ def _unpickle(plan: bytes, device: str) -> Engine:
         if device == "cpu":
             raise
         return load(plan)  # This machine, or this worker, need not have that GPU.
+
+
+def _run_into_new(call: _native.PendingCall, framework: Framework, dtypes: list[Any]) -> list[Any]:
+    outputs: list[Any] = []
+    if (shapes := call.output_shapes) is None:
+        call.run_allocating(partial(_allocate, framework, dtypes, outputs))
+        return outputs
+    try:
+        outputs = framework.empties(shapes, dtypes)
+    except _ALLOCATION_ERRORS as error:
+        raise _no_room(shapes, error) from error
+    call.run(list(map(framework.address, outputs)))
+    return outputs
 
 
 def _adopt(framework: Framework, value: Any, name: str, dtype: Any) -> Any:

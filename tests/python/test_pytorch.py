@@ -4,6 +4,7 @@ An export takes about a second, so each test makes the most of its own.
 """
 
 import copy
+import ctypes
 import dataclasses
 import logging
 import subprocess
@@ -46,6 +47,20 @@ def engines(monkeypatch):
     return built
 
 
+@pytest.fixture
+def runs(monkeypatch):
+    """For each run of an engine, whether it came before Dynamo's guards. The CPU's may too."""
+    were_early, launch = [], variant.Variant.launch
+
+    def noting(self, values):
+        were_early.append(sys._getframe(1).f_code.co_name == "launch_early")
+        return launch(self, values)
+
+    monkeypatch.setattr(variant.Variant, "launch", noting)
+    monkeypatch.setattr(variant, "_is_asynchronous", lambda device: True)
+    return were_early
+
+
 def through_dynamo(module, example=None, **arguments):
     return torch.compile(module, backend="quench", options={"precision": "fp32"}, **arguments)
 
@@ -83,7 +98,7 @@ class Nested(nn.Module):
 
 
 @both_forms
-def test_nested_arguments_and_results(compiled, device, engines):
+def test_nested_arguments_and_results(compiled, device, engines, runs):
     module = Nested().to(device).eval()
 
     def arguments():
@@ -140,6 +155,18 @@ def test_attention_masks_mean_what_they_do_in_pytorch(device):
     on_device = [x.to(device) for x in inputs]
     fast = directly(attend, on_device)
     assert_close([y.cpu() for y in fast(*on_device)], attend(*inputs))
+
+
+def test_convolutions_in_three_dimensions(device):
+    def function(x, weight, bias):
+        return [
+            F.conv3d(x, weight, None, (1, 2, 1), 1, groups=2),
+            F.conv3d(x[0], weight, bias, dilation=(1, 1, 2), groups=2),
+            F.conv3d(x, weight, padding="same", groups=2),
+        ]
+
+    inputs = [torch.randn(shape, device=device) for shape in ((2, 4, 4, 5, 6), (6, 2, 3, 3, 3), 6)]
+    assert_close(directly(function, inputs)(*inputs), function(*inputs))
 
 
 def test_sizes_that_vary_become_dynamic(device, engines):
@@ -199,7 +226,7 @@ CHANGES = [
 ]
 
 
-def test_changed_weights_are_followed(device, engines):
+def test_changed_weights_are_followed(device, engines, runs):
     module, x = small(device), torch.randn(3, 8, device=device)
     module[1].running_var = torch.from_numpy(np.ones(4, np.float32)).to(device)
     forms = [directly(module, x), through_dynamo(module)]
@@ -233,6 +260,8 @@ SMALL_CHANGES = {
     "last element": lambda weight: weight.data[-1, -1].add_(1),
     "transposed": lambda weight: setattr(weight, "data", weight.data.T),
     "cut": lambda weight: setattr(weight, "data", weight.data[:-1]),
+    "retyped": lambda weight: setattr(weight, "data", weight.data.half()),
+    "swapped": lambda weight: torch.utils.swap_tensors(weight, nn.Parameter(-weight)),
 }
 
 
@@ -246,6 +275,22 @@ def test_a_small_change_through_data_is_seen(memory, change, device, tmp_path):
     SMALL_CHANGES[change](weights[1])
     assert not watch.is_quiet(weights)
     assert watch.changed(weights) == {1}
+
+
+def test_a_write_through_an_old_pointer_is_seen_if_it_is_declared():
+    weights = [nn.Parameter(torch.zeros(3))]
+    address = weights[0].data_ptr()
+    watch = WeightWatch(weights)
+    ctypes.c_float.from_address(address).value = 1
+    torch.autograd.graph.increment_version(weights[0])
+    assert not watch.is_quiet(weights) and watch.changed(weights) == {0}
+
+
+def test_new_strides_of_many_axes_are_seen(device):
+    weights = [nn.Parameter(torch.randn((2,) * 6, device=device))]
+    watch = WeightWatch(weights)
+    weights[0].data = weights[0].data.transpose(4, 5)
+    assert not watch.is_quiet(weights) and watch.changed(weights) == {0}
 
 
 def test_a_move_within_a_buffer_is_seen(device):
@@ -300,11 +345,65 @@ def test_a_weight_that_keeps_changing_becomes_an_input(device, engines):
     assert len(engines) == 3
 
 
-def test_like_modules_keep_their_own_weights(device, engines):
+def test_like_modules_keep_their_own_weights(device, engines, runs):
     modules, x = [small(device), small(device)], torch.randn(3, 8, device=device)
     for module in modules * 2:
         assert_close(through_dynamo(module)(x), module(x))
     assert len(engines) == 2
+    assert runs == [False, False, True, True]
+
+
+class Switched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(3))
+        self.negates = False
+
+    def forward(self, pair, **named):
+        y = pair[0] * self.scale + named["shift"]
+        return -y if self.negates else y
+
+
+def test_a_run_before_the_guards_counts_only_if_they_pass(device, runs):
+    module, x = Switched().to(device), torch.randn(3, device=device)
+    fast = through_dynamo(module)
+
+    def runs_of_a_call():
+        runs.clear()
+        x.add_(1)
+        shift = torch.randn(3, device=device)
+        assert_close(fast([x], shift=shift), module([x], shift=shift))
+        return runs
+
+    assert runs_of_a_call() == [False]
+    assert runs_of_a_call() == [True]
+    torch.compile(module, backend="eager")([x], shift=-x)
+    assert runs_of_a_call() == [True]
+    with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+        assert runs_of_a_call() == [True]
+    module.scale.data[1] = 5
+    assert runs_of_a_call() == [True, False]
+    module.negates = True
+    assert runs_of_a_call() == [True, False]
+    assert runs_of_a_call() == [True]
+    module.negates = False
+    assert runs_of_a_call() == [True, False]
+    for module.negates in True, False:
+        assert runs_of_a_call() == [False]
+
+
+def test_ctrl_c_during_a_run_before_the_guards_is_not_lost(monkeypatch, runs):
+    def interrupt(*arguments):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    fast, x = through_dynamo(lambda x: -x), torch.ones(3)
+    fast(x)
+    monkeypatch.setattr(quenchrt.Engine, "_run_checked", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fast(x)
+    assert_close(fast(x), -x)
+    assert runs == [False, True]
 
 
 class Accumulator(nn.Module):
@@ -319,7 +418,7 @@ class Accumulator(nn.Module):
 
 
 @both_forms
-def test_changes_in_place_are_made(compiled, device, engines):
+def test_changes_in_place_are_made(compiled, device, engines, runs):
     module, twin = Accumulator().to(device).eval(), Accumulator().to(device).eval()
     x, y = torch.randn(2, 3, device=device).unbind()
     x, x_twin = x.clone(), x.clone()

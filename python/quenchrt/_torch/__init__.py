@@ -1,6 +1,6 @@
 r"""Runs PyTorch code on engines.
 
-module (quenchrt.compile)    backend (torch.compile), with graphs and partition
+module (quenchrt.compile)    backend (torch.compile), with graphs, partition and head_start
                     \         /
                      function       picks the variant for a call, or makes one
                         |

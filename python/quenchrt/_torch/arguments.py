@@ -2,8 +2,9 @@
 
 import enum
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -40,6 +41,13 @@ def unflatten(leaves: Sequence[Any], layout: Layout) -> tuple[list[Any], dict[st
     ]
     positional = len(values) - len(keywords)
     return values[:positional], dict(zip(keywords, values[positional:], strict=True))
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """The quickest way to take the values at those positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda values: [values[i] for i in positions]
 
 
 def describe(leaf: Any) -> tuple[Any, ...]:

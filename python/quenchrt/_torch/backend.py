@@ -4,7 +4,6 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import itemgetter
 from typing import Any
 
 import onnx
@@ -14,10 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 from .._build import build
 from .._compile import require_exporter
-from .._native import Error
+from .._native import Error, Snapshot
+from .arguments import picker
 from .function import CompiledFunction
 from .fused_layers import unfuse
 from .graphs import Boundary, example_of, mark_inputs
+from .head_start import HeadStart
 from .partition import find_unsupported, name_of, split_around
 from .problems import Unsupported, log
 
@@ -46,32 +47,39 @@ def backend(
         return graph.forward
     mark_inputs(graph, example_inputs)
     unfuse(graph)
-    return Part(graph, options, may_split=True)
+    return Part(graph, options, is_whole=True)
 
 
 class Part:
     """A graph that runs on an engine if it can, and otherwise around what it cannot."""
 
-    def __init__(self, graph: GraphModule, options: Mapping[str, Any], may_split: bool) -> None:
+    def __init__(self, graph: GraphModule, options: Mapping[str, Any], is_whole: bool) -> None:
         self._graph = graph
         self._options = options
-        self._may_split = may_split
+        self._is_whole = is_whole
         self._boundary = boundary = Boundary(graph)
-        self._weights_of = _picker(boundary.weights)
-        self._inputs_of = _picker(boundary.inputs)
+        self._weights_of = picker(boundary.weights)
+        self._inputs_of = picker(boundary.inputs)
         # Dynamo runs one graph for all modules that are alike, each with its own weights.
-        self._functions: dict[tuple[int, ...], CompiledFunction] = {}
+        self._functions: dict[tuple[int, ...], tuple[Snapshot, CompiledFunction]] = {}
+        self._latest: tuple[Snapshot, CompiledFunction] | None = None
         self._fallback: Callable[..., Any] | None = graph.forward if boundary.is_empty else None
+        self._head_start = None
+        if is_whole and not boundary.is_empty:
+            nodes = graph.graph.find_nodes(op="placeholder")
+            self._head_start = HeadStart(self._inputs_of(nodes), self._weights_of(nodes))
 
     def __call__(self, *args: Any) -> Any:
         if self._fallback is None:
             weights = self._weights_of(args)
-            function = self._functions.get(tuple(map(id, weights))) or self._function_for(weights)
+            function = self._function_for(weights)
             inputs = list(self._inputs_of(args))
             for i in self._boundary.floats:
                 inputs[i] = inputs[i].item()
+            head_start = self._head_start
+            launch = head_start.claim(function, inputs, weights) if head_start else None
             try:
-                result = function(inputs, {}, weights)
+                result = function(inputs, {}, weights, launch)
             except Unsupported as error:
                 self._fallback = self._work_around(error)
             else:
@@ -80,16 +88,31 @@ class Part:
         return self._fallback(*args)
 
     def _function_for(self, weights: Sequence[torch.Tensor]) -> CompiledFunction:
-        key = tuple(map(id, weights))
+        entry = self._latest
+        if entry is None or not entry[0].matches(weights):  # Far quicker than making the key.
+            key = tuple(map(id, weights))
+            entry = self._latest = self._functions.get(key) or self._add_function(key, weights)
+        return entry[1]
+
+    def _add_function(
+        self, key: tuple[int, ...], weights: Sequence[torch.Tensor]
+    ) -> tuple[Snapshot, CompiledFunction]:
         dynamic = {f"input.{i}": axes for i, axes in enumerate(self._boundary.dynamic_axes)}
         function = CompiledFunction(self._boundary.core.forward, _SIGNATURE, self._options, dynamic)
         for weight in weights:
-            weakref.finalize(weight, self._functions.pop, key, None)
-        return self._functions.setdefault(key, function)
+            weakref.finalize(weight, self._forget, key)
+        return self._functions.setdefault(key, (Snapshot(weights, 0, ()), function))
+
+    def _forget(self, key: tuple[int, ...]) -> None:
+        self._functions.pop(key, None)
+        self._latest = None
+        if self._head_start:
+            self._head_start.forget()
 
     def _work_around(self, error: Unsupported) -> Callable[..., Any]:
-        self._functions.clear()
-        unsupported = find_unsupported(self._graph) if self._may_split else {}
+        for key in list(self._functions):
+            self._forget(key)
+        unsupported = find_unsupported(self._graph) if self._is_whole else {}
         for node, reason in {name_of(n): reason for n, reason in unsupported.items()}.items():
             log.warning("Quench leaves %s to PyTorch, as %s", node, reason)
         if unsupported:
@@ -125,9 +148,3 @@ def _needs_gradients(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     computed = (n for n in graph.graph.output_node().all_input_nodes if n.op != "placeholder")
     values = tree_leaves([example_of(node) for node in computed])
     return any(getattr(value, "grad_fn", None) is not None for value in values)
-
-
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return lambda values: [values[i] for i in positions]

@@ -11,16 +11,16 @@ import torch
 from torch._subclasses.meta_utils import disable_inference_mode_for_fake_prop
 
 from .._engine import Engine
-from .._native import Error
-from .arguments import Call, describe, flatten
+from .arguments import Call, Layout, describe, flatten
 from .capture import Axes, capture
 from .problems import Unsupported, log
 from .translation import autocast_state
-from .variant import Variant
+from .variant import Launch, Variant
 from .watch import ModuleWatch
 
 _MOST_VARIANTS = 16
 _MOST_ROUTES = 4096
+_PLAIN_TYPES = {torch.Tensor}
 
 _TOO_MANY = f"it would need more than {_MOST_VARIANTS} engines. Pass what varies as a tensor"
 _SHARED_MEMORY = "it changes a tensor that shares memory with another"
@@ -43,6 +43,10 @@ def _compiling() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
+
+
+def _key(leaves: Sequence[Any], layout: Layout) -> Hashable:
+    return layout, _is_autocast_on() and autocast_state(), *map(describe, leaves)
 
 
 class CompiledFunction:
@@ -68,10 +72,15 @@ class CompiledFunction:
         """The one that was last built or run."""
 
     def __call__(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], weights: Sequence[torch.Tensor] = ()
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        weights: Sequence[torch.Tensor] = (),
+        launch: Launch | None = None,
     ) -> Any:
+        """`launch` is what `launch_early` has given for these arguments."""
         leaves, layout = flatten(args, kwargs)
-        key = (layout, _is_autocast_on() and autocast_state(), *map(describe, leaves))
+        key = _key(leaves, layout)
         while True:
             variant, positions = self._routes.get(key) or self._route(key, args, kwargs, weights)
             if variant is None:
@@ -83,12 +92,9 @@ class CompiledFunction:
                 return self.run_in_pytorch(_SHARED_MEMORY, args, kwargs, weights)
 
             # The engine starts first, so that a GPU works while the weights are checked.
-            built = variant.built
-            failure = None
-            try:
-                outputs = variant.launch(built, values)
-            except Error as error:
-                failure = error
+            if launch is None or launch[0] is not variant.built:
+                launch = variant.launch(values)
+            built, outputs, failure = launch
             is_current = self._is_intact() and built.is_current(values)
             if not is_current and not (self._refresh(variant, values) and variant.built is built):
                 continue
@@ -97,6 +103,15 @@ class CompiledFunction:
             self.engine = built.engine
             needs_gradient = torch.is_grad_enabled() and any(w.requires_grad for w in variant.held)
             return variant.finish(values, outputs, needs_gradient)
+
+    def launch_early(self, args: Sequence[Any]) -> Launch | None:
+        """Starts an engine that has served such arguments before, without the weights."""
+        if not _PLAIN_TYPES.issuperset(map(type, args)):  # A subclass could run the user's code.
+            return None
+        variant, positions = self._routes.get(_key(args, ((), (None,) * len(args))), (None, ()))
+        if variant is None or not (variant.is_asynchronous and variant.built.takes_only_inputs):
+            return None
+        return variant.launch([args[i] for i in positions])
 
     def prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], weights: Sequence[torch.Tensor] = ()

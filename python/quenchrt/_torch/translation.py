@@ -82,7 +82,9 @@ def to_onnx(program: ExportedProgram) -> Any:
 
 
 def _export(program: ExportedProgram) -> Any:
-    from .attention import attention  # Importing onnxscript takes seconds, which the cache spares.
+    # Importing onnxscript takes seconds, which the cache spares.
+    from .attention import attention
+    from .convolution import conv3d
 
     try:
         with warnings.catch_warnings():
@@ -91,7 +93,8 @@ def _export(program: ExportedProgram) -> Any:
                 program,
                 opset_version=_OPSET,
                 custom_translation_table={
-                    torch.ops.aten.scaled_dot_product_attention.default: attention
+                    torch.ops.aten.scaled_dot_product_attention.default: attention,
+                    torch.ops.aten.conv3d.default: conv3d,
                 },
                 optimize=False,  # It would fold weights into the graph, and Quench does its work.
                 verbose=False,

@@ -1,7 +1,7 @@
 """One trace of a function, built into an engine."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,8 +13,9 @@ import torch
 from .._arguments import Profile
 from .._build import build
 from .._engine import Engine
+from .._frameworks import framework_of
 from .._native import Error
-from .arguments import Call, sizes_of
+from .arguments import Call, picker, sizes_of
 from .capture import Capture
 from .problems import Unsupported, log
 from .translation import translate
@@ -34,10 +35,17 @@ class Built:
     """The engine's inputs, each with its position among the call's inputs and then the weights."""
     frozen: list[int]
     """The positions, likewise, of the weights that are in the engine."""
+    frozen_of: Callable[[Sequence[Any]], Sequence[Any]]
     watch: WeightWatch
+    takes_only_inputs: bool
+    """Whether its feeds are just the call's inputs, which are on its device."""
 
     def is_current(self, values: list[Any]) -> bool:
-        return self.watch.is_quiet([values[i] for i in self.frozen])
+        return self.watch.is_quiet(self.frozen_of(values))
+
+
+Launch = tuple[Built, list[Any], Error | None]
+"""A run's outputs, or its failure. Neither counts if the engine's weights prove stale."""
 
 
 class Variant:
@@ -61,7 +69,8 @@ class Variant:
         self._dtypes = [out.dtype if torch.is_tensor(out) else None for out in outputs]
         tensors = [value for value in values + outputs if torch.is_tensor(value)]
         self._device = _device_for(tensors)
-        self._strays = [i for i, value in enumerate(values) if not self._is_home(value)]
+        self._framework = framework_of(torch.empty(0, device=self._device))
+        self.is_asynchronous = _is_asynchronous(self._device)
         self._stray_outputs = [
             (i, out.device if torch.is_tensor(out) else None)
             for i, out in enumerate(outputs)
@@ -95,13 +104,19 @@ class Variant:
         ]
         return any(owners.count(storages[id(values[i])]) > 1 for i in self._written)
 
-    def launch(self, built: Built, values: list[Any]) -> list[Any]:
+    def launch(self, values: list[Any]) -> Launch:
         """`values` are the inputs, the given weights and the held ones. Changes none of them."""
-        feeds = {name: values[i] for name, i in built.feeds}
-        if self._strays:
-            for name, i in built.feeds:
-                feeds[name] = torch.as_tensor(values[i], device=self._device)
-        return list(built.engine.run(feeds).values())
+        built = self.built
+        try:
+            if built.takes_only_inputs:
+                outputs = built.engine._run_checked(self._framework, values[: len(self.inputs)])
+            else:
+                device = self._device
+                feeds = {name: torch.as_tensor(values[i], device=device) for name, i in built.feeds}
+                outputs = list(built.engine.run(feeds).values())
+        except Error as error:
+            return built, [], error
+        return built, outputs, None
 
     def finish(self, values: list[Any], outputs: list[Any], needs_gradient: bool) -> Any:
         self._runs += 1
@@ -122,7 +137,7 @@ class Variant:
     def refresh(self, values: list[Any]) -> None:
         """Builds the engine again, if a weight that is in it has changed."""
         frozen = self.built.frozen
-        changed = {frozen[i] for i in self.built.watch.changed([values[i] for i in frozen])}
+        changed = {frozen[i] for i in self.built.watch.changed(self.built.frozen_of(values))}
         if changed:
             log.warning("Quench is building an engine again, as its weights have changed")
             if self._runs <= 1:  # What changes on every call is not worth a build each time.
@@ -158,7 +173,9 @@ class Variant:
         for info, dtype in zip(engine.outputs, self._dtypes, strict=True):
             if dtype not in (None, getattr(torch, info.dtype.name, None)):
                 raise Unsupported(f'the exporter made "{info.name}" {info.dtype}, not {dtype}')
-        return Built(engine, [(ports[i].name, i) for i in fed], frozen, watch)
+        feeds = [(ports[i].name, i) for i in fed]
+        only_inputs = all(i < len(self.inputs) and self._is_home(values[i]) for i in fed)
+        return Built(engine, feeds, frozen, picker(frozen), watch, only_inputs)
 
     def _profiles(self, ports: list[onnx.ValueInfoProto]) -> list[Profile]:
         dynamic = {
@@ -207,6 +224,10 @@ class _NoBackward(torch.autograd.Function):
 
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _is_asynchronous(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _types(weights: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:

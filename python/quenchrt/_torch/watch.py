@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, compress
+from itertools import chain
 from operator import attrgetter, getitem, is_
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from weakref import WeakSet
 import torch
 from numpy.typing import NDArray
 
+from .._native import Snapshot
+from .arguments import picker
 from .problems import log
 
 # Neither counts as a write, as data_ptr() would.
@@ -36,6 +38,9 @@ class WeightWatch:
     copies nothing. Some reads clear it too, so a digest has the last word. Host memory that others
     can write to, as NumPy's, takes no mark, and is compared instead.
 
+    Asking PyTorch for all that takes a microsecond a tensor. So on a call, most of it is found
+    unchanged by comparing the bytes of PyTorch's own records.
+
     It holds no tensor, so as to keep no module alive. Only `is_quiet` may run in several threads.
     """
 
@@ -49,8 +54,11 @@ class WeightWatch:
         _watches.add(self)
 
     def is_quiet(self, tensors: Sequence[torch.Tensor]) -> bool:
-        for read, applies, readings in self._readings:
-            if list(map(read, compress(tensors, applies))) != readings:
+        snapshot, signs = self._state
+        if not snapshot.matches(tensors):
+            return False
+        for read, pick, readings in signs:
+            if list(map(read, pick(tensors))) != readings:
                 return False
         return not self._suspects
 
@@ -73,11 +81,16 @@ class WeightWatch:
             other._suspects |= marked_now.intersection(other._addresses)
         self._stamps = stamps = list(map(_stamp, tensors))
         self._addresses = list(map(_address, tensors))
-        self._readings = [
-            (read, [read in stamp for stamp in stamps], readings)
-            for read, _ in _SIGNS
-            if (readings := [stamp[read] for stamp in stamps if read in stamp])
-        ]
+        signs = []
+        for read, _ in _SIGNS:
+            positions = [
+                i
+                for i, tensor in enumerate(tensors)
+                if read in stamps[i] and not (read in _IN_SNAPSHOT and _is_self_contained(tensor))
+            ]
+            if positions:
+                signs.append((read, picker(positions), [stamps[i][read] for i in positions]))
+        self._state = _snapshot(tensors), signs
         self._suspects = set()
         self._has_warned = self._has_warned or _warn_of([t for t in tensors if not _is_marked(t)])
 
@@ -141,6 +154,39 @@ _SIGNS: list[tuple[_Reader, Callable[[torch.Tensor], bool]]] = [
     (_sharers, _is_exposed),  # Once a NumPy view is gone, a mark will do.
     (_content, _is_exposed),
 ]
+
+
+_IN_SNAPSHOT = {read for read, _ in _SIGNS[:6]}
+
+
+def _is_self_contained(tensor: torch.Tensor) -> bool:
+    """Whether its TensorImpl holds its sizes and strides itself."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.ndim <= 5
+
+
+def _snapshot(tensors: Sequence[torch.Tensor]) -> Snapshot:
+    """Of each tensor's Python object and TensorImpl, and the storage and version that it owns."""
+    blocks: list[int] = []
+    for tensor in tensors:
+        version = _words(tensor)[_version_word()]  # An inference tensor has none.
+        blocks += tensor._cdata, tensor.untyped_storage()._cdata, version
+    return Snapshot(tensors, torch._C.TensorBase.__basicsize__, [b for b in blocks if b])
+
+
+def _words(tensor: torch.Tensor) -> list[int]:
+    """The first few of its TensorImpl, after the reference counts."""
+    return list((ctypes.c_size_t * 6).from_address(tensor._cdata + 16))
+
+
+@cache
+def _version_word() -> int:
+    """Which of them points to the version, which `detach` shares and `data` does not."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(1, device="cpu")
+        views = tensor, tensor.detach(), tensor.data
+    columns = zip(*map(_words, views), strict=True)
+    (word,) = (i for i, (own, same, other) in enumerate(columns) if 0 != own == same != other != 0)
+    return word
 
 
 def _stamp(tensor: torch.Tensor) -> dict[_Reader, object]:
