@@ -12,6 +12,8 @@ struct Target {
   int64_t parallelism = 1;
   /// The longest row whose reductions and their uses are worth keeping in one kernel.
   int64_t longest_fused_row = 1 << 16;
+  /// Whether packed weights are laid out for tensor cores, rather than for vectors of columns.
+  bool has_tensor_cores = false;
   /// Whether depthwise convolutions become ordinary fused reductions.
   bool depthwise_as_reduction = false;
   /// Whether the scale of a norm is better applied to the result of the product that follows.
@@ -28,6 +30,7 @@ struct Target {
     return {.channel_multiple = 8,
             .parallelism = int64_t{multiprocessors} * 1024,
             .longest_fused_row = 8192,
+            .has_tensor_cores = true,
             .depthwise_as_reduction = true,
             .norms_after_products = true,
             .convolves_before_upsampling = true,

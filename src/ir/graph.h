@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/tensor.h"
+#include "ir/packed_format.h"
 #include "ir/scalar_op.h"
 #include "shape/shape.h"
 
@@ -163,11 +164,20 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// A MatMul of a[m, k] by weights that stay packed. Operands: a, and then the fixed u8 codes, f32
+/// scales, f32 factors[tiles, 1, tile_columns], u8 or f32 zeros and f32 gains[padded k]. The last
+/// two are there if the format says so.
+struct PackedMatMul {
+  static constexpr int codes = 1, scales = 2, factors = 3, zeros = 4;
+  PackedFormat format;
+  bool operator==(const PackedMatMul&) const = default;
+};
+
 }  // namespace op
 
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Pointwise, op::Reindex,
                         op::Gather, op::Scatter, op::Concat, op::Reduce, op::Scan, op::Sort,
-                        op::Nms, op::MatMul, op::Conv, op::Attention>;
+                        op::Nms, op::MatMul, op::Conv, op::Attention, op::PackedMatMul>;
 
 /// The ONNX node that a primitive came from. The names are users' text.
 struct Origin {

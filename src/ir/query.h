@@ -19,9 +19,12 @@ inline bool is_any_op(Value value, std::initializer_list<ScalarOp> scalars) {
   return std::ranges::any_of(scalars, [&](ScalarOp scalar) { return is_op(value, scalar); });
 }
 
-inline bool is_product(Value value) {
-  return value->is<op::MatMul>() || value->is<op::Conv>() || value->is<op::Attention>();
+/// A product whose operands must lie in memory.
+inline bool is_gemm(Value value) {
+  return value->is<op::MatMul>() || value->is<op::PackedMatMul>() || value->is<op::Conv>();
 }
+
+inline bool is_product(Value value) { return is_gemm(value) || value->is<op::Attention>(); }
 
 /// What a view looks at, or the value itself.
 inline Value source_of(Value value) {

@@ -265,6 +265,37 @@ class Evaluator {
     });
   }
 
+  Tensor operator()(const op::PackedMatMul& op) const {
+    const PackedFormat& format = op.format;
+    const int64_t n = dims_[1];
+    const int64_t k = operands_[0].dims[1];
+    const auto number = [](const Tensor& tensor, int64_t i) { return to_double(tensor.get(i)); };
+    const Tensor& codes = operands_[op.codes];
+    const int64_t tile = format.tile_columns();
+    std::vector<double> w(static_cast<size_t>(n * k));
+    for (int part = 0; part < 8 / format.bits; ++part) {
+      const Index at = format.code_at(variables_over(to_shape(codes.dims)), part);
+      for_each(codes.size(), 16, [&](int64_t byte) {
+        const Dims index = index_at(byte, codes.dims);
+        const int64_t column = at[0].evaluate({}, index);
+        const int64_t i = at[1].evaluate({}, index);
+        if (column >= n || i >= k) return;
+        const int64_t block =
+            (index[0] * operands_[op.scales].dims[1] + i / format.block) * tile + column % tile;
+        const int64_t code =
+            to_integer(codes.get(byte)) >> part * format.bits & ((1 << format.bits) - 1);
+        const double zero =
+            format.common_zero ? *format.common_zero : number(operands_[op.zeros], block);
+        w[column * k + i] = (static_cast<double>(code) - zero) *
+                            number(operands_[op.scales], block) *
+                            number(operands_[op.factors], column) *
+                            (format.has_gains ? number(operands_.back(), i) : 1);
+      });
+    }
+    const std::vector<double> a = doubles_of(operands_[0]);
+    return tabulate(k, [&](int64_t i) { return dot(&a[i / n * k], &w[i % n * k], k); });
+  }
+
   Tensor operator()(const op::Conv& conv) const {
     const Dims& x_dims = operands_[0].dims;
     const Dims& w_dims = operands_[1].dims;

@@ -61,6 +61,9 @@ struct Describe {
   }
   std::string operator()(const op::Nms& op) const { return to_string(op); }
   std::string operator()(const op::MatMul& /*op*/) const { return "matmul"; }
+  std::string operator()(const op::PackedMatMul& op) const {
+    return "matmul by " + to_string(op.format);
+  }
   std::string operator()(const op::Conv& op) const {
     return fmt::format("conv strides=[{}] dilations=[{}] pads={} groups={}",
                        fmt::join(op.strides, ","), fmt::join(op.dilations, ","), to_string(op.pads),

@@ -161,6 +161,26 @@ class Checker {
     expect_factor(operands_[1], with_last(batch, shape_.back(), depth));
   }
 
+  void operator()(const op::PackedMatMul& op) const {
+    const PackedFormat& format = op.format;
+    expect(format.is_valid() && shape_.size() == 2, "a valid format and two axes");
+    expect_operands(4 + (format.common_zero ? 0 : 1) + (format.has_gains ? 1 : 0), 1);
+    const Expr& depth = operands_[0]->shape.back();
+    expect(depth.is_constant() && shape_[1].is_constant(), "weights of a fixed size");
+    expect_factor(operands_[0], {shape_[0], depth});
+    const int64_t n = shape_[1].constant();
+    const int64_t k = depth.constant();
+    const Shape blocks = format.blocks_shape(n, k);
+    expect_type(operands_[op.codes], DType::u8, format.codes_shape(n, k));
+    expect_type(operands_[op.scales], DType::f32, blocks);
+    expect_type(operands_[op.factors], DType::f32, Shape{blocks[0], 1, blocks[2]});
+    if (!format.common_zero) {
+      const Value zeros = operands_[op.zeros];
+      expect_type(zeros, zeros->dtype == DType::u8 ? DType::u8 : DType::f32, blocks);
+    }
+    if (format.has_gains) expect_type(operands_.back(), DType::f32, Shape{format.padded_k(k)});
+  }
+
   void operator()(const op::Conv& op) const {
     expect_operands(2, 2);
     const size_t spatial = shape_.size() - 2;

@@ -42,6 +42,7 @@ struct OpFields {
   void operator()(op::MatMul& op) const { static_assert(std::is_empty_v<std::decay_t<decltype(op)>>); }
   void operator()(op::Conv& op) const { auto& [a, b, c, d] = op; archive(a, b, c, d); }
   void operator()(op::Attention& op) const { auto& [a] = op; archive(a); }
+  void operator()(op::PackedMatMul& op) const { auto& [a, b, c, d, e] = op.format; archive(a, b, c, d, e); }
   // clang-format on
 };
 
