@@ -56,6 +56,11 @@ RegionCost::RegionCost(const Region& region, std::span<const Buffer> buffers) {
   if (const auto* matmul = std::get_if<MatMulTask>(&region.task)) {
     add_operand(matmul->a);
     add_operand(matmul->b);
+    if (const auto& packed = matmul->packed) {
+      for (const int buffer : {packed->scales, packed->zeros.value_or(packed->scales)}) {
+        sweeps[buffer] = {{buffers[buffer].size}};
+      }
+    }
     products_ = {{body.rows, body.columns, matmul->a.shape.back()}};
     precision_ = name_of(matmul->math);
   } else if (const auto* conv = std::get_if<ConvTask>(&region.task)) {

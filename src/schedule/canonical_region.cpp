@@ -49,7 +49,13 @@ struct Walk {
     all(body.rows, body.columns, body.code, body.stores, body.row_sums, body.column_sums);
   }
   void operator()(Function& function) const { all(function.shape, function.code); }
-  void operator()(MatMulTask& task) const { all(task.a, task.b, task.sums_of_a); }
+  void operator()(PackedWeights& weights) const {
+    on_buffer(weights.scales);
+    on_buffer(weights.factors);
+    if (weights.zeros) on_buffer(*weights.zeros);
+    if (weights.gains) on_buffer(*weights.gains);
+  }
+  void operator()(MatMulTask& task) const { all(task.a, task.b, task.sums_of_a, task.packed); }
   void operator()(ConvTask& task) const { all(task.x, task.w, task.conv.pads, task.result); }
   void operator()(AttentionTask& task) const {
     all(task.q, task.k, task.v, task.scale, task.bias);

@@ -19,9 +19,10 @@ class ChainFinder {
 
   std::optional<Region> chain(const Region& first, const Region& second) const {
     const auto* next = std::get_if<MatMulTask>(&second.task);
-    const bool is_product = std::holds_alternative<MatMulTask>(first.task) ||
-                            std::holds_alternative<ConvTask>(first.task);
-    if (!is_product || next == nullptr || next->a.shape.size() != 2 ||
+    const auto* matmul = std::get_if<MatMulTask>(&first.task);
+    const bool is_product =
+        matmul != nullptr ? !matmul->packed : std::holds_alternative<ConvTask>(first.task);
+    if (!is_product || next == nullptr || next->packed || next->a.shape.size() != 2 ||
         schedule_.buffers[next->b.buffer].kind != Buffer::Kind::constant ||
         second.body.rows != first.body.rows || first.body.column_sums || second.body.column_sums) {
       return std::nullopt;

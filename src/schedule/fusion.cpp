@@ -103,7 +103,7 @@ std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
 /// Where work that combines each two adjacent columns of a MatMul fits into its epilogue.
 std::optional<Embedding> pairing_in(const Group& group, const Work& work) {
   const Work& task = *group.members[0].work;
-  if (!task.value->is<op::MatMul>() || !group.columns.is_constant() ||
+  if (!ir::is_gemm(task.value) || task.value->is<op::Conv>() || !group.columns.is_constant() ||
       group.columns.constant() % 2 != 0 || work.size() * 2 != task.size()) {
     return std::nullopt;
   }

@@ -129,12 +129,23 @@ struct Strided {
   std::vector<Expr> strides;
 };
 
+/// The buffers of an op::PackedMatMul beside its codes. All are constants. The scales and the gains
+/// have the type of `a`.
+struct PackedWeights {
+  PackedFormat format;
+  int scales = 0;
+  int factors = 0;
+  std::optional<int> zeros, gains;
+};
+
 /// See op::MatMul. Rows are batch x m and columns are n. A constant `b` is dense.
 struct MatMulTask {
   Strided a;
   Strided b;
   Math math = Math::f32;
   std::optional<RowSums> sums_of_a;  ///< If set, the body's moments come from these.
+  /// If set, `b` has the buffer of the codes, and the shape of the weights that they stand for.
+  std::optional<PackedWeights> packed;
 };
 
 /// See op::Conv. Rows are n x spatial and columns are o. `w` is dense, and the channels of `x` are

@@ -24,7 +24,7 @@ std::string kind_of(const Group& group) {
   if (group.kind == Work::Kind::reduce) return "reduce";
   if (group.kind == Work::Kind::scatter) return "scatter";
   if (group.kind != Work::Kind::task) return "pointwise";
-  if (first->is<op::MatMul>()) return "matmul";
+  if (first->is<op::MatMul>() || first->is<op::PackedMatMul>()) return "matmul";
   if (first->is<op::Conv>()) return "conv";
   if (first->is<op::Attention>()) return "attention";
   if (first->is<op::Nms>()) return "nms";
@@ -192,6 +192,17 @@ class Assembler {
     return layout;
   }
 
+  MatMulTask packed_task(Value node, const op::PackedMatMul& op, Math math) {
+    const auto buffer = [&](int position) { return operand_of(node, position).buffer; };
+    const Expr& depth = node->operands[0]->shape[1];
+    const Strided a = operand_of(node, 0);
+    const Strided b = {buffer(op.codes), 0, {node->shape[1], depth}, {depth, 1}};
+    PackedWeights weights = {op.format, buffer(op.scales), buffer(op.factors)};
+    if (!op.format.common_zero) weights.zeros = buffer(op.zeros);
+    if (op.format.has_gains) weights.gains = buffer(static_cast<int>(node->operands.size()) - 1);
+    return {.a = a, .b = b, .math = math, .packed = weights};
+  }
+
   /// Of an operand of an NMS, with its boxes and classes as one axis.
   Function candidates_of(Value value) {
     const Shape candidates = {value->shape[1], value->shape[2]};
@@ -219,6 +230,7 @@ class Assembler {
           operand_of(node, 0), operand_of(node, 1), *conv, node->shape, math, may_round};
     }
     if (node->is<op::MatMul>()) return MatMulTask{operand_of(node, 0), operand_of(node, 1), math};
+    if (const auto* packed = node->as<op::PackedMatMul>()) return packed_task(node, *packed, math);
     return AttentionTask{function_of(x[0]),
                          function_of(x[1]),
                          function_of(x[2]),

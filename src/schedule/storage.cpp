@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "ir/builder.h"
 
 namespace quench {
@@ -268,6 +269,14 @@ Place Storage::home(Value value) const {
 
 OperandPlace Storage::operand(Value product, int position) const {
   Value value = product->operands[position];
+  if (const auto* packed = product->as<op::PackedMatMul>(); packed != nullptr && position > 0) {
+    const Value source = ir::source_of(value);
+    ensure(source->is<op::Constant>() && ir::is_reshape(value), "packed weights are folded");
+    const bool is_gains = packed->format.has_gains && position + 1 == std::ssize(product->operands);
+    const bool multiplies = position == op::PackedMatMul::scales || is_gains;
+    return {{source, multiplies ? operand_type(precision_.math(product), 0) : source->dtype},
+            dense_layout(value->shape)};
+  }
   auto layout = layout_in_source(product, position);
   if (layout) {
     value = ir::source_of(value);

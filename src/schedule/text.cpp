@@ -71,8 +71,14 @@ std::string text_of(const RowSums& sums) {
 struct TaskText {
   std::string operator()(std::monostate /*none*/) const { return {}; }
   std::string operator()(const MatMulTask& task) const {
-    return line(task.math) + line("a", task.a) + line("b", task.b) +
-           (task.sums_of_a ? fmt::format("  moments from {}\n", text_of(*task.sums_of_a)) : "");
+    std::string text = line(task.math) + line("a", task.a) + line("b", task.b);
+    if (const auto& packed = task.packed) {
+      text += fmt::format("  packed: {}; buffers {}, {}, {}, {}\n", to_string(packed->format),
+                          packed->scales, packed->factors, packed->zeros.value_or(-1),
+                          packed->gains.value_or(-1));
+    }
+    if (task.sums_of_a) text += fmt::format("  moments from {}\n", text_of(*task.sums_of_a));
+    return text;
   }
   std::string operator()(const ConvTask& task) const {
     return line(task.math) + line("x", task.x) + line("w", task.w) +

@@ -35,7 +35,7 @@ class WorkList {
   explicit WorkList(const Storage& storage) : storage_(storage) {}
 
   void add_node(Value node) {
-    if (node->is<op::MatMul>() || node->is<op::Conv>()) {
+    if (ir::is_gemm(node)) {
       for (int i = 0; i < 2; ++i) fill(storage_.operand(node, i).place);
     }
     if (!storage_.is_stored(node) || node->is<op::Input>() || node->is<op::Constant>()) return;
@@ -124,7 +124,7 @@ class WorkList {
     const Value node = work.value;
     for (size_t i = 0; i < node->operands.size(); ++i) {
       const Value operand = node->operands[i];
-      if (node->is<op::MatMul>() || node->is<op::Conv>()) {
+      if (ir::is_gemm(node)) {
         work.reads.push_back({storage_.operand(node, static_cast<int>(i)).place, 0});
         continue;
       }

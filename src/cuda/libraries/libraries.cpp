@@ -5,6 +5,7 @@ namespace quench::cuda {
 const Library* Libraries::library_for(const Task& task, const Log& log) {
   const bool multiplies = std::holds_alternative<MatMulTask>(task);
   if (!multiplies && !std::holds_alternative<ConvTask>(task)) return nullptr;
+  if (multiplies && std::get<MatMulTask>(task).packed) return nullptr;
   // They would run the real GPU's kernels, and hide those that are to be tested.
   if (resources_->context.gpu.is_emulated && resources_->switches.tactic_prefix.empty()) {
     return nullptr;
