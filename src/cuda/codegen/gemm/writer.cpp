@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cuda/codegen/gemm/chain.h"
+#include "cuda/codegen/gemm/packed.h"
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/tma.h"
 #include "cuda/codegen/kernel_writer.h"
@@ -69,6 +70,13 @@ class GemmWriter {
     add_warpgroup_mma();
     add_tma(plan_.patch.value(), /*loads_a=*/region_.next.has_value());
     add_persistence(plan_.persistent.value());
+  }
+
+  void write_all_but_b(const GemmLayout& layout) {
+    layout_ = layout;
+    add_tiling();
+    add_epilogue();
+    add_cp_async_operand("A", gemm_.a, addressing_of_a(), false);
   }
 
   Kernel write() {
@@ -438,6 +446,11 @@ KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const Ge
     tactic.power_factor = power_factor_of(plan, layout_of(gemm, sizes, plan));
   }
   return tactic;
+}
+
+void write_all_but_b(KernelWriter& writer, const Region& region, const Gemm& gemm,
+                     const GemmSizes& sizes, const GemmPlan& plan, const GemmLayout& layout) {
+  GemmWriter(writer, region, gemm, sizes, plan).write_all_but_b(layout);
 }
 
 KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
