@@ -16,6 +16,9 @@ std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
   if (request.region.next) return chain_tactics(request);
   if (std::holds_alternative<std::monostate>(task)) return loop_tactics(request);
   if (std::holds_alternative<AttentionTask>(task)) return attention_tactics(request);
+  if (const auto* matmul = std::get_if<MatMulTask>(&task); matmul != nullptr && matmul->packed) {
+    return packed_tactics(request);
+  }
   if (std::holds_alternative<MatMulTask>(task) || std::holds_alternative<ConvTask>(task)) {
     const std::vector<KernelTactic> depthwise = depthwise_tactics(request);
     return depthwise.empty() ? gemm_tactics(request) : depthwise;

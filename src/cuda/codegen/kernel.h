@@ -109,6 +109,7 @@ std::vector<KernelTactic> loop_tactics(const TacticRequest& request);       ///<
 std::vector<KernelTactic> gemm_tactics(const TacticRequest& request);       ///< MatMul and Conv.
 std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request);  ///< May be empty.
 std::vector<KernelTactic> chain_tactics(const TacticRequest& request);      ///< Likewise.
+std::vector<KernelTactic> packed_tactics(const TacticRequest& request);     ///< Packed weights.
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request);
 std::vector<KernelTactic> ordering_tactics(const TacticRequest& request);  ///< Scan and Sort.
 KernelTactic nms_tactic(const TacticRequest& request);
