@@ -62,6 +62,7 @@ auto compute(T a, T b) {
   if constexpr (op == bit_and) return static_cast<T>(a & b);
   if constexpr (op == bit_or) return static_cast<T>(a | b);
   if constexpr (op == bit_xor) return static_cast<T>(a ^ b);
+  if constexpr (op == shift_right) return b < 64 ? a >> b : 0;
   if constexpr (op == equal) return static_cast<Flag>(a == b);
   if constexpr (op == less) return static_cast<Flag>(a < b);
   if constexpr (op == less_equal) return static_cast<Flag>(a <= b);
@@ -214,6 +215,8 @@ MapKernel find_map(ScalarOp op, DType from, DType to) {
     return op == ScalarOp::select ? map_select<Flag> : map_any;
   }
   if (const MapKernel kernel = find_bitwise<Word>(op)) return kernel;
+  if (op == ScalarOp::shift_right && !is_signed(from))
+    return map_binary<ScalarOp::shift_right, Word>;
   return from == DType::u64 ? find_arithmetic<Word, Word>(op) : find_arithmetic<int64_t, Word>(op);
 }
 

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "cpu/simd/packed.h"
 
 // The baseline is whatever the compiler may assume, which on aarch64 is NEON. Beside it only AVX2
 // and AVX-512 are built.
@@ -43,6 +44,8 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 #include "cpu/simd/maps.inc"
 #include "cpu/simd/products.inc"
 #include "cpu/simd/winograd.inc"
+// It uses the tiles of products.inc.
+#include "cpu/simd/packed.inc"
 
 }  // namespace
 
@@ -62,7 +65,8 @@ constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           multiply_depthwise,
                           finish,
                           soften,
-                          {winograd_form<4, 4>, winograd_form<2, 2>, winograd_form<1, 4>}};
+                          {winograd_form<4, 4>, winograd_form<2, 2>, winograd_form<1, 4>},
+                          &packed_kernels};
 
 }  // namespace quench::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -153,6 +153,8 @@ struct WinogradForm {
                       int64_t row_pitch, int64_t pixel_pitch) = nullptr;
 };
 
+struct PackedKernels;
+
 struct Simd {
   std::string_view name;
   int64_t lanes = 0;
@@ -178,6 +180,7 @@ struct Simd {
   bool (*soften)(float* scores, int64_t count, SoftmaxState& state, float* totals,
                  int64_t total_count) = nullptr;
   std::array<WinogradForm, 3> winograd_forms;
+  const PackedKernels* packed = nullptr;
 };
 
 /// The instruction sets that this processor has, best first.
