@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "cpu/ops/integer_product.h"
+#include "cpu/ops/packed_matmul.h"
 #include "cpu/ops/product.h"
 #include "cpu/ops/tasks.h"
 
@@ -75,6 +76,7 @@ class MatMul : public Step {
 }  // namespace
 
 void add_task(StepList& steps, const MatMulTask& task, const Body& body) {
+  if (task.packed) return add_packed_matmul(steps, task, body);
   if (suits_integer_kernels(task.math, task.a, task.b, steps.buffers())) {
     steps.add(std::make_unique<MatMul<IntegerPanels>>(steps, task, body));
   } else {
