@@ -76,7 +76,7 @@ class Selection {
     }
     for (const Value operand : node->operands) {
       facts_[operand].wanted = true;
-      facts_[operand].is_weight |= node->is<op::MatMul>() || node->is<op::Conv>();
+      facts_[operand].is_weight |= ir::is_gemm(node);
     }
   }
 

@@ -52,6 +52,10 @@ void merge_summands(Graph& graph, const PassOptions& options);
 /// Not ahead of a decision, and only where the product reads the digits that the norm would have.
 void defer_norms(Graph& graph, const PassOptions& options);
 
+/// Keeps weights of 4 or 8 bits with a scale for each block packed. See packed_weights.h.
+/// Each weight is the same product of the same numbers. Powers of two keep it in half's range.
+void pack_weights(Graph& graph, const PassOptions& options);
+
 /// Rounds the channel counts of products up to what the target wants. The pointwise work after a
 /// product stays padded, so that a chain of them pads once. Padding that may hold a NaN which the
 /// true channels lack is cleared before the next product.

@@ -28,6 +28,7 @@ constexpr std::array pipeline = {
     Pass{"split-reductions", passes::split_reductions},
     Pass{"pad-channels", passes::pad_channels},
     Pass{"merge-padded-siblings", passes::merge_siblings},
+    Pass{"pack-weights", passes::pack_weights},
     Pass{"fold-constants", passes::fold_constants},
     Pass{"rescale-small-weights", passes::rescale_small_weights},
     Pass{"recognise-bands", passes::recognise_bands},
