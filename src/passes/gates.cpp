@@ -2,6 +2,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -95,7 +96,8 @@ Sides pair_siblings(Value left, Value right, const Precisions& precisions) {
   if (!is_plain_product(a, precisions) || !is_plain_product(b, precisions) ||
       a->operands[0] != b->operands[0] || a->shape != b->shape || !ir::keeps_order(left) ||
       !ir::keeps_order(right) || derives_from_tiny_constant(a->operands[1]) ||
-      derives_from_tiny_constant(b->operands[1])) {
+      derives_from_tiny_constant(b->operands[1]) ||
+      packed_bits(a->operands[1]) != packed_bits(b->operands[1])) {
     return std::nullopt;
   }
   credit(*a->graph, {a, b});

@@ -2,6 +2,7 @@
 
 #include "passes/codes.h"
 #include "passes/decisions.h"
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -15,7 +16,7 @@ constexpr double most_multiplications = 1 << 27;
 bool is_linear_layer(Value node, const Precisions& precisions) {
   return node->is<op::MatMul>() && node->rank() == 2 && node->reads_inputs &&
          node->dtype == DType::f32 && node->operands[1]->is_fixed() && !multiplies_codes(node) &&
-         precisions.pinned(node->origin) == NodePrecision();
+         precisions.pinned(node->origin) == NodePrecision() && packed_bits(node->operands[1]) == 0;
 }
 
 /// Looks through a reshape that keeps the rows.

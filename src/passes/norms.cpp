@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "ir/recipes.h"
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/precision.h"
 #include "passes/rewrite.h"
@@ -208,6 +209,7 @@ bool may_defer(Value node, const PrecisionPolicy& precision, const Target& targe
   const Norm norm(node->operands[0]);
   if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype)
     return false;
+  if (norm.centres() && packed_bits(node->operands[1]) != 0) return false;
   const DType stored = precision.storage_type(norm.x());
   if (stored != operand_type(precision.math(node), 0)) return false;
   if (!is_half(stored)) return !norm.centres();

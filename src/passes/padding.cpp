@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "passes/decisions.h"
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -68,7 +69,8 @@ class ChannelPadder {
     const auto* conv = node->as<op::Conv>();
     if (conv != nullptr && conv->groups > 1) return pad_depthwise(node, *conv);
     const bool is_dense = conv != nullptr || (node->is<op::MatMul>() && node->rank() == 2);
-    return is_dense && node->operands[1]->is_fixed() ? pad_product(node) : nullptr;
+    if (!is_dense || packed_bits(node->operands[1]) != 0) return nullptr;
+    return node->operands[1]->is_fixed() ? pad_product(node) : nullptr;
   }
 
  private:

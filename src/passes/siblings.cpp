@@ -2,6 +2,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/ranges.h"
 #include "passes/rewrite.h"
@@ -75,7 +76,8 @@ bool can_merge(const Branch& a, const Branch& b) {
          std::ranges::equal(after_filters(a.product->operands[1]),
                             after_filters(b.product->operands[1])) &&
          std::ranges::equal(before_channels(a.product), before_channels(b.product)) &&
-         std::ranges::equal(a.steps, b.steps, same_step);
+         std::ranges::equal(a.steps, b.steps, same_step) &&
+         packed_bits(a.product->operands[1]) == packed_bits(b.product->operands[1]);
 }
 
 /// Tiny results stay in float32, which they would not beside ordinary ones.

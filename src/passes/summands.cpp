@@ -1,6 +1,7 @@
 // x W + y V  ->  [x y] [W; V], which saves a kernel and never stores the two results.
 
 #include "passes/decisions.h"
+#include "passes/packed_weights.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -46,7 +47,7 @@ std::optional<Summand> as_summand(Value value, const Users& users, const Precisi
   const auto* conv = node->as<op::Conv>();
   if ((conv == nullptr && !(node->is<op::MatMul>() && node->rank() == 2)) || !users.is_sole(node) ||
       !node->reads_inputs || !node->operands[1]->is_fixed() ||
-      precisions.pinned(node->origin) != NodePrecision()) {
+      packed_bits(node->operands[1]) != 0 || precisions.pinned(node->origin) != NodePrecision()) {
     return std::nullopt;
   }
   const Value x = conv != nullptr ? picked_pixels(node, *conv) : node->operands[0];
