@@ -319,3 +319,15 @@ def test_nbits_that_cannot_be_read_is_refused(attributes, message):
     model, _ = one_node("MatMulNBits", NBITS, ["f4"], **SIZES | attributes)
     with pytest.raises(quenchrt.Error, match=message):
         quenchrt.build(model, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_a_half_quotient_is_rounded_only_to_its_code(device, dtype):
+    """ModelOpt's files are in half by default."""
+    graph = """(float16[4096] x) => (float16[4096] y) {
+        codes = QuantizeLinear(x, scale, zero)
+        y = DequantizeLinear(codes, scale, zero)
+    }"""
+    model = to_model(graph, opset=21, scale=np.float16(0.0313), zero=np.zeros((), dtype))
+    feeds = {"x": normal(4096).astype("f2")}
+    check_runs(quenchrt.build(model, "fp32", device=device), model, [feeds], 1e-3)

@@ -53,7 +53,8 @@ Item quantized_conv(const OnnxNode& node) { return quantized_conv_of(node, node.
 
 Item quantize_linear(const OnnxNode& node) {
   const Value x = node.input(0);
-  const DType precision = node.dtype("precision", node.input(1)->dtype);
+  // As in ONNX Runtime, a half quotient is not rounded before it becomes a code, unless asked.
+  const DType precision = node.dtype("precision", widen(node.input(1))->dtype);
   const Value scale = cast(spread_over(node, node.input(1), x), precision);
   const DType dtype =
       node.dtype("output_dtype", node.has_input(2) ? node.item(2).dtype : DType::u8);
