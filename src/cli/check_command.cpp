@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
-#include "cli/samples.h"
 
 namespace quench::cli {
 namespace {
@@ -43,7 +42,7 @@ bool check_command(Arguments arguments) {
 
   const NamedTensors inputs = read_inputs(arguments.inputs);
   const Engine engine = open_engine(arguments, inputs);
-  if (!samples.empty()) options.samples = read_samples(samples, engine.model());
+  if (!samples.empty()) options.samples = samples_for(engine.model(), arguments);
   if (!inputs.empty() || samples.empty()) {
     Feeds feeds = to_feeds(engine, inputs);
     feeds.merge(generate_feeds(engine, shapes_to_use(engine, arguments, inputs)));

@@ -42,6 +42,26 @@ void add_precision(CLI::App& command, Arguments& arguments) {
   add_flag("int8", [&arguments] { arguments.precision = "int8"; });
 }
 
+/// --samples, and the flags that say how its pictures become the model's input.
+void add_samples(CLI::App& command, Arguments& arguments) {
+  CLI::Option* samples =
+      command.add_option("--samples", arguments.samples, "Typical inputs: .npy, .npz or pictures")
+          ->type_name("DIR");
+  const auto add = [&](const std::string& name, auto& value, const std::string& help) {
+    return command.add_option("--picture-" + name, value, help)
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->needs(samples);
+  };
+  PictureOptions& pictures = arguments.pictures;
+  add("range", pictures.range, "What white becomes at first; 1 by default");
+  add("mean", pictures.means, "Is then subtracted")->type_name("R,G,B");
+  add("std", pictures.deviations, "Then divides")->type_name("R,G,B");
+  add("channels", pictures.channels, "Their order; rgb by default")
+      ->check(CLI::IsMember({"rgb", "bgr"}));
+  add("size", pictures.size, "Where the model leaves it open")->type_name("H,W");
+}
+
 /// Adds a command with the options that all share.
 CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& name,
                       const std::string& summary,
@@ -58,8 +78,7 @@ CLI::App& add_command(CLI::App& app, Arguments& arguments, const std::string& na
   command.add_option("--tolerance", arguments.tolerance,
                      name == "check" ? "The largest relative L2 error that passes"
                                      : "Raise nodes until the relative L2 error is within this");
-  command.add_option("--samples", arguments.samples, "Typical inputs, as .npy or .npz files")
-      ->type_name("DIR");
+  add_samples(command, arguments);
   command.add_option("--calibration", arguments.calibration,
                      "For int8: least-error (the default), entropy or min-max");
   command

@@ -113,7 +113,7 @@ Engine build_model(const Arguments& arguments, BuildOptions options, FileUses fi
   const Model model = Model::read(arguments.file);
   add_model(files, model);
   add_arrays(files, arguments, model);
-  if (builds_with_samples(arguments)) options.samples = read_samples(arguments.samples, model);
+  if (builds_with_samples(arguments)) options.samples = samples_for(model, arguments);
   const std::string& cache = arguments.calibration_cache;
   if ((!cache.empty() || arguments.calibration) && options.precision != Precision::int8) {
     fail("calibration is for INT8. Add --precision int8");
@@ -133,6 +133,18 @@ void refuse_shapes_for_plan(const Arguments& arguments) {
 }
 
 }  // namespace
+
+std::vector<Sample> samples_for(const Model& model, const Arguments& arguments) {
+  const std::vector<fs::path> pictures = sample_pictures(arguments.samples);
+  if (!pictures.empty()) return read_pictures(pictures, model, arguments.pictures);
+  if (arguments.pictures != PictureOptions() && fs::exists(arguments.samples)) {
+    fail(
+        "the --picture flags are for a folder of pictures without .npy or .npz files, which "
+        "\"{}\" is not",
+        arguments.samples);
+  }
+  return read_samples(arguments.samples, model);
+}
 
 Engine open_engine(const Arguments& arguments, const NamedTensors& inputs,
                    const std::vector<Profile>& profiles) {

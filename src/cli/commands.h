@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cli/feeds.h"
+#include "cli/pictures.h"
 
 namespace quench::cli {
 
@@ -24,6 +25,7 @@ struct Arguments {
   std::optional<std::string> float_precision;  ///< Of what INT8 leaves in floats.
   std::optional<double> tolerance;
   std::string samples;
+  PictureOptions pictures;
   bool builds_with_samples = true;  ///< If not, they only judge the engine.
   std::optional<std::string> calibration;
   std::string calibration_cache;
@@ -57,6 +59,8 @@ Shapes shapes_to_use(const Engine& engine, const Arguments& arguments,
                      const NamedTensors& inputs = {});
 /// The --shape flags, by the names of the model's inputs.
 std::vector<Profile> profiles_for(const Model& model, const Arguments& arguments);
+/// What --samples names: its arrays or, if it has none, its pictures.
+std::vector<Sample> samples_for(const Model& model, const Arguments& arguments);
 void check_seconds(const Arguments& arguments);
 
 // Results go to stdout. Refusals are thrown as Error.

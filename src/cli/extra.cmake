@@ -1,4 +1,4 @@
-foreach(file bench/onnxruntime_peer.py profile/page.css profile/page.html profile/page.js)
+foreach(file bench/onnxruntime_peer.py pictures.py profile/page.css profile/page.html profile/page.js)
   quench_embed_text(quench_cli ${CMAKE_CURRENT_LIST_DIR}/${file})
 endforeach()
 target_link_libraries(quench_cli PRIVATE quench_minizip)

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "cli/npy.h"
 #include "cli/npz.h"
+#include "cli/pictures.h"
 #include "engine/accuracy/samples.h"
 #include "engine/settings/names.h"
 
@@ -116,8 +117,9 @@ std::vector<Sample> read_samples(const fs::path& path, const Model& model) {
   // Beside other samples they are labels or the like. Alone, they get the error that says why not.
   if (samples.empty()) add_arrays(path, entries, inputs, samples);
   if (samples.empty()) {
-    fail("\"{}\" has no .npy or .npz file. Save samples with numpy.save or numpy.savez",
-         path.string());
+    fail("\"{}\" has no .npy or .npz file. Save samples with numpy.save or numpy.savez{}",
+         path.string(),
+         sample_pictures(path).empty() ? "" : ". Only the command's --samples reads pictures");
   }
   return samples;
 }
@@ -127,9 +129,17 @@ std::vector<fs::path> sample_files(const fs::path& path) {
   std::vector<fs::path> files;
   for (const fs::path& entry : entries_of(path)) {
     for (const fs::path& file : fs::is_directory(entry) ? entries_of(entry) : std::vector{entry}) {
-      if (has_extension(file, ".npy") || has_extension(file, ".npz")) files.push_back(file);
+      if (has_extension(file, ".npy") || has_extension(file, ".npz") || is_picture(file)) {
+        files.push_back(file);
+      }
     }
   }
+  return files;
+}
+
+std::vector<fs::path> sample_pictures(const fs::path& path) {
+  std::vector<fs::path> files = sample_files(path);
+  if (!fs::exists(path) || !std::ranges::all_of(files, is_picture)) files.clear();
   return files;
 }
 

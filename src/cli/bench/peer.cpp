@@ -1,13 +1,6 @@
 #include "cli/bench/peer.h"
 
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -17,56 +10,13 @@
 #include "cli/embedded.h"
 #include "cli/feeds.h"
 #include "cli/npy.h"
+#include "cli/python.h"
 
 namespace quench::cli {
 namespace {
 
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
-
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string name = fs::temp_directory_path() / "quench-XXXXXX";
-    if (mkdtemp(name.data()) == nullptr) {
-      fail("cannot make \"{}\": {}. Name another folder in TMPDIR", name, std::strerror(errno));
-    }
-    path_ = name;
-  }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
-
-/// Waits for it. What it prints goes to stderr, so that stdout holds only the result.
-void run_python(std::vector<std::string> arguments) {
-  const char* named = std::getenv("QUENCH_PYTHON");
-  std::string python = named != nullptr && *named != '\0' ? named : "python3";
-  std::vector<char*> words = {python.data()};
-  for (std::string& argument : arguments) words.push_back(argument.data());
-  words.push_back(nullptr);
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, python.c_str(), &actions, nullptr, words.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) {
-    fail("cannot start \"{}\": {}. Name a Python that has onnxruntime in QUENCH_PYTHON", python,
-         std::strerror(error));
-  }
-  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
-  }
-}
 
 double relative_distance(const Tensor& ours, const Tensor& theirs) {
   if (ours.dims != theirs.dims) return std::numeric_limits<double>::infinity();
@@ -101,7 +51,7 @@ PeerResult measure_onnxruntime(const fs::path& model, const Engine& engine, cons
   for (const TensorInfo& output : engine.outputs()) request["outputs"].push_back(output.name);
   write_file(folder / "request.json", request.dump(-1, ' ', true, Json::error_handler_t::replace));
   write_file(folder / "peer.py", embedded::onnxruntime_peer_py);
-  run_python({folder / "peer.py", folder, model});
+  run_python({folder / "peer.py", folder, model}, "onnxruntime");
 
   if (!fs::exists(folder / "reply.json")) {
     fail("ONNX Runtime ended without a result. Leave out --against to time Quench alone");
