@@ -192,7 +192,7 @@ class Absorber {
     Region& region = regions_[index];
     auto* task = std::get_if<MatMulTask>(&region.task);
     if (task == nullptr || task->a.shape.size() != 2) return;
-    Region* producer = producer_of(task->a);
+    Region* producer = task->packed ? nullptr : producer_of(task->a);
     if (producer == nullptr && !is_small(region.body, *task)) return;
     for (const int earlier : region.after) {
       const Region& other = regions_[earlier];

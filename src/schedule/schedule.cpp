@@ -53,8 +53,9 @@ std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable
 const Store* store_of_matrix(const Region& region, const Strided& matrix) {
   const auto* conv = std::get_if<ConvTask>(&region.task);
   const Body& body = region.body;
+  const auto* matmul = std::get_if<MatMulTask>(&region.task);
   const bool is_product =
-      conv != nullptr ? conv->conv.groups == 1 : std::holds_alternative<MatMulTask>(region.task);
+      conv != nullptr ? conv->conv.groups == 1 : matmul != nullptr && !matmul->packed;
   if (!is_product || matrix.shape != Shape{body.rows, body.columns}) return nullptr;
   const auto found = std::ranges::find_if(body.stores, [&](const Store& store) {
     return store.access == access_of(matrix) && !store.per_row && !store.combine &&

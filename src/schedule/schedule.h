@@ -245,7 +245,7 @@ std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable
 
 bool pairs_columns(const Body& body);
 
-/// The store by which a product writes all of the matrix, each row from one row of its own.
+/// The store by which a dense product writes all of the matrix, each row from one row of its own.
 const Store* store_of_matrix(const Region& region, const Strided& matrix);
 /// No region that stays may wait for one that goes.
 void remove_regions(Schedule& schedule, const std::vector<bool>& unwanted);

@@ -78,7 +78,7 @@ std::vector<Sample> packed_samples() {
           plain_layer({4, 18, 264}, {8, 256}, tf32),
           plain_layer({2, 34, 136}, {4, 16, DType::u8}, fp32),
           normed_gate(1, fp16),
-          normed_gate(10, fp32)};
+          normed_gate(10, fp16)};
 }
 
 TEST(PackedWeights, MeanWhatTheirFormulaDoes) {
