@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cuda/codegen/gemm/chain.h"
+#include "cuda/codegen/gemm/packed.h"
 #include "cuda/codegen/gemm/plan.h"
 #include "cuda/codegen/gemm/tma.h"
 #include "cuda/codegen/gemm/warp.h"
@@ -75,6 +76,13 @@ class GemmWriter {
     add_warpgroup_mma();
     add_tma(plan_.patch.value(), /*loads_a=*/region_.next.has_value());
     add_persistence(plan_.persistent.value());
+  }
+
+  void write_all_but_b(const GemmLayout& layout) {
+    layout_ = layout;
+    add_tiling();
+    add_epilogue();
+    add_cp_async_operand("A", gemm_.a, addressing_of_a(), false);
   }
 
   Kernel write() {
@@ -457,6 +465,11 @@ KernelTactic write_gemm(const TacticRequest& request, const Gemm& gemm, const Ge
   }
   if (plan.split_k > plan.cluster_splits()) add_sum_of_splits(tactic, writer, gemm, sizes, plan);
   return tactic;
+}
+
+void write_all_but_b(KernelWriter& writer, const Region& region, const Gemm& gemm,
+                     const GemmSizes& sizes, const GemmPlan& plan, const GemmLayout& layout) {
+  GemmWriter(writer, region, gemm, sizes, plan).write_all_but_b(layout);
 }
 
 KernelTactic write_chain(const TacticRequest& request, const GemmChain& chain,
