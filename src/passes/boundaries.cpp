@@ -85,7 +85,7 @@ void find_decisions(const host::Pieces& pieces, Precisions& precisions,
   }
 }
 
-/// Forwards from what leaves the range of FP16.
+/// Forwards from what leaves the range of half.
 void find_ranges(const host::Pieces& pieces, Precisions& precisions,
                  std::vector<Boundary>& boundaries) {
   SlotSet slots(pieces.host_program);
@@ -113,7 +113,7 @@ std::vector<Boundary> find_boundaries(const host::Pieces& pieces, Precisions pre
   std::vector<Boundary> boundaries(pieces.segments.size());
   if (boundaries.size() == 1) return boundaries;
   find_decisions(pieces, precisions, boundaries);
-  if (uses_f16(precisions)) find_ranges(pieces, precisions, boundaries);
+  if (narrowest_half(precisions)) find_ranges(pieces, precisions, boundaries);
   return boundaries;
 }
 

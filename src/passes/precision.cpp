@@ -22,6 +22,11 @@ bool magnifies_errors(Value node) {
 
 bool moves(Value node) { return node->is<op::Reindex>() || node->is<op::Concat>(); }
 
+/// Whether a huge element of an operand may be one of the result.
+bool keeps_size(Value node) {
+  return moves(node) || node->is<op::Gather>() || (node->is<op::Pointwise>() && !is_bounded(node));
+}
+
 bool accumulates(Value node) {
   const auto* scatter = node->as<op::Scatter>();
   return node->is<op::Scan>() || (scatter != nullptr && scatter->combine) ||
@@ -47,13 +52,13 @@ DType narrow_type(Precision precision) {
 PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& nodes,
                                  Precisions precisions)
     : precisions_(std::move(precisions)),
-      uses_f16_(uses_f16(precisions_)),
+      half_(narrowest_half(precisions_)),
       decisions_(graph, nodes, precisions_),
-      range_(graph, precisions_.boundary.inputs_beyond_half),
+      range_(graph, half_.value_or(DType::f16), precisions_.boundary.inputs_beyond_half),
       facts_(graph) {
   for (const Value node : nodes) {
     facts_[node].statistic = is_statistic(node);
-    if (uses_f16_) range_.add(node, normalises(node));
+    if (half_) range_.add(node, normalises(node));
     facts_[node].long_sum =
         accumulates_many(node) || (moves(node) && std::ranges::any_of(node->operands, [&](Value x) {
                                      return facts_[x].long_sum;
@@ -62,6 +67,7 @@ PrecisionPolicy::PrecisionPolicy(const Graph& graph, const std::vector<Value>& n
     facts_[node].scaled_down = is_scaled_down(node);
     facts_[node].is_normalised = is_normalised(node);
     facts_[node].kept_wide = is_kept_wide(node);
+    facts_[node].carries_input = carries_input(node);
     if ((is_exact_sum(node) || !precisions_.pinned(node->origin).arithmetic) &&
         multiplies_codes(node)) {
       const bool is_signed = code_type(node->operands[0]) == DType::i8;
@@ -79,6 +85,13 @@ bool PrecisionPolicy::is_kept_wide(Value node) const {
   return moves(node) && std::ranges::any_of(node->operands, [&](Value x) {
            return x->reads_inputs && facts_[x].kept_wide;
          });
+}
+
+bool PrecisionPolicy::carries_input(Value node) const {
+  if (node->dtype != DType::f32) return false;
+  return node->is<op::Input>() ||
+         (keeps_size(node) &&
+          std::ranges::any_of(node->operands, [&](Value x) { return facts_[x].carries_input; }));
 }
 
 bool PrecisionPolicy::is_statistic(Value node) const {
@@ -138,6 +151,8 @@ void PrecisionPolicy::mark_operands(Value node) {
       (node->is<op::Reduce>() && accumulates(node)) || (converts && !facts_[node].is_used_whole);
   for (const Value operand : node->operands) {
     facts_[operand].is_used_whole |= !summed;
+    facts_[operand].is_mask |= node->is<op::Attention>() ? operand == node->operands[4]
+                                                         : facts_[node].is_mask && keeps_size(node);
     facts_[operand].sensitive |= sensitive && is_float(operand->dtype);
     const Value source = ir::source_of(operand);
     if (ir::is_broadcast(operand) && !ir::is_product(node) &&
@@ -158,7 +173,8 @@ DType PrecisionPolicy::storage_type(Value value) const {
   const Facts& facts = facts_[value];
   if (facts.codes) return *facts.codes;
   const bool wide = facts.beyond_half || facts.sensitive || facts.repeated || facts.kept_wide ||
-                    facts.integer_math || decisions_.feeds_decision(value);
+                    facts.integer_math || decisions_.feeds_decision(value) ||
+                    (facts.is_mask && facts.carries_input);
   const DType narrow =
       narrow_type(precisions_.pinned(value->origin).result.value_or(precisions_.floats));
   if (value->is<op::Constant>()) {
@@ -170,7 +186,7 @@ DType PrecisionPolicy::storage_type(Value value) const {
 }
 
 bool PrecisionPolicy::needs_range(Value factor) const {
-  return range_.is_exceeded_by(factor) || facts_[factor].long_sum;
+  return range_.is_exceeded_by(factor) || (half_ == DType::f16 && facts_[factor].long_sum);
 }
 
 Math PrecisionPolicy::math(Value product) const {
@@ -190,7 +206,7 @@ Math PrecisionPolicy::math(Value product) const {
   // A precision that is asked of the product itself holds, unless its weights do not fit.
   const auto must_stay_wide = [&](Value x) {
     const bool is_free = !pinned || x->is_fixed();
-    return is_free && ((asked == Precision::fp16 && needs_range(x)) ||
+    return is_free && ((narrow_type(asked) == half_ && needs_range(x)) ||
                        (x->reads_inputs && facts_[x].kept_wide && !facts_[x].is_normalised));
   };
   if (std::ranges::any_of(factors, must_stay_wide)) return Math::tf32;

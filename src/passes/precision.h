@@ -32,6 +32,8 @@ class PrecisionPolicy {
     bool is_used_whole = false;  ///< Something other than a sum reads it.
     bool is_normalised = false;  ///< A norm's or a bounded function's result, but for constants.
     bool long_sum = false;       ///< Accumulates many terms, or only moves what does.
+    bool carries_input = false;  ///< May be as large as a float32 input, through no product.
+    bool is_mask = false;  ///< Goes into attention's bias, so an input may be the least float.
     std::optional<Math> integer_math;
     std::optional<DType> codes;  ///< The type in which an integer product reads it.
   };
@@ -42,11 +44,12 @@ class PrecisionPolicy {
   bool is_beyond_half(Value node) const;
   bool is_scaled_down(Value node) const;
   bool is_kept_wide(Value node) const;
+  bool carries_input(Value node) const;
   bool needs_range(Value factor) const;
   void mark_operands(Value node);
 
   Precisions precisions_;
-  bool uses_f16_;
+  std::optional<DType> half_;  ///< The one whose range counts.
   Decisions decisions_;
   HalfRange range_;
   ir::NodeMap<Facts> facts_;

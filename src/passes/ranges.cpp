@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "ir/builder.h"
-#include "passes/requested_precision.h"
 
 namespace quench {
 namespace {
@@ -16,6 +15,8 @@ using ir::is_op;
 constexpr int deepest_interval = 6;
 /// Larger constants are not read to find one.
 constexpr int64_t small_constant = 4096;
+
+constexpr double largest_bf16 = 0x1.FEp127;
 
 struct Interval {
   double low = -INFINITY;
@@ -164,6 +165,18 @@ bool is_zero(Value value) {
 
 }  // namespace
 
+std::optional<DType> narrowest_half(const Precisions& precisions) {
+  if (uses_f16(precisions)) return DType::f16;
+  const auto asks_for_bf16 = [](const auto& entry) {
+    return entry.second.arithmetic == Precision::bf16 || entry.second.result == Precision::bf16;
+  };
+  if (precisions.floats != Precision::bf16 &&
+      std::ranges::none_of(precisions.nodes, asks_for_bf16)) {
+    return std::nullopt;
+  }
+  return DType::bf16;
+}
+
 ir::RangeAnswer compare_with_half(Value fixed) {
   return ir::test_range(fixed, {.low = smallest_normal_half, .high = largest_half});
 }
@@ -193,8 +206,9 @@ bool derives_from_tiny_constant(Value value) {
   });
 }
 
-HalfRange::HalfRange(const Graph& graph, const std::vector<int>& wide_inputs) : facts_(graph) {
-  for (const int position : wide_inputs) facts_[graph.inputs[position].value] = {true, true};
+HalfRange::HalfRange(const Graph& graph, DType half, const std::vector<int>& wide_inputs)
+    : is_bf16_(half == DType::bf16), facts_(graph) {
+  for (const int position : wide_inputs) facts_[graph.inputs[position].value] = {true, !is_bf16_};
 }
 
 HalfRange::Facts HalfRange::of_any(std::span<const Value> values) const {
@@ -209,7 +223,9 @@ HalfRange::Facts HalfRange::of_any(std::span<const Value> values) const {
 HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
   using enum ScalarOp;
   if (op == log || is_bounded(node)) return {};
-  if (grows_fast(node)) return {.huge = true, .tiny = op != expm1 && op != sinh && op != cosh};
+  if (grows_fast(node) && !is_bf16_) {
+    return {.huge = true, .tiny = op != expm1 && op != sinh && op != cosh};
+  }
   const Value a = node->operands.front();
   const Value b = node->operands.back();
   Facts facts = of_any(node->operands);
@@ -218,7 +234,7 @@ HalfRange::Facts HalfRange::of_pointwise(Value node, ScalarOp op) const {
   }
   switch (op) {
     case cast:
-      return is_float(a->dtype) ? facts : Facts{.huge = true};
+      return is_float(a->dtype) ? facts : Facts{.huge = !is_bf16_};
     case log1p:
       return {.tiny = facts.tiny};
     case div:
@@ -243,7 +259,8 @@ void HalfRange::add(Value node, bool normalises) {
   if (!is_float(node->dtype) || is_half(node->dtype) || normalises || node->is<op::Input>()) return;
   Facts& facts = facts_[node];
   if (node->is<op::Constant>()) {
-    const ir::RangeAnswer answer = compare_with_half(node);
+    const ir::RangeAnswer answer =
+        is_bf16_ ? ir::test_range(node, {.high = largest_bf16}) : compare_with_half(node);
     facts = {.huge = answer.above, .tiny = answer.below};
   } else if (const auto* pointwise = node->as<op::Pointwise>()) {
     facts = of_pointwise(node, pointwise->scalar);
@@ -254,7 +271,7 @@ void HalfRange::add(Value node, bool normalises) {
     facts = of_any(node->operands);
     if (!ir::is_guarded(node)) return;
     const double fill = std::abs(to_double(node->as<op::Reindex>()->fill));
-    facts.huge |= fill > 1 && half_cannot_hold(fill);
+    facts.huge |= std::isfinite(fill) && fill > (is_bf16_ ? largest_bf16 : largest_half);
   }
 }
 

@@ -5,18 +5,22 @@
 
 #include "ir/query.h"
 #include "ir/recipes.h"
+#include "passes/requested_precision.h"
 
 namespace quench {
 
-/// Which float32 values may lie outside the range of FP16. See docs/numerics.md, rule 6.
+/// Which float32 values may lie outside the range of a half type. See docs/numerics.md, rule 6.
 ///
 /// Inputs are taken to be of ordinary size, and so is what products make of them. A value leaves
 /// that range through a constant, a wide integer, a power or an exponential. It comes back through
 /// a norm, a logarithm or a bounded function, or where intervals prove that it fits.
+///
+/// BF16 lacks only the very ends of float32's range. A value gets there through a constant, such as
+/// the least float in a mask.
 class HalfRange {
  public:
   /// The inputs at these positions are not of ordinary size.
-  HalfRange(const Graph& graph, const std::vector<int>& wide_inputs);
+  HalfRange(const Graph& graph, DType half, const std::vector<int>& wide_inputs);
 
   /// Operands first. `normalises` says whether the node is the last step of a norm or a softmax.
   void add(Value node, bool normalises);
@@ -32,8 +36,12 @@ class HalfRange {
   Facts of_pointwise(Value node, ScalarOp op) const;
   Facts of_any(std::span<const Value> values) const;
 
+  bool is_bf16_;
   ir::NodeMap<Facts> facts_;
 };
+
+/// Of the half types that were asked of any node, the one with the smaller range.
+std::optional<DType> narrowest_half(const Precisions& precisions);
 
 inline constexpr double smallest_normal_half = 6.2e-5;
 

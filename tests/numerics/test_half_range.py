@@ -104,3 +104,51 @@ def test_a_wide_value_stays_wide_in_a_later_segment(model, normal):
     feeds = {"x": x, "wanted": normal(40) > 0}
 
     np.testing.assert_allclose(selected.run("fp16", **feeds), selected.as_written(**feeds), 1e-3)
+
+
+LEAST = np.finfo(F).min
+# Each gives a bias of [2,1,1,48], dear enough to be stored. Two heads read it.
+STORED_MASKS = {
+    "product": "c = Sub(one, keep) m = Mul(c, least)",
+    "select": "c = Less(keep, one) m = Where(c, least, zero)",
+    "input": "m = Identity(given)",
+}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("mask", STORED_MASKS)
+def test_a_stored_mask_keeps_the_least_float(model, normal, error, mask, precision):
+    attention = model(
+        f"""(float[2,2,3,16] q, float[2,2,16,48] k, float[2,2,48,16] v, float[2,1,1,48] keep,
+            float[2,1,1,48] given, float[2,1,1,48] prior) => (float[2,2,3,16] y) {{
+            {STORED_MASKS[mask]}
+            gate = Tanh(prior) bias = Add(m, gate)
+            dots = MatMul(q, k) scores = Add(dots, bias) p = Softmax(scores) y = MatMul(p, v)
+        }}""",
+        one=F(1),
+        zero=F(0),
+        least=LEAST,
+    )
+    keep = np.zeros((2, 1, 1, 48), F)  # The second item is wholly masked.
+    keep[0, ..., :30] = 1
+    feeds = {"q": normal(2, 2, 3, 16) / 4, "k": normal(2, 2, 16, 48), "v": normal(2, 2, 48, 16)}
+    feeds |= {"keep": keep, "given": (1 - keep) * LEAST, "prior": normal(2, 1, 1, 48)}
+
+    y = attention.run(precision, **feeds)
+
+    assert error(y, attention.as_written(**feeds)) < 1e-2
+
+
+def test_bf16_keeps_the_least_float_ahead_of_a_softmax(model, normal):
+    softmax = model(
+        """(float[4,32] x, float[32,32] w, bool[4,32] hide) => (float[32,4] y) {
+            p = MatMul(x, w) masked = Where(hide, least, p) flipped = Transpose(masked)
+            y = Softmax<axis = 0>(flipped)
+        }""",
+        least=LEAST,
+    )
+    hide = np.ones((4, 32), bool)
+
+    y = softmax.run("bf16", x=normal(4, 32), w=normal(32, 32), hide=hide)
+
+    np.testing.assert_allclose(y, 1 / 32, rtol=1e-2)
