@@ -13,6 +13,11 @@ struct Embedding {
   /// Whether it has an element for each two columns. The position is then valid in both, and the
   /// guard picks the even one.
   bool is_paired = false;
+  /// If not 0, it has an element for every column, and those of two adjacent ones lie this far
+  /// apart.
+  int64_t pair_distance = 0;
+
+  bool may_read_partners() const { return is_paired || pair_distance > 0; }
   bool operator==(const Embedding&) const = default;
 };
 

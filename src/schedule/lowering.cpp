@@ -83,12 +83,12 @@ int Lowering::load(Value value, const Index& index, bool inside) {
 }
 
 int Lowering::evaluate(Value value, const Index& index, bool inside) {
-  if (value == odd_elements_.first) {
-    const Expr parity = mod(flatten(index, value->shape), 2);
-    ensure(parity.is_constant(), "paired work reads either the even columns or the odd ones");
-    if (parity == 1) return odd_elements_.second;
+  if (const auto found = defined_.find(value); found != defined_.end()) {
+    // Fusion has shown that it is one of the two, so the first row and column tell which.
+    if (!allows_partners_ || flatten(index, value->shape).hint() == 0) return found->second;
+    return emit(
+        {.kind = Kind::partner, .dtype = working_type(value->dtype), .operands = {found->second}});
   }
-  if (const auto found = defined_.find(value); found != defined_.end()) return found->second;
   for (const Evaluated& known : evaluated_[value]) {
     if (known.inside == inside && known.index == index && known.restriction == restriction_)
       return known.instruction;

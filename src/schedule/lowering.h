@@ -25,8 +25,8 @@ class Lowering {
   int compute(Value value, const Index& index, bool inside = true);
   /// From now on the stored value is at hand, and is read only where it was computed.
   void define(Value value, int instruction) { defined_[value] = instruction; }
-  /// Until the next call, this value is read at pairs of elements, and that is the second of each.
-  void define_odd_elements(Value value, int instruction) { odd_elements_ = {value, instruction}; }
+  /// From now on such a value may also be read in the other column of a pair.
+  void allow_partners(bool allowed) { allows_partners_ = allowed; }
   /// From now on indices mean nothing where the guard fails, and nothing is loaded there.
   void restrict_loads(Guard guard) { restriction_ = std::move(guard); }
   /// `index`, followed by a variable for each of the positions that a gather or scatter loads.
@@ -65,7 +65,7 @@ class Lowering {
   std::vector<Instruction> code_;
   std::vector<Expr> extents_;
   std::unordered_map<Value, int> defined_;
-  std::pair<Value, int> odd_elements_ = {nullptr, 0};
+  bool allows_partners_ = false;
   std::unordered_map<Value, std::vector<Evaluated>> evaluated_;
 };
 

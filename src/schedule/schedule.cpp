@@ -41,8 +41,7 @@ std::vector<bool> varies_with(const std::vector<Instruction>& code, int variable
                    std::ranges::any_of(step.access.guard, moves) ||
                    std::ranges::any_of(step.operands, [&](int i) -> bool { return varies[i]; });
     if (step.kind == Kind::reduce && variable == column_variable) changes = false;
-    if (step.kind == Kind::result || step.kind == Kind::partner)
-      changes = variable <= column_variable;
+    if (step.kind == Kind::result) changes = variable <= column_variable;
     if (step.kind == Kind::moment) changes = variable == row_variable;
     if (step.kind == Kind::bind && changes) moving.push_back(step.variable);
     varies.push_back(changes);

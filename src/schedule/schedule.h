@@ -49,7 +49,7 @@ struct Instruction {
     bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
     reduce,    ///< `combine` of the operand over all the columns of this row.
     result,    ///< The task's result at this row and column.
-    partner,   ///< That of a MatMul in the next column, where this one is even.
+    partner,   ///< After a MatMul: the operand in the other column of an aligned pair.
     moment,    ///< The Moment `number` of this row of a MatMul's a (see moments.h).
   };
   Kind kind = Kind::constant;

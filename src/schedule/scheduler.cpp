@@ -126,15 +126,6 @@ class Assembler {
     return is_written && decisions.is_exact(work.value) ? work.place.dtype : DType::f32;
   }
 
-  void define_partner(const Work& task, Lowering& lowering, const std::set<Place>& shared) const {
-    int partner = lowering.emit(
-        {.kind = Instruction::Kind::partner, .dtype = working_type(task.value->dtype)});
-    const DType seen_as =
-        type_seen_by_readers(task, task.place.output >= 0 || shared.contains(task.place));
-    if (is_half(seen_as)) partner = lowering.rounded(partner, seen_as);
-    lowering.define_odd_elements(task.value, partner);
-  }
-
   Body body_of(const Group& group, const std::set<Place>& shared) {
     Body body{group.rows, group.columns};
     Lowering lowering = new_lowering(column_variable + 1);
@@ -143,9 +134,8 @@ class Assembler {
           part.value_or(Embedding{per_row ? Expr::variable(row_variable, group.rows)
                                           : row_major_position(group.rows, group.columns)});
       lowering.restrict_loads(where.is_paired ? Guard() : where.guard);
-      if (where.is_paired) define_partner(*group.members[0].work, lowering, shared);
+      lowering.allow_partners(where.may_read_partners());
       Store store = lower_work(*work, lowering, where.position);
-      lowering.define_odd_elements(nullptr, 0);
       for (const Expr& condition : where.guard) add_condition(store.access.guard, condition);
       const bool is_written =
           !work->defines() || work->place.output >= 0 || shared.contains(work->place);

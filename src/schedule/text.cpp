@@ -34,7 +34,7 @@ std::string text_of(const Instruction& step) {
     case Instruction::Kind::reduce:
       return fmt::format("reduce {}{}", op_name(step.combine), operands);
     case Instruction::Kind::partner:
-      return "partner";
+      return "partner" + operands;
     case Instruction::Kind::moment:
       return fmt::format("moment {}", to_integer(step.number));
     default:

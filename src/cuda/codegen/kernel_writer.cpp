@@ -176,8 +176,10 @@ void KernelWriter::add_prefetch(std::string_view name, const Function& function,
   for (const Instruction& instruction : function.code) {
     // Addresses from here on may depend on what has been read.
     if (instruction.kind == Instruction::Kind::bind) break;
-    if (instruction.kind == Instruction::Kind::load &&
-        schedule_.buffers[instruction.access.buffer].kind == Buffer::Kind::input) {
+    if (instruction.kind != Instruction::Kind::load) continue;
+    // An output that a kernel reads may be a cache, which is updated in place.
+    const Buffer::Kind kind = schedule_.buffers[instruction.access.buffer].kind;
+    if (kind == Buffer::Kind::input || kind == Buffer::Kind::output) {
       code.write(lowering.prefetch(instruction.access, elements));
     }
   }
@@ -206,8 +208,7 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
           const bool is_sum = instruction.number == Scalar(static_cast<int64_t>(Moment::elements));
           return graph.leaf(is_sum ? "moments[0]" : "moments[1]", ScalarGraph::results);
         }
-        const int position = instruction.kind == Instruction::Kind::partner ? element ^ 1 : element;
-        return graph.leaf(fmt::format("result[{}]", position), ScalarGraph::results);
+        return graph.leaf(fmt::format("result[{}]", element), ScalarGraph::results);
       });
   VectorLowering::Expansion row_start = expansion.subset({0});
   row_start.elements[0][column_variable].exists = {-group};

@@ -37,7 +37,7 @@ class KernelWriter {
   void add_store(std::string_view name, const Access& access, const Shape& shape, int axis,
                  int vector_width);
   /// `void name(index_t i0, .., bool inside)`: starts fetching what that function would read from
-  /// the model's inputs. It may precede wait_for_inputs().
+  /// the model's inputs and outputs. It may precede wait_for_inputs().
   void add_prefetch(std::string_view name, const Function& function, int axis, int vector_width);
   /// The body of a region with a task, for one aligned vector of columns. It comes in two halves,
   /// so that a kernel can have the loads of many calls in flight before any store:

@@ -186,6 +186,8 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
                      instruction.exact ? Accuracy::exact
                      : coarse[i]       ? Accuracy::coarse
                                        : Accuracy::usual);
+      case Kind::partner:
+        return values[instruction.operands[0]][element ^ 1];
       case Kind::bind:
         elements[element].resize(
             std::max<size_t>(elements[element].size(), instruction.variable + 1));
