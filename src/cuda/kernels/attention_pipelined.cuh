@@ -9,14 +9,17 @@
 // takes its own tile of a stage's keys, and they combine their results at the end.
 
 #include "attention_schedule.cuh"
-#include "tma_tile.cuh"
+#include "attention_transposed.cuh"
 
 /// The rings in shared memory, and one thread's place in each.
 template <typename P>
 struct AttentionStages {
-  using Queries = TmaTile<QueryBlock<P>::size, P::key_columns, P::key_row_bytes>;
-  using Keys = TmaTile<P::stage_keys, P::key_columns, P::key_row_bytes>;
-  using Values = TmaTile<P::stage_keys, P::value_columns, P::value_row_bytes>;
+  static constexpr int element_bytes = sizeof(typename P::Element);
+  static constexpr bool is_tf32 = element_bytes == 4;
+  using Queries = TmaTile<QueryBlock<P>::size, P::key_columns, P::key_row_bytes, element_bytes>;
+  using Keys = TmaTile<P::stage_keys, P::key_columns, P::key_row_bytes, element_bytes>;
+  using Values = Either<is_tf32, TransposedValues<P>,
+                        TmaTile<P::stage_keys, P::value_columns, P::value_row_bytes>>;
 
   using Biases = TmaTile<QueryBlock<P>::size, P::stage_keys, 128, P::staged_bias_bytes>;
   static constexpr bool stages_biases = P::bias_stages > 0;
@@ -51,7 +54,8 @@ struct AttentionStages {
     decltype(k)::init(consumer_warps);
     decltype(v)::init(consumer_warps);
     if constexpr (stages_biases) decltype(bias)::init(consumer_warps);
-    KeyTiles<P>::init(consumer_warps + 1);
+    if constexpr (is_tf32) Values::init();
+    KeyTiles<P>::init(consumer_warps + 1 + (is_tf32 ? TransposedValues<P>::warps : 0));
     for (int group = 0; group < P::consumer_groups; ++group) mbarrier_init(turn_barrier(group), 4);
     fence_async_proxy();
   }
@@ -116,7 +120,8 @@ class AttentionConsumer {
   static constexpr int output_count = P::value_columns / 2;
   using Scores = float[score_count];
   using Output = float[output_count];
-  using Weights = unsigned[P::tile_keys / 16][4];
+  static constexpr int depth = 32 / Stages::element_bytes;  ///< Of one wgmma.
+  using Weights = unsigned[P::tile_keys / depth][4];
 
  public:
   QUENCH_INLINE AttentionConsumer(const P& problem, int warp)
@@ -232,7 +237,7 @@ class AttentionConsumer {
     P::template multiply_keys<false>(scores, Stages::Queries::along_columns(q, 0),
                                      Stages::Keys::along_columns(k, 0));
 #pragma unroll
-    for (int step = 1; 16 * step < P::key_columns; ++step) {
+    for (int step = 1; depth * step < P::key_columns; ++step) {
       P::multiply_keys(scores, Stages::Queries::along_columns(q, step),
                        Stages::Keys::along_columns(k, step));
     }
@@ -241,8 +246,12 @@ class AttentionConsumer {
 
   static QUENCH_INLINE void round_weights(Weights& weights, const Scores& scores) {
 #pragma unroll
-    for (int i = 0; i < score_count / 2; ++i) {
-      weights[i / 4][i % 4] = pack_pair<typename P::Element>(scores[2 * i], scores[2 * i + 1]);
+    for (int i = 0; i < P::tile_keys / depth * 4; ++i) {
+      if constexpr (Stages::is_tf32) {
+        weights[i / 4][i % 4] = round_to_tf32(scores[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+      } else {
+        weights[i / 4][i % 4] = pack_pair<typename P::Element>(scores[2 * i], scores[2 * i + 1]);
+      }
       fence_operand(weights[i / 4][i % 4]);
     }
   }
@@ -250,7 +259,7 @@ class AttentionConsumer {
   QUENCH_INLINE void multiply_values(Output& output, const Weights& weights) const {
     const unsigned v = tile_at(stages_.v_offset() + first_key() * P::value_row_bytes);
 #pragma unroll
-    for (int step = 0; step < P::tile_keys / 16; ++step) {
+    for (int step = 0; step < P::tile_keys / depth; ++step) {
       P::multiply_values(output, weights[step], Stages::Values::along_rows(v, step));
     }
     wgmma_commit();
@@ -488,8 +497,13 @@ QUENCH_INLINE void pipelined_attention(const P& problem) {
     if (helper == 0) {
       AttentionProducer<P> producer(problem);
       for_each_query_block(problem, [&](const QueryBlock<P>& block) { producer.run(block); });
+    } else if (helper > 1) {
+      if constexpr (AttentionStages<P>::is_tf32) {
+        AttentionStages<P> stages;
+        TransposedValues<P> values(problem, helper - 2);
+        for_each_query_block(problem, [&](const QueryBlock<P>&) { values.run(stages); });
+      }
     } else if constexpr (KeyTiles<P>::are_scheduled) {
-      if (helper != 1) return;
       KeyTiles<P> tiles(problem);
       for_each_query_block(problem, [&](const QueryBlock<P>& block) { tiles.schedule(block); });
     }

@@ -138,7 +138,10 @@ class PipelinedPlanner {
          {std::pair(1, 1), {2, 1}, {3, 1}, {4, 1}, {1, 2}, {1, 3}, {1, 4}, {2, 2}}) {
       const bool leaves_room =
           batches_ * divide_up(queries_, 64 * int64_t{groups}) <= request_.gpu.multiprocessors;
-      if (64 * (groups - 1) < queries_ && (splits == 1 || (leaves_room && keys_ > 32 * splits))) {
+      // The warps that transpose TF32 come with the second warpgroup.
+      if (is_tf32() && groups * splits == 1) continue;
+      if (64 * (groups - 1) < queries_ &&
+          (splits == 1 || ((leaves_room || is_tf32()) && keys_ > 32 * splits))) {
         add_best_tiles(layouts, groups, splits);
       }
     }
@@ -152,6 +155,9 @@ class PipelinedPlanner {
   }
 
  private:
+  bool is_tf32() const { return attention_.math == Math::tf32; }
+  /// As many halves as take the room of so many elements.
+  int in_halves(int elements) const { return is_tf32() ? 2 * elements : elements; }
   bool has_one_tile(const PipelinedLayout& layout) const {
     return attention_.keys.range().max <= layout.stage_keys();
   }
@@ -166,7 +172,7 @@ class PipelinedPlanner {
       std::vector<PipelinedLayout> fitting;
       for (PipelinedLayout layout = {groups, splits, 32, blocks_per_sm};
            layout.stage_keys() <= widest_wgmma && (layout.tile_keys - 32) * splits < keys_;
-           layout.tile_keys += 16) {
+           layout.tile_keys += in_halves(16)) {
         // With wide heads the products outlast the softmax, and ping-pong only adds waits.
         layout.takes_turns = layout.consumer_groups() > 1 && keys_ > layout.stage_keys() &&
                              attention_.key_columns + attention_.value_columns < 256;
@@ -191,7 +197,7 @@ class PipelinedPlanner {
     const int loaded = attention_.bias_kind != BiasKind::by_score ? (is_scheduled() ? 4 : 0)
                        : attention_.scale_varies_by_key()         ? scores * 3 / 2
                                                                   : scores;
-    const int products = scores / 2 + attention_.value_columns / 2;
+    const int products = in_halves(scores) / 2 + attention_.value_columns / 2;
     // With one tile, the scores are gone before the output comes.
     constexpr int bookkeeping = 28;
     return bookkeeping + (has_one_tile(layout) ? std::max(scores + loaded + 8, products)
@@ -219,12 +225,12 @@ class PipelinedPlanner {
   }
 
   int exchange_offset(const PipelinedLayout& layout) const {
-    const int key_bytes = padded_row_bytes(attention_.key_columns);
+    const int key_bytes = padded_row_bytes(in_halves(attention_.key_columns));
     const auto bias_bytes =
         static_cast<int>(divide_up(layout.stage_keys() * staged_bias_bytes(), 128)) * 128;
     return layout.block_queries() * (layout.query_stages * key_bytes + bias_stages() * bias_bytes) +
            layout.stages * layout.stage_keys() *
-               (key_bytes + padded_row_bytes(attention_.value_columns));
+               (key_bytes + padded_row_bytes(in_halves(attention_.value_columns)));
   }
   int partials_offset(const PipelinedLayout& layout) const {
     return exchange_offset(layout) + layout.query_groups * 32 * 40 * 4;
@@ -238,13 +244,13 @@ class PipelinedPlanner {
   }
   int shared_bytes(const PipelinedLayout& layout) const {
     return barrier_offset(layout) + 32 +
-           16 * (layout.query_stages + 2 * layout.stages + bias_stages());
+           16 * (layout.query_stages + (is_tf32() ? 3 : 2) * layout.stages + bias_stages());
   }
 
   /// A guess at the busiest multiprocessor's time. For each key a warpgroup needs the tensor cores,
   /// and the special function unit for its exponentials; more warpgroups overlap the two better.
   double cycles(const PipelinedLayout& layout) const {
-    const double products = (attention_.key_columns + attention_.value_columns) / 32.0;
+    const double products = in_halves(attention_.key_columns + attention_.value_columns) / 32.0;
     const double softmax = attention_.bias_kind == BiasKind::by_score ? 7.5 : 4.5;
     const int64_t blocks = divide_up(queries_, layout.block_queries());
     double tiles = real(divide_up(keys_, layout.stage_keys()));
@@ -274,7 +280,9 @@ class PipelinedPlanner {
     const int pitch = tma_pitch(access, shape, dtype).value_or(0);
     writer.add_constant(fmt::format("{}_pitch", name), pitch);
     const std::string map = writer.add_tensor_map(address_space_map(
-        is_half(dtype) ? Math::f16 : Math::f32,
+        is_half(dtype)   ? Math::f16
+        : name == "bias" ? Math::f32
+                         : Math::tf32,
         {shape.back(), 1, row_bytes / static_cast<int>(byte_size(dtype))}, {rows, pitch, rows}));
     writer.add_method(fmt::format("const TensorMap* {}_map()", name),
                       fmt::format("    return {};\n", map));
@@ -285,7 +293,7 @@ class PipelinedPlanner {
     const Access& access = operand.code.back().access;
     writer.add_address(name, access, 3);
     add_tma_operand(writer, name, access, operand.shape, rows,
-                    panel_row_bytes(static_cast<int>(operand.shape.back().constant())));
+                    panel_row_bytes(in_halves(static_cast<int>(operand.shape.back().constant()))));
   }
 
   void add_biases(KernelWriter& writer, const PipelinedLayout& layout) const {
@@ -334,8 +342,9 @@ class PipelinedPlanner {
     writer.add_constant("has_whole_tiles", in_last == layout.stage_keys() ? 1 : 0);
     writer.add_constant("stages", layout.stages);
     writer.add_constant("query_stages", layout.query_stages);
-    writer.add_constant("key_row_bytes", panel_row_bytes(attention_.key_columns));
-    writer.add_constant("value_row_bytes", panel_row_bytes(attention_.value_columns));
+    writer.add_constant("key_row_bytes", panel_row_bytes(in_halves(attention_.key_columns)));
+    writer.add_constant("value_row_bytes", is_tf32() ? 4 * attention_.value_columns
+                                                     : panel_row_bytes(attention_.value_columns));
     writer.add_constant("exchange_offset", exchange_offset(layout));
     writer.add_constant("schedule_offset", schedule_offset(layout));
     writer.add_constant("barrier_offset", barrier_offset(layout));
@@ -344,17 +353,18 @@ class PipelinedPlanner {
   KernelTactic tactic_for(const PipelinedLayout& layout) const {
     KernelWriter writer = attention_.writer();
     writer.include("attention_pipelined.cuh");
-    writer.add_member(fmt::format("using Element = {};", mma_type(attention_.math)));
+    writer.add_member(
+        fmt::format("using Element = {};", storage_type(operand_type(attention_.math, 0))));
     add_tiling(writer, layout);
     add_wgmma(writer, "multiply_keys", {attention_.math, layout.tile_keys});
     add_wgmma(writer, "multiply_values",
               {.math = attention_.math,
                .width = attention_.value_columns,
                .left_in_registers = true,
-               .right_transposed = true});
+               .right_transposed = !is_tf32()});
     add_operand(writer, "q", attention_.q, layout.block_queries());
     add_operand(writer, "k", attention_.k, layout.stage_keys());
-    add_operand(writer, "v", attention_.v, layout.stage_keys());
+    add_operand(writer, "v", attention_.v, is_tf32() ? 32 : layout.stage_keys());
     add_biases(writer, layout);
     writer.add_epilogue(request_.region.body, 8, /*hoists_constants=*/false,
                         {attention_.batches, attention_.queries});
@@ -382,7 +392,9 @@ class PipelinedPlanner {
 
 std::vector<KernelTactic> pipelined_attention_tactics(const Attention& attention) {
   const bool applies = attention.request.gpu.has_hopper_kernels() &&
-                       (attention.math == Math::f16 || attention.math == Math::bf16) &&
+                       (attention.math == Math::tf32
+                            ? attention.value_columns % 32 == 0
+                            : attention.math == Math::f16 || attention.math == Math::bf16) &&
                        std::max(attention.key_columns, attention.value_columns) <= widest_wgmma &&
                        is_tma_operand(attention, attention.q) &&
                        is_tma_operand(attention, attention.k) &&
