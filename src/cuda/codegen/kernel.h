@@ -64,8 +64,8 @@ struct Hints {
 /// comes a CUtensorMap, by value, for each of `tensor_maps`.
 ///
 /// It may start before the kernels that it depends on have finished. Until it has called
-/// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots
-/// and constant buffers, and writes nothing.
+/// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots,
+/// constant buffers and the model's inputs, and writes nothing.
 struct Kernel {
   /// One `extern "C"` kernel, called QUENCH_KERNEL: the compiler defines that name. It includes
   /// embedded headers, and names no buffer by its number, so like layers have equal sources.

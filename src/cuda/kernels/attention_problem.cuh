@@ -38,31 +38,57 @@ concept AttentionProblem = GeneratedProblem<P> &&
   problem.finish(i, i, i, problem.fetch(i, i, i), results);
 };
 
-template <typename P>
-concept DecodeAttentionProblem = AttentionProblem<P, 1> &&
-    requires(const P& problem, typename P::index_t i, float (&vector)[P::vector_width],
-             float (&one)[1], bool inside) {
-  typename Constant<P::vector_width>;   // The adjacent columns that a thread loads.
-  typename Constant<P::group_threads>;  // The threads that share a dot product.
-  typename Constant<P::value_steps>;    // The vectors of v in a thread, for each key.
-  typename Constant<P::unrolled_keys>;  // The keys that a group has in flight.
-  typename Constant<P::prefetches>;     // Whether the next keys go to the L2 cache meanwhile.
-  typename Constant<P::groups>;         // In a block, for each query.
-  typename Constant<P::shared_rows>;    // The consecutive queries that have the same k and v.
+/// What both kernels for few queries have. Vectors of q, k and v have `width` columns.
+template <typename P, int width>
+concept FewQueriesProblem = AttentionProblem<P, 4> &&
+    requires(const P& problem, typename P::index_t i, float (&vector)[width], float (&one)[1],
+             bool inside) {
+  typename Constant<P::threads>;
   typename Constant<P::block_rows>;     // The queries of a block.
-  typename Constant<P::copies_k>;       // If so, copy_k(batch, key, column, vector, inside) must
-  typename Constant<P::copies_v>;       // be given all of k. Likewise for v.
-  typename Constant<P::kv_splits>;      // The blocks that divide a query's keys.
+  typename Constant<P::block_columns>;  // Its columns of v, padded.
+  typename Constant<P::row_warps>;      // Its warps that divide a query's keys.
+  typename Constant<P::kv_splits>;      // The blocks that do.
   typename Constant<P::is_clustered>;   // Whether those form a cluster, or need a second kernel.
+  typename Constant<P::inbox_offset>;   // Of what a cluster sends to a block, in bytes.
+  typename Constant<P::copies_k>;       // Whether all of k must be written to an output.
+  typename Constant<P::copies_v>;
   problem.q(i, i, i, vector);
-  problem.k(i, i, i).at;                // A Vector of floats or halves.
-  problem.v(i, i, i).at;
-  requires !P::copies_k || requires { problem.copy_k(i, i, i, vector, inside); };
-  requires !P::copies_v || requires { problem.copy_v(i, i, i, vector, inside); };
   problem.scale(i, i, i, one);
   problem.bias(i, i, i, one);
   problem.prefetch_k(i, i, i, inside);  // These may precede wait_for_inputs().
   problem.prefetch_v(i, i, i, inside);
+};
+
+template <typename P>
+concept DecodeAttentionProblem = FewQueriesProblem<P, P::vector_width> &&
+    requires(const P& problem, typename P::index_t i, float (&vector)[P::vector_width],
+             bool inside) {
+  typename Constant<P::group_threads>;  // The threads that share a dot product.
+  typename Constant<P::value_steps>;    // The vectors of v in a thread, for each key.
+  typename Constant<P::unrolled_keys>;  // The keys that a group has in flight.
+  typename Constant<P::fresh_slots>;    // How many of its first ones must wait for the inputs.
+  typename Constant<P::prefetches>;     // Whether the next keys go to the L2 cache meanwhile.
+  typename Constant<P::groups>;         // In a block, for each query.
+  typename Constant<P::shared_rows>;    // The consecutive queries that have the same k and v.
+  problem.k(i, i, i, inside).at;        // A Vector of floats or halves; zeros unless `inside`.
+  problem.v(i, i, i, inside).at;
+  requires !P::copies_k || requires { problem.copy_k(i, i, i, vector, inside); };
+  requires !P::copies_v || requires { problem.copy_v(i, i, i, vector, inside); };
+};
+
+/// All rows of a block have the same k and v, which are halves. An address is that of 8 columns, and
+/// clears `inside` where there are none.
+template <typename P>
+concept StreamAttentionProblem = FewQueriesProblem<P, 8> &&
+    requires(const P& problem, typename P::index_t i, bool inside) {
+  typename Constant<P::stages>;              // The tiles that a warp has in flight.
+  { problem.settled_keys() } -> IndexOf<P>;  // The first so many need not wait for the inputs.
+  { problem.keeps_k(i, i, inside) } -> SameAs<bool>;  // If not, the key is zeros.
+  { problem.keeps_v(i, i, inside) } -> SameAs<bool>;
+  { problem.k_address(i, i, i, inside) } -> SameAs<const typename P::Element*>;
+  { problem.v_address(i, i, i, inside) } -> SameAs<const typename P::Element*>;
+  requires !P::copies_k || requires { *problem.k_copy(i, i, i, inside); };
+  requires !P::copies_v || requires { *problem.v_copy(i, i, i, inside); };
 };
 
 /// q, k and v, each in the form that its Source names. An address clears `inside` in padding, and
@@ -108,7 +134,7 @@ concept FlashAttentionProblem = AttentionProblem<P, 4> && HasFlashOperands<P, El
   problem.bias(i, i, i, biases);
 };
 
-/// q, k and v are halves, given by address. Their rows are a fixed pitch apart.
+/// q, k and v are halves or TF32, given by address. Their rows are a fixed pitch apart.
 template <typename P>
 concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
     (P::bias_kind != Bias::by_position || HasUniformityTest<P>) &&
@@ -133,7 +159,7 @@ concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
   typename Constant<P::stages>;              // Of k, and of v.
   typename Constant<P::query_stages>;
   typename Constant<P::key_row_bytes>;       // Of the swizzle of q and k.
-  typename Constant<P::value_row_bytes>;
+  typename Constant<P::value_row_bytes>;     // In TF32, of a whole row.
   typename Constant<P::exchange_offset>;     // In bytes, as are the next three.
   typename Constant<P::partials_offset>;
   typename Constant<P::schedule_offset>;

@@ -86,6 +86,20 @@ QUENCH_INLINE void copy_to_peer_block(int rank, unsigned to, unsigned from, int 
       : "memory");
 }
 
+/// Starts a store of 16 bytes, which count on the barrier. Both addresses are those of block
+/// `rank`.
+QUENCH_INLINE void store_in_peer_block(int rank, unsigned to, const float (&values)[4],
+                                       unsigned barrier) {
+  asm volatile(
+      "{ .reg .b32 far_to, far_barrier;\n"
+      "mapa.shared::cluster.u32 far_to, %1, %0;\n"
+      "mapa.shared::cluster.u32 far_barrier, %2, %0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "[far_to], {%3, %4, %5, %6}, [far_barrier]; }" ::"r"(rank),
+      "r"(to), "r"(barrier), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+      : "memory");
+}
+
 // TMA, the Tensor Memory Accelerator.
 
 /// A CUtensorMap.

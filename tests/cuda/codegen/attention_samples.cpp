@@ -168,6 +168,19 @@ Sample returned_cache_sample(const Spec& spec, int64_t sharing) {
           spec.precision};
 }
 
+/// A cache of fixed size, whose unused places are hidden by a select.
+Sample hidden_padding_sample(const Spec& spec) {
+  return {spec.name,
+          [=](Graph& graph) {
+            const Value q = heads_of(graph, spec, 1, spec.head_dim);
+            const Value k = heads_of(graph, spec, spec.keys, spec.head_dim);
+            const Value v = heads_of(graph, spec, spec.keys, spec.width);
+            const Value is_used = input(graph, DType::boolean, {2, 1, spec.keys, 1});
+            attend(spec, q, k, ir::select(is_used, v, 0.0));
+          },
+          spec.precision};
+}
+
 Sample shared_head_sample(const Spec& spec) {
   return {spec.name,
           [=](Graph& graph) {
@@ -234,6 +247,8 @@ std::vector<Sample> pipelined_samples() {
       sample_of({"a learned bias in aligned rows", fp16, 70, 296, 32, 32, learned}),
       sample_of({"a half bias under padding", fp16, 60, 200, 16, 16, learned_and_padded}),
       sample_of({"a scale for each score", fp16, 66, 150, 16, 16, no_mask, false, true}),
+      sample_of({"causal in TF32", tf32, 150, 0, 20, 64, causal(-infinity)}),
+      sample_of({"a learned bias in TF32", tf32, 70, 200, 64, 32, learned}),
   };
 }
 
@@ -242,6 +257,7 @@ std::vector<Sample> cache_copy_samples() {
   return {
       returned_cache_sample({"two heads to a cache", fp16, 1, 300, 32, 32}, 2),
       returned_cache_sample({"six heads to a cache", bf16, 1, 70, 24, 24, padding(-1e10)}, 6),
+      returned_cache_sample({"two tokens, heads of 80", fp16, 2, 100, 80, 80, learned}, 3),
       returned_cache_sample({"two tokens, heads of 7", fp32, 2, 40, 7, 7}, 1),
   };
 }
@@ -254,6 +270,9 @@ std::vector<Sample> decoding_samples() {
       sample_of({"transposed cache", fp32, 1, 128, 64, 64, padding(-1e10), true}),
       sample_of(
           {"NaN behind padding", fp32, 1, 90, 16, 16, padding(-infinity), false, false, true}),
+      sample_of(
+          {"NaN behind padding in half", fp16, 1, 90, 16, 40, padding(-1e35), false, false, true}),
+      hidden_padding_sample({"hidden padding", fp16, 1, 60, 16, 16}),
       sample_of({"four tokens", fp16, 4, 4, 7, 7, causal(-infinity)}),
       sample_of({"wide heads", fp32, 3, 5, 600, 600, learned}),
   };

@@ -92,10 +92,14 @@ struct Batch {
     for (const Expr& blocks : kernel.grid) put(blocks.evaluate(greater_symbols(run)));
     put(kernel.cluster[0], kernel.cluster[1], kernel.cluster[2], kernel.threads,
         kernel.shared_bytes, kernel.buffers.size() + 2 + kernel.tensor_maps.size());
+    // Only decoding reads inputs early. Other kernels' samples have inputs for what kernels write.
+    const bool is_early = kernel.source.find("prefetch_k(") != std::string::npos;
     for (const int buffer : kernel.buffers) {
       const Buffer::Kind kind = run.schedule.buffers[buffer].kind;
       const bool has_slot = kind == Buffer::Kind::input || kind == Buffer::Kind::output;
-      put(has_slot ? Argument::slot : Argument::pointer, owner_of(run, buffer));
+      const Argument slot =
+          is_early && kind == Buffer::Kind::input ? Argument::early_slot : Argument::slot;
+      put(has_slot ? slot : Argument::pointer, owner_of(run, buffer));
     }
     put(Argument::pointer, scratch);
     put(Argument::hints, sizeof(cuda::Hints));

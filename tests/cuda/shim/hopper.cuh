@@ -60,6 +60,10 @@ inline void copy_to_peer_block(int rank, unsigned to, unsigned from, int bytes, 
   std::memcpy(map_shared_rank(shared_pointer<char>(to), rank), shared_pointer<char>(from), bytes);
   shim::count_on_barrier(barrier, 0, -bytes, rank);
 }
+inline void store_in_peer_block(int rank, unsigned to, const float (&values)[4], unsigned barrier) {
+  *map_shared_rank(shared_pointer<Vector<float, 4>>(to), rank) = bit_cast<Vector<float, 4>>(values);
+  shim::count_on_barrier(barrier, 0, -16, rank);
+}
 
 using TensorMap = shim::TensorMap;
 using MatrixDescriptor = unsigned long long;

@@ -67,13 +67,15 @@ class Job {
         continue;
       }
       Buffer& buffer = buffers_.at(read_word());
-      if (!buffer.is_constant) launch.activations.emplace_back(buffer.bytes);
+      if (!buffer.is_constant && kind != Argument::early_slot) {
+        launch.activations.emplace_back(buffer.bytes);
+      }
       if (kind == Argument::tensor_map) {
         const long long offset = read_word();
         read_bytes(&maps.emplace_back(), sizeof(TensorMap));
         maps.back().first = reinterpret_cast<long long>(buffer.pointer) + offset;
         launch.arguments.push_back(&maps.back());
-      } else if (kind == Argument::slot) {
+      } else if (kind == Argument::slot || kind == Argument::early_slot) {
         launch.arguments.push_back(&buffer.slot);
       } else {
         launch.arguments.push_back(&buffer.pointer);

@@ -57,6 +57,17 @@ BiasKind bias_kind_of(const Attention& attention) {
   return is_zero ? BiasKind::none : BiasKind::by_key;
 }
 
+std::vector<KernelTactic> few_queries_tactics(const Attention& attention) {
+  // With fewer keys, most of a warp's tile and of a block's warps would be idle.
+  constexpr int64_t many_keys = 48;
+  std::vector<KernelTactic> tactics;
+  if (typical(attention.request, attention.keys) >= many_keys) {
+    tactics = stream_attention_tactics(attention);
+  }
+  std::ranges::move(decode_attention_tactics(attention), std::back_inserter(tactics));
+  return tactics;
+}
+
 }  // namespace
 
 Attention::Attention(const TacticRequest& request)
@@ -119,7 +130,7 @@ bool Attention::is_transposed(const Function& operand) const {
 
 std::vector<KernelTactic> attention_tactics(const TacticRequest& request) {
   const Attention attention(request);
-  if (attention.k_copy || attention.v_copy) return decode_attention_tactics(attention);
+  if (attention.k_copy || attention.v_copy) return few_queries_tactics(attention);
   const int64_t queries = typical(request, attention.queries);
   const int64_t keys = typical(request, attention.keys);
   // A tile has at least 16 queries and 16 keys, however few of them are real.
@@ -137,7 +148,7 @@ std::vector<KernelTactic> attention_tactics(const TacticRequest& request) {
     tiles.insert(is_large ? tiles.begin() : tiles.end(), pipelined.begin(), pipelined.end());
   }
   if (fills_tiles && !tiles.empty()) return tiles;
-  std::vector<KernelTactic> tactics = decode_attention_tactics(attention);
+  std::vector<KernelTactic> tactics = few_queries_tactics(attention);
   if (!tiles.empty()) tactics.push_back(std::move(tiles[0]));
   return tactics;
 }

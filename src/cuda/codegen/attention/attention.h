@@ -38,9 +38,11 @@ struct Attention {
 
 /// See kernels/attention_flash.cuh. None if a tile does not fit in shared memory.
 std::vector<KernelTactic> flash_attention_tactics(const Attention& attention);
-/// See kernels/attention_pipelined.cuh. None unless TMA can load all three operands as halves.
+/// See kernels/attention_pipelined.cuh. None unless TMA can load all three operands.
 std::vector<KernelTactic> pipelined_attention_tactics(const Attention& attention);
 /// See kernels/attention_decode.cuh.
 std::vector<KernelTactic> decode_attention_tactics(const Attention& attention);
+/// See kernels/attention_stream.cuh. None unless k and v lie in memory as the halves to multiply.
+std::vector<KernelTactic> stream_attention_tactics(const Attention& attention);
 
 }  // namespace quench::cuda
