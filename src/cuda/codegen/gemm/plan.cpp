@@ -28,6 +28,14 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
     if (bytes_of(store.access) > 2) sizes.vector_width = 4;
     element_bytes += bytes_of(store.access);
   }
+  // Each side of a pair is a vector of its own, of half the width.
+  const auto parts_pairs = [](const Store& store) {
+    return store.access.offset.hint(std::array<int64_t, 2>{0, 1}) > store.access.offset.hint() + 1;
+  };
+  if (pairs_columns(body) && !request.region.next &&
+      (sizes.vector_width == 4 || std::ranges::any_of(body.stores, parts_pairs))) {
+    sizes.vector_width *= 2;
+  }
   if (gemm.grouped)
     sizes.vector_width = static_cast<int>(std::gcd(sizes.vector_width, sizes.columns));
 
@@ -199,7 +207,7 @@ int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan) {
   // Four threads share each run of columns.
   const int64_t columns = std::gcd(sizes.columns, plan.tile_columns);
   return plan.persistent ? static_cast<int>(std::gcd(sizes.vector_width, columns / 4))
-                         : sizes.vector_width;
+                         : std::min(sizes.vector_width, 8);
 }
 
 std::pair<int, int> warp_tile(const GemmPlan& plan) {
