@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "ir/builder.h"
-#include "ir/query.h"
+#include "passes/rewrite.h"
 
 namespace quench {
 namespace {
@@ -128,8 +127,8 @@ std::optional<Writes> find_writes(Value input, Value output) {
 
 class Rewriter {
  public:
-  explicit Rewriter(Graph& graph) : graph_(graph), nodes_(graph.live_nodes()) {
-    for (const Value node : nodes_) {
+  explicit Rewriter(Graph& graph) : graph_(graph) {
+    for (const Value node : graph.live_nodes()) {
       for (const Value operand : node->operands) ++uses_[operand];
     }
     for (const Port& output : graph.outputs) ++uses_[output.value];
@@ -170,11 +169,7 @@ class Rewriter {
     return found;
   }
 
-  void finish() {
-    for (const Value node : nodes_) rewritten(node);  // In order, to keep the recursion shallow.
-    for (Port& output : graph_.outputs) output.value = rewritten(output.value);
-    graph_.origin = nullptr;
-  }
+  void finish() { substitute_nodes(graph_, stand_ins_); }
 
  private:
   Expr capacity_for(const Expr& length) {
@@ -184,25 +179,9 @@ class Rewriter {
     return capacities_.emplace_back(length, graph_.add_symbol(range, length.hint())).second;
   }
 
-  Value rewritten(Value node) {
-    if (const auto done = results_.find(node); done != results_.end()) return done->second;
-    if (const auto other = stand_ins_.find(node); other != stand_ins_.end()) {
-      const Value result = rewritten(other->second);
-      return results_[node] = result;
-    }
-    std::vector<Value> operands;
-    for (const Value operand : node->operands) operands.push_back(rewritten(operand));
-    graph_.origin = node->origin;
-    const Value result = ir::rebuild(node, operands);
-    // Sizes that only a requirement makes equal keep their spelling.
-    return results_[node] = ir::reindex(result, node->shape, variables_over(node->shape));
-  }
-
   Graph& graph_;
-  std::vector<Value> nodes_;
   std::unordered_map<Value, int> uses_;
-  std::unordered_map<Value, Value> stand_ins_;  ///< Their own operands are yet to be rewritten.
-  std::unordered_map<Value, Value> results_;
+  StandIns stand_ins_;
   std::vector<std::pair<Expr, Expr>> capacities_;  ///< Each after its length.
 };
 

@@ -53,11 +53,16 @@ Value rejoined(Value first, Value second, int axis) {
   }
   Shape shape = first->shape;
   shape[axis] = shape[axis] + second->shape[axis];
-  const Index index = substitute(ir::view_of(first).index, variables_over(shape));
+  Index index = ir::view_of(first).index;
+  for (Expr& coordinate : index) {
+    coordinate = substitute(join_digits(coordinate), variables_over(shape));
+  }
   Index further = variables_over(second->shape);
   further[axis] = further[axis] + first->shape[axis];
-  if (substitute(index, further) != ir::view_of(second).index ||
-      substitute(index, variables_over(first->shape)) != ir::view_of(first).index) {
+  const auto shows = [&](Value part, const Index& place) {
+    return std::ranges::equal(substitute(index, place), ir::view_of(part).index, provably_equal);
+  };
+  if (!shows(second, further) || !shows(first, variables_over(first->shape))) {
     return nullptr;
   }
   return ir::reindex(ir::source_of(first), shape, index);
@@ -165,12 +170,7 @@ class LayoutChooser {
       order.insert(neighbour < 0 ? order.begin() : std::ranges::find(order, neighbour) + 1, joined);
     }
 
-    std::vector<Value> parts;
-    for (const Value part : node->operands) {
-      const Value both = parts.empty() ? nullptr : rejoined(parts.back(), part, joined);
-      if (both != nullptr) parts.pop_back();
-      parts.push_back(both != nullptr ? both : part);
-    }
+    std::vector<Value> parts = rejoined_parts(node->operands, joined);
     for (Value& part : parts) part = ir::transpose(part, order);
     std::vector<int> inverse(order.size());
     for (size_t i = 0; i < order.size(); ++i) inverse[order[i]] = static_cast<int>(i);
@@ -196,6 +196,16 @@ Value reduce_in_memory_order(ReduceOp combine, Value operand, int axes) {
   }
   return ir::reindex(ir::reduce(combine, seen_through(operand, order), reduced, false), result,
                      kept);
+}
+
+std::vector<Value> rejoined_parts(const std::vector<Value>& parts, int axis) {
+  std::vector<Value> fewer;
+  for (const Value part : parts) {
+    const Value both = fewer.empty() ? nullptr : rejoined(fewer.back(), part, axis);
+    if (both != nullptr) fewer.pop_back();
+    fewer.push_back(both != nullptr ? both : part);
+  }
+  return fewer;
 }
 
 void choose_layouts(Graph& graph, const PassOptions& /*options*/) {

@@ -61,6 +61,10 @@ void pad_channels(Graph& graph, const PassOptions& options);
 /// Their columns alternate, so that the epilogue has both. Each column is computed as before.
 void pair_gates(Graph& graph, const PassOptions& options);
 
+/// Puts the two columns that a rotary embedding mixes side by side in the product before it, if the
+/// target wants that. The same operations run on the same numbers, and other columns are selected.
+void pair_rotations(Graph& graph, const PassOptions& options);
+
 /// Spreads long reductions and scans with few rows over the whole device, in two stages.
 /// Partial results keep all their digits, and a variance is merged without cancellation.
 void split_reductions(Graph& graph, const PassOptions& options);
@@ -85,5 +89,10 @@ void expand_depthwise(Graph& graph, const PassOptions& options);
 /// Computes a dear function of the distance between two positions once for each distance.
 /// The same operations run on the same numbers.
 void tabulate_distances(Graph& graph, const PassOptions& options);
+
+/// For a GPU's attention: reads a cache's old tokens apart from the new ones, and rounds the
+/// caller's long float32 operands beforehand, to the half type that the product would round them
+/// to.
+void prepare_attention_operands(Graph& graph, const PassOptions& options);
 
 }  // namespace quench::passes

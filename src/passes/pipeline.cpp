@@ -28,11 +28,13 @@ constexpr std::array pipeline = {
     Pass{"split-reductions", passes::split_reductions},
     Pass{"pad-channels", passes::pad_channels},
     Pass{"merge-padded-siblings", passes::merge_siblings},
+    Pass{"pair-rotations", passes::pair_rotations},
     Pass{"fold-constants", passes::fold_constants},
     Pass{"rescale-small-weights", passes::rescale_small_weights},
     Pass{"recognise-bands", passes::recognise_bands},
     Pass{"expand-depthwise", passes::expand_depthwise},
     Pass{"tabulate-distances", passes::tabulate_distances},
+    Pass{"prepare-attention-operands", passes::prepare_attention_operands},
 };
 
 }  // namespace

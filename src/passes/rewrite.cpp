@@ -18,7 +18,31 @@ ir::NodeMap<int> count_users(const Graph& graph, const std::vector<Value>& nodes
   return counts;
 }
 
+Value substituted(Value node, const StandIns& stand_ins, StandIns& results) {
+  if (const auto done = results.find(node); done != results.end()) return done->second;
+  if (const auto other = stand_ins.find(node); other != stand_ins.end()) {
+    const Value result = substituted(other->second, stand_ins, results);
+    return results[node] = result;
+  }
+  std::vector<Value> operands;
+  for (const Value operand : node->operands) {
+    operands.push_back(substituted(operand, stand_ins, results));
+  }
+  node->graph->origin = node->origin;
+  const Value result = ir::rebuild(node, operands);
+  // Sizes that only a requirement makes equal keep their spelling.
+  return results[node] = ir::reindex(result, node->shape, variables_over(node->shape));
+}
+
 }  // namespace
+
+void substitute_nodes(Graph& graph, const StandIns& stand_ins) {
+  StandIns results;
+  // In order, to keep the recursion shallow.
+  for (const Value node : graph.live_nodes()) substituted(node, stand_ins, results);
+  for (Port& output : graph.outputs) output.value = results.at(output.value);
+  graph.origin = nullptr;
+}
 
 void credit(Graph& graph, const std::vector<Value>& merged) {
   if (!graph.origin) return;

@@ -36,6 +36,11 @@ using Rule = std::function<Value(const Site&)>;
 /// and new nodes take the origin of the one that they replace.
 void rewrite(Graph& graph, const Rule& rule);
 
+/// What takes the place of some nodes. A stand-in's own operands are replaced in turn, so it may be
+/// made of any nodes that do not depend on the one that it replaces.
+using StandIns = std::unordered_map<Value, Value>;
+void substitute_nodes(Graph& graph, const StandIns& stand_ins);
+
 /// For a rule whose new nodes do the work of these too, so that a profile still names them.
 void credit(Graph& graph, const std::vector<Value>& merged);
 

@@ -53,13 +53,14 @@ Branch follow(Value product, const Consumers& consumers) {
 
 /// Bare products that go on to pointwise work mostly meet there, as in a gated layer. An epilogue
 /// sees only one slice of a merged product at a time, so merging them would cost a kernel.
-bool has_own_epilogue(const Branch& branch, const Consumers& consumers) {
-  return branch.steps.empty() && std::ranges::all_of(consumers[branch.end], [](Value user) {
-           if (user == nullptr) return true;
-           const bool starts_norm =
-               ir::is_op(user, ScalarOp::mul) && user->operands[0] == user->operands[1];
-           return user->is<op::Pointwise>() && !starts_norm;
-         });
+bool has_own_epilogue(Value end, const Consumers& consumers) {
+  return std::ranges::all_of(consumers[end], [&](Value user) {
+    if (user == nullptr) return true;
+    if (ir::is_op(user, ScalarOp::cast)) return has_own_epilogue(user, consumers);
+    const bool starts_norm =
+        ir::is_op(user, ScalarOp::mul) && user->operands[0] == user->operands[1];
+    return user->is<op::Pointwise>() && !starts_norm;
+  });
 }
 
 bool same_step(Value a, Value b) {
@@ -106,7 +107,8 @@ std::vector<std::vector<Branch>> find_families(const Graph& graph, const PassOpt
   for (const Value node : nodes) {
     if (!is_mergeable(node, options.target)) continue;
     Branch branch = follow(node, consumers);
-    if (has_own_epilogue(branch, consumers) || is_pinned(branch, options.precision)) continue;
+    if (branch.steps.empty() && has_own_epilogue(branch.end, consumers)) continue;
+    if (is_pinned(branch, options.precision)) continue;
     std::vector<size_t>& known = families_of[node->operands[0]];
     auto match =
         std::ranges::find_if(known, [&](size_t i) { return can_merge(families[i][0], branch); });

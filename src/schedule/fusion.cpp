@@ -6,6 +6,7 @@
 #include "schedule/fusion.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <utility>
 
@@ -69,8 +70,10 @@ std::vector<Group> in_running_order(std::vector<Group> groups) {
 
 /// A task with few columns has neighbouring rows in neighbouring threads, so it can write a slice
 /// transposed too.
-std::optional<Embedding> slice_in(const Group& group, const Work& work, const Expr& offset) {
-  const Expr element = row_major_position(group.rows, group.columns);
+std::optional<Embedding> slice_in(const Group& group, const Group::Member& member, const Work& work,
+                                  const Expr& offset) {
+  const Expr element =
+      member.part ? member.part->position : row_major_position(group.rows, group.columns);
   const Expr size = group.rows * group.columns;
   std::optional<Embedding> found = embed_slice(offset, work.size(), element, size);
   if (found || group.columns.range().max > few_columns) return found;
@@ -81,7 +84,9 @@ std::optional<Embedding> slice_in(const Group& group, const Work& work, const Ex
 /// one slice.
 std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
   // The arithmetic is done for every element, so the slice should be much of the whole.
-  const int64_t smallest_share = group.columns.range().max <= few_columns ? few_columns : 4;
+  const bool only_moves = work.kind == Work::Kind::copy && work.instructions == 1;
+  const int64_t smallest_share =
+      only_moves || group.columns.range().max <= few_columns ? few_columns : 4;
   if (work.size().hint() * smallest_share < (group.rows * group.columns).hint()) return {};
   const Expr own = Expr::variable(0, work.size());
   std::optional<Embedding> found;
@@ -89,8 +94,9 @@ std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
     for (const Group::Member& member : group.members) {
       if (member.work->place != read.place) continue;
       const Expr offset = substitute(read.offset, column_variable, own);
+      const bool is_whole = !member.part || member.part->pair_distance > 0;
       const bool is_in_step = offset == own && member.work->size() == work.size();
-      const std::optional<Embedding> wanted = !member.part ? slice_in(group, work, offset)
+      const std::optional<Embedding> wanted = is_whole     ? slice_in(group, member, work, offset)
                                               : is_in_step ? member.part
                                                            : std::nullopt;
       if (!member.work->defines() || !wanted || (found && found != wanted)) return std::nullopt;
@@ -126,6 +132,69 @@ std::optional<Embedding> pairing_in(const Group& group, const Work& work) {
       Expr::variable(row_variable, group.rows) * floor_div(group.columns, 2) + floor_div(column, 2),
       {-mod(column, 2)},
       true};
+}
+
+/// The position of the element that `side` of a pair of columns has, where the two lie `distance`
+/// apart. The pairs fill blocks of twice that size.
+Expr position_in_pair(const Expr& pair, const Expr& side, int64_t distance) {
+  return (floor_div(pair, distance) * 2 + side) * distance + mod(pair, distance);
+}
+
+/// For an offset that takes every other column: after how many elements it does something else.
+int64_t strided_elements(const Expr& offset, int64_t most) {
+  const auto at = [&](int64_t element) { return offset.hint(std::array<int64_t, 2>{0, element}); };
+  int64_t count = 1;
+  while (count < most && at(count) == at(0) + 2 * count) ++count;
+  return count;
+}
+
+/// Where work of a MatMul's size fits into its epilogue, if each of its elements reads only one
+/// pair of columns. A rotary embedding does, and it puts the two back in their own places.
+std::optional<Embedding> reordering_in(const Group& group, const Work& work) {
+  const Value task = group.members[0].work->value;
+  if (!task->is<op::MatMul>() || task->rank() != 2 || !group.columns.is_constant() ||
+      group.columns.constant() % 8 != 0) {
+    return std::nullopt;
+  }
+  const int64_t pairs = group.columns.constant() / 2;
+  std::vector<std::pair<Expr, int64_t>> reads;  // Each offset, and the member's distance.
+  int64_t distance = 1;
+  bool is_plain = true;
+  for (const Work::Read& read : work.reads) {
+    for (const Group::Member& member : group.members) {
+      if (member.work->place != read.place) continue;
+      const int64_t theirs = member.part ? member.part->pair_distance : 1;
+      if (!member.work->defines() || theirs == 0) return std::nullopt;
+      reads.emplace_back(read.offset, theirs);
+      if (theirs == 1 && join_digits(read.offset) == Expr::variable(column_variable, work.size())) {
+        is_plain &= !member.part;
+        continue;
+      }
+      is_plain = false;
+      distance = std::max(distance, theirs > 1 ? theirs : strided_elements(read.offset, pairs));
+    }
+  }
+  if (is_plain || pairs % distance != 0 || (distance > 1 && distance % 4 != 0)) return std::nullopt;
+
+  const Index digits = variables_over({group.rows, pairs / distance, distance});
+  const auto position = [&](int side, int64_t apart) {
+    return digits[0] * group.columns +
+           position_in_pair(digits[1] * distance + digits[2], side, apart);
+  };
+  for (const auto& [offset, theirs] : reads) {
+    const auto reads_side = [&](int own, int other) {
+      return provably_equal(substitute(offset, column_variable, position(own, distance)),
+                            position(other, theirs));
+    };
+    if (!(reads_side(0, 0) && reads_side(1, 1)) && !(reads_side(0, 1) && reads_side(1, 0))) {
+      return std::nullopt;
+    }
+  }
+  const Expr column = Expr::variable(column_variable, group.columns);
+  const Expr in_row = position_in_pair(floor_div(column, 2), mod(column, 2), distance);
+  return Embedding{
+      .position = Expr::variable(row_variable, group.rows) * group.columns + join_digits(in_row),
+      .pair_distance = distance};
 }
 
 class Fuser {
@@ -247,6 +316,12 @@ class Fuser {
       if (!part && target_.pairs_columns) part = pairing_in(group, work);
       if (part) group.members.push_back({&work, false, part});
       return part.has_value();
+    }
+    if (group.kind == Work::Kind::task && work.is_elementwise() && target_.pairs_columns) {
+      if (const std::optional<Embedding> order = reordering_in(group, work)) {
+        group.members.push_back({&work, false, order});
+        return true;
+      }
     }
     const auto loop = widened(group, work);
     if (!loop) return false;
