@@ -30,20 +30,6 @@ QUENCH_INLINE int opaque(int number) {
   return number;
 }
 
-// Clusters, from sm_90 on. A block must not end while others may use its shared memory.
-
-QUENCH_INLINE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
-}
-
-/// The same address in the shared memory of another block of the cluster.
-template <typename T>
-QUENCH_INLINE T* map_shared_rank(T* shared, int rank) {
-  T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
-  return remote;
-}
-
 /// A barrier for the whole block, which also tells whether the condition holds in any thread.
 template <int threads>
 QUENCH_INLINE bool sync_block_any(bool condition) {

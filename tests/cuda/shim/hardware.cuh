@@ -37,7 +37,6 @@ float fmaf(float, float, float);
 
 inline void __syncthreads(shim::Site site = shim::Site::current()) { shim::sync_block(site); }
 inline void __syncwarp(shim::Site site = shim::Site::current()) { shim::sync_group(32, site); }
-inline void cluster_sync(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
 
 template <int count>
 void named_barrier_sync(int, shim::Site site = shim::Site::current()) {
