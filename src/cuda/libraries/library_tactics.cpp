@@ -177,7 +177,9 @@ class Composer {
         instruction = {.kind = Kind::load, .access = {buffer, offset}};
       };
       if (instruction.kind == Kind::result) load(result.buffer, position);
-      if (instruction.kind == Kind::partner) load(result.buffer, floor_div(position, 2) * 2 + 1);
+      if (instruction.kind == Kind::partner) {
+        load(result.buffer, position + 1 - 2 * mod(position, 2));
+      }
       if (instruction.kind == Kind::moment) {
         const bool is_sum = instruction.number == Scalar(static_cast<int64_t>(Moment::elements));
         load(moments, row_and_column[row_variable] * 2 + (is_sum ? 0 : 1));
@@ -270,6 +272,11 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
                                     const Selection& selection) {
   const Body& body = canonical.region().body;
   if (body.sums_buffer()) return {};
+  // A kernel that follows can load the other column's result, but nothing made of that.
+  const auto needs_neighbour = [&](const Instruction& step) {
+    return step.kind == Kind::partner && body.code[step.operands[0]].kind != Kind::result;
+  };
+  if (std::ranges::any_of(body.code, needs_neighbour)) return {};
   // The further kernels that these need pay only against mma.sync.
   const bool is_dear = has_moments(body) || pairs_columns(body);
   if (canonical.region().next || (is_dear && gpu.has_hopper_kernels())) return {};
