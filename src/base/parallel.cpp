@@ -10,8 +10,11 @@
 #include <exception>
 #include <fstream>
 #include <memory>
+#include <span>
 #include <system_error>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "base/work.h"
 
@@ -54,8 +57,9 @@ void relax() {
 /// Returns once `word` differs from `old`. Spins first: the next step of a model is usually
 /// microseconds away, and waking from sleep takes longer than that.
 void await_change(const std::atomic<uint32_t>& word, uint32_t old) {
+  if (word.load(std::memory_order_acquire) != old) return;
   using Clock = std::chrono::steady_clock;
-  const auto give_up = Clock::now() + std::chrono::microseconds(200);
+  const auto give_up = Clock::now() + std::chrono::milliseconds(1);
   do {
     for (int spin = 0; spin < 256; ++spin) {
       if (word.load(std::memory_order_acquire) != old) return;
@@ -66,20 +70,30 @@ void await_change(const std::atomic<uint32_t>& word, uint32_t old) {
   word.wait(old);
 }
 
-/// One call of parallel_for. Threads take its items in turn.
+/// What belongs to one thread, on cache lines of its own.
+struct alignas(128) Seat {
+  /// How many items of its share are taken, on top of the job's `epoch`. So it needs no reset.
+  std::atomic<int64_t> taken = 0;
+  alignas(64) std::atomic<uint32_t> is_helping = 0;
+};
+
+/// One call of parallel_for. Each thread has a share of consecutive items, the same in every job of
+/// that size, so that what it left in its core's cache serves it again. When those are done it
+/// takes from the others' shares.
 class Job {
  public:
-  Job(int64_t count, const Work& work) : count_(count), work_(work) {}
+  Job(int64_t count, const Work& work, std::span<Seat> seats, int64_t epoch)
+      : count_(count), work_(work), seats_(seats), epoch_(epoch) {}
 
   void take_items(int worker) {
+    const int64_t shares = std::ssize(seats_);
+    if (worker >= shares) return;
     try {
-      for (int64_t item = next_++; item < count_; item = next_++) {
-        allow_interruption();
-        work_(item, worker);
+      for (int64_t i = worker; i < worker + shares; ++i) {
+        take_share(i < shares ? i : i - shares, worker);
       }
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
-      next_ = count_;
     }
   }
 
@@ -88,11 +102,27 @@ class Job {
   }
 
  private:
+  void take_share(int64_t share, int worker) {
+    const int64_t first = share * least_ + std::min(share, longer_);
+    const int64_t size = least_ + (share < longer_ ? 1 : 0);
+    std::atomic<int64_t>& taken = seats_[share].taken;
+    for (int64_t seen = taken; seen - epoch_ < size && !failed_;) {
+      const int64_t next = std::max(seen, epoch_);
+      if (!taken.compare_exchange_weak(seen, next + 1)) continue;
+      allow_interruption();
+      work_(first + next - epoch_, worker);
+      seen = taken;
+    }
+  }
+
   int64_t count_;
   const Work& work_;
+  std::span<Seat> seats_;
+  int64_t epoch_;
+  int64_t least_ = count_ / std::ssize(seats_);
+  int64_t longer_ = count_ % std::ssize(seats_);  ///< How many shares have one item more.
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
-  alignas(64) std::atomic<int64_t> next_ = 0;
 };
 
 /// Threads that help one caller at a time. A caller waits only for helpers that have joined its
@@ -111,19 +141,23 @@ class Pool {
     return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
   }
 
-  /// While the helpers serve another caller, this one works alone.
-  void run(Job& job) {
-    if (busy_.exchange(true, std::memory_order_acquire)) return job.take_items(0);
+  /// Returns false, having done nothing, while the helpers serve another caller.
+  bool run(int64_t count, const Work& work) {
+    if (busy_.exchange(true, std::memory_order_acquire)) return false;
     if (!started_) start_helpers();
+    const auto seats = std::span(seats_).first(std::min<size_t>(count, seats_.size()));
+    alignas(64) Job job(count, work, seats, std::exchange(epoch_, epoch_ + count));
     job_ = &job;
     ++generation_;
     generation_.notify_all();
     job.take_items(0);
     job_ = nullptr;
-    for (uint32_t helping = helping_; helping != 0; helping = helping_) {
-      await_change(helping_, helping);
+    for (const Seat& seat : seats_) {
+      while (seat.is_helping != 0) await_change(seat.is_helping, 1);
     }
     busy_.store(false, std::memory_order_release);
+    job.rethrow();
+    return true;
   }
 
  private:
@@ -140,21 +174,24 @@ class Pool {
 
   [[noreturn]] void help(int worker) {
     pthread_setname_np(pthread_self(), "quench");
+    std::atomic<uint32_t>& is_helping = seats_[worker].is_helping;
     for (uint32_t seen = 0;;) {
       await_change(generation_, seen);
       seen = generation_;
-      // Counted before the job is read, so that its caller cannot miss this thread and leave.
-      ++helping_;
+      // Set before the job is read, so that its caller cannot miss this thread and leave.
+      is_helping = 1;
       if (Job* job = job_) job->take_items(worker);
-      if (--helping_ == 0) helping_.notify_one();
+      is_helping = 0;
+      is_helping.notify_one();
     }
   }
 
   std::atomic<bool> busy_ = false;
   bool started_ = false;
-  alignas(64) std::atomic<uint32_t> generation_ = 0;
+  int64_t epoch_ = 0;
+  std::vector<Seat> seats_ = std::vector<Seat>(thread_count());
+  alignas(128) std::atomic<uint32_t> generation_ = 0;
   std::atomic<Job*> job_ = nullptr;
-  alignas(64) std::atomic<uint32_t> helping_ = 0;
 };
 
 }  // namespace
@@ -165,16 +202,11 @@ int thread_count() {
 }
 
 void parallel_for(int64_t count, const Work& work) {
-  if (count <= 1 || thread_count() == 1) {
-    for (int64_t item = 0; item < count; ++item) {
-      allow_interruption();
-      work(item, 0);
-    }
-    return;
+  if (count > 1 && thread_count() > 1 && Pool::shared().run(count, work)) return;
+  for (int64_t item = 0; item < count; ++item) {
+    allow_interruption();
+    work(item, 0);
   }
-  Job job(count, work);
-  Pool::shared().run(job);
-  job.rethrow();
 }
 
 }  // namespace quench

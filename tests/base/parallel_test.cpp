@@ -30,6 +30,16 @@ TEST(ParallelFor, RunsEachItemOnceForManyCallersAtATime) {
   }
 }
 
+TEST(ParallelFor, OthersTakeOverTheShareOfAThreadThatIsHeldUp) {
+  if (thread_count() == 1) GTEST_SKIP() << "there is one thread";
+  std::atomic<int> done = 0;
+  parallel_for(1000, [&](int64_t item, int) {
+    while (item == 0 && done < 999) std::this_thread::yield();
+    ++done;
+  });
+  EXPECT_EQ(done, 1000);
+}
+
 TEST(ParallelFor, Nests) {
   std::atomic<int64_t> total = 0;
   parallel_for(20, [&](int64_t, int) { total += sum_below(100); });
