@@ -18,7 +18,12 @@ class CpuDevice : public Device {
     return fmt::format("CPU ({}, {} thread{})", simd().name, threads, threads == 1 ? "" : "s");
   }
   int cuda_ordinal() const override { return -1; }
-  Target target() const override { return Target::cpu(); }
+  Target target() const override {
+    Target target = Target::cpu();
+    // Splits reductions with under 64 results. It is fixed, so that no sum depends on the threads.
+    target.parallelism = 1 << 15;
+    return target;
+  }
 
   std::unique_ptr<Program> compile(Schedule schedule, const CompileOptions& options) override {
     if (options.dump) options.dump("schedule.txt", to_string(schedule));

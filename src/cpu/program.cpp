@@ -8,6 +8,7 @@
 
 #include "cpu/ops/tasks.h"
 #include "cpu/tiles/loops.h"
+#include "cpu/tiles/separable.h"
 #include "runtime/nvtx.h"
 #include "schedule/arena.h"
 
@@ -21,7 +22,12 @@ size_t with_headroom(size_t bytes) {
 }
 
 void add_task(StepList& steps, std::monostate /*none*/, const Body& body) {
-  steps.add(make_loops(nest_of(body), steps.buffers()));
+  Nest nest = split_loops(nest_of(body));
+  for (const Nest& table : tabulate_lines(nest, static_cast<int>(steps.buffers().size()))) {
+    steps.add_temporary(product(table.shape));
+    steps.add(make_loops(table, steps.buffers()));
+  }
+  steps.add(make_split_loops(std::move(nest), steps.buffers()));
 }
 
 /// A processor has no such products: they are plain float32.
@@ -185,7 +191,7 @@ class CpuExecutor : public Executor {
   }
 
   size_t memory_bytes() const override {
-    size_t bytes = arena_.size();
+    size_t bytes = arena_.size() + shared_.size();
     for (const Scratch& scratch : scratch_) bytes += scratch.size();
     return bytes;
   }
@@ -201,7 +207,7 @@ class CpuExecutor : public Executor {
     if (program_.enlarge(allocations_, call.symbols)) plan_ = plan_arena(allocations_);
     std::byte* const arena = arena_for(call);
     for (size_t i = 0; i < memory_.size(); ++i) memory_[i] = address_of(i, call, arena);
-    return {call.symbols, memory_, scratch_};
+    return {call.symbols, memory_, scratch_, &shared_};
   }
 
   std::byte* arena_for(const Call& call) {
@@ -250,6 +256,7 @@ class CpuExecutor : public Executor {
   Bytes arena_;
   std::vector<std::byte*> memory_;
   std::vector<Scratch> scratch_;
+  Scratch shared_;
 };
 
 std::unique_ptr<Executor> CpuProgram::create_executor() const {

@@ -125,6 +125,45 @@ TEST(Operations, VectorMathsIsAccurateThroughout) {
   expect_each_close(graph, {Tensor::of_floats({std::ssize(sweep)}, sweep)});
 }
 
+TEST(Operations, QuantizingRoundsTheVeryQuotientOfADivision) {
+  for (const float scale : {1.0F, 0.1F, 0.033593F, 1.9999999F, 7.3e-9F, 3e-39F, -0.7F, 0.0F}) {
+    const Tensor awkward = awkward_values(DType::f32);
+    std::vector<float> values;
+    for (int64_t i = 0; i < awkward.size(); ++i) {
+      values.push_back(static_cast<float>(to_double(awkward.get(i))));
+    }
+    for (int code = -260; code < 260; ++code) {
+      const float tie = (static_cast<float>(code) + 0.5F) * scale;
+      values.insert(values.end(),
+                    {std::nextafter(tie, -INFINITY), tie, std::nextafter(tie, INFINITY)});
+    }
+    Graph graph;
+    const Value x = graph.add_input("x", DType::f32, {std::ssize(values)});
+    const Value quotient = ir::div(x, graph.add_input("scale", DType::f32, {}));
+    for (const double zero_point : {0.0, 3.0, 2.5, -131.0}) {
+      for (const DType byte : {DType::u8, DType::i8}) {
+        const double least = byte == DType::i8 ? -128 : 0;
+        const Value sum = ir::add(ir::apply(ScalarOp::round, quotient), zero_point);
+        const Value codes = ir::cast(ir::minimum(ir::maximum(sum, least), least + 255), byte);
+        graph.outputs.push_back({fmt::format("{} {} {}", scale, zero_point, least), codes});
+      }
+    }
+    expect_each_close(
+        graph, {Tensor::of_floats({std::ssize(values)}, values), Tensor::of_floats({}, {scale})});
+  }
+}
+
+TEST(Operations, AnExtremeOfALongRowIsNaNWhereverOneLies) {
+  constexpr int64_t length = 150;
+  std::vector<float> values(length * length, -INFINITY);
+  for (int64_t i = 0; i < length; ++i) values[i * length + i] = i % 3 == 0 ? INFINITY : NAN;
+  Graph graph;
+  const Value x = graph.add_input("x", DType::f32, {length, length});
+  graph.outputs = {{"min", ir::reduce(ReduceOp::min, x, {1}, false)},
+                   {"max", ir::reduce(ReduceOp::max, x, {0}, false)}};
+  expect_each_close(graph, {Tensor::of_floats({length, length}, values)});
+}
+
 TEST(Operations, AnEmptyGatherInAConcatReadsNothing) {
   Graph graph;
   const Expr rows = graph.add_symbol({0, 9}, 4);

@@ -160,7 +160,7 @@ TEST(Products, CausalAttention) {
 
 TEST(Products, AttentionWhoseFirstBlocksOrWholeRowsAreMasked) {
   check_attention([](const Expr& i, const Expr& j) { return i * 5 + 140 - j; },
-                  {{60, 333}, {1, 500}});
+                  {{60, 333}, {1, 500}, {2, 300}});
 }
 
 }  // namespace

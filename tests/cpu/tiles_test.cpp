@@ -4,7 +4,9 @@
 
 #include <cstring>
 
+#include "cpu/cpu_device.h"
 #include "ir/builder.h"
+#include "schedule/scheduler.h"
 #include "support/compare.h"
 #include "support/dice.h"
 
@@ -65,6 +67,55 @@ TEST(Tiles, NormaliseGroupsOfInterleavedChannels) {
     const Value centred = ir::sub(x, ir::mean(x, {1, 3}, true));
     return ir::div(centred, ir::mean(ir::mul(centred, centred), {1, 3}, true));
   }));
+}
+
+TEST(Tiles, ChainOperationsWhoseOperandsVaryAlongAnyAxes) {
+  for (const Shape& shape : {Shape{3, 7, 83}, {5, 16, 8}, {2, 3, 2500}, {9, 5, 17}}) {
+    EXPECT_TRUE(computes(DType::f32, shape, [](Value x) {
+      Value y = x;
+      for (const int axis : {0, 1, 2}) {
+        const Value first = ir::slice(x, axis, 0, 1);
+        const Value corner = ir::slice(first, (axis + 1) % 3, 1, 1);
+        y = ir::sub(corner, ir::maximum(ir::mul(y, first), corner));
+        y = ir::select(ir::less(first, 0.0), y, ir::div(x, 3.0));
+        y = ir::select(ir::less(corner, 0.0), first, ir::minimum(y, 2.0));
+      }
+      return ir::pad(y, {0, 1, 0}, {1, 0, 0}, 5.0);
+    }));
+  }
+}
+
+TEST(Tiles, GatherLinesThatShareTheirOffsets) {
+  for (const DType dtype : {DType::u8, DType::f32}) {
+    EXPECT_TRUE(computes(dtype, {3, 30, 41}, [](Value x) {
+      const Shape shape = {3, 70, 97};
+      const Index at = variables_over(shape);
+      const Index from = {at[0], floor_div(at[1] * 3, 7), floor_div(at[2] * 41, 97)};
+      return ir::concat({ir::reindex(x, shape, from), ir::reindex(x, shape, from, {at[1] - 9})}, 0);
+    }));
+  }
+}
+
+TEST(Tiles, EnlargeEachLineOfAnImageOnce) {
+  for (const int64_t height : {24, 48, 61}) {
+    Graph graph;
+    const Value x = graph.add_input("x", DType::f32, {graph.add_symbol({0, 3}, 2), 12, 21});
+    const Shape shape = {x->shape[0], height, 50};
+    const Index at = variables_over(shape);
+    const auto pixel = [&](int down, int right) {
+      const Expr row = quench::min(floor_div(at[1] * 12, height) + down, 11);
+      return ir::reindex(x, shape,
+                         {at[0], row, quench::min(floor_div(at[2] * 21, 50) + right, 20)});
+    };
+    const auto blend = [&](Value a, Value b, int axis) {
+      return ir::add(ir::mul(a, ir::cast(ir::iota(graph, shape, mod(at[axis], 3)), DType::f32)), b);
+    };
+    graph.outputs = {
+        {"y", blend(blend(pixel(0, 0), pixel(0, 1), 2), blend(pixel(1, 0), pixel(1, 1), 2), 1)}};
+    const Schedule schedule = make_schedule(graph, Target::cpu(), Precision::fp32);
+    EXPECT_EQ(cpu::open_device()->compile(schedule, {})->steps({}).back().kernels, 2);
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false}));
+  }
 }
 
 TEST(Tiles, LongSumsStayAccurate) {

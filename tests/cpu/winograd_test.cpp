@@ -73,6 +73,26 @@ TEST(Winograd, OtherAxesMayHaveAnyWindow) {
   }
 }
 
+TEST(Winograd, DilatedImagesOfAnySize) {
+  for (const Dims& dilations : {Dims{2, 2}, {1, 3}, {5, 1}}) {
+    Graph graph;
+    const Shape x = {2, graph.add_symbol({1, 60}, 60), graph.add_symbol({1, 60}, 60), 40};
+    const Shape pads = to_shape(dilations);
+    add_layer(graph, x, weights({37, 3, 3, 40}), {{1, 1}, dilations, pads, pads});
+    EXPECT_EQ(tactic_of(graph), "winograd 4x4");
+    EXPECT_TRUE(matches_reference(graph, cpu_runner(),
+                                  {.optimize = false, .sizes = {{1, 1}, {4, 7}, {23, 14}}}));
+  }
+}
+
+TEST(Winograd, TapsThatMostlySeePaddingAreLeftToThePlainProduct) {
+  Graph graph;
+  add_layer(graph, {1, 20, 20, 32}, weights({32, 3, 3, 32}),
+            {{1, 1}, {15, 15}, {15, 15}, {15, 15}});
+  EXPECT_EQ(tactic_of(graph), "indirect gemm");
+  EXPECT_TRUE(matches_reference(graph, cpu_runner(), {.optimize = false}));
+}
+
 TEST(Winograd, WholeWeightsKeepTheirExactSums) {
   Graph graph;
   add_layer(graph, {1, 40, 40, 32}, Tensor::filled(DType::f32, {32, 3, 3, 32}, 3.0), padded(2));

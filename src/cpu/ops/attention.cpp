@@ -12,8 +12,10 @@ namespace {
 /// A block of keys and values is laid out once for a block of queries, which then goes past it in
 /// strips whose scores fit in the first-level cache.
 constexpr int64_t most_queries = 384;
-constexpr int64_t most_keys = 128;
-constexpr int64_t strip_rows = 48;
+constexpr int64_t most_keys = 256;
+constexpr int64_t strip_scores = 6144;
+/// For so few queries, transposing the keys takes longer than a dot product for each score.
+constexpr int64_t few_queries = 2;
 
 bool is_constant(const Function& function, double number) {
   const Instruction& last = function.code.back();
@@ -65,8 +67,11 @@ class Matrix {
       : pitch_(pitch_for(columns)),
         data_(scratch.take<float>(rows * pitch_)),
         starts_(scratch.take<const float*>(rows)) {
-    std::fill_n(data_, rows * pitch_, 0.0F);
-    for (int64_t i = 0; i < rows; ++i) starts_[i] = row(i);
+    const int64_t last_vector = std::max<int64_t>(columns - 1, 0) / widest_vector * widest_vector;
+    for (int64_t i = 0; i < rows; ++i) {
+      starts_[i] = row(i);
+      std::fill_n(row(i) + last_vector, widest_vector, 0.0F);
+    }
   }
 
   float* row(int64_t i) const { return data_ + i * pitch_; }
@@ -132,11 +137,15 @@ class Attention : public Step {
     const int64_t entries = element_count(problem.batch);
     if (entries == 0 || problem.queries == 0) return;
 
-    const int64_t wanted = item_count_for(static_cast<double>(entries * problem.queries) *
-                                          static_cast<double>(problem.keys * problem.key_size));
-    const int64_t share = divide_up(problem.queries, divide_up(wanted, entries));
-    const int64_t rows =
-        even_extent(problem.queries, std::clamp(share, strip_rows, most_queries), strip_rows);
+    // For each key: the two products, the softmax, and laying it out.
+    const auto keys = static_cast<double>(problem.keys);
+    const auto sizes = static_cast<double>(problem.key_size + problem.value_size);
+    const int64_t rows = best_cut({.pieces = entries,
+                                   .rows = problem.queries,
+                                   .most_rows = most_queries,
+                                   .row_time = keys * (sizes + 48),
+                                   .item_time = 100e3 + keys * sizes * fetch_time})
+                             .rows;
     const int64_t blocks = divide_up(problem.queries, rows);
     frame.for_each(entries * blocks, [&](int64_t item, Scratch& scratch) {
       const int64_t first = item % blocks * rows;
@@ -161,13 +170,19 @@ class Attention : public Step {
     const int64_t d = problem.key_size;
     const int64_t e = problem.value_size;
     const int64_t block = even_extent(problem.keys, most_keys);
+    const int64_t strip_rows = std::min(strip_scores / block, SoftmaxBlock::most_rows);
+    const int64_t strip_size = even_extent(queries, strip_rows, kernel_rows);
     const Matrix q(queries, d, scratch);
-    const Matrix k_transposed(d, block, scratch);
+    const bool transposes = problem.queries > few_queries;
+    const Matrix k(transposes ? d : block, transposes ? block : d, scratch);
     const Matrix v(block, e, scratch);
-    const Matrix scores(std::min(queries, strip_rows), block, scratch);
+    const Matrix scores(strip_size, block, scratch);
     const Matrix totals(queries, e, scratch);
-    auto* states = scratch.take<SoftmaxState>(queries);
-    std::fill_n(states, queries, SoftmaxState{-std::numeric_limits<float>::infinity(), 0});
+    std::fill_n(totals.row(0), queries * totals.pitch(), 0.0F);
+    auto* const max = scratch.take<float>(queries);
+    auto* const sum = scratch.take<float>(queries);
+    std::fill_n(max, queries, -std::numeric_limits<float>::infinity());
+    std::fill_n(sum, queries, 0.0F);
 
     const Odometer index(problem.batch, entry);
     BlockReader(problem.q, index, scratch).read({first_query, queries, q.pitch()}, {0, d, 1}, q);
@@ -176,24 +191,28 @@ class Attention : public Step {
     BlockReader score_reader(problem.score, index, scratch);
     for (int64_t key = 0; key < problem.keys; key += block) {
       const int64_t keys = std::min(block, problem.keys - key);
-      k_reader.read({key, keys, 1}, {0, d, k_transposed.pitch()}, k_transposed);
+      k_reader.read({key, keys, transposes ? 1 : k.pitch()}, {0, d, transposes ? k.pitch() : 1}, k);
       v_reader.read({key, keys, v.pitch()}, {0, e, 1}, v);
-      for (int64_t strip = 0; strip < queries; strip += strip_rows) {
-        const int64_t rows = std::min(strip_rows, queries - strip);
-        multiply(q.rows(strip, rows, d), k_transposed, keys, scores, 0, false);
-        score_reader.read({first_query + strip, rows, scores.pitch()}, {key, keys, 1}, scores);
-        bool has_weight = false;
-        for (int64_t row = 0; row < rows; ++row) {
-          has_weight |=
-              simd().soften(scores.row(row), keys, states[strip + row], totals.row(strip + row), e);
+      for (int64_t strip = 0; strip < queries; strip += strip_size) {
+        const int64_t rows = std::min(strip_size, queries - strip);
+        if (transposes) {
+          multiply(q.rows(strip, rows, d), k, keys, scores, 0, false);
+        } else {
+          for (int64_t row = 0; row < rows; ++row) {
+            simd().score_keys(q.row(strip + row), k.rows(0, keys, d), scores.row(row));
+          }
         }
+        score_reader.read({first_query + strip, rows, scores.pitch()}, {key, keys, 1}, scores);
+        const bool has_weight =
+            simd().soften({scores.row(0), scores.pitch(), rows, keys, max + strip, sum + strip,
+                           totals.row(strip), totals.pitch(), e});
         if (has_weight) multiply(scores.rows(0, rows, keys), v, e, totals, strip, true);
       }
     }
 
     const MapKernel scale = simd().find_map(ScalarOp::mul);
     for (int64_t row = 0; row < queries; ++row) {
-      const float factor = states[row].sum == 0 ? 0 : 1 / states[row].sum;
+      const float factor = sum[row] == 0 ? 0 : 1 / sum[row];
       scale({{Lanes{totals.row(row)}, Lanes{&factor, true}}, totals.row(row), e});
       if (zeroes_nan_rows_ && std::isnan(factor)) std::fill_n(totals.row(row), e, 0.0F);
     }

@@ -28,7 +28,10 @@ class Patches {
  public:
   Patches(const Window& window, const Strided& x, const Shape& pads, const Shape& result,
           const Frame& frame)
-      : window_(window), input_(x, pads, frame), positions_(evaluate(result, frame.symbols)) {
+      : window_(window),
+        input_(x, pads, frame),
+        positions_(evaluate(result, frame.symbols)),
+        zeros_(window.joined * window.channels) {
     positions_.pop_back();
     Odometer tap(window.sizes, 0);
     for (int64_t segment = 0; segment < window.segments(); ++segment) {
@@ -43,10 +46,10 @@ class Patches {
   }
 
   int64_t count() const { return element_count(positions_); }
+  const T* zeros() const { return zeros_.data(); }
 
   void locate(int64_t group, int64_t first, int64_t count, const T** starts,
               Scratch& scratch) const {
-    const T* zeros = padding(scratch);
     Odometer position(positions_, first);
     const size_t last = window_.rank() - 1;
     const size_t segments = offsets_.size();
@@ -70,7 +73,7 @@ class Patches {
       for (int64_t row = 0; row < rows; ++row, origin += step, starts += segments) {
         for (size_t segment = 0; segment < segments; ++segment) {
           starts[segment] = inside ? input_.data + origin + offsets_[segment]
-                                   : at_border(corner, origin, segment, zeros, scratch);
+                                   : at_border(corner, origin, segment, scratch);
         }
       }
       position.advance(rows);
@@ -79,28 +82,23 @@ class Patches {
   }
 
  private:
-  T* padding(Scratch& scratch) const {
-    auto* zeros = scratch.take<T>(window_.joined * window_.channels);
-    std::fill_n(zeros, window_.joined * window_.channels, T{0});
-    return zeros;
-  }
-
   /// A segment that is partly outside the input is copied into padding.
-  const T* at_border(const PerAxis& corner, int64_t origin, size_t segment, const T* zeros,
+  const T* at_border(const PerAxis& corner, int64_t origin, size_t segment,
                      Scratch& scratch) const {
     const size_t last = window_.rank() - 1;
     const int64_t* shifts = &shifts_[segment * window_.rank()];
     for (size_t axis = 0; axis < last; ++axis) {
       const int64_t coordinate = corner[axis] + shifts[axis];
-      if (coordinate < 0 || coordinate >= input_.sizes[axis + 1]) return zeros;
+      if (coordinate < 0 || coordinate >= input_.sizes[axis + 1]) return zeros();
     }
     const int64_t coordinate = corner[last] + shifts[last];
     const int64_t begin = std::max<int64_t>(-coordinate, 0);
     const int64_t end = std::min(input_.sizes[last + 1] - coordinate, window_.joined);
-    if (begin >= end) return zeros;
+    if (begin >= end) return zeros();
     const T* inside = input_.data + (origin + offsets_[segment] + begin * window_.channels);
     if (end - begin == window_.joined) return inside;
-    T* copy = padding(scratch);
+    T* const copy = scratch.take<T>(std::ssize(zeros_));
+    std::ranges::copy(zeros_, copy);
     std::copy_n(inside, (end - begin) * window_.channels, copy + begin * window_.channels);
     return copy;
   }
@@ -108,6 +106,7 @@ class Patches {
   const Window& window_;
   PaddedInput<T> input_;
   Dims positions_;
+  std::vector<T> zeros_;
   Dims offsets_;  ///< Of each segment from the window's corner,
   Dims shifts_;   ///< and the same along each axis.
 };
@@ -133,7 +132,7 @@ class Conv : public Step {
         result_(task.result),
         problems_(task.conv.groups),
         columns_(task.w.shape.front().constant() / problems_),
-        body_(body, steps.buffers()),
+        body_(body, steps.buffers(), Panels::finishes_sums),
         panels_(steps, filter_matrices(task), task.math) {
     const Dims w = static_dims(task.w.shape).value();
     window_ = {Dims(w.begin() + 1, w.end() - 1), task.conv.strides, task.conv.dilations, w.back()};
@@ -153,7 +152,8 @@ class Conv : public Step {
                       .segments = window_.segments(),
                       .length = window_.joined * window_.channels,
                       .side_by_side = true,
-                      .locate = std::bind_front(&Patches<Term>::locate, &patches)},
+                      .locate = std::bind_front(&Patches<Term>::locate, &patches),
+                      .zeros = patches.zeros()},
                      body_, frame);
   }
 

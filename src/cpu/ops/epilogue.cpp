@@ -67,10 +67,10 @@ std::optional<Gated> find_gate(const Body& body, int value) {
 
 }  // namespace
 
-Epilogue::Epilogue(const Body& body, std::span<const Buffer> buffers) {
+Epilogue::Epilogue(const Body& body, std::span<const Buffer> buffers, bool kernel_finishes) {
   Body rest = body;
   const auto result = std::ranges::find(body.code, Kind::result, &Instruction::kind);
-  if (std::ranges::count(body.code, Kind::result, &Instruction::kind) == 1 &&
+  if (kernel_finishes && std::ranges::count(body.code, Kind::result, &Instruction::kind) == 1 &&
       result->dtype == DType::f32) {
     auto sums = static_cast<int>(result - body.code.begin());
     for (auto user = sole_user(body, sums); user && take(body, body.code[*user], sums, buffers);

@@ -13,7 +13,8 @@ namespace quench::cpu {
 /// then hide behind the next multiplications. A tile program does the rest, if there is any.
 class Epilogue {
  public:
-  Epilogue(const Body& body, std::span<const Buffer> buffers);
+  /// If the kernel cannot finish sums, all is left to the rest.
+  Epilogue(const Body& body, std::span<const Buffer> buffers, bool kernel_finishes = true);
 
   /// At row and column 0. It has an `out` only if there is no rest.
   Finish finish(const Frame& frame) const;

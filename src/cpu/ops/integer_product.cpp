@@ -5,10 +5,12 @@
 namespace quench::cpu {
 namespace {
 
-/// A stretch of one panel stays in the first-level cache.
-constexpr int64_t panel_stretch_bytes = 16384;
-/// And a stretch of a block's rows in the second.
-constexpr int64_t most_groups = 256;
+/// A stretch of one panel stays in the first-level cache, and a stretch of a block's rows in the
+/// second. Tiles take long to load and store, so they have longer stretches.
+int64_t most_terms(const DotKernels& kernels) {
+  const int64_t panel_bytes = kernels.multiple > 1 ? 32768 : 16384;
+  return std::min(256 * kernels.group_size(), panel_bytes / kernels.panel_width);
+}
 
 bool has_7_bits(const Tensor& weights) {
   const auto* bytes = reinterpret_cast<const int8_t*>(weights.bytes.data());
@@ -30,7 +32,8 @@ int64_t panel_header_bytes(const DotKernels& kernels) {
 }
 
 int64_t panel_bytes(const DotKernels& kernels, int64_t depth) {
-  return panel_header_bytes(kernels) + round_up(depth, kernels.group_size()) * kernels.panel_width;
+  return panel_header_bytes(kernels) +
+         round_up(depth, kernels.group_size() * kernels.multiple) * kernels.panel_width;
 }
 
 Bytes pack_weights(const DotKernels& kernels, const float* weights, int64_t columns, int64_t depth,
@@ -59,17 +62,14 @@ Bytes pack_weights(const DotKernels& kernels, const float* weights, int64_t colu
 /// as its weights are zero.
 void pack_rows(const DotKernels& kernels, const Product<uint8_t>& product,
                const uint8_t* const* starts, int64_t rows, int64_t first, int64_t count,
-               bool is_signed, std::byte* packed) {
+               bool is_signed, std::byte* packed, int64_t row_bytes) {
   const int64_t term_bytes = 4 / kernels.group_size();
-  const int64_t row_bytes = round_up(count * term_bytes, 4);
   for (int64_t done = 0; done < count;) {
     const int64_t segment = (first + done) / product.length;
     const int64_t skip = (first + done) % product.length;
     const int64_t length = std::min(product.length - skip, count - done);
-    for (int64_t row = 0; row < rows; ++row) {
-      kernels.pack(starts[row * product.segments + segment] + skip, length, is_signed,
-                   packed + row * row_bytes + done * term_bytes);
-    }
+    kernels.pack({starts + segment, product.segments, rows, skip, length, is_signed,
+                  packed + done * term_bytes, row_bytes});
     done += length;
   }
 }
@@ -99,36 +99,51 @@ void IntegerPanels::multiply(const Product<uint8_t>& product, const Epilogue& bo
   const int64_t width = kernels_.panel_width;
   const int64_t group = kernels_.group_size();
   const int64_t depth = product.segments * product.length;
-  const int64_t stretch =
-      even_extent(depth, std::min(most_groups * group, panel_stretch_bytes / width));
-  const Results results{
-      .rows = product.rows, .columns = product.columns, .depth = depth, .column_multiple = width};
+  const int64_t stretch = even_extent(depth, most_terms(kernels_), 16 * group);
+  const int64_t row_bytes = pitch_for(divide_up(stretch, group)) * 4;
+  const int64_t panel_pitch = panel_bytes(kernels_, depth);
+  // Few terms take little time beside the body, which then wants its sums in the nearest cache.
+  const int64_t most_rows = depth <= 128 ? 48 : Results().most_rows;
+  const Results results{.rows = product.rows,
+                        .columns = product.columns,
+                        .depth = depth / 4,  // What the time is like.
+                        .column_multiple = width,
+                        .row_multiple = kernels_.multiple,
+                        .most_rows = most_rows};
 
   run_blocks(results, body, frame, [&](const ResultBlock& block, Scratch& scratch) {
     const PanelProduct& sums = block.sums;
     const int64_t rows = sums.a.count;
     auto* starts = scratch.take<const uint8_t*>(rows * product.segments);
     product.locate(0, block.row, rows, starts, scratch);
-    auto* packed = scratch.take<std::byte>(rows * divide_up(stretch, group) * 4);
+    auto* packed = scratch.take<std::byte>(round_up(rows, kernels_.multiple) * row_bytes);
+    const auto* const panels = reinterpret_cast<const int8_t*>(frame.buffers[buffer_]) +
+                               block.column / width * panel_pitch;
+    if (kernels_.begin != nullptr) kernels_.begin();
     for (int64_t first = 0; first < depth; first += stretch) {
       const int64_t count = std::min(stretch, depth - first);
-      pack_rows(kernels_, product, starts, rows, first, count, has_signed_rows_, packed);
-      for (int64_t column = 0; column < sums.columns; column += width) {
-        const auto* panel = reinterpret_cast<const int8_t*>(frame.buffers[buffer_]) +
-                            (block.column + column) / width * panel_bytes(kernels_, depth);
+      pack_rows(kernels_, product, starts, rows, first, count, has_signed_rows_, packed, row_bytes);
+      const int64_t start = panel_header_bytes(kernels_) + first * width;
+      const int8_t* panel = panels;
+      for (int64_t column = 0; column < sums.columns; column += width, panel += panel_pitch) {
+        const bool is_last = first + count == depth;
         kernels_.multiply(
             {.a = packed,
+             .a_pitch = row_bytes,
              .rows = rows,
              .groups = divide_up(count, group),
-             .b = panel + panel_header_bytes(kernels_) + first * width,
+             .b = panel + start,
              .initial = first == 0 ? static_cast<const void*>(panel) : sums.c + column,
              .initial_pitch = first == 0 ? 0 : sums.c_pitch,
              .sums = sums.c + column,
              .pitch = sums.c_pitch,
-             .as_floats = first + count == depth});
+             .as_floats = is_last,
+             .upcoming = column + width < sums.columns ? panel + panel_pitch + start
+                         : is_last                     ? nullptr
+                                                       : panels + start + count * width});
       }
     }
-    if (!sums.finish->does_nothing()) simd().finish(sums);
+    if (kernels_.end != nullptr) kernels_.end();
   });
 }
 

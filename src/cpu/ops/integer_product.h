@@ -15,6 +15,7 @@ bool suits_integer_kernels(Math math, const Strided& a, const Strided& b,
 class IntegerPanels {
  public:
   using Term = uint8_t;
+  static constexpr bool finishes_sums = false;
 
   /// `b` is [n, k], after any axes of size 1.
   IntegerPanels(StepList& steps, const Strided& b, Math math);

@@ -31,7 +31,7 @@ class MatMul : public Step {
         panels_(steps, without_shared_axes(task.b), task.math),
         problem_rank_(problem_rank(task.b)),
         columns_(body.columns),
-        body_(body, steps.buffers()) {}
+        body_(body, steps.buffers(), Panels::finishes_sums) {}
 
   void run(const Frame& frame) const override {
     const Dims sizes = evaluate(a_.shape, frame.symbols);

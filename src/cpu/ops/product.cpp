@@ -5,48 +5,31 @@
 namespace quench::cpu {
 namespace {
 
-/// A block's rows and results stay in the second-level cache, and a stretch of one panel in the
-/// first.
-constexpr int64_t most_block_rows = 144;
 constexpr int64_t most_block_columns = 256;
+/// A stretch of one panel stays in the first-level cache.
 constexpr int64_t most_depth = 256;
-constexpr int64_t least_block_rows = 24;
 
-struct Blocking {
-  int64_t rows = 0;
-  int64_t columns = 0;
-};
-
-Blocking choose_blocking(const Results& results) {
-  const int64_t panel = std::max(simd().panel_width, results.column_multiple);
-  const int64_t most_columns = results.by_whole_rows ? 4 * most_block_columns : most_block_columns;
-  const int64_t columns = even_extent(results.columns, most_columns, panel);
-  const int64_t most_rows = most_block_rows / divide_up(columns, most_block_columns);
-  Blocking block{even_extent(results.rows, most_rows, kernel_rows), columns};
-  const auto items = [&] {
-    return results.problems * divide_up(results.rows, block.rows) *
-           divide_up(results.columns, block.columns);
-  };
-  // A multiplication costs a fraction of an operation on a tile, but few rows wait for memory.
-  const double rows = static_cast<double>(std::max<int64_t>(results.rows, 2 * kernel_rows));
-  const int64_t wanted = item_count_for(static_cast<double>(results.problems * results.columns) *
-                                        rows * (static_cast<double>(results.depth) / 4 + 2));
-  while (items() < wanted) {
-    const bool can_cut_rows = block.rows >= 2 * least_block_rows;
-    const bool is_wide = block.columns > block.rows && !results.by_whole_rows;
-    if (block.columns > panel && (is_wide || !can_cut_rows)) {
-      block.columns = even_extent(results.columns, std::max(block.columns / 2, panel), panel);
-    } else if (can_cut_rows) {
-      block.rows = even_extent(results.rows, block.rows / 2, kernel_rows);
-    } else {
-      break;
-    }
-  }
-  return block;
+Cut cut_rows(const Results& results, int64_t block_columns) {
+  constexpr double finishing_time = 16;  // Of one sum.
+  constexpr double starting_time = 30e3;
+  const auto columns = static_cast<double>(block_columns);
+  const auto depth = static_cast<double>(results.depth);
+  // The weights are fetched ahead, so only few rows wait for all of them.
+  const double weights_time = columns * depth * fetch_time / 2;
+  return best_cut({.pieces = results.problems * divide_up(results.columns, block_columns),
+                   .rows = results.rows,
+                   .most_rows = results.most_rows / divide_up(block_columns, most_block_columns),
+                   .row_multiple = results.rows > 4 * results.most_rows
+                                       ? std::max<int64_t>(results.row_multiple, kernel_rows)
+                                       : results.row_multiple,
+                   .row_time = results.by_whole_rows
+                                   ? (columns + 32) * (3 * depth + 2 * finishing_time)
+                                   : columns * (depth + finishing_time) + depth * fetch_time,
+                   .item_time = starting_time + weights_time});
 }
 
 /// Takes the columns from `first` to `last`, a stretch of depth at a time.
-void multiply_panels(const PanelProduct& block, int64_t first, int64_t last) {
+void multiply_panels(const PanelProduct& block, int64_t first, int64_t last, bool is_cached) {
   const Simd& kernels = simd();
   const IndirectRows& a = block.a;
   const int64_t width = kernels.panel_width;
@@ -64,18 +47,20 @@ void multiply_panels(const PanelProduct& block, int64_t first, int64_t last) {
       call.a.length = std::min(length, a.length - skip);
       const int64_t start = (segment * a.length + skip) * width;
       const int64_t end = start + call.a.segments * call.a.length * width;
-      for (int64_t column = first; column < last; column += width) {
+      for (int64_t column = first; column < last; column += call.columns) {
+        const bool takes_two = is_cached && a.count == 1 && column + 2 * width <= last;
         call.b = block.b + start + column / width * panel_size;
         call.c = block.c + column;
-        call.columns = std::min(width, block.columns - column);
+        call.columns = takes_two ? 2 * width : std::min(width, block.columns - column);
         call.upcoming = column + width < block.columns ? call.b + panel_size
                         : end < panel_size             ? block.b + end
                                                        : block.upcoming;
+        if (is_cached) call.upcoming = nullptr;
         const bool finishes = block.finish != nullptr && segment + segments >= a.segments &&
                               skip + length >= a.length;
         const Finish finish = finishes ? block.finish->from(0, column) : Finish();
         call.finish = finishes ? &finish : nullptr;
-        kernels.multiply(call);
+        takes_two ? kernels.multiply_row(call, panel_size) : kernels.multiply(call);
       }
       call.accumulate = true;
     }
@@ -84,11 +69,38 @@ void multiply_panels(const PanelProduct& block, int64_t first, int64_t last) {
 
 }  // namespace
 
-void multiply_block(const PanelProduct& block) {
+Blocking::Blocking(const Results& results) : results_(results) {
+  const int64_t panel = std::max(simd().panel_width, results.column_multiple);
+  const int64_t most_columns = results.by_whole_rows ? 4 * most_block_columns : most_block_columns;
+  columns_ = even_extent(results.columns, most_columns, panel);
+  cut_ = cut_rows(results, columns_);
+  for (int64_t columns = columns_; columns > panel && thread_count() > 1;) {
+    columns = even_extent(results.columns, std::max(columns * 3 / 4, panel), panel);
+    if (const Cut cut = cut_rows(results, columns); cut.time < cut_.time) {
+      cut_ = cut;
+      columns_ = columns;
+    }
+  }
+  row_blocks_ = divide_up(results.rows, cut_.rows);
+  column_blocks_ = divide_up(results.columns, columns_);
+  // A thread takes consecutive blocks, which should share the larger operand.
+  goes_down_ = columns_ > cut_.rows && row_blocks_ < thread_count() && !results.by_whole_rows;
+}
+
+BlockPlace Blocking::operator[](int64_t item) const {
+  const int64_t within = item % (row_blocks_ * column_blocks_);
+  const int64_t row = (goes_down_ ? within % row_blocks_ : within / column_blocks_) * cut_.rows;
+  const int64_t column = (goes_down_ ? within / row_blocks_ : within % column_blocks_) * columns_;
+  return {item / (row_blocks_ * column_blocks_), row, column,
+          std::min(cut_.rows, results_.rows - row), std::min(columns_, results_.columns - column)};
+}
+
+void multiply_block(const PanelProduct& block, bool is_cached) {
   // Few rows wait for the weights, which come fastest in the order that they lie in.
-  const int64_t step = block.a.count <= kernel_rows ? simd().panel_width : block.columns;
+  const int64_t step =
+      block.a.count <= kernel_rows && !is_cached ? simd().panel_width : block.columns;
   for (int64_t column = 0; column < block.columns; column += step) {
-    multiply_panels(block, column, std::min(column + step, block.columns));
+    multiply_panels(block, column, std::min(column + step, block.columns), is_cached);
   }
 }
 
@@ -137,24 +149,15 @@ void run_blocks(const Results& results, const Epilogue& body, const Frame& frame
   if (results.problems == 0 || results.rows == 0 || results.columns == 0) return;
   const BoundProgram rest(body.rest(), frame.symbols, frame.buffers);
   const Finish finish = body.finish(frame);
-  const Blocking block = choose_blocking(results);
-  const int64_t row_blocks = divide_up(results.rows, block.rows);
-  const int64_t column_blocks = divide_up(results.columns, block.columns);
-
-  frame.for_each(results.problems * row_blocks * column_blocks, [&](int64_t item,
-                                                                    Scratch& scratch) {
-    const int64_t problem = item / column_blocks / row_blocks;
-    const int64_t row = item / column_blocks % row_blocks * block.rows;
-    const int64_t column = item % column_blocks * block.columns;
-    const int64_t rows = std::min(block.rows, results.rows - row);
-    const int64_t columns = std::min(block.columns, results.columns - column);
-
+  const Blocking blocks(results);
+  frame.for_each(blocks.count(), [&](int64_t item, Scratch& scratch) {
+    const auto [problem, row, column, rows, columns] = blocks[item];
     const int64_t first_row = row + (results.side_by_side ? 0 : problem * results.rows);
     const int64_t first_column = column + (results.side_by_side ? problem * results.columns : 0);
     const Finish own = finish.from(first_row, first_column);
     PanelProduct sums{.a = {.count = rows}, .columns = columns, .finish = &own};
     sums.c_pitch = round_up(columns, std::max(simd().lanes, results.column_multiple));
-    sums.c = scratch.take<float>(rows * sums.c_pitch);
+    sums.c = scratch.take<float>(round_up(rows, results.row_multiple) * sums.c_pitch);
     compute({problem, row, column, sums}, scratch);
     if (body.is_all_in_kernel()) return;
     TileRunner(rest, scratch)
@@ -169,14 +172,17 @@ void FloatPanels::multiply(const Product<float>& product, const Epilogue& body,
   const int64_t padded_columns = round_up(product.columns, simd().panel_width);
   const Results results{product.problems, product.rows, product.columns, depth,
                         product.side_by_side};
+  // A recurrent layer's steps find their weights where the last one left them.
+  const bool is_cached = product.rows <= 2 && product.problems * padded_columns * depth <=
+                                                  cached_floats * thread_count();
   run_blocks(results, body, frame, [&](const ResultBlock& block, Scratch& scratch) {
     const int64_t rows = block.sums.a.count;
     auto* starts = scratch.take<const float*>(rows * product.segments);
     product.locate(block.problem, block.row, rows, starts, scratch);
     PanelProduct call = block.sums;
-    call.a = {starts, product.segments, rows, product.segments, 0, product.length};
+    call.a = {starts, product.segments, rows, product.segments, 0, product.length, product.zeros};
     call.b = panels + (block.problem * padded_columns + block.column) * depth;
-    multiply_block(call);
+    multiply_block(call, is_cached);
   });
 }
 

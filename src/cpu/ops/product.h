@@ -40,7 +40,8 @@ constexpr int64_t pitch_for(int64_t columns) {
 
 /// As Simd::multiply, for any depth, and any number of columns in packed panels. The sum is always
 /// cut in the same places, so the result does not depend on the other rows and columns.
-void multiply_block(const PanelProduct& block);
+/// Weights that are in the cache already are not fetched ahead, which would only slow their loads.
+void multiply_block(const PanelProduct& block, bool is_cached = false);
 
 /// The sums of independent problems, each a [rows, columns] matrix.
 struct Results {
@@ -54,6 +55,37 @@ struct Results {
   bool by_whole_rows = false;
   /// A power of two that divides each block's first column, and the pitch of its sums.
   int64_t column_multiple = 1;
+  /// What divides each block's first row, and the rows that there is room for in its sums.
+  int64_t row_multiple = 1;
+  /// A block's rows and results stay in the second-level cache.
+  int64_t most_rows = 144;
+};
+
+/// Where a block lies among the results.
+struct BlockPlace {
+  int64_t problem = 0;
+  int64_t row = 0;
+  int64_t column = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+/// The blocks with which the threads end soonest. There must be some results.
+class Blocking {
+ public:
+  explicit Blocking(const Results& results);
+
+  double time() const { return cut_.time; }
+  int64_t count() const { return results_.problems * row_blocks_ * column_blocks_; }
+  BlockPlace operator[](int64_t item) const;
+
+ private:
+  Results results_;
+  Cut cut_;
+  int64_t columns_ = 0;
+  int64_t row_blocks_ = 0;
+  int64_t column_blocks_ = 0;
+  bool goes_down_ = false;  ///< Whether the next block is below, rather than beside.
 };
 
 struct ResultBlock {
@@ -80,12 +112,14 @@ struct Product {
   std::function<void(int64_t problem, int64_t first_row, int64_t count, const T** starts,
                      Scratch& scratch)>
       locate;
+  const T* zeros = nullptr;  ///< The start of a segment that is all padding.
 };
 
 /// The weights of such a product in f32.
 class FloatPanels {
  public:
   using Term = float;
+  static constexpr bool finishes_sums = true;
 
   /// `b` is [problems.., n, k].
   FloatPanels(StepList& steps, const Strided& b, Math /*math*/)

@@ -70,7 +70,7 @@ bool StepList::relies_on(const Condition& condition) {
 
 int StepList::gather(const Shape& shape, const Access& source) {
   const auto target = static_cast<int>(buffers_.size());
-  buffers_.push_back({.size = product(shape)});
+  add_temporary(product(shape));
   const Buffer& from = buffers_[source.buffer];
   if (from.kind != Buffer::Kind::constant || !static_dims(shape) || has_symbols(source.offset) ||
       std::ranges::any_of(source.guard, has_symbols)) {

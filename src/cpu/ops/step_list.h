@@ -35,6 +35,8 @@ class StepList {
   size_t size() const { return steps_.size(); }
   void add(StepPtr step) { steps_.push_back(std::move(step)); }
 
+  /// Of f32. It gets the next number.
+  void add_temporary(const Expr& size) { buffers_.push_back({.size = size}); }
   /// A new f32 buffer that holds the element `source` for each index of `shape`. It is filled now
   /// if that depends on constants alone, and else by a new step.
   int gather(const Shape& shape, const Access& source);

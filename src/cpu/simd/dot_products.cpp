@@ -7,9 +7,13 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <type_traits>
 
 #if HWY_ARCH_X86
+#include <cpuid.h>
 #include <immintrin.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif HWY_ARCH_ARM_A64
 #include <arm_neon.h>
 #include <sys/auxv.h>
@@ -25,6 +29,27 @@ using Words16 [[gnu::vector_size(64)]] = uint32_t;
 
 /// Unless a kernel says otherwise.
 constexpr int largest_weight = 128;
+
+/// Fetches the next panel bit by bit, since a burst would stall the kernel.
+class Lookahead {
+ public:
+  /// For a kernel that passes over this one several times, and fetches once for each group.
+  Lookahead(const DotProduct& product, int64_t group_bytes, int64_t passes)
+      : address_(reinterpret_cast<uintptr_t>(product.upcoming)),
+        step_(std::min<int64_t>((group_bytes + passes - 1) / passes, 64)) {
+    if (product.upcoming == nullptr) address_ = reinterpret_cast<uintptr_t>(product.b);
+  }
+
+  HWY_INLINE void fetch() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_), 0, 2);
+    address_ += step_;
+  }
+  void skip(int64_t fetches) { address_ += fetches * step_; }
+
+ private:
+  uintptr_t address_;
+  uintptr_t step_;
+};
 
 namespace portable {
 using Sums = Words4;
@@ -157,6 +182,23 @@ HWY_INLINE Sums add_products(Sums sums, Sums terms, Sums weights) {
 }  // namespace avx512_vnni
 HWY_POP_ATTRIBUTES
 
+HWY_PUSH_ATTRIBUTES("avx512f,amx-tile,amx-int8")
+#include "cpu/simd/amx.inc"
+HWY_POP_ATTRIBUTES
+
+/// Linux saves the tiles' registers only for a process that has asked, and may refuse.
+bool may_use_amx() {
+  static const bool is_granted = [] {
+    constexpr int request_permission = 0x1023;
+    constexpr int tile_data = 18;
+    constexpr unsigned amx_int8 = 1U << 25U;
+    unsigned a = 0, b = 0, c = 0, features = 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &features) != 0 && (features & amx_int8) != 0 &&
+           syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  }();
+  return is_granted;
+}
+
 #elif HWY_ARCH_ARM_A64
 
 HWY_PUSH_ATTRIBUTES("arch=armv8.2-a+dotprod")
@@ -185,6 +227,7 @@ std::vector<const DotKernels*> supported_dot_kernels(
   std::vector<const DotKernels*> supported;
 #if HWY_ARCH_X86
   if (instruction_set == "avx512") {
+    if (may_use_amx()) supported.push_back(&amx::kernels);
     if (__builtin_cpu_supports("avx512vnni")) supported.push_back(&avx512_vnni::kernels);
     supported.push_back(&avx512::kernels);
   }

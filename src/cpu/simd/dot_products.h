@@ -15,6 +15,7 @@ enum class RowFormat : std::uint8_t { four_u8, four_i8, two_i16 };
 /// sums = initial + a times b, for one panel of columns.
 struct DotProduct {
   const std::byte* a = nullptr;  ///< [rows, groups] words.
+  int64_t a_pitch = 0;           ///< In bytes.
   int64_t rows = 0;
   int64_t groups = 0;
   const int8_t* b = nullptr;      ///< [groups, panel_width, group_size].
@@ -23,6 +24,21 @@ struct DotProduct {
   void* sums = nullptr;
   int64_t pitch = 0;
   bool as_floats = false;  ///< Whether the sums are stored as f32, rather than as int32.
+  /// The `b` of the next call, to be fetched meanwhile. It need not be valid memory.
+  const int8_t* upcoming = nullptr;
+};
+
+/// Converts the same stretch of bytes in each row to terms of the row format. They grow by
+/// shift(is_signed).
+struct RowPacking {
+  const uint8_t* const* starts = nullptr;  ///< Row r is at starts[r * pitch] + skip.
+  int64_t pitch = 1;
+  int64_t rows = 0;
+  int64_t skip = 0;
+  int64_t length = 0;
+  bool is_signed = false;
+  std::byte* terms = nullptr;
+  int64_t terms_pitch = 0;  ///< In bytes.
 };
 
 /// Up to here, two products with unsigned bytes add up within 16 bits.
@@ -33,9 +49,14 @@ struct DotKernels {
   int largest_weight = 0;  ///< In magnitude.
   int64_t panel_width = 0;
   RowFormat format = RowFormat::four_u8;
-  /// Converts bytes to terms of the row format. They grow by shift(is_signed).
-  void (*pack)(const uint8_t* bytes, int64_t count, bool is_signed, std::byte* terms) = nullptr;
+  void (*pack)(const RowPacking& rows) = nullptr;
   void (*multiply)(const DotProduct& product) = nullptr;
+  /// It works on as many rows, and on as many groups, as are a multiple of this. The spare rows
+  /// need room, and the spare groups weights of zero.
+  int64_t multiple = 1;
+  /// If there are any, a thread calls these two around its calls of `multiply`.
+  void (*begin)() = nullptr;
+  void (*end)() = nullptr;
 
   int64_t group_size() const { return format == RowFormat::two_i16 ? 2 : 4; }
   int shift(bool is_signed) const {

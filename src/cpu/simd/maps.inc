@@ -225,6 +225,9 @@ MapKernel find_map(ScalarOp op) {
 template <ScalarOp op>
 HWY_INLINE float fold_lanes(V x) {
   if constexpr (op == ScalarOp::add) return hn::GetLane(hn::SumOfLanes(d, x));
+  if (op != ScalarOp::mul && hn::AllFalse(d, hn::IsNaN(x))) {
+    return hn::GetLane(op == ScalarOp::min ? hn::MinOfLanes(d, x) : hn::MaxOfLanes(d, x));
+  }
   float values[lanes];
   hn::StoreU(x, d, values);
   V total = hn::Set(d, values[0]);
@@ -244,9 +247,37 @@ HWY_INLINE V fold_chains(V identity, const float* in, int64_t pitch, int64_t cou
   return compute<op>(even, odd);
 }
 
+/// The same for a minimum or a maximum. The processor's own have less latency, and a sum beside
+/// them shows whether they may have lost a NaN.
+template <ScalarOp op>
+HWY_INLINE V fold_extremes(V identity, const float* in, int64_t pitch, int64_t count) {
+  constexpr int chains = 4;
+  const auto better = [](V a, V b)
+                          HWY_ATTR { return op == ScalarOp::min ? hn::Min(a, b) : hn::Max(a, b); };
+  V best[chains] = {identity, identity, identity, identity};
+  V sums[chains] = {hn::Zero(d), hn::Zero(d), hn::Zero(d), hn::Zero(d)};
+  const auto take = [&](int chain, int64_t i) HWY_ATTR {
+    const V x = hn::LoadU(d, in + i * pitch);
+    best[chain] = better(best[chain], x);
+    sums[chain] = hn::Add(sums[chain], x);
+  };
+  int64_t i = 0;
+  for (; i + chains <= count; i += chains) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < chains; ++chain) take(chain, i + chain);
+  }
+  for (; i < count; ++i) take(0, i);
+  const V sum = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+  if (!hn::AllFalse(d, hn::IsNaN(sum))) return fold_chains<op>(identity, in, pitch, count);
+  return better(better(best[0], best[1]), better(best[2], best[3]));
+}
+
 /// A long run is halved, so that sums are as accurate with narrow vectors as with wide ones.
 template <ScalarOp op>
 V fold_halves(V identity, const float* in, int64_t pitch, int64_t count) {
+  if constexpr (op == ScalarOp::min || op == ScalarOp::max) {
+    return fold_extremes<op>(identity, in, pitch, count);
+  }
   constexpr int64_t longest = 128;
   if (count <= longest) return fold_chains<op>(identity, in, pitch, count);
   const int64_t half = count / 2;
@@ -369,19 +400,23 @@ void narrow_to_bytes(const MapCall& call) {
   }
 }
 
+HWY_INLINE auto code_of(V x, V zero_point, float least, float greatest) {
+  const V y = hn::Add(hn::Round(x), zero_point);
+  const V clamped = hn::Min(hn::Max(y, hn::Set(d, least)), hn::Set(d, greatest));
+  return hn::ConvertTo(d_int, hn::IfThenZeroElse(hn::IsNaN(y), clamped));
+}
+
 template <typename Byte>
 void quantize(const MapCall& call) {
+  using Limits = std::numeric_limits<Byte>;
   constexpr hn::Rebind<Byte, D> d_byte;
-  const V least = hn::Set(d, std::numeric_limits<Byte>::min());
-  const V greatest = hn::Set(d, std::numeric_limits<Byte>::max());
   Cursor<float> x(call.in[0]);
   Cursor<float> zero_point(call.in[1]);
   auto* out = static_cast<Byte*>(call.out);
   const int64_t count = call.count;
   for (int64_t i = 0; i < count; i += lanes) {
-    const V y = hn::Add(hn::Round(x.next()), zero_point.next());
-    const V code = hn::IfThenZeroElse(hn::IsNaN(y), hn::Min(hn::Max(y, least), greatest));
-    hn::StoreU(hn::DemoteTo(d_byte, hn::ConvertTo(d_int, code)), d_byte, out + i);
+    const auto code = code_of(x.next(), zero_point.next(), Limits::min(), Limits::max());
+    hn::StoreU(hn::DemoteTo(d_byte, code), d_byte, out + i);
   }
 }
 

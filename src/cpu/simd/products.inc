@@ -58,8 +58,8 @@ class Tile {
   /// Starts to fetch what `store` will touch.
   HWY_INLINE void prepare() const {
     if (product_.finish == nullptr) return;
-    for (const Finish::Rows& addend : product_.finish->addends) fetch(addend);
-    fetch(product_.finish->out);
+    for (const Finish::Rows& addend : product_.finish->addends) fetch<false>(addend);
+    fetch<true>(product_.finish->out);
   }
 
   HWY_INLINE void store() {
@@ -93,11 +93,13 @@ class Tile {
     return matrix.data + (row_ + i / vectors) * matrix.pitch + column_ + i % vectors * lanes;
   }
 
+  template <bool writes>
   HWY_INLINE void fetch(const Finish::Rows& matrix) const {
     if (matrix.data == nullptr || matrix.pitch == 0) return;
 #pragma GCC unroll 24
     for (int i = 0; i < rows * vectors; ++i) {
-      if (i % vectors * lanes % line == 0) __builtin_prefetch(address(matrix, i));
+      if (i % vectors * lanes % line != 0) continue;
+      writes ? prefetch_to_write(address(matrix, i)) : __builtin_prefetch(address(matrix, i));
     }
   }
 
@@ -153,6 +155,13 @@ void multiply_tile(const PanelProduct& product, int64_t first_row, Lookahead ahe
     const float* starts[rows];
 #pragma GCC unroll 6
     for (int r = 0; r < rows; ++r) starts[r] = a.starts[(first_row + r) * a.pitch + segment];
+    bool is_padding = true;
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; ++r) is_padding = is_padding && starts[r] == a.zeros;
+    if (is_padding) {
+      b += a.length * b_pitch;
+      continue;
+    }
 #pragma GCC unroll 2
     for (int64_t k = a.skip; k < end; ++k, b += b_pitch) {
 #pragma GCC unroll 4
@@ -204,6 +213,30 @@ void multiply(const PanelProduct& product) {
   }
 }
 
+void multiply_row(const PanelProduct& product, int64_t panel_pitch) {
+  Tile<1, 2 * panel_vectors> tile(product, 0, 0);
+  tile.prepare();
+  const IndirectRows& a = product.a;
+  const float* b = product.b;
+  for (int64_t segment = 0; segment < a.segments; ++segment) {
+    const float* const row = a.starts[segment] + a.skip;
+    if (a.starts[segment] == a.zeros) {
+      b += a.length * product.b_pitch;
+      continue;
+    }
+    for (int64_t k = 0; k < a.length; ++k, b += product.b_pitch) {
+      const V x = hn::Set(d, row[k]);
+#pragma GCC unroll 8
+      for (int v = 0; v < 2 * panel_vectors; ++v) {
+        const float* const weights =
+            b + v / panel_vectors * panel_pitch + v % panel_vectors * lanes;
+        tile.add_product(0, v, x, hn::LoadU(d, weights));
+      }
+    }
+  }
+  tile.store();
+}
+
 /// Takes tiles from `row` on, while they fit before `end`.
 template <int rows, int vectors>
 void multiply_channels(const PanelProduct& sums, const Sweep& sweep, int64_t row, int64_t end,
@@ -211,6 +244,7 @@ void multiply_channels(const PanelProduct& sums, const Sweep& sweep, int64_t row
   const int64_t step = sweep.step;
   for (; row + rows <= end; row += rows) {
     Tile<rows, vectors> tile(sums, sweep.first_row + row, channel);
+    tile.prepare();
     for (const Tap& tap : sweep.taps) {
       const float* x = sweep.x + (tap.input + row * step + channel);
 #pragma GCC unroll 4
@@ -255,28 +289,65 @@ void finish(const PanelProduct& product) {
   }
 }
 
-bool soften(float* scores, int64_t count, SoftmaxState& state, float* totals, int64_t total_count) {
-  for (int64_t i = count; i % lanes != 0; ++i) scores[i] = -infinity;
-  // A NaN may be missed here, but reaches the sum through its own weight.
-  V greatest = hn::Set(d, state.max);
-  for (int64_t i = 0; i < count; i += lanes) greatest = hn::Max(greatest, hn::LoadU(d, scores + i));
-  const float max = hn::GetLane(hn::MaxOfLanes(d, greatest));
-  const V shift = hn::Set(d, max == -infinity ? 0.0F : max);
-
-  V sums = hn::Zero(d);
-  for (int64_t i = 0; i < count; i += lanes) {
-    const V weights = exp_or_zero(hn::Sub(hn::LoadU(d, scores + i), shift));
-    hn::StoreU(weights, d, scores + i);
-    sums = hn::Add(sums, weights);
-  }
-  if (max != state.max && state.sum != 0) {
-    const V decay = exp_or_zero(hn::Sub(hn::Set(d, state.max), shift));
-    for (int64_t i = 0; i < total_count; i += lanes) {
-      hn::StoreU(hn::Mul(hn::LoadU(d, totals + i), decay), d, totals + i);
+void score_keys(const float* query, const IndirectRows& keys, float* scores) {
+  for (int64_t key = 0; key < keys.count; ++key) {
+    V sums = hn::Zero(d);
+    for (int64_t i = 0; i < keys.length; i += lanes) {
+      sums = hn::MulAdd(hn::LoadU(d, query + i), hn::LoadU(d, keys.starts[key] + i), sums);
     }
-    state.sum *= hn::GetLane(decay);
+    scores[key] = hn::GetLane(hn::SumOfLanes(d, sums));
   }
-  const float sum = hn::GetLane(hn::SumOfLanes(d, sums));
-  state = {max, state.sum + sum};
-  return sum != 0;
+}
+
+/// Also makes the rest of the row's last vector -inf. A NaN may be missed here, but reaches the sum
+/// through its own weight.
+HWY_INLINE float greatest_score(float* scores, int64_t count, float so_far) {
+  const int64_t last = (count - 1) / lanes * lanes;
+  V even = hn::Set(d, so_far);
+  V odd = hn::IfThenElse(hn::FirstN(d, count - last), hn::LoadU(d, scores + last),
+                         hn::Set(d, -infinity));
+  hn::StoreU(odd, d, scores + last);
+  for (int64_t i = 0; i < last; i += 2 * lanes) {
+    even = hn::Max(even, hn::LoadU(d, scores + i));
+    odd = hn::Max(odd, hn::LoadU(d, scores + i + lanes));
+  }
+  return hn::GetLane(hn::MaxOfLanes(d, hn::Max(even, odd)));
+}
+
+/// Each part goes over all the rows, whose latencies then overlap.
+bool soften(const SoftmaxBlock& block) {
+  const auto [scores, pitch, rows, columns, max, sum, totals, totals_pitch, total_columns] = block;
+  float shifts[SoftmaxBlock::most_rows];
+  float decays[SoftmaxBlock::most_rows] = {};
+  for (int64_t row = 0; row < rows; ++row) {
+    const float greatest = greatest_score(scores + row * pitch, columns, max[row]);
+    shifts[row] = greatest == -infinity ? 0 : greatest;
+    decays[row] = std::exchange(max[row], greatest) - shifts[row];
+  }
+  for (int64_t row = 0; row < rows; row += lanes) {
+    hn::StoreU(exp_or_zero(hn::LoadU(d, decays + row)), d, decays + row);
+  }
+  bool has_weight = false;
+  for (int64_t row = 0; row < rows; ++row) {
+    float* const own = scores + row * pitch;
+    const V shift = hn::Set(d, shifts[row]);
+    V sums = hn::Zero(d);
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < columns; i += lanes) {
+      const V weights = exp_or_zero(hn::Sub(hn::LoadU(d, own + i), shift));
+      hn::StoreU(weights, d, own + i);
+      sums = hn::Add(sums, weights);
+    }
+    if (sum[row] != 0) {
+      float* const total = totals + row * totals_pitch;
+      const V decay = hn::Set(d, decays[row]);
+      for (int64_t i = 0; i < total_columns; i += lanes) {
+        hn::StoreU(hn::Mul(hn::LoadU(d, total + i), decay), d, total + i);
+      }
+    }
+    const float added = hn::GetLane(hn::SumOfLanes(d, sums));
+    sum[row] = sum[row] * decays[row] + added;
+    has_weight |= added != 0;
+  }
+  return has_weight;
 }

@@ -35,6 +35,8 @@ class Mover {
         move_spans(runs_.starts[run], first);
       } else if (runs_.mask != nullptr && runs_.mask[run] == 0) {
         skip(first, runs_.length);
+      } else if (runs_.offsets != nullptr) {
+        gather(run);
       } else if (const int64_t adjacent = adjacent_runs(run); adjacent > 1) {
         transpose(runs_.starts[run], first, adjacent);
         run += adjacent - 1;
@@ -63,6 +65,24 @@ class Mover {
     const int64_t stride = runs_.stride;
     if (stride == 1) return copy(memory, lanes, count * width);
     for (int64_t i = 0; i < count; ++i) copy(memory + i * stride * width, lanes + i * width, width);
+  }
+
+  /// An enlarged image has the same run several times in a row.
+  void gather(int64_t run) const {
+    if constexpr (!writes) {
+      const int64_t length = runs_.length;
+      const int64_t start = runs_.starts[run];
+      std::byte* const lanes = lanes_ + run * length * width;
+      if (run > 0 && runs_.mask == nullptr && start == runs_.starts[run - 1]) {
+        return copy(lanes - length * width, lanes, length * width);
+      }
+      const int64_t* const offsets = runs_.offsets;
+      const std::byte* const memory = memory_;
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < length; ++i) {
+        copy(memory + (start + offsets[i]) * width, lanes + i * width, width);
+      }
+    }
   }
 
   void move_single_lanes() const {

@@ -16,6 +16,8 @@ struct Runs {
   /// Optional. Where it is 0, memory is not touched and the lane reads as 0.
   const uint8_t* mask = nullptr;
   bool mask_per_lane = false;  ///< Rather than one flag for each run.
+  /// Optional, and only for reading: where each lane of a run is, in place of the stride.
+  const int64_t* offsets = nullptr;
 };
 
 void read_runs(int width, const Runs& runs, const std::byte* memory, std::byte* lanes);

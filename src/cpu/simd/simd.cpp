@@ -43,6 +43,8 @@ constexpr float infinity = std::numeric_limits<float>::infinity();
 #include "cpu/simd/maps.inc"
 #include "cpu/simd/products.inc"
 #include "cpu/simd/winograd.inc"
+// It uses parts of those above.
+#include "cpu/simd/chains.inc"
 
 }  // namespace
 
@@ -57,10 +59,13 @@ constexpr Simd kernels = {HWY_TARGET == HWY_AVX3   ? "avx512"
                           find_widening,
                           find_narrowing,
                           find_quantizer,
+                          run_chain,
                           transpose,
                           multiply,
+                          multiply_row,
                           multiply_depthwise,
                           finish,
+                          score_keys,
                           soften,
                           {winograd_form<4, 4>, winograd_form<2, 2>, winograd_form<1, 4>}};
 

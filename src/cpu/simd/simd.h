@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpu/simd/chains.h"
 #include "ir/scalar_op.h"
 
 /// The inner loops that are compiled once for each instruction set.
@@ -18,6 +19,21 @@ inline constexpr int64_t widest_vector = 16;
 
 /// The rows that the matrix kernel works on at once.
 inline constexpr int kernel_rows = 6;
+
+/// Into the second-level cache. GCC drops a loop that has nothing but its own prefetches.
+inline void prefetch_to_read(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");
+}
+
+/// Starts to take a cache line from the other cores. A plain prefetch would only share it.
+inline void prefetch_to_write(const void* line) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %a0" : : "p"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
 
 /// An operand of an operation on many lanes: an array, or one value that serves them all.
 struct Lanes {
@@ -54,6 +70,8 @@ struct IndirectRows {
   int64_t segments = 1;
   int64_t skip = 0;    ///< Where in each segment to begin,
   int64_t length = 0;  ///< and how many elements to take.
+  /// A segment that starts here is padding, which need not be multiplied.
+  const float* zeros = nullptr;
 };
 
 /// Multiplies x by clamp(x * scale + shift, least, greatest), as a hard swish does.
@@ -124,10 +142,19 @@ struct Sweep {
   int64_t rows = 0;
 };
 
-/// The running state of one row of a softmax that is computed block by block.
-struct SoftmaxState {
-  float max = 0;
-  float sum = 0;
+/// A block of some rows of a softmax that is computed block by block.
+struct SoftmaxBlock {
+  static constexpr int64_t most_rows = 48;
+
+  float* scores = nullptr;  ///< Used in whole vectors, as are the totals.
+  int64_t pitch = 0;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  float* max = nullptr;  ///< For each row, over the blocks so far,
+  float* sum = nullptr;  ///< and likewise the sum of its weights.
+  float* totals = nullptr;
+  int64_t totals_pitch = 0;
+  int64_t total_columns = 0;
 };
 
 /// Tiles of four are evaluated at 0, at these and their negatives, and at infinity. They round less
@@ -165,18 +192,23 @@ struct Simd {
   MapKernel (*find_narrowing)(DType stored) = nullptr;
   /// round(x) + zero_point, clamped to the range of i8 or u8 and cast to it.
   MapKernel (*find_quantizer)(DType byte) = nullptr;
+  void (*run_chain)(const ChainCall& call) = nullptr;
   /// to[c, r] = from[r, c], for elements of four bytes, however aligned. Pitches count elements.
   void (*transpose)(const std::byte* from, int64_t from_pitch, std::byte* to, int64_t to_pitch,
                     int64_t rows, int64_t columns) = nullptr;
   void (*multiply)(const PanelProduct& product) = nullptr;
+  /// The same for one row and two whole panels, since one has too few sums to hide their latency.
+  void (*multiply_row)(const PanelProduct& product, int64_t panel_pitch) = nullptr;
   /// Computes and finishes those rows of `sums`, for any number of columns.
   void (*multiply_depthwise)(const PanelProduct& sums, const Sweep& sweep) = nullptr;
   /// Only finishes: c holds the sums, for a.count rows and any number of columns.
   void (*finish)(const PanelProduct& product) = nullptr;
-  /// Turns scores into weights relative to the greatest so far, and rescales the row's `totals`
+  /// scores[i] = the dot product of the query and row i of `keys`, both padded with zeros to whole
+  /// vectors.
+  void (*score_keys)(const float* query, const IndirectRows& keys, float* scores) = nullptr;
+  /// Turns scores into weights relative to the greatest so far, and rescales the `totals`
   /// to match. Returns whether any weight is other than 0.
-  bool (*soften)(float* scores, int64_t count, SoftmaxState& state, float* totals,
-                 int64_t total_count) = nullptr;
+  bool (*soften)(const SoftmaxBlock& block) = nullptr;
   std::array<WinogradForm, 3> winograd_forms;
 };
 

@@ -18,6 +18,7 @@ struct Frame {
   std::span<const int64_t> symbols;
   std::span<std::byte* const> buffers;
   std::span<Scratch> scratch;  ///< For each worker.
+  Scratch* shared = nullptr;   ///< For what a step's workers pass to one another. It clears it.
 
   /// Calls `work` on the pool for each item, with empty scratch.
   void for_each(int64_t items, const std::function<void(int64_t item, Scratch&)>& work) const {
@@ -35,7 +36,9 @@ inline int64_t item_count_for(double work) {
   constexpr int items_per_thread = 4;
   const int threads = thread_count();
   if (threads == 1) return 1;
-  return static_cast<int64_t>(std::clamp<double>(work / least_work, 1, threads * items_per_thread));
+  const auto items =
+      static_cast<int64_t>(std::clamp<double>(work / least_work, 1, threads * items_per_thread));
+  return items > threads ? items / threads * threads : items;
 }
 
 /// A piece of a program that runs after the one before. It serves all sizes and many threads.

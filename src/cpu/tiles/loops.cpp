@@ -20,26 +20,12 @@ Expr without_data(const Expr& expr, int rank) {
   });
 }
 
-/// Splits the loops so that as many accesses as can be are linear in them.
-Nest split_loops(Nest nest) {
-  std::vector<Expr> addresses;
-  for_each_expr(nest, [&](Expr& expr) {
-    if (expr.has_variables()) addresses.push_back(without_data(expr, rank_of(nest)));
-  });
-  Digits digits = split_into_digits(nest.shape, addresses);
-  Axes columns = 0;
-  for (size_t digit = 0; digit < digits.axis.size(); ++digit) {
-    if (nest.columns & axis_bit(digits.axis[digit])) columns |= axis_bit(static_cast<int>(digit));
-  }
-  if (digits.sizes.empty()) digits.sizes.emplace_back(1);
-  return reindex(std::move(nest), digits.sizes, digits.index, columns);
-}
-
 /// How an access moves through memory at the typical sizes.
 struct Pattern {
   std::vector<int64_t> strides;  ///< Their magnitudes; a guess on an irregular axis.
   Axes irregular = 0;
-  double share = 1;  ///< Of the nest's lanes, the part that it really moves.
+  double share = 1;           ///< Of the nest's lanes, the part that it really moves.
+  double irregular_lane = 2;  ///< What moving one costs along an irregular axis.
 };
 
 Pattern pattern_of(const Access& access, const Dims& sizes) {
@@ -63,12 +49,24 @@ Pattern pattern_of(const Access& access, const Dims& sizes) {
   return pattern;
 }
 
+/// A load's lines share their offsets, and those of an enlarged image are gathered only once.
+Pattern pattern_of_load(const Access& access, const Dims& sizes) {
+  Pattern pattern = pattern_of(access, sizes);
+  if (pattern.irregular == 0) return pattern;
+  const Expr offset = without_data(access.offset, static_cast<int>(sizes.size()));
+  Dims far = sizes;
+  double lanes = pattern.share;
+  for (int64_t& index : far) lanes *= static_cast<double>(index--);
+  const auto span = static_cast<double>(offset.hint(far) - offset.hint(Dims(sizes.size(), 0)));
+  pattern.irregular_lane = std::clamp(std::sqrt((std::abs(span) + 1) / lanes), 0.25, 1.0);
+  return pattern;
+}
+
 /// The rough cost of moving one lane when `axis` is the innermost.
 double cost_along(const Pattern& pattern, int axis, const Dims& sizes) {
-  constexpr double irregular_lane = 2;
   constexpr double strided_lane = 1;
   constexpr double start_of_run = 4;
-  if (pattern.irregular & axis_bit(axis)) return irregular_lane;
+  if (pattern.irregular & axis_bit(axis)) return pattern.irregular_lane;
   int64_t run = sizes[axis];
   if (pattern.strides[axis] == 1) {
     for (int outer = axis - 1; outer >= 0; --outer) {
@@ -91,7 +89,7 @@ LoopOrder choose_order(const Nest& nest) {
   for (const Store& store : nest.stores) patterns.push_back(pattern_of(store.access, sizes));
   for (const Instruction& instruction : nest.code) {
     if (instruction.kind != Instruction::Kind::load) continue;
-    patterns.push_back(pattern_of(instruction.access, sizes));
+    patterns.push_back(pattern_of_load(instruction.access, sizes));
   }
   LoopOrder order{std::vector<int>(sizes.size())};
   std::iota(order.axes.begin(), order.axes.end(), 0);
@@ -207,13 +205,24 @@ bool has_data_dependent_store(const Nest& nest) {
   });
 }
 
+/// The work on one lane, in operations. Memory is often in another core's cache.
+int64_t lane_work(const TileProgram& program) {
+  constexpr int64_t access_work = 16;
+  int64_t work = 0;
+  for (const TileOp& op : program.ops) {
+    if (op.axes != program.all_axes()) continue;
+    work += op.kind == TileOp::Kind::load || op.kind == TileOp::Kind::store ? access_work : 1;
+  }
+  return work;
+}
+
 class Loops : public Step {
  public:
   Loops(const Nest& nest, bool transposes, std::span<const Buffer> buffers)
       : program_(lower(nest, buffers)),
         transposes_(transposes),
         may_collide_(has_data_dependent_store(nest)),
-        lane_ops_(std::ranges::count(program_.ops, program_.all_axes(), &TileOp::axes)) {}
+        lane_ops_(lane_work(program_)) {}
 
   void run(const Frame& frame) const override {
     const Dims sizes = evaluate(program_.shape, frame.symbols);
@@ -304,8 +313,25 @@ Nest nest_of(const Body& body, DType window_dtype) {
           window_dtype};
 }
 
+Nest split_loops(Nest nest) {
+  std::vector<Expr> addresses;
+  for_each_expr(nest, [&](Expr& expr) {
+    if (expr.has_variables()) addresses.push_back(without_data(expr, rank_of(nest)));
+  });
+  Digits digits = split_into_digits(nest.shape, addresses);
+  Axes columns = 0;
+  for (size_t digit = 0; digit < digits.axis.size(); ++digit) {
+    if (nest.columns & axis_bit(digits.axis[digit])) columns |= axis_bit(static_cast<int>(digit));
+  }
+  if (digits.sizes.empty()) digits.sizes.emplace_back(1);
+  return reindex(std::move(nest), digits.sizes, digits.index, columns);
+}
+
 StepPtr make_loops(const Nest& nest, std::span<const Buffer> buffers) {
-  Nest split = split_loops(nest);
+  return make_split_loops(split_loops(nest), buffers);
+}
+
+StepPtr make_split_loops(Nest split, std::span<const Buffer> buffers) {
   std::vector<StepPtr> pieces;
   // Stores that may collide keep their order.
   if (!has_data_dependent_store(split)) {

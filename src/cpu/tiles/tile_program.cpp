@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <map>
 #include <tuple>
 #include <unordered_map>
 
 #include "base/error.h"
 #include "cpu/simd/lanes.h"
+#include "cpu/tiles/chaining.h"
 
 namespace quench::cpu {
 namespace {
@@ -20,6 +22,31 @@ constexpr int64_t longest_float_sum = 256;
 int width_of(DType dtype) { return static_cast<int>(byte_size(dtype)); }
 
 bool is_byte(DType dtype) { return dtype == DType::i8 || dtype == DType::u8; }
+
+std::optional<Link::Op> link_for(ScalarOp op) {
+  using enum Link::Op;
+  // clang-format off
+  switch (op) {
+    case ScalarOp::add: return add;
+    case ScalarOp::sub: return subtract;
+    case ScalarOp::mul: return multiply;
+    case ScalarOp::div: return divide;
+    case ScalarOp::min: return min;
+    case ScalarOp::max: return max;
+    case ScalarOp::round: return round;
+    case ScalarOp::select: return keep_if;
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+/// From one divisor and one zero point. The room for kernels to overrun a lane holds it.
+void make_quantizer(const MapCall& call) {
+  static_assert(sizeof(Quantizer) <= lane_bytes(1, sizeof(float)));
+  std::array<float, 2> given = {};
+  for (size_t i = 0; i < given.size(); ++i) std::memcpy(&given[i], call.in[i].data, sizeof(float));
+  new (call.out) Quantizer(given[0], given[1], call.to == DType::i8);
+}
 
 /// An op, and the type whose lanes it holds.
 struct Typed {
@@ -82,7 +109,8 @@ class TileLowering {
                 .map = find_map(scalar, from, to),
                 .scalar = scalar,
                 .from = from,
-                .to = to});
+                .to = to,
+                .link = lane_type(from) == DType::f32 ? link_for(scalar) : std::nullopt});
   }
 
   int integer(ScalarOp scalar, int a, int b) {
@@ -96,7 +124,9 @@ class TileLowering {
 
   int pack(int op, DType stored) {
     const TileOp& source = program_.ops[op];
-    if (source.kind == Kind::map && source.map == find_unpack(stored)) return source.operands[0];
+    if (source.map != nullptr && source.kind == Kind::map && source.map == find_unpack(stored)) {
+      return source.operands[0];
+    }
     return map(find_pack(stored), width_of(stored), op);
   }
 
@@ -110,8 +140,12 @@ class TileLowering {
     return matches ? program_.ops[op].operands : std::array{-1, -1, -1};
   }
 
-  /// Casts floats. One kernel takes all the steps of a QuantizeLinear that follow its division.
+  /// Casts floats. One kernel takes all the steps of a QuantizeLinear.
   int to_bytes(int op, DType byte) {
+    if (const TileOp& source = program_.ops[op];
+        source.link == Link::Op::load_i8 || source.link == Link::Op::load_u8) {
+      return source.operands[0];
+    }
     const auto number = [&](double value) { return constant(value, DType::f32).op; };
     const double least = byte == DType::i8 ? -128 : 0;
     const auto upper = operands_of(op, ScalarOp::min);
@@ -121,7 +155,20 @@ class TileLowering {
     if (x < 0 || lower[1] != number(least) || upper[1] != number(least + 255)) {
       return map(simd().find_narrowing(byte), 1, op);
     }
-    return map(simd().find_quantizer(byte), 1, x, sum[0] >= 0 ? sum[1] : number(0));
+    const int zero_point = sum[0] >= 0 ? sum[1] : number(0);
+    if (axes_of(x) != program_.all_axes() || axes_of(zero_point) != 0) {
+      return map(simd().find_quantizer(byte), 1, x, zero_point);
+    }
+    auto quotient = operands_of(x, ScalarOp::div);
+    if (quotient[0] < 0 || axes_of(quotient[1]) != 0) quotient = {x, number(1), -1};
+    const int quantizer = add({.width = sizeof(float),
+                               .operands = {quotient[1], zero_point, -1},
+                               .map = make_quantizer,
+                               .to = byte});
+    return add({.width = 1,
+                .operands = {quotient[0], quantizer, -1},
+                .to = byte,
+                .link = Link::Op::quantize});
   }
 
   Typed cast(Typed value, DType to) {
@@ -129,7 +176,10 @@ class TileLowering {
     // Quantized tensors go between bytes and floats without the detour through i64 lanes.
     if (value.dtype == DType::f32 && is_byte(to)) return unpack(to_bytes(value.op, to), to);
     if (is_byte(value.dtype) && to == DType::f32) {
-      return {map(simd().find_widening(value.dtype), width_of(to), pack(value.op, value.dtype)),
+      return {add({.width = width_of(to),
+                   .operands = {pack(value.op, value.dtype), -1, -1},
+                   .map = simd().find_widening(value.dtype),
+                   .link = value.dtype == DType::i8 ? Link::Op::load_i8 : Link::Op::load_u8}),
               to};
     }
     if (lane_type(value.dtype) == lane_type(to)) return narrow(value.op, to);
@@ -267,7 +317,9 @@ class TileLowering {
 
   Typed reduce(ReduceOp combine, Typed operand, DType dtype) {
     const Axes all = program_.all_axes();
-    const DType part_type = dtype == DType::boolean ? DType::i64 : dtype;
+    const bool picks_byte =
+        is_byte(dtype) && (combine == ReduceOp::min || combine == ReduceOp::max);
+    const DType part_type = picks_byte ? DType::f32 : dtype == DType::boolean ? DType::i64 : dtype;
     Shape lengths;
     for (int axis = 0; axis < rank(); ++axis) {
       if (nest_.columns & axis_bit(axis)) lengths.push_back(nest_.shape[axis]);
@@ -294,6 +346,17 @@ class TileLowering {
              .axes = all & ~nest_.columns,
              .triggers = all});
     return cast(narrow(total, total_type), dtype);
+  }
+
+  /// As a causal mask does. Float32 holds them exactly.
+  bool compares_small_indices(const Instruction& instruction) const {
+    return is_comparison(instruction.scalar) &&
+           std::ranges::all_of(instruction.operands, [&](int operand) {
+             const Instruction& source = nest_.code[operand];
+             return source.kind == Instruction::Kind::index && source.dtype == DType::i64 &&
+                    axes_of(values_[operand].op) != program_.all_axes() &&
+                    source.expr.range().min >= -(1 << 24) && source.expr.range().max <= 1 << 24;
+           });
   }
 
   Typed lower(const Instruction& instruction) {
@@ -332,6 +395,11 @@ class TileLowering {
         break;
     }
     if (instruction.scalar == ScalarOp::cast) return cast(last, dtype);
+    if (compares_small_indices(instruction)) {
+      // Only the few of each axis are converted, and all their pairs are compared in vectors.
+      for (int i = 0; i < 2; ++i) operands[i] = cast({operands[i], DType::i64}, DType::f32).op;
+      last.dtype = DType::f32;
+    }
     const DType from = is_half(last.dtype) ? DType::f32 : last.dtype;
     return narrow(apply(instruction.scalar, from, dtype, operands), dtype);
   }
@@ -364,17 +432,6 @@ class TileLowering {
   std::unordered_map<AtomPtr, int> atoms_;
 };
 
-/// The ops that an op reads, parameters aside.
-std::vector<int> inputs_of(const TileProgram& program, const TileOp& op) {
-  std::vector<int> inputs(op.operands.begin(), op.operands.end());
-  if (op.kind == Kind::load || op.kind == Kind::store) {
-    const Addressing& place = program.places[op.index];
-    inputs.insert(inputs.end(), {place.outer_offsets, place.inner_offsets, place.mask});
-  }
-  std::erase_if(inputs, [&](int i) { return i < 0 || program.ops[i].kind == Kind::parameter; });
-  return inputs;
-}
-
 /// What the ops that `is_goal` picks need. Other accumulators are left out if `has_totals`.
 Pass pass_for(const TileProgram& program, bool has_totals,
               const std::function<bool(int)>& is_goal) {
@@ -385,7 +442,7 @@ Pass pass_for(const TileProgram& program, bool has_totals,
     if (!is_goal(i) && (!needed[i] || (accumulates && has_totals))) continue;
     pass.ops.push_back(i);
     if (accumulates && has_totals) pass.accumulators.push_back(i);
-    for (const int input : inputs_of(program, program.ops[i])) needed[input] = true;
+    for (const int input : program.inputs_of(program.ops[i])) needed[input] = true;
   }
   std::ranges::reverse(pass.ops);
   return pass;
@@ -404,7 +461,7 @@ void plan_passes(TileProgram& program) {
   };
   int passes = 0;
   for (const int i : program.whole.ops) {
-    for (const int input : inputs_of(program, ops[i])) {
+    for (const int input : program.inputs_of(ops[i])) {
       depth[i] = std::max(depth[i], depth[input] + (ops[input].kind == Kind::accumulate ? 1 : 0));
     }
     if (in_pass(i)) passes = std::max(passes, depth[i] + 1);
@@ -424,8 +481,7 @@ void find_outlets(TileProgram& program) {
     TileOp& value = program.ops[order[i - 1]];
     const TileOp& store = program.ops[order[i]];
     if (store.kind == Kind::store && store.map == nullptr && value.kind == Kind::map &&
-        value.axes == program.all_axes() &&
-        inputs_of(program, store) == std::vector{order[i - 1]} &&
+        value.axes == program.all_axes() && program.inputs_of(store) == std::vector{order[i - 1]} &&
         store.operands[0] == order[i - 1]) {
       value.outlet = store.index;
     }
@@ -436,7 +492,7 @@ void find_outlets(TileProgram& program) {
 void assign_memory(TileProgram& program) {
   std::vector<int> last_use(program.ops.size(), -1);
   for (const int i : program.whole.ops) {
-    for (const int input : inputs_of(program, program.ops[i])) last_use[input] = i;
+    for (const int input : program.inputs_of(program.ops[i])) last_use[input] = i;
   }
   std::vector<size_t> free_slots;
   for (const int i : program.whole.ops) {
@@ -451,7 +507,7 @@ void assign_memory(TileProgram& program) {
         program.bytes += lane_bytes(op.axes == 0 ? 1 : tile_lanes, shares ? 8 : op.width);
       }
     }
-    for (const int input : inputs_of(program, op)) {
+    for (const int input : program.inputs_of(op)) {
       if (last_use[input] != i || program.ops[input].axes != program.all_axes()) continue;
       free_slots.push_back(program.ops[input].offset);
       last_use[input] = -1;
@@ -466,6 +522,17 @@ Nest nest_of(const Function& function, DType window_dtype) {
   return {function.shape, 0, function.code, {store}, window_dtype};
 }
 
+std::vector<int> TileProgram::inputs_of(const TileOp& op) const {
+  std::vector<int> inputs(op.operands.begin(), op.operands.end());
+  for (const Link& link : op.links) inputs.insert(inputs.end(), {link.operand, link.condition});
+  if (op.kind == Kind::load || op.kind == Kind::store) {
+    const Addressing& place = places[op.index];
+    inputs.insert(inputs.end(), {place.outer_offsets, place.inner_offsets, place.mask});
+  }
+  std::erase_if(inputs, [&](int i) { return i < 0 || ops[i].kind == Kind::parameter; });
+  return inputs;
+}
+
 std::vector<int> TileProgram::buffers(std::vector<int> others) const {
   for (const Addressing& place : places) {
     if (place.buffer != window_buffer) others.push_back(place.buffer);
@@ -475,6 +542,7 @@ std::vector<int> TileProgram::buffers(std::vector<int> others) const {
 
 TileProgram lower(const Nest& nest, std::span<const Buffer> buffers) {
   TileProgram program = TileLowering(nest, buffers).take();
+  form_chains(program);
   plan_passes(program);
   find_outlets(program);
   assign_memory(program);

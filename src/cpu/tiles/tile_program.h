@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -58,8 +59,9 @@ struct TileOp {
     parameter,   ///< parameters[index], which is set once for a run.
     coordinate,  ///< Along axis `index`.
     map,
+    chain,       ///< `links`, whose operands are ops.
     load,        ///< From places[index].
-    store,       ///< The operand, to places[index].
+    store,       ///< The operand, or else the result of `links`, to places[index].
     fold,        ///< The operand, reduced over the tile's columns.
     accumulate,  ///< Folds, merged by `map` over a row's tiles. Operand 1 is the identity.
   };
@@ -72,6 +74,9 @@ struct TileOp {
   ScalarOp scalar = ScalarOp::cast;
   DType from = DType::f32;
   DType to = DType::f32;
+  std::optional<Link::Op> link;  ///< What does a map's work in a chain.
+  std::vector<Link> links;
+  bool is_read_in_place = false;  ///< A load that only chains read, so it need not be copied.
 
   Axes axes = 0;      ///< Those that the value varies along.
   Axes triggers = 0;  ///< It is computed again when the tile moves along one of these.
@@ -102,6 +107,8 @@ struct TileProgram {
   Pass per_row;
 
   Axes all_axes() const { return axis_bit(static_cast<int>(shape.size())) - 1; }
+  /// The ops that an op reads, parameters aside.
+  std::vector<int> inputs_of(const TileOp& op) const;
   /// Those that it reads or writes, after `others`.
   std::vector<int> buffers(std::vector<int> others = {}) const;
 };

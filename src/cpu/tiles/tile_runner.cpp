@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <memory>
 #include <numeric>
 
 namespace quench::cpu {
@@ -12,6 +13,11 @@ using Kind = TileOp::Kind;
 
 /// Set among the moved axes when no value can be trusted.
 constexpr Axes everything = axis_bit(max_axes);
+
+/// Of a tile as a matrix: a row is at least a vector long, unless it is the only one.
+constexpr int64_t most_rows = tile_lanes / widest_vector;
+
+alignas(64) constexpr std::array<std::byte, tile_lanes * sizeof(float)> zeros = {};
 
 int outermost(Axes axes) { return std::countr_zero(axes); }
 int innermost(Axes axes) { return static_cast<int>(std::bit_width(axes)) - 1; }
@@ -50,7 +56,11 @@ TileRunner::TileRunner(const BoundProgram& bound, Scratch& scratch)
       memory_(scratch.take<std::byte>(static_cast<int64_t>(program_.bytes))),
       values_(scratch.take<const std::byte*>(std::ssize(program_.ops))),
       run_starts_(scratch.take<int64_t>(tile_lanes)),
+      scratch_(scratch),
+      row_operands_(scratch.take<RowOperand>(std::ssize(program_.ops))),
+      row_memory_(scratch.take<RowMemory>(std::ssize(program_.ops))),
       moved_(everything) {
+  std::uninitialized_default_construct_n(row_memory_, program_.ops.size());
   for (size_t i = 0; i < program_.ops.size(); ++i) {
     const TileOp& op = program_.ops[i];
     values_[i] = op.kind == Kind::parameter
@@ -66,6 +76,7 @@ void TileRunner::move(int axis, int64_t start, int64_t extent) {
   if (start == start_[axis] && extent == extent_[axis]) return;
   if (extent != extent_[axis]) {
     for (Spare& spare : spares_) spare.op = -1;
+    matrix_.rows = 0;
   }
   start_[axis] = start;
   extent_[axis] = extent;
@@ -79,6 +90,7 @@ void TileRunner::begin(const Pass& pass) {
     const TileOp& op = program_.ops[i];
     const std::array axes = {BroadcastAxis{count(op.axes), true}};
     broadcast(op.width, axes, data(op.operands[1]), memory_ + op.offset);
+    row_memory_[i].is_current = false;
   }
 }
 
@@ -90,6 +102,7 @@ void TileRunner::run(const Pass& pass) {
   for (const int i : pass.ops) {
     const TileOp& op = program_.ops[i];
     if (((op.triggers | everything) & moved_) == 0) continue;
+    row_memory_[i].is_current = false;
     switch (op.kind) {
       case Kind::coordinate: {
         auto* coordinates = reinterpret_cast<int64_t*>(memory_ + op.offset);
@@ -99,8 +112,11 @@ void TileRunner::run(const Pass& pass) {
       case Kind::map:
         values_[i] = map(op);
         break;
+      case Kind::chain:
+        run_chain_into(op, memory_ + op.offset);
+        break;
       case Kind::load:
-        values_[i] = load(op);
+        load(i);
         break;
       case Kind::store:
         store(op);
@@ -163,7 +179,12 @@ const std::byte* TileRunner::spread(int op, Axes axes, int spare) {
   Spare& copy = spares_[spare];
   if (copy.op == op && copy.axes == axes) return copy.data;
   copy = {copy.data, op, axes};
+  broadcast_to(op, axes, copy.data);
+  return copy.data;
+}
 
+void TileRunner::broadcast_to(int op, Axes axes, std::byte* to) const {
+  const Axes own = wide_axes(op);
   std::array<BroadcastAxis, max_axes + 1> merged;
   merged[0] = {1, true};
   size_t last = 0;
@@ -173,8 +194,7 @@ const std::byte* TileRunner::spread(int op, Axes axes, int spare) {
     if (merged[last].repeats != repeats && merged[last].extent > 1) merged[++last].extent = 1;
     merged[last] = {merged[last].extent * extent_[axis], repeats};
   }
-  broadcast(program_.ops[op].width, {merged.data(), last + 1}, data(op), copy.data);
-  return copy.data;
+  broadcast(program_.ops[op].width, {merged.data(), last + 1}, data(op), to);
 }
 
 Lanes TileRunner::lanes(int op, Axes axes, int spare) {
@@ -186,7 +206,7 @@ std::byte* TileRunner::map(const TileOp& op) {
   // Only whole vectors may go straight to a buffer, as the next element is another tile's.
   if (Runs runs; op.outlet >= 0 && call.count % widest_vector == 0) {
     const Addressing& place = program_.places[op.outlet];
-    locate(place, op.axes, false, runs);
+    locate(place, op.axes, Use::write, runs);
     if (std::byte* array = as_array(place, runs)) call.out = array;
   }
   for (int i = 0; i < 3 && op.operands[i] >= 0; ++i) call.in[i] = lanes(op.operands[i], op.axes, i);
@@ -253,16 +273,39 @@ TileRunner::Address TileRunner::address_of(const Addressing& place, Axes axes) c
   return address;
 }
 
-/// Finds the longest runs that the place has in this tile, with no element twice in a run if
-/// `distinct`. Returns false if the guard fails throughout.
-bool TileRunner::locate(const Addressing& place, Axes axes, bool distinct, Runs& runs) {
+/// Writes the address of each index of these axes, and returns how many there are.
+int64_t TileRunner::list_offsets(const Address& address, Axes axes, int64_t* offsets) {
+  int64_t total = 1;
+  offsets[0] = address.base;
+  for (Axes rest = axes; rest != 0; rest &= ~axis_bit(innermost(rest))) {
+    const int64_t stride = address.strides[innermost(rest)];
+    const int64_t end = total * extent_[innermost(rest)];
+    for (int64_t i = 0; i < total; ++i) {
+      int64_t offset = offsets[i];
+      for (int64_t at = total + i; at < end; at += total) {
+        offsets[at] = offset = wrapping_add(offset, stride);
+      }
+    }
+    total = end;
+  }
+  for (const int table : address.tables) {
+    if ((wide_axes(table) & axes) == 0) continue;
+    const auto* entries = reinterpret_cast<const int64_t*>(spread(table, axes, 0));
+    for (int64_t i = 0; i < total; ++i) offsets[i] = wrapping_add(offsets[i], entries[i]);
+  }
+  return total;
+}
+
+/// Finds the longest runs that the place has in this tile. For a merge, none has an element twice.
+/// Returns false if the guard fails throughout.
+bool TileRunner::locate(const Addressing& place, Axes axes, Use use, Runs& runs) {
   int mask = place.mask;
   if (mask >= 0) {
     const int64_t flags = count(wide_axes(mask));
     if (std::memchr(data(mask), 1, flags) == nullptr) return false;
     if (std::memchr(data(mask), 0, flags) == nullptr) mask = -1;
   }
-  const Address address = address_of(place, axes);
+  Address address = address_of(place, axes);
 
   Axes outer = axes & wide_;
   Axes breaks = wide_axes(address.tables[0]) | wide_axes(address.tables[1]);
@@ -271,29 +314,39 @@ bool TileRunner::locate(const Addressing& place, Axes axes, bool distinct, Runs&
   while (outer != 0) {
     const int axis = innermost(outer);
     const int64_t stride = address.strides[axis];
-    if ((breaks & axis_bit(axis)) != 0 || (distinct && stride == 0)) break;
+    if ((breaks & axis_bit(axis)) != 0 || (use == Use::merge && stride == 0)) break;
     if (runs.length == 1) runs.stride = stride;
     if (stride != runs.stride * runs.length) break;
     runs.length *= extent_[axis];
     outer &= ~axis_bit(axis);
   }
 
-  int64_t* const starts = run_starts_;
-  int64_t total = 1;
-  starts[0] = address.base;
-  for (Axes rest = outer; rest != 0; rest &= ~axis_bit(innermost(rest))) {
-    const int64_t stride = address.strides[innermost(rest)];
-    const int64_t end = total * extent_[innermost(rest)];
-    for (int64_t i = total; i < end; ++i) starts[i] = wrapping_add(starts[i - total], stride);
-    total = end;
+  // Failing that, runs may share one list of offsets, as the lines of a resized image do.
+  const int table = address.tables[address.tables[1] >= 0 ? 1 : 0];
+  const Axes listed = wide_axes(table);
+  const Axes others = wide_axes(mask) | (address.tables[1] >= 0 ? wide_axes(address.tables[0]) : 0);
+  const Axes inner = listed == 0 ? 0 : outer & ~(axis_bit(outermost(listed)) - 1);
+  if (use == Use::read && runs.length == 1 && inner != 0 && inner != outer &&
+      (others & inner) == 0) {
+    outer &= ~inner;
+    runs.length = count(inner);
+    runs.stride = 0;
+    bool is_whole_list = listed == inner;
+    for (Axes rest = inner; rest != 0; rest &= rest - 1) {
+      is_whole_list &= address.strides[outermost(rest)] == 0;
+    }
+    if (is_whole_list) {
+      runs.offsets = reinterpret_cast<const int64_t*>(data(table));
+    } else {
+      // The two lists are no longer together than their product.
+      int64_t* const offsets = run_starts_ + count(outer);
+      list_offsets(address, inner, offsets);
+      runs.offsets = offsets;
+      address.base = 0;
+    }
   }
-  for (const int table : address.tables) {
-    if (table < 0) continue;
-    const auto* entries = reinterpret_cast<const int64_t*>(spread(table, outer, 0));
-    for (int64_t i = 0; i < total; ++i) starts[i] = wrapping_add(starts[i], entries[i]);
-  }
-  runs.starts = starts;
-  runs.count = total;
+  runs.starts = run_starts_;
+  runs.count = list_offsets(address, outer, run_starts_);
   if (mask >= 0) {
     runs.mask =
         reinterpret_cast<const uint8_t*>(spread(mask, runs.mask_per_lane ? axes : outer, 0));
@@ -315,23 +368,58 @@ std::byte* TileRunner::as_array(const Addressing& place, const Runs& runs) const
                                                                                      : nullptr;
 }
 
-const std::byte* TileRunner::load(const TileOp& op) {
+/// Asks for all the lines at once. The processor foresees neither short runs nor stores.
+template <void (*fetch)(const void*)>
+void TileRunner::prefetch(const Addressing& place, const Runs& runs) const {
+  constexpr int64_t line = 64;
+  const int64_t bytes = runs.length * place.width;
+  if (place.buffer == window_buffer || runs.stride != 1 || runs.mask_per_lane || bytes < line)
+    return;
+  for (int64_t run = 0; run < runs.count; ++run) {
+    if (runs.mask != nullptr && runs.mask[run] == 0) continue;
+    const std::byte* const start = memory_of(place) + runs.starts[run] * place.width;
+    for (int64_t i = 0; i < bytes; i += line) fetch(start + i);
+  }
+}
+
+void TileRunner::load(int index) {
+  const TileOp& op = program_.ops[index];
   const Addressing& place = program_.places[op.index];
   std::byte* const own = memory_ + op.offset;
+  values_[index] = own;
   Runs runs;
-  if (!locate(place, op.axes, false, runs)) {
-    std::memset(own, 0, count(op.axes) * op.width);
-    return own;
+  const bool exists = locate(place, op.axes, Use::read, runs);
+  if (exists && runs.count > 1) prefetch<prefetch_to_read>(place, runs);
+  if (op.is_read_in_place) {
+    const std::byte** const starts = row_starts(index);
+    starts[0] = zeros.data();
+    if (!exists || rows_in_place(place, runs, zeros.data(), starts)) {
+      row_operands_[index] = {starts, exists ? -1 : 0};
+      row_memory_[index].is_current = true;
+      return;
+    }
   }
-  if (const std::byte* array = as_array(place, runs)) return array;
-  read_runs(place.width, runs, memory_of(place), own);
-  return own;
+  if (!exists) {
+    std::memset(own, 0, count(op.axes) * op.width);
+  } else if (const std::byte* array = as_array(place, runs)) {
+    values_[index] = array;
+  } else {
+    read_runs(place.width, runs, memory_of(place), own);
+  }
 }
 
 void TileRunner::store(const TileOp& op) {
   const Addressing& place = program_.places[op.index];
   Runs runs;
-  if (!locate(place, op.axes, op.map != nullptr, runs)) return;
+  if (!locate(place, op.axes, op.map != nullptr ? Use::merge : Use::write, runs)) return;
+  prefetch<prefetch_to_write>(place, runs);
+  if (!op.links.empty()) {
+    std::byte* const spare = spares_[1].overwrite();
+    std::array<std::byte*, most_rows> out;
+    if (rows_in_place(place, runs, spare, out.data())) return run_chain(op, out.data());
+    run_chain_into(op, spare);
+    return write_runs(place.width, runs, memory_of(place), spare);
+  }
   const std::byte* values = spread(op.operands[0], op.axes, 1);
   if (op.map != nullptr) return merge(op, runs, values);
   if (values != as_array(place, runs)) write_runs(place.width, runs, memory_of(place), values);
@@ -352,6 +440,100 @@ void TileRunner::merge(const TileOp& op, const Runs& runs, const std::byte* valu
     write_runs(place.width, run, memory_of(place), stored);
     if (run.mask != nullptr) run.mask += run.mask_per_lane ? run.length : 1;
   }
+}
+
+// Chains
+
+const TileRunner::Matrix& TileRunner::matrix() {
+  if (matrix_.rows != 0) return matrix_;
+  matrix_ = {.row_axes = wide_, .columns = 1};
+  for (int64_t enough = widest_vector; matrix_.row_axes != 0 && matrix_.columns < enough;) {
+    if (matrix_.column_axes != 0) enough = 4 * widest_vector;
+    const int axis = innermost(matrix_.row_axes);
+    matrix_.row_axes &= ~axis_bit(axis);
+    matrix_.column_axes |= axis_bit(axis);
+    matrix_.columns *= extent_[axis];
+  }
+  matrix_.rows = count(matrix_.row_axes);
+  for (size_t op = 0; op < program_.ops.size(); ++op) row_memory_[op].is_current = false;
+  return matrix_;
+}
+
+const std::byte** TileRunner::row_starts(int op) {
+  matrix();  // A new one would forget this op again.
+  const std::byte**& starts = row_memory_[op].starts;
+  if (starts == nullptr) starts = scratch_.take<const std::byte*>(most_rows);
+  return starts;
+}
+
+/// Makes a RowOperand of the op's array.
+void TileRunner::find_rows(int op) {
+  RowMemory& memory = row_memory_[op];
+  const std::byte** const starts = row_starts(op);
+  const int64_t width = program_.ops[op].width;
+  const Axes own = wide_axes(op);
+  const Axes own_columns = own & matrix_.column_axes;
+  const bool is_uniform = own_columns == 0 && matrix_.column_axes != 0;
+  starts[0] = data(op);
+  if (!is_uniform && own_columns != matrix_.column_axes) {
+    if (memory.spread == nullptr) memory.spread = scratch_.take<std::byte>(tile_lanes * width);
+    broadcast_to(op, own | matrix_.column_axes, memory.spread);
+    starts[0] = memory.spread;
+  }
+
+  const bool rows_differ = (own & matrix_.row_axes) != 0;
+  int64_t pitch = (is_uniform ? 1 : matrix_.columns) * width;
+  int64_t total = 1;
+  for (Axes rest = rows_differ ? matrix_.row_axes : 0; rest != 0;) {
+    const int axis = innermost(rest);
+    const bool varies = (own & axis_bit(axis)) != 0;
+    const int64_t end = total * extent_[axis];
+    const int64_t step = varies ? pitch : 0;
+    for (int64_t i = 0; i < total; ++i) {
+      const std::byte* start = starts[i];
+      for (int64_t row = total + i; row < end; row += total) starts[row] = start += step;
+    }
+    if (varies) pitch *= extent_[axis];
+    total = end;
+    rest &= ~axis_bit(axis);
+  }
+  row_operands_[op] = {starts, rows_differ ? -1 : 0, is_uniform};
+  memory.is_current = true;
+}
+
+/// Finds the start of each row, if the runs are whole rows. Where the guard fails it is `absent`.
+template <typename Byte>
+bool TileRunner::rows_in_place(const Addressing& place, const Runs& runs, Byte* absent,
+                               Byte** starts) {
+  const int64_t columns = matrix().columns;
+  std::byte* const memory = memory_of(place);
+  if (runs.stride != 1 || runs.length < columns || runs.mask_per_lane ||
+      (reinterpret_cast<uintptr_t>(memory) & (place.width - 1)) != 0) {
+    return false;
+  }
+  for (int64_t run = 0; run < runs.count; ++run) {
+    const bool exists = runs.mask == nullptr || runs.mask[run] != 0;
+    for (int64_t lane = 0; lane < runs.length; lane += columns) {
+      *starts++ = exists ? memory + (runs.starts[run] + lane) * place.width : absent;
+    }
+  }
+  return true;
+}
+
+void TileRunner::run_chain(const TileOp& op, std::byte* const* out) {
+  for (const Link& link : op.links) {
+    for (const int operand : {link.operand, link.condition}) {
+      if (operand >= 0 && !row_memory_[operand].is_current) find_rows(operand);
+    }
+  }
+  simd().run_chain({op.links, row_operands_, matrix_.rows, matrix_.columns, out, op.width == 1});
+}
+
+void TileRunner::run_chain_into(const TileOp& op, std::byte* array) {
+  const int64_t pitch = matrix().columns * op.width;
+  std::array<std::byte*, most_rows> out;
+  for (int64_t row = 0; row < matrix_.rows; ++row) out[row] = array + row * pitch;
+  run_chain(op, out.data());
 }
 
 }  // namespace quench::cpu

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/simd/runs.h"
+#include "cpu/step/cuts.h"
 #include "cpu/step/scratch.h"
 #include "cpu/tiles/tile_program.h"
 
@@ -62,25 +63,54 @@ class TileRunner {
     }
   };
 
+  /// Chains see a tile as a matrix. Its columns are the innermost axis, or several short ones.
+  struct Matrix {
+    Axes row_axes = 0;
+    Axes column_axes = 0;
+    int64_t rows = 0;  ///< 0 until they are needed.
+    int64_t columns = 0;
+  };
+
+  /// The memory behind an op's RowOperand, which is taken when a chain first reads that op.
+  struct RowMemory {
+    const std::byte** starts = nullptr;
+    std::byte* spread = nullptr;
+    bool is_current = false;
+  };
+
+  enum class Use : std::uint8_t { read, write, merge };
+
   int64_t count(Axes axes) const;
   const std::byte* data(int op) const { return values_[op]; }
   int64_t scalar(int op) const;
   Axes wide_axes(int op) const;
   const std::byte* spread(int op, Axes axes, int spare);
+  void broadcast_to(int op, Axes axes, std::byte* to) const;
   Lanes lanes(int op, Axes axes, int spare);
 
   std::byte* map(const TileOp& op);
   void fold(const TileOp& op);
   void accumulate(const TileOp& op, bool is_whole_row);
-  const std::byte* load(const TileOp& op);
+  void load(int index);
   void store(const TileOp& op);
   void merge(const TileOp& op, const Runs& runs, const std::byte* values);
 
+  const Matrix& matrix();
+  const std::byte** row_starts(int op);
+  void find_rows(int op);
+  template <typename Byte>
+  bool rows_in_place(const Addressing& place, const Runs& runs, Byte* absent, Byte** starts);
+  void run_chain(const TileOp& op, std::byte* const* out);
+  void run_chain_into(const TileOp& op, std::byte* array);
+
   struct Address;
   Address address_of(const Addressing& place, Axes axes) const;
-  bool locate(const Addressing& place, Axes axes, bool distinct, Runs& runs);
+  int64_t list_offsets(const Address& address, Axes axes, int64_t* offsets);
+  bool locate(const Addressing& place, Axes axes, Use use, Runs& runs);
   std::byte* memory_of(const Addressing& place) const;
   std::byte* as_array(const Addressing& place, const Runs& runs) const;
+  template <void (*fetch)(const void*)>
+  void prefetch(const Addressing& place, const Runs& runs) const;
 
   void sweep_from(std::span<const WindowAxis> box, const PerAxis& extents, int axis);
 
@@ -90,6 +120,10 @@ class TileRunner {
   const std::byte** values_;  ///< For each op: in its own memory, or straight in a buffer.
   std::array<Spare, 4> spares_;
   int64_t* run_starts_;
+  Scratch& scratch_;
+  RowOperand* row_operands_;  ///< These two for each op.
+  RowMemory* row_memory_;
+  Matrix matrix_;
 
   PerAxis start_;
   PerAxis extent_;
@@ -101,8 +135,5 @@ class TileRunner {
 
 /// The extent, at most `limit`, that cuts `size` most evenly, in whole vectors where it can.
 int64_t even_extent(int64_t size, int64_t limit, int64_t multiple = widest_vector);
-
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 }  // namespace quench::cpu
