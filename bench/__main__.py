@@ -15,6 +15,8 @@ from bench.report import Report
 from bench.session import Session
 from bench.store import Store
 
+_INT8 = ("resnet50-1", "minilm-1")
+
 
 def _positive(text: str) -> int:
     if int(text) < 1:
@@ -60,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "time the CPU back end beside ONNX Runtime and OpenVINO"
     option = commands.add_parser("cpu", parents=[common], help=summary).add_argument
-    option("cases", nargs="*", default=["cpu"], help=cases)
+    option("cases", nargs="*", help=f"{cases}. Default: cpu, or with --int8 {' and '.join(_INT8)}")
+    option("--int8", action="store_true", help="time files from ONNX Runtime's quantizers")
     option(
         "--threads", type=_positive, default=len(os.sched_getaffinity(0)), help="for each runtime"
     )
@@ -72,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
+    if args.command == "cpu" and not args.cases:
+        args.cases = _INT8 if args.int8 else ["cpu"]
     try:
         cases = select(args.cases)
     except ValueError as error:
@@ -90,13 +95,15 @@ def main() -> int:
     context = {"command": sys.argv[1:], "hardware": hardware, "torch": torch.__version__}
     report = Report(args.json or args.work / f"{args.command}.json", context)
 
-    with Session(store, args.jobs or 2 * (os.cpu_count() or 1), args.timeout) as session:
+    jobs = args.jobs or 2 * (os.cpu_count() or 1)
+    with Session(store, jobs, args.timeout) as session:
         session.say(f"{hardware}, PyTorch {torch.__version__}")
         if args.command == "accuracy":
             precisions = args.precision or accuracy.PRECISIONS
             accuracy.run(session, workloads, precisions, args.effort, report)
         elif args.command == "cpu":
-            cpu.run(session, cases, cpu.Options(args.threads, args.rounds, args.cpu_time), report)
+            settings = cpu.Options(args.threads, args.rounds, args.cpu_time, args.int8, jobs)
+            cpu.run(session, cases, settings, report)
         elif args.command == "shapes":
             shapes.run(session, workloads, args.effort, report)
         else:

@@ -52,11 +52,14 @@ CASES = [
     *_MODERN,
     *_GENERAL,
     *_along("batch", "minilm", 1),
+    *_along("batch", "deeplab", 1),
+    *_along("batch", "lstm", 1),
 ]
 _LARGE = {"segmentation-10", "reid-32", "estimator-1000"}
 _CPU = [
     *(case for case in _TEN if case.name not in _LARGE),
     *(case for case in CASES if case.name in ("resnet50-1", "mobilenet-1", "minilm-1")),
+    *(case for case in CASES if case.workload in ("deeplab", "lstm")),
 ]
 SETS = {"ten": _TEN, "modern": _MODERN, "general": _GENERAL}
 """The groups that each have a mean of their own. No case is in two."""

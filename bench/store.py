@@ -37,7 +37,7 @@ class Store:
         torch.set_num_threads(min(_THREADS, torch.get_num_threads()))
         workload = self.workload(name)
         device = self.device if workload.slow_to_trace else "cpu"
-        with _atomically(self.model_path(name)) as path:
+        with atomically(self.model_path(name)) as path:
             export(workload, path, self.exporter, device=device)
 
     def reference_path(self, name: str, sizes: Sizes) -> Path:
@@ -47,7 +47,7 @@ class Store:
         torch.set_num_threads(min(_THREADS, torch.get_num_threads()))
         made = references(self.workload(name), sweep, self.device)
         for sizes, reference in zip(sweep, made, strict=True):
-            with _atomically(self.reference_path(name, sizes)) as path:
+            with atomically(self.reference_path(name, sizes)) as path:
                 torch.save(tuple(reference), path)
 
     def reference(self, name: str, sizes: Sizes) -> Reference:
@@ -72,7 +72,7 @@ def _recipe() -> str:
 
 
 @contextmanager
-def _atomically(path: Path) -> Iterator[Path]:
+def atomically(path: Path) -> Iterator[Path]:
     """Yields a path to write, which becomes `path` only if the writer gets to its end."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"partial-{os.getpid()}-{path.name}")

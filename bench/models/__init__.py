@@ -56,6 +56,8 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "mobilenet": general.mobilenet,
     "whisper": general.whisper,
     "raft": general.raft,
+    "deeplab": general.deeplab,
+    "lstm": general.lstm,
     **MODERN,
 }
 """By name, a function from whether the small form is wanted to the workload."""

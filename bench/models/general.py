@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from bench.models.layers import Layer
+from bench.models.layers import Chain, Layer
 from bench.workload import Input, Range, Workload, picture
 
 
@@ -31,6 +32,9 @@ def _classifier(
     return Workload(architecture, (images,), ("logits",), _batches(small, 32), gains=gains)
 
 
+_RESNET_GAINS = {"*.bn3.weight": 0.25, "*.downsample.0.weight": 0.8}
+
+
 def resnet50(small: bool) -> Workload:
     def architecture() -> Any:
         resnet = _vision("resnet")
@@ -38,7 +42,7 @@ def resnet50(small: bool) -> Workload:
             return resnet.ResNet(resnet.Bottleneck, [1, 1, 1, 1], 10, width_per_group=8)
         return resnet.resnet50()
 
-    return _classifier(architecture, small, {"*.bn3.weight": 0.25, "*.downsample.0.weight": 0.8})
+    return _classifier(architecture, small, _RESNET_GAINS)
 
 
 VIT_GAINS = {"*.attn.proj.weight": 0.5, "*.fc2.weight": 0.5}
@@ -82,6 +86,56 @@ def mobilenet(small: bool) -> Workload:
         return models.mobilenet_v3_small(width_mult=0.5) if small else models.mobilenet_v3_large()
 
     return _classifier(architecture, small, {"*.block.[23].1.weight": 0.7})
+
+
+class DeepLab(Layer):
+    """DeepLabV3 on ResNet-50: dilated convolutions, and a bilinear Resize of the scores."""
+
+    def __init__(self, small: bool) -> None:
+        super().__init__()
+        resnet, segmentation = _vision("resnet"), _vision("segmentation.deeplabv3")
+        backbone = resnet.ResNet(
+            resnet.Bottleneck,
+            [1, 1, 2, 1] if small else [3, 4, 6, 3],
+            width_per_group=8 if small else 64,
+            replace_stride_with_dilation=[False, True, True],
+        )
+        head = segmentation.DeepLabHead(2048, 21)
+        if small:
+            head = Chain(nn.Conv2d(2048, 16, 1), segmentation.ASPP(16, (2, 6, 12), 21))
+        self.backbone = Chain(*list(backbone.children())[:-2])
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = self.head(self.backbone(images))
+        return F.interpolate(scores, images.shape[2:], mode="bilinear")
+
+
+def deeplab(small: bool) -> Workload:
+    side = 64 if small else 384
+    images = Input("images", ("batch", 3, side, side), picture)
+    return Workload(
+        lambda: DeepLab(small), (images,), ("scores",), _batches(small, 8), gains=_RESNET_GAINS
+    )
+
+
+class Tagger(Layer):
+    """Two bidirectional LSTM layers, and scores for each step."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, num_layers=2, batch_first=True, bidirectional=True)
+        self.scores = nn.Linear(2 * width, 32)
+
+    def forward(self, features: Tensor) -> Tensor:
+        scores: Tensor = self.scores(self.lstm(features)[0])
+        return scores
+
+
+def lstm(small: bool) -> Workload:
+    width = 16 if small else 256
+    features = Input("features", ("batch", 20 if small else 200, width))
+    return Workload(lambda: Tagger(width), (features,), ("scores",), _batches(small, 32))
 
 
 class WhisperEncoder(Layer):

@@ -86,6 +86,7 @@ def test_a_hung_worker_is_ended(tmp_path):
         (["accuracy", "reid", "--precision", "fp16"], {"error", "pytorch_fp16_error"}),
         (["shapes", "decoder-step"], {"slowdown", "longest_call_ms"}),
         (["cpu", "minilm", "--rounds", "1"], {"quench_ms", "onnxruntime_ms", "onnxruntime_ratio"}),
+        (["cpu", "--int8", "--rounds", "1"], {"float32_ratio", "onnxruntime_ratio"}),
     ],
 )
 def test_each_command_writes_its_figures(tmp_path, arguments, figures):
