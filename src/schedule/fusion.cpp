@@ -152,8 +152,8 @@ int64_t strided_elements(const Expr& offset, int64_t most) {
 /// pair of columns. A rotary embedding does, and it puts the two back in their own places.
 std::optional<Embedding> reordering_in(const Group& group, const Work& work) {
   const Value task = group.members[0].work->value;
-  if (!ir::is_gemm(task) || task->is<op::Conv>() || task->rank() != 2 || !group.columns.is_constant() ||
-      group.columns.constant() % 8 != 0) {
+  if (!ir::is_gemm(task) || task->is<op::Conv>() || task->rank() != 2 ||
+      !group.columns.is_constant() || group.columns.constant() % 8 != 0) {
     return std::nullopt;
   }
   const int64_t pairs = group.columns.constant() / 2;

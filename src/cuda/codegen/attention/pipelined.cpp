@@ -70,7 +70,8 @@ bool is_tma_operand(const Attention& attention, const Function& operand, Math ma
 
 /// How the queries multiply the keys.
 Math key_math_of(const Attention& attention) {
-  const bool is_fp8 = attention.math != Math::tf32 && is_tma_operand(attention, attention.q, Math::e4m3);
+  const bool is_fp8 =
+      attention.math != Math::tf32 && is_tma_operand(attention, attention.q, Math::e4m3);
   return is_fp8 ? Math::e4m3 : attention.math;
 }
 
@@ -294,7 +295,8 @@ class PipelinedPlanner {
     const std::string map = writer.add_tensor_map(address_space_map(
         is_half(dtype)        ? Math::f16
         : dtype != DType::f32 ? Math::e4m3
-        : name == "bias" ? Math::f32 : Math::tf32,
+        : name == "bias"      ? Math::f32
+                              : Math::tf32,
         {shape.back(), 1, row_bytes / static_cast<int>(byte_size(dtype))}, {rows, pitch, rows}));
     writer.add_method(fmt::format("const TensorMap* {}_map()", name),
                       fmt::format("    return {};\n", map));
@@ -356,7 +358,8 @@ class PipelinedPlanner {
     writer.add_constant("query_stages", layout.query_stages);
     writer.add_constant("key_bytes", key_bytes() / attention_.key_columns);
     writer.add_constant("key_row_bytes", panel_row_bytes(key_bytes()));
-    writer.add_constant("value_row_bytes", is_tf32() ? value_bytes() : panel_row_bytes(value_bytes()));
+    writer.add_constant("value_row_bytes",
+                        is_tf32() ? value_bytes() : panel_row_bytes(value_bytes()));
     writer.add_constant("exchange_offset", exchange_offset(layout));
     writer.add_constant("schedule_offset", schedule_offset(layout));
     writer.add_constant("barrier_offset", barrier_offset(layout));
