@@ -59,7 +59,7 @@ class KeyTiles {
   QUENCH_INLINE explicit KeyTiles(const P& problem) : problem_(problem) {}
 
   static QUENCH_INLINE void init(int reading_warps) {
-    if constexpr (are_scheduled) Ring::init(reading_warps);
+    if constexpr (are_scheduled) Ring::init(32 * reading_warps, 32);
   }
 
   // In whole reading warps: restart(), and then next() until it gives false.
@@ -81,14 +81,13 @@ class KeyTiles {
 
   QUENCH_INLINE bool next() {
     if constexpr (are_scheduled) {
-      ring_.wait_until_full();
-      ring_.release_and_advance();
+      ring_.release_as_threads_and_advance(bias() == TileBias::by_key);
       if (P::has_one_tile) return false;
       if (bias() != TileBias::no_more_tiles) {
         tile_ = from_first_lane(message().tile);
         return true;
       }
-      ring_.release_and_advance();
+      ring_.release_as_threads_and_advance(false);
       return false;
     } else {
       ++tile_;
@@ -139,7 +138,7 @@ class KeyTiles {
       message().tile = tile_;
       message().bias = bias;
     }
-    ring_.commit_and_advance();
+    ring_.commit_as_thread_and_advance();
   }
 
   QUENCH_INLINE float bias_at(I batch, I query, I key) const {

@@ -17,10 +17,10 @@ class TmaPipeline {
  public:
   /// In one thread. A ring that is filled only once needs no empty barriers.
   template <bool refills = true>
-  static QUENCH_INLINE void init(int consumer_warps) {
+  static QUENCH_INLINE void init(int consumer_warps, int producers = 1) {
 #pragma unroll
     for (int stage = 0; stage < stages; ++stage) {
-      mbarrier_init(full_barrier(stage), 1);
+      mbarrier_init(full_barrier(stage), producers);
       if constexpr (refills)
         mbarrier_init(empty_barrier(stage), consumer_warps * (multicast ? 2 : 1));
     }
@@ -70,6 +70,22 @@ class TmaPipeline {
   QUENCH_INLINE void commit_and_advance() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) mbarrier_arrive(full_barrier(stage_));
+    advance();
+  }
+
+  // For a ring whose barriers count threads, not warps. Those that have written or read a stage
+  // then arrive themselves, which racecheck can follow.
+
+  QUENCH_INLINE void commit_as_thread_and_advance() {
+    mbarrier_arrive(full_barrier(stage_));
+    advance();
+  }
+
+  QUENCH_INLINE void release_as_threads_and_advance(bool all_have_read) {
+    __syncwarp();
+    if (all_have_read | (threadIdx.x % 32 == 0)) {
+      mbarrier_arrive(empty_barrier(stage_), all_have_read ? 1 : 32);
+    }
     advance();
   }
 

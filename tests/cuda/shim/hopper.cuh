@@ -15,9 +15,9 @@ void setmaxnreg_inc() {}
 namespace shim {
 
 struct Barrier {
-  unsigned char arrivals;
-  unsigned char missing;
-  unsigned char parity;
+  int arrivals : 15;
+  int missing : 15;
+  int parity : 2;
   int bytes;
 };
 
@@ -38,10 +38,11 @@ inline unsigned swizzled(unsigned address, unsigned row_bytes) {
 }  // namespace shim
 
 inline void mbarrier_init(unsigned barrier, int arrivals) {
-  const auto count = static_cast<unsigned char>(arrivals);
-  *shared_pointer<shim::Barrier>(barrier) = {count, count, 0, 0};
+  *shared_pointer<shim::Barrier>(barrier) = {arrivals, arrivals, 0, 0};
 }
-inline void mbarrier_arrive(unsigned barrier) { shim::count_on_barrier(barrier, 1, 0); }
+inline void mbarrier_arrive(unsigned barrier, int count = 1) {
+  shim::count_on_barrier(barrier, count, 0);
+}
 inline void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
   shim::count_on_barrier(barrier, 1, bytes);
 }
