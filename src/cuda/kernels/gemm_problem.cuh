@@ -17,6 +17,13 @@ struct OperandCoord {
   Index at[axes + 1];
 };
 
+/// Where the warps of gemm_warp.cuh find A.
+enum class RowSource {
+  streamed,
+  resident,
+  chained,  ///< The first GEMM of a chain has left all its tiles at `chained_offset`.
+};
+
 // clang-format off
 
 /// Row statistics, for a layer norm or RMS norm that has been folded into the epilogue.
@@ -143,6 +150,31 @@ concept GemvProblem = GemmProblem<P> &&
 template <typename P>
 concept MultistageGemmProblem = GemmProblem<P> && HasStagedEpilogue<P> &&
     AddressedOperand<P, typename P::A> && AddressedOperand<P, typename P::B> && requires {
+  typename Constant<P::through_registers>;  // Whether loads wait there, for want of cp.async.
+};
+
+/// Offsets in shared memory are in bytes. A *chunk* is 16 bytes of K.
+template <typename P>
+concept ResidentPatchProblem = requires(const P& problem, typename P::index_t i, bool inside) {
+  typename Constant<P::patch_pixels>;
+  typename Constant<P::pixel_chunks>;
+  typename Constant<P::pixel_pitch>;
+  typename Constant<P::k_chunks>;
+  typename Constant<P::zeros_offset>;        // Of a chunk that is read past the end of K.
+  problem.patch_pixel(i, i, i, inside);      // The address of (batch, row tile, pixel).
+  { P::offset_of_row(0) } -> SameAs<int>;    // Of a row of the tile,
+  { P::offset_of_chunk(0) } -> SameAs<int>;  // to which that of a chunk is added.
+};
+
+template <typename P>
+concept WarpGemmProblem = GemmProblem<P> && HasStagedEpilogue<P> &&
+    AddressedOperand<P, typename P::B> &&
+    (P::row_source != RowSource::streamed || AddressedOperand<P, typename P::A>) &&
+    (P::row_source != RowSource::resident || ResidentPatchProblem<P>) &&
+    (P::row_source != RowSource::chained || requires { typename Constant<P::chained_offset>; }) &&
+    requires {
+  typename Constant<P::b_offset>;           // Of the stages of B in shared memory, in bytes.
+  typename Constant<P::scratch_splits>;     // See gemm_split.cuh. The grid's second axis.
   typename Constant<P::through_registers>;  // Whether loads wait there, for want of cp.async.
 };
 

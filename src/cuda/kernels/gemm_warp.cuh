@@ -10,40 +10,6 @@
 #include "gemm_mma.cuh"
 #include "gemm_split.cuh"
 
-/// Where the warps find A.
-enum class RowSource {
-  streamed,
-  resident,
-  chained,  ///< The first GEMM of a chain has left all its tiles at `chained_offset`.
-};
-
-// clang-format off
-
-/// Offsets in shared memory are in bytes. A *chunk* is 16 bytes of K.
-template <typename P>
-concept ResidentPatchProblem = requires(const P& problem, typename P::index_t i, bool inside) {
-  typename Constant<P::patch_pixels>;
-  typename Constant<P::pixel_chunks>;
-  typename Constant<P::pixel_pitch>;
-  typename Constant<P::k_chunks>;
-  typename Constant<P::zeros_offset>;        // Of a chunk that is read past the end of K.
-  problem.patch_pixel(i, i, i, inside);      // The address of (batch, row tile, pixel).
-  { P::offset_of_row(0) } -> SameAs<int>;    // Of a row of the tile,
-  { P::offset_of_chunk(0) } -> SameAs<int>;  // to which that of a chunk is added.
-};
-
-template <typename P>
-concept WarpGemmProblem = GemmProblem<P> && HasStagedEpilogue<P> &&
-    AddressedOperand<P, typename P::B> &&
-    (P::row_source != RowSource::streamed || AddressedOperand<P, typename P::A>) &&
-    (P::row_source != RowSource::resident || ResidentPatchProblem<P>) && requires {
-  typename Constant<P::b_offset>;           // Of the stages of B in shared memory, in bytes.
-  typename Constant<P::scratch_splits>;     // See gemm_split.cuh. The grid's second axis.
-  typename Constant<P::through_registers>;  // Whether loads wait there, for want of cp.async.
-};
-
-// clang-format on
-
 /// An operand that passes through a ring of stages, which starts at `offset` in shared memory.
 template <typename P, typename Operand, int rows, int offset>
 class StreamedOperand {
