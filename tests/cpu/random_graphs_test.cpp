@@ -40,8 +40,9 @@ TEST(RandomGraphs, CoverEveryPrimitive) {
       for (const Value node : graph.live_nodes()) seen.add(node);
     }
   }
-  // All but Nms, which tests/import/test_detection.py has.
-  EXPECT_EQ(seen.primitives.size(), std::variant_size_v<Op> - 1);
+  // All but Nms, which tests/import/test_detection.py has, and PackedMatMul, which
+  // tests/import/test_packed_weights.py has.
+  EXPECT_EQ(seen.primitives.size(), std::variant_size_v<Op> - 2);
   for (int number = 0; number <= static_cast<int>(ScalarOp::select); ++number) {
     const auto scalar = static_cast<ScalarOp>(number);
     EXPECT_TRUE(seen.scalars.contains(scalar)) << op_name(scalar);

@@ -199,7 +199,10 @@ Value GraphGrower::integers(const Shape& shape) {
       return ir::iota(graph_, own, mod(flatten(variables_over(own), own) * 3 + 1, 7));
     case 1: {
       const Value magnitude = ir::mul(ir::apply(abs, leaf(dtype_, own)), 4.0);
-      return ir::cast(ir::apply(dice_.pick({floor, ceil, round}), magnitude), dtype);
+      const ScalarOp op = dice_.pick({floor, ceil, round});
+      const Value whole = ir::apply(op, magnitude);
+      const bool narrows = op == round && dtype_ == DType::f32;
+      return ir::cast(narrows ? ir::apply(round_e4m3, whole) : whole, dtype);
     }
     case 2: {
       const Value a = leaf(dtype, own);
