@@ -6,6 +6,7 @@
 #include "cuda/codegen/gemm/statistics.h"
 #include "cuda/program.h"
 #include "schedule/aliasing.h"
+#include "schedule/parameters.h"
 
 namespace quench::cuda {
 namespace {
@@ -63,6 +64,7 @@ class GpuDevice final : public Device {
     const ContextScope scope(context_);
     absorb_statistics(schedule, context_.gpu);
     alias_concat_parts(schedule);
+    parameterise_factors(schedule);
     if (options.dump) options.dump("schedule.txt", to_string(schedule));
     return compile_program(schedule, options, resources_, libraries_);
   }

@@ -83,7 +83,7 @@ void upload_group(const Schedule& schedule, const std::vector<std::pair<int, DTy
 void upload_weights(const Schedule& schedule, Compiled& compiled) {
   std::set<std::pair<int, DType>> wanted;
   for (size_t step = 0; step < compiled.steps.size(); ++step) {
-    const std::vector<int>& buffers = compiled.steps[step].buffers;
+    const std::vector<int>& buffers = compiled.steps[step].own.buffers;
     for (const int id : buffers) {
       const Buffer& buffer = schedule.buffers[id];
       if (buffer.kind == Buffer::Kind::constant) wanted.emplace(id, buffer.dtype);
@@ -118,8 +118,7 @@ std::vector<int> add_chains(const Schedule& schedule, const std::vector<Point>& 
     }
     if (!verdict->second) continue;
     CompiledStep& step = compiled.steps[first];
-    step.chain_buffers = chain.buffers;
-    step.chain_starts = chain.starts;
+    step.chained = Bindings::of(chain);
     for (const int earlier : compiled.steps[first + 1].after) {
       if (earlier != first && std::ranges::count(step.after, earlier) == 0) {
         step.after.push_back(earlier);
@@ -139,9 +138,8 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
   std::vector<CanonicalRegion> regions;
   for (const Region& region : schedule.regions) {
     const CanonicalRegion& canonical = regions.emplace_back(canonicalise(schedule, region));
-    compiled.steps.push_back({canonical.buffers, canonical.symbols, region.after, region.kind,
+    compiled.steps.push_back({Bindings::of(canonical), canonical.symbols, region.after, region.kind,
                               region.origins, RegionCost(region, schedule.buffers)});
-    compiled.steps.back().starts = canonical.starts;
   }
   const std::vector<Point> points = tuning_points(schedule, options);
   compiled.buckets = Buckets(schedule.symbols, symbols_in_use(schedule, regions), points);

@@ -11,6 +11,7 @@ struct Walk {
   std::function<void(int&)> on_buffer = [](int& /*buffer*/) {};
   /// If set, it gets the loads instead.
   std::function<void(Access&)> on_load;
+  std::function<void(Instruction&)> on_parameter = [](Instruction& /*parameter*/) {};
 
   void operator()(Expr& expr) const { on_expr(expr); }
   void operator()(std::monostate /*no task*/) const {}
@@ -28,6 +29,7 @@ struct Walk {
   }
 
   void operator()(Instruction& instruction) const {
+    if (instruction.kind == Instruction::Kind::parameter) on_parameter(instruction);
     if (instruction.kind == Instruction::Kind::load) {
       if (on_load) return on_load(instruction.access);
       on_buffer(instruction.access.buffer);
@@ -114,7 +116,14 @@ CanonicalRegion canonicalise(const Schedule& schedule, const Region& region) {
     if (position == std::ssize(canonical.buffers)) canonical.buffers.push_back(buffer);
     buffer = static_cast<int>(position);
   };
-  Walk{[&](Expr& expr) { add_symbols(canonical.symbols, expr); }, renumber}(copy);
+  const auto take_parameter = [&](Instruction& parameter) {
+    std::vector<float>& own = canonical.schedule.parameters;
+    own.push_back(schedule.parameters[to_integer(parameter.number)]);
+    parameter.number = int64_t{std::ssize(own) - 1};
+  };
+  Walk{.on_expr = [&](Expr& expr) { add_symbols(canonical.symbols, expr); },
+       .on_buffer = renumber,
+       .on_parameter = take_parameter}(copy);
   std::ranges::sort(copy.reads);
   std::ranges::sort(copy.writes);
   for (const int id : canonical.buffers) {

@@ -11,7 +11,7 @@ namespace quench {
 /// A region cut out of its schedule, with its buffers numbered from 0 in order of use and no
 /// weights. The regions of like layers then become equal, and are tuned and compiled once.
 struct CanonicalRegion {
-  Schedule schedule;           ///< Has the one region, its buffers and all the symbols.
+  Schedule schedule;  ///< Has the one region, its buffers and parameters, and all the symbols.
   std::vector<int> buffers;    ///< Each buffer's number in the whole schedule.
   std::vector<size_t> starts;  ///< The bytes to add to each one's address.
   std::vector<int> symbols;    ///< Those that the region depends on, ascending.

@@ -263,7 +263,8 @@ std::vector<int> statistics_of(const Body& body) {
   for (const Instruction& step : body.code) {
     const auto has_moments = [&](int operand) -> bool { return is_statistic[operand]; };
     const auto fits = [&](int operand) {
-      return has_moments(operand) || body.code[operand].kind == Kind::constant;
+      const Kind kind = body.code[operand].kind;
+      return has_moments(operand) || kind == Kind::constant || kind == Kind::parameter;
     };
     is_statistic.push_back(step.kind == Kind::moment ||
                            (step.kind == Kind::apply && is_float(step.dtype) &&

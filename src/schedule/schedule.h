@@ -41,16 +41,17 @@ struct Access {
 /// One scalar step. Its operands are earlier instructions of the same list.
 struct Instruction {
   enum class Kind : std::uint8_t {
-    constant,  ///< `number`.
-    index,     ///< `expr`, as i64.
-    within,    ///< Whether `access.guard` holds, as bool.
-    load,      ///< `access`, converted to `dtype`.
-    apply,     ///< `scalar` of the operands.
-    bind,      ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
-    reduce,    ///< `combine` of the operand over all the columns of this row.
-    result,    ///< The task's result at this row and column.
-    partner,   ///< After a MatMul: the operand in the other column of an aligned pair.
-    moment,    ///< The Moment `number` of this row of a MatMul's a (see moments.h).
+    constant,   ///< `number`.
+    parameter,  ///< That of Schedule::parameters whose position is `number`, as f32.
+    index,      ///< `expr`, as i64.
+    within,     ///< Whether `access.guard` holds, as bool.
+    load,       ///< `access`, converted to `dtype`.
+    apply,      ///< `scalar` of the operands.
+    bind,       ///< Defines variable `variable`: the integer operand clamped to [0, `expr`).
+    reduce,     ///< `combine` of the operand over all the columns of this row.
+    result,     ///< The task's result at this row and column.
+    partner,    ///< After a MatMul: the operand in the other column of an aligned pair.
+    moment,     ///< The Moment `number` of this row of a MatMul's a (see moments.h).
   };
   Kind kind = Kind::constant;
   /// Half types appear only on a cast, which rounds and goes on as f32.
@@ -231,6 +232,8 @@ struct Schedule {
   std::vector<Requirement> requirements;
   std::vector<Buffer> buffers;
   std::vector<Region> regions;  ///< In an order that can be run.
+  /// Constants, none of them zero, that kernels are given at launch. See parameters.h.
+  std::vector<float> parameters;
 };
 
 /// The access, if the function is one load and nothing else.

@@ -21,6 +21,8 @@ std::string text_of(const Instruction& step) {
   switch (step.kind) {
     case Instruction::Kind::constant:
       return std::visit([](auto number) { return fmt::format("{}", number); }, step.number);
+    case Instruction::Kind::parameter:
+      return fmt::format("parameter {}", to_integer(step.number));
     case Instruction::Kind::index:
       return to_string(step.expr);
     case Instruction::Kind::within:

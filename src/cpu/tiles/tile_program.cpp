@@ -381,7 +381,8 @@ class TileLowering {
         return load({window_buffer}, dtype);
       case Instruction::Kind::partner:
       case Instruction::Kind::moment:
-        fail("internal error: the CPU's products do not sum their rows. Please report this");
+      case Instruction::Kind::parameter:
+        fail("internal error: the CPU was given a GPU's schedule. Please report this");
       case Instruction::Kind::reduce:
         return reduce(instruction.combine, last, dtype);
       case Instruction::Kind::bind: {

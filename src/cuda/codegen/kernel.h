@@ -65,7 +65,7 @@ struct Hints {
 /// Its parameters are `const long long* sizes` (the symbols by id, in device memory), one pointer
 /// for each of `buffers`, a pointer to scratch, and Hints. For an input or output buffer
 /// the parameter is the address of a slot in device memory that holds the caller's pointer. Last
-/// comes a CUtensorMap, by value, for each of `tensor_maps`.
+/// come a CUtensorMap, by value, for each of `tensor_maps`, and a float for each of `parameters`.
 ///
 /// It may start before the kernels that it depends on have finished. Until it has called
 /// `wait_for_inputs()`, which every block does even if it has no work, it reads only sizes, slots,
@@ -76,6 +76,7 @@ struct Kernel {
   std::string source;
   std::vector<int> buffers;
   std::vector<TensorMap> tensor_maps;
+  std::vector<int> parameters;  ///< Positions among the schedule's.
   /// Never shrinks as a symbol grows. A grid made for greater sizes works too.
   std::array<Expr, 3> grid = {1, 1, 1};
   int threads = 128;

@@ -323,6 +323,10 @@ std::string KernelWriter::symbol_name(int symbol) {
   return fmt::format("size{}", symbol);
 }
 
+std::string KernelWriter::parameter_name(int parameter) {
+  return fmt::format("parameter{}", position_or_append(parameters_, parameter));
+}
+
 Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blocks) {
   std::string fields;
   std::string values;
@@ -356,6 +360,11 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
     parameters += fmt::format(", const __grid_constant__ TensorMap map{}", i);
     add_field("const TensorMap*", fmt::format("map{}", i), fmt::format("&map{}", i));
   }
+  for (const int parameter : parameters_) {
+    const std::string name = parameter_name(parameter);
+    parameters += ", float " + name;
+    add_field("float", name, name);
+  }
 
   std::string source;
   for (const std::string& header : includes_) source += fmt::format("#include \"{}\"\n", header);
@@ -371,6 +380,7 @@ Kernel KernelWriter::finish(std::string_view statement, int threads, int min_blo
   return {.source = std::move(source),
           .buffers = buffers_,
           .tensor_maps = tensor_maps_,
+          .parameters = parameters_,
           .threads = threads};
 }
 

@@ -71,6 +71,8 @@ class KernelWriter {
   std::string pointer_to(int buffer);
   /// The member that holds a symbol.
   std::string symbol_name(int symbol);
+  /// The member that holds one of the schedule's parameters.
+  std::string parameter_name(int parameter);
   const Schedule& schedule() const { return schedule_; }
 
   /// `statement` is the entry point's code, and sees `const Problem problem`. The caller fills in
@@ -85,6 +87,7 @@ class KernelWriter {
   std::string parts_;
   std::vector<int> buffers_;
   std::vector<int> symbols_;
+  std::vector<int> parameters_;
   std::vector<TensorMap> tensor_maps_;
 };
 

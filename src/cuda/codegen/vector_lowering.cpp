@@ -191,6 +191,9 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
     switch (instruction.kind) {
       case Kind::constant:
         return graph_.leaf(literal(instruction.number, instruction.dtype));
+      case Kind::parameter:
+        return graph_.leaf(
+            writer_.parameter_name(static_cast<int>(to_integer(instruction.number))));
       case Kind::index:
         return indices_.wide_index(substitute(instruction.expr, values_of(elements[element])));
       case Kind::within:

@@ -16,7 +16,8 @@ bool is_formula(const Function& function) {
   return !varies_with(function.code, 0).back() &&
          std::ranges::none_of(function.code, [](const Instruction& instruction) {
            return instruction.kind == Instruction::Kind::load ||
-                  instruction.kind == Instruction::Kind::bind;
+                  instruction.kind == Instruction::Kind::bind ||
+                  instruction.kind == Instruction::Kind::parameter;
          });
 }
 

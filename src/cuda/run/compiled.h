@@ -28,25 +28,34 @@ struct Choice {
   double expected_microseconds() const { return microseconds.value_or(3); }
 };
 
+/// What tells a region from the others that share its kernels. See CanonicalRegion.
+struct Bindings {
+  std::vector<int> buffers;
+  std::vector<size_t> starts;
+  std::vector<float> parameters;
+
+  static Bindings of(const CanonicalRegion& canonical) {
+    return {canonical.buffers, canonical.starts, canonical.schedule.parameters};
+  }
+};
+
 /// What a run and a profile need to know of a region. Its code lives on in its tactics.
 struct CompiledStep {
-  std::vector<int> buffers;  ///< As CanonicalRegion::buffers.
+  Bindings own;
   std::vector<int> symbols;  ///< As CanonicalRegion::symbols.
   std::vector<int> after;
   std::string kind;
   std::vector<OriginPtr> origins;
   RegionCost cost;
-  std::vector<int> chain_buffers;  ///< As `buffers`, of the chain that it may start.
-  std::vector<size_t> starts;      ///< As CanonicalRegion::starts.
-  std::vector<size_t> chain_starts;
+  Bindings chained;  ///< Of the chain that it may start.
 
+  const Bindings& bindings_for(const Choice& choice) const {
+    return choice.is_chain ? chained : own;
+  }
   /// Those that the choice's tactics are given.
   std::span<const int> buffers_for(const Choice& choice) const {
     if (choice.best->calls.empty()) return {};
-    return choice.is_chain ? chain_buffers : buffers;
-  }
-  std::span<const size_t> starts_for(const Choice& choice) const {
-    return choice.is_chain ? chain_starts : starts;
+    return bindings_for(choice).buffers;
   }
 };
 

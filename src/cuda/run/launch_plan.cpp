@@ -116,11 +116,11 @@ Frontier LaunchPlan::record_step(GraphRecorder& recorder, Address arena, size_t 
                                  const Frontier& after) const {
   const NvtxRange range(compiled_.steps[step].kind, compiled_.steps[step].origins);
   const std::span<const int> buffers = buffers_of(step);
-  Addresses addresses = {.sizes = arena, .hints = hints_[step]};
-  const std::span<const size_t> starts =
-      compiled_.steps[step].starts_for(compiled_.tuning_for(bucket_).choices[step]);
+  const Bindings& bindings =
+      compiled_.steps[step].bindings_for(compiled_.tuning_for(bucket_).choices[step]);
+  Addresses addresses = {.sizes = arena, .hints = hints_[step], .parameters = bindings.parameters};
   for (size_t i = 0; i < buffers.size(); ++i) {
-    addresses.buffers.push_back(address_of_buffer(arena, buffers[i]) + starts[i]);
+    addresses.buffers.push_back(address_of_buffer(arena, buffers[i]) + bindings.starts[i]);
   }
   tactics_[step]->place(addresses, arena + offsets_[compiled_.buffers.size() + step],
                         [&](int buffer, DType dtype) {

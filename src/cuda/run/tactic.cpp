@@ -98,6 +98,9 @@ Frontier record_kernel(GraphRecorder& recorder, const KernelCall& call, const Bu
   const int shared_bytes =
       std::max(kernel.shared_bytes, spread ? shared_bytes_to_spread(*spread, *grid) : 0);
   for (CUtensorMap& map : maps) parameters.push_back(&map);
+  std::vector<float> floats;
+  for (const int position : kernel.parameters) floats.push_back(addresses.parameters[position]);
+  for (float& value : floats) parameters.push_back(&value);
   return recorder.add_kernel({.function = call.loaded.function,
                               .parameters = parameters.data(),
                               .grid = *grid,

@@ -24,6 +24,7 @@ struct Addresses {
   std::vector<Address> buffers;
   Address scratch = 0;
   Hints hints;  ///< Only for a tactic that is one kernel. It fills in the block share.
+  std::span<const float> parameters;  ///< The canonical region's.
 };
 
 /// A planned call of cuBLASLt or cuDNN, for fixed sizes.

@@ -130,7 +130,7 @@ class TacticTimer::Race {
 
   Frontier record(GraphRecorder& recorder, const Tactic& tactic, size_t copy,
                   const Frontier& after) const {
-    Addresses addresses = {.sizes = start_};
+    Addresses addresses = {.sizes = start_, .parameters = canonical_.schedule.parameters};
     for (size_t i = 0; i < buffers_.size(); ++i) {
       addresses.buffers.push_back(belongs_to_caller(canonical_.schedule.buffers[i])
                                       ? start_ + (bucket_.high.size() + i) * sizeof(int64_t)

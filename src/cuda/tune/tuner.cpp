@@ -344,7 +344,8 @@ class Tuner {
     const size_t buffers = job.canonical->buffers.size() + tactic.buffers.size();
     const DeviceMemory memory =
         allocate_memory(context_, (buffers + 1) * buffer_alignment, "tuning");
-    Addresses addresses = {.scratch = address_of(memory.get())};
+    Addresses addresses = {.scratch = address_of(memory.get()),
+                           .parameters = job.canonical->schedule.parameters};
     for (size_t i = 1; i <= buffers; ++i) {
       addresses.buffers.push_back(addresses.scratch + i * buffer_alignment);
     }

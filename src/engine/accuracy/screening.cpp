@@ -25,27 +25,31 @@ double total_of(const Workloads& tensors) {
 }
 
 /// For each scale in order, the worst error of any output when that tensor alone is rounded. One
-/// engine serves them all, with an input that says which to round.
+/// engine serves them all, with an input for each that says whether to round it.
 std::vector<double> errors_of_each(Plan plan, std::span<const Feeds> samples,
                                    const std::shared_ptr<Device>& device,
                                    const LoadOptions& options) {
   const auto count = std::ssize(plan.settings.scales);
-  const std::string gates("\0gates", 6);  // No exporter's names have a NUL.
-  plan.model.graph.inputs.push_back(
-      {gates, onnx::ValueInfo::Kind::tensor, DType::boolean, {{{count}}}});
+  // No exporter's names have a NUL. With one input for all, no two layers could share a kernel.
+  const auto gate = [](int i) { return fmt::format("{}gate {}", '\0', i); };
+  for (int i = 0; i < count; ++i) {
+    plan.model.graph.inputs.push_back(
+        {gate(i), onnx::ValueInfo::Kind::tensor, DType::boolean, std::vector<onnx::Dimension>()});
+  }
+  const Array open = to_array(Tensor::filled(DType::boolean, {}, int64_t{1}));
+  const Array shut = to_array(Tensor::filled(DType::boolean, {}, int64_t{0}));
   const Engine engine =
       Internals::make_engine(std::move(plan), device, quiet(options), {.gates_rounding = true});
 
   std::vector<double> errors(count);
   for (Feeds feeds : samples) {
-    const Tensor open = Tensor::filled(DType::boolean, {count}, int64_t{0});
-    feeds[gates] = to_array(open);
+    for (int i = 0; i < count; ++i) feeds[gate(i)] = shut;
     const std::vector<Array> exact = run_with_fixed_draws(engine, feeds);
     for (int i = 0; i < count; ++i) {
       if (options.progress) options.progress("trying each scale", i, static_cast<int>(count));
-      open.set(i, int64_t{1});
+      feeds[gate(i)] = open;
       const std::vector<Array> outputs = run_with_fixed_draws(engine, feeds);
-      open.set(i, int64_t{0});
+      feeds[gate(i)] = shut;
       for (size_t k = 0; k < outputs.size(); ++k) {
         errors[i] = std::max(errors[i], relative_error(to_tensor(outputs[k]), to_tensor(exact[k])));
       }
@@ -67,7 +71,7 @@ void drop_harmful_scales(Plan plan, const Workloads& tensors, std::span<const Fe
                          const std::shared_ptr<Device>& device, const LoadOptions& options,
                          Scales& scales) {
   if (scales.size() < 3) return;
-  plan.settings.float_precision = Precision::fp32;
+  plan.settings.float_precision = Precision::tf32;
   plan.settings.scales = scales;
   const std::vector<double> errors = errors_of_each(std::move(plan), samples, device, options);
   std::vector<std::pair<double, std::string>> ranking;

@@ -97,9 +97,9 @@ void quantize_on_import(const onnx::Model& model, const Settings& settings, bool
       Value rounded =
           (is_fp8 ? quantize_to_fp8_and_restore : quantize_and_restore)(x, scale->second);
       if (gated) {
-        const Value gates = x->graph->inputs.at(model.graph.inputs.size() - 1).value;
-        const auto position = std::distance(settings.scales.begin(), scale);
-        rounded = ir::select(ir::reindex(gates, {}, {position}), rounded, x);
+        const auto from_end = std::distance(scale, settings.scales.end());
+        const Value gate = x->graph->inputs.at(model.graph.inputs.size() - from_end).value;
+        rounded = ir::select(gate, rounded, x);
       }
       inputs[i] = ir::cast(rounded, inputs[i]->dtype);
     }

@@ -10,7 +10,7 @@
 namespace quench {
 
 /// Has the importer round each such tensor where it is read. The passes do the rest. If `gated`,
-/// the model's last input has a bool for each scale, in order, that says whether to round.
+/// the model's last inputs are a bool for each scale, in order, that says whether to round.
 void quantize_on_import(const onnx::Model& model, const Settings& settings, bool gated,
                         ImportOptions& options);
 

@@ -8,6 +8,7 @@
 #include "passes/pipeline.h"
 #include "schedule/aliasing.h"
 #include "schedule/chains.h"
+#include "schedule/parameters.h"
 #include "schedule/scheduler.h"
 #include "support/compare.h"
 #include "support/dice.h"
@@ -51,6 +52,7 @@ Schedule schedule_of(const Sample& sample, const cuda::Gpu& gpu) {
   Schedule schedule = make_schedule(graph, Target::gpu(), sample.precision);
   cuda::absorb_statistics(schedule, gpu);
   alias_concat_parts(schedule);
+  parameterise_factors(schedule);
   if (const std::vector<ChainedRegion> chains = find_chains(schedule);
       sample.chains && !chains.empty()) {
     const auto first = schedule.regions.begin() + chains.back().first;

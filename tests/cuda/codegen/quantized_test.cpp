@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <set>
 
 #include "cuda/codegen/samples.h"
 #include "import/ops/integer_products.h"
 #include "passes/codes.h"
+#include "schedule/canonical_region.h"
 
 namespace quench::testing {
 namespace {
@@ -65,6 +67,25 @@ TEST(Quantized, Fp8IsStoredAsBytesAndMatchesTheReference) {
     EXPECT_EQ(std::ranges::count_if(schedule_of(sample).buffers, is_fp8), 2) << sample.name;
   }
   expect_right_on_shim(fp8_samples(), {.multiprocessors = 4});
+}
+
+TEST(Quantized, LayersThatDifferOnlyInTheirScalesShareAKernel) {
+  const auto build = [](Graph& graph) {
+    Value x = quantize_and_restore(input(graph, DType::f32, {20, 32}), 1.0F / 32);
+    for (const float scale : {1.0F / 16, 1.0F / 4, 2.0F}) {
+      x = quantize_and_restore(ir::matmul_transposed(x, quantized_weight(graph, {32, 32})), scale);
+    }
+    output(ir::matmul_transposed(x, quantized_weight(graph, {16, 32})));
+  };
+  const Sample sample = {"a stack of layers", build, Precision::int8, true};
+  const Schedule schedule = schedule_of(sample);
+  std::set<std::string> products;
+  for (const Region& region : schedule.regions) {
+    if (region.kind == "matmul") products.insert(canonicalise(schedule, region).text);
+  }
+  EXPECT_EQ(products.size(), 2) << to_string(schedule);
+  EXPECT_FALSE(schedule.parameters.empty());
+  expect_right_on_shim({sample});
 }
 
 TEST(Quantized, ActivationsStayBytesBetweenProducts) {

@@ -91,7 +91,8 @@ struct Batch {
     put(known);
     for (const Expr& blocks : kernel.grid) put(blocks.evaluate(greater_symbols(run)));
     put(kernel.cluster[0], kernel.cluster[1], kernel.cluster[2], kernel.threads,
-        kernel.shared_bytes, kernel.buffers.size() + 2 + kernel.tensor_maps.size());
+        kernel.shared_bytes,
+        kernel.buffers.size() + 2 + kernel.tensor_maps.size() + kernel.parameters.size());
     // Only decoding reads inputs early. Other kernels' samples have inputs for what kernels write.
     const bool is_early = kernel.source.find("prefetch_k(") != std::string::npos;
     for (const int buffer : kernel.buffers) {
@@ -102,9 +103,13 @@ struct Batch {
       put(has_slot ? slot : Argument::pointer, owner_of(run, buffer));
     }
     put(Argument::pointer, scratch);
-    put(Argument::hints, sizeof(cuda::Hints));
+    put(Argument::by_value, sizeof(cuda::Hints));
     put_raw(cuda::Hints{.backwards = ++launches % 2});
     for (const cuda::TensorMap& map : kernel.tensor_maps) add_tensor_map(run, map);
+    for (const int parameter : kernel.parameters) {
+      put(Argument::by_value, sizeof(float));
+      put_raw(run.schedule.parameters[parameter]);
+    }
   }
 
   void add(const ShimRun& run, size_t index) {

@@ -32,6 +32,13 @@ enum class Command : long long {
 
 /// Each is followed by a buffer; a tensor map also by an offset in bytes and a TensorMap. One of
 /// the address space is followed by a TensorMap alone. An early slot may be read before waiting.
-enum class Argument : long long { pointer, slot, early_slot, tensor_map, address_space_map, hints };
+enum class Argument : long long {
+  pointer,
+  slot,
+  early_slot,
+  tensor_map,
+  address_space_map,
+  by_value
+};
 
 }  // namespace shim

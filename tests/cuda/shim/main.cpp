@@ -52,12 +52,12 @@ class Job {
     long long* sizes = symbols_.data();
     launch.arguments = {&sizes};
     std::deque<TensorMap> maps;
-    std::array<long long, 4> hints = {};
+    std::deque<std::array<long long, 4>> values;
     for (auto count = read_word(); count > 0; --count) {
       const auto kind = read_word<Argument>();
-      if (kind == Argument::hints) {
-        read_bytes(hints.data(), read_word());
-        launch.arguments.push_back(hints.data());
+      if (kind == Argument::by_value) {
+        read_bytes(values.emplace_back().data(), read_word());
+        launch.arguments.push_back(values.back().data());
         continue;
       }
       if (kind == Argument::address_space_map) {

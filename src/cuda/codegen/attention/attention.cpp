@@ -44,6 +44,7 @@ bool loads(const Function& function) {
 
 bool may_be_zero(const Function& function) {
   const Instruction& last = function.code.back();
+  if (last.kind == Instruction::Kind::parameter) return false;
   return last.kind != Instruction::Kind::constant || to_double(last.number) == 0;
 }
 
