@@ -4,6 +4,7 @@
 
 #include "shape/atoms.h"
 #include "shape/expr.h"
+#include "shape/memo.h"
 
 namespace quench {
 namespace {
@@ -146,26 +147,12 @@ std::optional<Expr> join_one_digit(const Expr& a) {
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<Expr> exact_div(const Expr& a, const Expr& b) {
-  if (b.is_constant() && b.constant() <= 0) return std::nullopt;
-  Division division = divide(a, b);
-  if (division.remainder != 0) return std::nullopt;
-  return std::move(division.quotient);
-}
-
-Expr floor_div(const Expr& a, const Expr& b) {
-  if (b == 1) return a;
-  if (b.range().max <= 0) return 0;
+Expr simplest_quotient(const Expr& a, const Expr& b) {
   const auto [quotient, remainder] = divide(a, b);
   return remainder == 0 ? quotient : quotient + divide_remainder(remainder, b);
 }
 
-Expr ceil_div(const Expr& a, const Expr& b) { return floor_div(a + b - 1, b); }
-
-Expr mod(const Expr& a, const Expr& b) {
-  if (b.range().max <= 1) return 0;
+Expr simplest_remainder(const Expr& a, const Expr& b) {
   Expr rest = divide(a, b).remainder;
   if (rest == 0) return rest;
   if (const auto quotient = fixed_quotient(rest, b)) return rest - b * *quotient;
@@ -182,10 +169,32 @@ Expr mod(const Expr& a, const Expr& b) {
   return make_atom(Atom::Kind::mod, 0, rest, b, {0, is_saturated(most) ? most : most - 1});
 }
 
-Expr join_digits(const Expr& a) {
+Expr with_digits_joined(const Expr& a) {
   Expr result = a;
   while (auto joined = join_one_digit(result)) result = *std::move(joined);
   return result;
 }
+
+}  // namespace
+
+std::optional<Expr> exact_div(const Expr& a, const Expr& b) {
+  if (b.is_constant() && b.constant() <= 0) return std::nullopt;
+  Division division = divide(a, b);
+  if (division.remainder != 0) return std::nullopt;
+  return std::move(division.quotient);
+}
+
+Expr floor_div(const Expr& a, const Expr& b) {
+  if (b == 1) return a;
+  return b.range().max <= 0 ? 0 : memoised<simplest_quotient>(a, b);
+}
+
+Expr ceil_div(const Expr& a, const Expr& b) { return floor_div(a + b - 1, b); }
+
+Expr mod(const Expr& a, const Expr& b) {
+  return b.range().max <= 1 ? 0 : memoised<simplest_remainder>(a, b);
+}
+
+Expr join_digits(const Expr& a) { return memoised<with_digits_joined>(a); }
 
 }  // namespace quench

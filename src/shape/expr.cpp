@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -80,13 +81,15 @@ Expr replace_leaves(const Expr& a, const Replacement& replacement,
     if (atom->kind == Atom::Kind::symbol || variables) return Expr::of(atom);
     return Expr::variable(atom->id, replace_leaves(atom->a, replacement, variables));
   };
-  Expr result = a.constant();
+  std::vector<Term> terms;
+  int64_t constant = a.constant();
   for (const Term& term : a.terms()) {
     Expr value = term.coefficient;
     for (const AtomPtr& factor : term.factors) value = value * replace_atom(factor);
-    result = result + value;
+    terms.insert(terms.end(), value.terms().begin(), value.terms().end());
+    constant = checked_add(constant, value.constant());
   }
-  return result;
+  return Expr::sum(std::move(terms), constant);
 }
 
 std::string atom_text(const Atom& atom) {
@@ -141,16 +144,13 @@ Expr Expr::sum(std::vector<Term> terms, int64_t constant) {
   for (const Term& term : terms) factors += std::ssize(term.factors);
   count_work(1 + factors);
   std::ranges::sort(terms, factors_before);
-  Polynomial polynomial;
-  for (Term& term : terms) {
-    if (polynomial.terms.empty() || !same_factors(polynomial.terms.back(), term)) {
-      polynomial.terms.push_back(std::move(term));
-    } else {
-      int64_t& coefficient = polynomial.terms.back().coefficient;
-      coefficient = checked_add(coefficient, term.coefficient);
-    }
+  for (size_t i = 1; i < terms.size(); ++i) {
+    if (!same_factors(terms[i - 1], terms[i])) continue;
+    terms[i].coefficient =
+        checked_add(std::exchange(terms[i - 1].coefficient, 0), terms[i].coefficient);
   }
-  std::erase_if(polynomial.terms, [](const Term& term) { return term.coefficient == 0; });
+  std::erase_if(terms, [](const Term& term) { return term.coefficient == 0; });
+  Polynomial polynomial = {std::move(terms)};
 
   Expr result = constant;
   if (polynomial.terms.empty()) return result;
@@ -241,8 +241,9 @@ Expr operator+(const Expr& a, const Expr& b) {
   const int64_t constant = checked_add(a.constant(), b.constant());
   if (b.is_constant()) return a.with_constant(constant);
   if (a.is_constant()) return b.with_constant(constant);
-  std::vector<Term> terms(a.terms().begin(), a.terms().end());
-  terms.insert(terms.end(), b.terms().begin(), b.terms().end());
+  std::vector<Term> terms;
+  terms.reserve(a.terms().size() + b.terms().size());
+  for (const Expr* x : {&a, &b}) terms.insert(terms.end(), x->terms().begin(), x->terms().end());
   return Expr::sum(std::move(terms), constant);
 }
 
@@ -253,6 +254,7 @@ Expr operator-(const Expr& a, const Expr& b) { return a + -b; }
 Expr operator*(const Expr& a, const Expr& b) {
   if (a == 1) return b;
   if (b == 1) return a;
+  if (a.is_constant() && b.is_constant()) return checked_mul(a.constant(), b.constant());
   check_complexity(a.complexity() * std::ssize(b.terms()) + b.complexity() * std::ssize(a.terms()));
   std::vector<Term> terms;
   const auto add_scaled = [&](const Expr& x, int64_t scale) {

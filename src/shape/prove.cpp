@@ -4,6 +4,7 @@
 #include "shape/atoms.h"
 #include "shape/expr.h"
 #include "shape/extremes.h"
+#include "shape/memo.h"
 
 namespace quench {
 namespace {
@@ -83,6 +84,14 @@ bool prove(const Expr& a, int depth) {
   return nonnegative_in_symbols(a);
 }
 
+bool has_proof(const Expr& a) {
+  try {
+    return prove(a, proof_depth);
+  } catch (const Error&) {
+    return false;  // A bound overflowed, which proves nothing.
+  }
+}
+
 bool provably_at_most(const Expr& a, const Expr& b) {
   // The ranges come first because exporters clamp with INT64_MAX, where subtraction overflows.
   const Range x = a.range();
@@ -149,13 +158,7 @@ std::optional<Expr> extreme_over_variables(const Expr& a, bool greatest) {
   return a;
 }
 
-bool provably_nonnegative(const Expr& a) {
-  try {
-    return prove(a, proof_depth);
-  } catch (const Error&) {
-    return false;  // A bound overflowed, which proves nothing.
-  }
-}
+bool provably_nonnegative(const Expr& a) { return a.range().min >= 0 || memoised<has_proof>(a); }
 
 bool provably_equal(const Expr& a, const Expr& b) {
   if (a == b) return true;
