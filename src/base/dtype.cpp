@@ -1,7 +1,9 @@
 #include "base/dtype.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cstring>
 
 #include "base/error.h"
 
@@ -56,6 +58,22 @@ uint32_t round_off(uint32_t bits, uint32_t count) {
   return (bits + (1U << (count - 1)) - 1 + ((bits >> count) & 1U)) >> count;
 }
 
+/// Without branches, so that a loop over it is vectorised.
+[[gnu::always_inline]] inline uint16_t half_bits_of(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & ~float_sign;
+  const auto from = [&](uint32_t least, uint32_t above, uint32_t below) {
+    const uint32_t mask = 0 - static_cast<uint32_t>(magnitude >= least);
+    return (above & mask) | (below & ~mask);
+  };
+  // Floats just above 0.5 are spaced as half's subnormals are, so the addition does the rounding.
+  const float shifted = std::bit_cast<float>(magnitude) + 0.5F;
+  uint32_t half = std::bit_cast<uint32_t>(shifted) - std::bit_cast<uint32_t>(0.5F);
+  half = from(std::bit_cast<uint32_t>(0x1p-14F), round_off(magnitude - half_rebias, 13), half);
+  half = from(std::bit_cast<uint32_t>(65536.0F), 0x7c00U, half);
+  return (bits & float_sign) >> 16U | from(float_infinity + 1, 0x7e00U, half);
+}
+
 }  // namespace
 
 std::string_view dtype_name(DType dtype) { return traits_of(dtype).name; }
@@ -90,18 +108,19 @@ float half_to_float(uint16_t bits) {
   return std::bit_cast<float>(sign | result);
 }
 
-uint16_t float_to_half(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  const uint32_t sign = (bits & float_sign) >> 16U;
-  const uint32_t magnitude = bits & ~float_sign;
-  if (magnitude > float_infinity) return sign | 0x7e00U;
-  if (magnitude >= std::bit_cast<uint32_t>(65536.0F)) return sign | 0x7c00U;
-  if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
-    return sign | round_off(magnitude - half_rebias, 13);
+uint16_t float_to_half(float value) { return half_bits_of(value); }
+
+void floats_to_halves(const std::byte* floats, std::byte* halves, int64_t count) {
+  // At -O2, only a loop of a fixed length is vectorised.
+  constexpr int64_t batch = 256;
+  std::array<float, batch> from = {};
+  std::array<uint16_t, batch> to = {};
+  for (int64_t first = 0; first < count; first += batch) {
+    const int64_t length = std::min(batch, count - first);
+    std::memcpy(from.data(), floats + first * sizeof(float), length * sizeof(float));
+    for (int64_t i = 0; i < batch; ++i) to[i] = half_bits_of(from[i]);
+    std::memcpy(halves + first * sizeof(uint16_t), to.data(), length * sizeof(uint16_t));
   }
-  // Floats just above 0.5 are spaced as half's subnormals are, so the addition does the rounding.
-  const float shifted = std::bit_cast<float>(magnitude) + 0.5F;
-  return sign | (std::bit_cast<uint32_t>(shifted) - std::bit_cast<uint32_t>(0.5F));
 }
 
 float bfloat_to_float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16U); }

@@ -22,6 +22,8 @@ bool is_native(DType dtype);
 // Conversions round to nearest even.
 float half_to_float(uint16_t bits);
 uint16_t float_to_half(float value);
+/// Neither array need be aligned.
+void floats_to_halves(const std::byte* floats, std::byte* halves, int64_t count);
 float bfloat_to_float(uint16_t bits);
 uint16_t float_to_bfloat(float value);
 

@@ -199,7 +199,12 @@ Tensor convert(const Tensor& tensor, DType dtype) {
   if (tensor.dtype == dtype) return tensor;
   Tensor result = Tensor::allocate(dtype, tensor.dims);
   const bool from_float = is_float(tensor.dtype);
-  if (from_float && dtype == DType::f16) {
+  if (tensor.dtype == DType::f32 && dtype == DType::f16) {
+    for_each_block(tensor.size(), [&](int64_t first, int64_t count, int) {
+      floats_to_halves(tensor.bytes.data() + byte_size(DType::f32, first),
+                       result.bytes.mutable_data() + byte_size(dtype, first), count);
+    });
+  } else if (from_float && dtype == DType::f16) {
     convert_floats(tensor, result, float_to_half);
   } else if (from_float && dtype == DType::bf16) {
     convert_floats(tensor, result, float_to_bfloat);
