@@ -361,10 +361,13 @@ ControlFlow::Trip ControlFlow::repeat(const Expr& limit, const std::vector<Value
   std::vector<Value> fronts(state.size());
   Trip trip;
   std::vector<Value> before;
+  // Knowing that this is not negative, the body can tell that x[i:i+1] has one row.
+  const Expr trips_left = limit.is_constant() ? 0 : limit - 1 - counter;
   do {
     loop.state.clear();
     for (const ResultType& type : types) loop.state.push_back(add_placeholder(type));
     loop.body = record([&] {
+      graph.require_at_least(trips_left, 0, "a trip is within the loop's limit");
       before = ir::with_fronts(fronts, loop.state);
       trip = body(counter, before);
       ensure(trip.state.size() == state.size(), "a trip gives the whole state");
@@ -380,6 +383,12 @@ ControlFlow::Trip ControlFlow::repeat(const Expr& limit, const std::vector<Value
       return results;
     });
   } while (open_changing_axes(types, before, trip.state) || set_fronts_aside(loop, fronts));
+  // That needs no check. It stays only to keep the tuner from running the body at hints that break
+  // it.
+  std::erase_if(loop.body.requirements, [&](const Requirement& each) {
+    return each.kind == Requirement::Kind::nonnegative && each.expr == trips_left &&
+           trips_left.hint() >= 0;
+  });
   if (loop.limit == 0) return {state, add_stacks(trip.layers, 0, loop.counter)};
 
   loop.goes_on = trip.goes_on;

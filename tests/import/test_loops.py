@@ -71,8 +71,21 @@ LIST = to_model(
     yes=True,
     three=np.array(3),
 )
+# As PyTorch writes `for i in range(len(x) - 1): s = tanh(s + x[i:i+1] * x[i+1:i+2])`.
+SLICES = to_model(
+    """(float[t,4] x, float[1,4] start) => (y) {
+    t = Shape<end=1>(x) pairs = Sub(t, one) length = Squeeze(pairs)
+    y = Loop<body = b (int64 i, bool c, s) => (bool c2, s2) {
+        first = Unsqueeze(i, zero) second = Add(first, one) end = Add(second, one)
+        a = Slice(x, first, second, zero) b = Slice(x, second, end, zero)
+        p = Mul(a, b) q = Add(s, p) s2 = Tanh(q) c2 = Identity(c) }>(length, yes, start) }""",
+    yes=True,
+    zero=np.array([0]),
+    one=np.array([1]),
+)
 
 CASES = {
+    "slices": (SLICES, [{"x": normal(t, 4), "start": normal(1, 4)} for t in (1, 2, 9, 1100)]),
     "a list": (
         LIST,
         [
