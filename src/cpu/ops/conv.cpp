@@ -4,7 +4,7 @@
 #include "cpu/ops/integer_product.h"
 #include "cpu/ops/product.h"
 #include "cpu/ops/tasks.h"
-#include "cpu/ops/winograd.h"
+#include "cpu/ops/winograd/winograd.h"
 
 namespace quench::cpu {
 namespace {
