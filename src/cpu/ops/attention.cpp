@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "cpu/ops/product.h"
 #include "cpu/ops/tasks.h"
@@ -22,41 +23,50 @@ bool is_constant(const Function& function, double number) {
   return last.kind == Instruction::Kind::constant && to_double(last.number) == number;
 }
 
-/// products * scale + bias, or the bias alone where it masks, in place in the window.
-Nest score_nest(const AttentionTask& task) {
+static_assert(masking_bias == static_cast<float>(op::Attention::masking_bias));
+
+/// The scale that the softmax can apply by itself.
+std::optional<float> uniform_scale(const Function& scale) {
+  const Instruction& last = scale.code.back();
+  if (last.kind != Instruction::Kind::constant || to_double(last.number) == 0) return std::nullopt;
+  return static_cast<float>(to_double(last.number));
+}
+
+/// Scales the products in the window, in place. A scale of 0 hides even a NaN.
+Nest scaling_nest(Function scale) {
   using Kind = Instruction::Kind;
-  Function score{task.scale.shape, {{.kind = Kind::result}}};
-  const auto append = [&](const std::vector<Instruction>& code) {
-    const auto first = static_cast<int>(score.code.size());
-    for (Instruction instruction : code) {
-      for (int& earlier : instruction.operands) earlier += first;
-      score.code.push_back(std::move(instruction));
-    }
-    return static_cast<int>(score.code.size()) - 1;
+  const auto add = [&](Instruction instruction) {
+    scale.code.push_back(std::move(instruction));
+    return static_cast<int>(scale.code.size()) - 1;
   };
-  const auto number = [&](double value) { return append({{.number = value}}); };
   const auto apply = [&](ScalarOp op, std::vector<int> operands) {
     const DType dtype = is_comparison(op) ? DType::boolean : DType::f32;
-    score.code.push_back(
+    return add(
         {.kind = Kind::apply, .dtype = dtype, .operands = std::move(operands), .scalar = op});
-    return static_cast<int>(score.code.size()) - 1;
   };
+  const int factor = static_cast<int>(scale.code.size()) - 1;
+  const int zero = add({.number = 0.0});
+  const int scaled = apply(ScalarOp::mul, {add({.kind = Kind::result}), factor});
+  apply(ScalarOp::select, {apply(ScalarOp::equal, {factor, zero}), zero, scaled});
+  return nest_of(scale, DType::f32);
+}
 
-  int scaled = 0;
-  if (!is_constant(task.scale, 1)) {
-    const int scale = append(task.scale.code);
-    scaled = apply(ScalarOp::mul, {0, scale});
-    if (task.scale.code.back().kind != Kind::constant || is_constant(task.scale, 0)) {
-      const int zero = number(0);
-      scaled = apply(ScalarOp::select, {apply(ScalarOp::equal, {scale, zero}), zero, scaled});
-    }
+bool masks(float bias) { return bias < masking_bias; }
+
+/// How many of the block's first keys have any weight: those after them are masked in every row, as
+/// under a causal mask. But a row with no other key does weigh its masked ones.
+int64_t open_keys(const SoftmaxBlock& block) {
+  int64_t open = 0;
+  for (int64_t row = block.rows; row-- > 0 && open < block.columns;) {
+    const float* const biases = block.biases + row * block.bias_pitch;
+    const bool has_seen_a_key = block.max[row] > masking_bias / 2;
+    if (!has_seen_a_key && std::all_of(biases, biases + block.columns, masks)) return block.columns;
+    if (block.bias_pitch == 0 && row + 1 < block.rows) continue;
+    int64_t end = block.columns;
+    while (end > open && masks(biases[end - 1])) --end;
+    open = end;
   }
-  if (!is_constant(task.bias, 0)) {
-    const int bias = append(task.bias.code);
-    const int masks = apply(ScalarOp::less, {bias, number(op::Attention::masking_bias)});
-    apply(ScalarOp::select, {masks, bias, apply(ScalarOp::add, {scaled, bias})});
-  }
-  return nest_of(score, DType::f32);
+  return open;
 }
 
 /// A matrix in scratch memory.
@@ -120,8 +130,13 @@ class Attention : public Step {
       : q_(lower(nest_of(task.q, DType::f32), buffers)),
         k_(lower(nest_of(task.k, DType::f32), buffers)),
         v_(lower(nest_of(task.v, DType::f32), buffers)),
-        score_(lower(score_nest(task), buffers)),
+        scaling_(lower(scaling_nest(task.scale), buffers)),
+        bias_(lower(nest_of(task.bias, DType::f32), buffers)),
         body_(lower(nest_of(body), buffers)),
+        uniform_scale_(uniform_scale(task.scale)),
+        is_biased_(!is_constant(task.bias, 0)),
+        bias_varies_by_query_(
+            varies_with(task.bias.code, static_cast<int>(task.bias.shape.size()) - 2).back()),
         zeroes_nan_rows_(task.zeroes_nan_rows) {}
 
   void run(const Frame& frame) const override {
@@ -131,9 +146,17 @@ class Attention : public Step {
     const Dims q = evaluate(q_.shape, frame.symbols);
     const Dims v = evaluate(v_.shape, frame.symbols);
     const size_t m = q.size() - 2;
-    const Problem problem{
-        bind(q_), bind(k_), bind(v_), bind(score_), bind(body_), Dims(q.begin(), q.end() - 2),
-        q[m],     v[m],     q.back(), v.back()};
+    const Problem problem{bind(q_),
+                          bind(k_),
+                          bind(v_),
+                          bind(scaling_),
+                          bind(bias_),
+                          bind(body_),
+                          Dims(q.begin(), q.end() - 2),
+                          q[m],
+                          v[m],
+                          q.back(),
+                          v.back()};
     const int64_t entries = element_count(problem.batch);
     if (entries == 0 || problem.queries == 0) return;
 
@@ -154,13 +177,13 @@ class Attention : public Step {
   }
 
   std::vector<int> buffers() const override {
-    return q_.buffers(k_.buffers(v_.buffers(score_.buffers(body_.buffers()))));
+    return q_.buffers(k_.buffers(v_.buffers(scaling_.buffers(bias_.buffers(body_.buffers())))));
   }
   std::string_view tactic() const override { return "online softmax"; }
 
  private:
   struct Problem {
-    BoundProgram q, k, v, score, body;
+    BoundProgram q, k, v, scaling, bias, body;
     Dims batch;
     int64_t queries, keys, key_size, value_size;
   };
@@ -177,6 +200,7 @@ class Attention : public Step {
     const Matrix k(transposes ? d : block, transposes ? block : d, scratch);
     const Matrix v(block, e, scratch);
     const Matrix scores(strip_size, block, scratch);
+    const Matrix biases(bias_varies_by_query_ ? strip_size : 1, block, scratch);
     const Matrix totals(queries, e, scratch);
     std::fill_n(totals.row(0), queries * totals.pitch(), 0.0F);
     auto* const max = scratch.take<float>(queries);
@@ -188,25 +212,40 @@ class Attention : public Step {
     BlockReader(problem.q, index, scratch).read({first_query, queries, q.pitch()}, {0, d, 1}, q);
     BlockReader k_reader(problem.k, index, scratch);
     BlockReader v_reader(problem.v, index, scratch);
-    BlockReader score_reader(problem.score, index, scratch);
+    BlockReader scaler(problem.scaling, index, scratch);
+    BlockReader bias_reader(problem.bias, index, scratch);
     for (int64_t key = 0; key < problem.keys; key += block) {
       const int64_t keys = std::min(block, problem.keys - key);
       k_reader.read({key, keys, transposes ? 1 : k.pitch()}, {0, d, transposes ? k.pitch() : 1}, k);
       v_reader.read({key, keys, v.pitch()}, {0, e, 1}, v);
       for (int64_t strip = 0; strip < queries; strip += strip_size) {
         const int64_t rows = std::min(strip_size, queries - strip);
+        SoftmaxBlock softmax = {
+            scores.row(0), scores.pitch(),    rows,           keys, max + strip,
+            sum + strip,   totals.row(strip), totals.pitch(), e,    uniform_scale_.value_or(1)};
+        if (is_biased_) {
+          if (bias_varies_by_query_ || strip == 0) {
+            bias_reader.read(
+                {first_query + strip, bias_varies_by_query_ ? rows : 1, biases.pitch()},
+                {key, keys, 1}, biases);
+          }
+          softmax.biases = biases.row(0);
+          softmax.bias_pitch = bias_varies_by_query_ ? biases.pitch() : 0;
+          softmax.columns = open_keys(softmax);
+        }
+        const int64_t open = softmax.columns;
+        if (open == 0) continue;
         if (transposes) {
-          multiply(q.rows(strip, rows, d), k, keys, scores, 0, false);
+          multiply(q.rows(strip, rows, d), k, open, scores, 0, false);
         } else {
           for (int64_t row = 0; row < rows; ++row) {
-            simd().score_keys(q.row(strip + row), k.rows(0, keys, d), scores.row(row));
+            simd().score_keys(q.row(strip + row), k.rows(0, open, d), scores.row(row));
           }
         }
-        score_reader.read({first_query + strip, rows, scores.pitch()}, {key, keys, 1}, scores);
-        const bool has_weight =
-            simd().soften({scores.row(0), scores.pitch(), rows, keys, max + strip, sum + strip,
-                           totals.row(strip), totals.pitch(), e});
-        if (has_weight) multiply(scores.rows(0, rows, keys), v, e, totals, strip, true);
+        if (!uniform_scale_) {
+          scaler.read({first_query + strip, rows, scores.pitch()}, {key, open, 1}, scores);
+        }
+        if (simd().soften(softmax)) multiply(scores.rows(0, rows, open), v, e, totals, strip, true);
       }
     }
 
@@ -221,7 +260,10 @@ class Attention : public Step {
                totals.row(0));
   }
 
-  TileProgram q_, k_, v_, score_, body_;
+  TileProgram q_, k_, v_, scaling_, bias_, body_;
+  std::optional<float> uniform_scale_;
+  bool is_biased_;
+  bool bias_varies_by_query_;
   bool zeroes_nan_rows_;
 };
 

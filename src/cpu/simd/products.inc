@@ -299,28 +299,41 @@ void score_keys(const float* query, const IndirectRows& keys, float* scores) {
   }
 }
 
-/// Also makes the rest of the row's last vector -inf. A NaN may be missed here, but reaches the sum
-/// through its own weight.
-HWY_INLINE float greatest_score(float* scores, int64_t count, float so_far) {
-  const int64_t last = (count - 1) / lanes * lanes;
-  V even = hn::Set(d, so_far);
-  V odd = hn::IfThenElse(hn::FirstN(d, count - last), hn::LoadU(d, scores + last),
-                         hn::Set(d, -infinity));
-  hn::StoreU(odd, d, scores + last);
-  for (int64_t i = 0; i < last; i += 2 * lanes) {
-    even = hn::Max(even, hn::LoadU(d, scores + i));
-    odd = hn::Max(odd, hn::LoadU(d, scores + i + lanes));
+/// Turns a row's products into scores, and the rest of its last vector into -inf. A NaN may be
+/// missed here, but reaches the sum through its own weight.
+template <bool is_biased>
+HWY_INLINE float greatest_score(const SoftmaxBlock& block, int64_t row) {
+  float* const scores = block.scores + row * block.pitch;
+  const float* const biases = block.biases + row * block.bias_pitch;
+  const V scale = hn::Set(d, block.scale);
+  const auto score_at = [&](int64_t i) HWY_ATTR {
+    const V product = hn::LoadU(d, scores + i);
+    if constexpr (!is_biased) return hn::Mul(product, scale);
+    const V bias = hn::LoadU(d, biases + i);
+    return hn::IfThenElse(hn::Lt(bias, hn::Set(d, masking_bias)), bias,
+                          hn::MulAdd(product, scale, bias));
+  };
+  const int64_t last = (block.columns - 1) / lanes * lanes;
+  V greatest =
+      hn::IfThenElse(hn::FirstN(d, block.columns - last), score_at(last), hn::Set(d, -infinity));
+  hn::StoreU(greatest, d, scores + last);
+  greatest = hn::Max(greatest, hn::Set(d, block.max[row]));
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < last; i += lanes) {
+    const V score = score_at(i);
+    hn::StoreU(score, d, scores + i);
+    greatest = hn::Max(greatest, score);
   }
-  return hn::GetLane(hn::MaxOfLanes(d, hn::Max(even, odd)));
+  return hn::GetLane(hn::MaxOfLanes(d, greatest));
 }
 
 /// Each part goes over all the rows, whose latencies then overlap.
 bool soften(const SoftmaxBlock& block) {
-  const auto [scores, pitch, rows, columns, max, sum, totals, totals_pitch, total_columns] = block;
+  const auto [scores, pitch, rows, columns, max, sum, totals, totals_pitch, total_columns, scale, biases, bias_pitch] = block;
   float shifts[SoftmaxBlock::most_rows];
   float decays[SoftmaxBlock::most_rows] = {};
   for (int64_t row = 0; row < rows; ++row) {
-    const float greatest = greatest_score(scores + row * pitch, columns, max[row]);
+    const float greatest = biases != nullptr ? greatest_score<true>(block, row) : greatest_score<false>(block, row);
     shifts[row] = greatest == -infinity ? 0 : greatest;
     decays[row] = std::exchange(max[row], greatest) - shifts[row];
   }

@@ -142,6 +142,9 @@ struct Sweep {
   int64_t rows = 0;
 };
 
+/// As op::Attention has it.
+inline constexpr float masking_bias = -1e30F;
+
 /// A block of some rows of a softmax that is computed block by block.
 struct SoftmaxBlock {
   static constexpr int64_t most_rows = 48;
@@ -155,6 +158,10 @@ struct SoftmaxBlock {
   float* totals = nullptr;
   int64_t totals_pitch = 0;
   int64_t total_columns = 0;
+  /// A score is its product times this, plus its bias; or the bias alone where that masks.
+  float scale = 1;
+  const float* biases = nullptr;
+  int64_t bias_pitch = 0;
 };
 
 /// Tiles of four are evaluated at 0, at these and their negatives, and at infinity. They round less
@@ -208,7 +215,7 @@ struct Simd {
   /// scores[i] = the dot product of the query and row i of `keys`, both padded with zeros to whole
   /// vectors.
   void (*score_keys)(const float* query, const IndirectRows& keys, float* scores) = nullptr;
-  /// Turns scores into weights relative to the greatest so far, and rescales the `totals`
+  /// Turns products into weights relative to the greatest so far, and rescales the `totals`
   /// to match. Returns whether any weight is other than 0.
   bool (*soften)(const SoftmaxBlock& block) = nullptr;
   std::array<WinogradForm, 3> winograd_forms;
