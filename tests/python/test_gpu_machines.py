@@ -93,6 +93,16 @@ def test_turing_multiplies_int8_on_tensor_cores(machine, model, tmp_path):
     assert (product["precision"], product["tactic"][:3]) == ("int8", "mma")
 
 
+def test_a_trusted_plan_uses_no_fp8_that_the_gpu_lacks(machine, model, tmp_path):
+    samples, plan = tmp_path / "x.npy", tmp_path / "fp8.plan"
+    np.save(samples, np.ones((32, 64), np.float32))
+    build = quench("build", model, "--fp8", "--effort=0", "--samples", samples, "-o", plan)
+    assert machine(*build, architecture=80).returncode == 0
+    profile = quench("profile", plan, "--trust-code", "--seconds=0.01", "--json")
+
+    assert built(machine(*profile, architecture=80))["steps"][-1]["precision"] == "fp16"
+
+
 TENSORRT_SCRIPT = """if True:
     import sys
     from quenchrt import tensorrt as trt

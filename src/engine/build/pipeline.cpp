@@ -126,6 +126,13 @@ Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& pr
   return schedule;
 }
 
+Precisions precisions_on_device(const Pipeline& pipeline) {
+  Precisions precisions = precisions_of(pipeline.settings);
+  precisions.multiplies_fp8 = pipeline.device.target().multiplies_fp8;
+  precisions.attends_in_fp8 = pipeline.device.target().attends_in_fp8;
+  return precisions;
+}
+
 Digest key_of_graph(const Pipeline& pipeline, const Profile& profile) {
   return optimised_graph_key(pipeline.device.description(), pipeline.device.target(), profile);
 }
@@ -230,7 +237,7 @@ std::optional<Variant> compile_without_passes(const Pipeline& pipeline, const Pr
         unpack_optimised_graph(known->second, pipeline.recipes, pipeline.model, evaluate_on_cpu);
     if (monitor.dumps()) monitor.graph_changed("plan", unpacked->graph);
     schedule =
-        make_schedule(unpacked->graph, pipeline.device.target(), precisions_of(pipeline.settings));
+        make_schedule(unpacked->graph, pipeline.device.target(), precisions_on_device(pipeline));
   } catch (const Error& error) {
     monitor.log()(Severity::warning, "the plan's optimised graph is not used, since {}",
                   error.what());
@@ -258,9 +265,7 @@ Variant compile_variant(const Pipeline& pipeline, const ImportOptions& options,
   const bool is_plain = pieces.host_program.steps.empty();
   if (monitor.dumps() && !is_plain) monitor.dump("script.txt", to_string(pieces.host_program));
 
-  Precisions precisions = precisions_of(pipeline.settings);
-  precisions.multiplies_fp8 = pipeline.device.target().multiplies_fp8;
-  precisions.attends_in_fp8 = pipeline.device.target().attends_in_fp8;
+  Precisions precisions = precisions_on_device(pipeline);
   const std::vector<Boundary> boundaries = find_boundaries(pieces, precisions);
   for (host::Segment& segment : pieces.segments) {
     precisions.boundary = boundaries[variant.parts.size()];
