@@ -41,10 +41,14 @@ def quantized(x, scale="scale"):
                {x}8 = DequantizeLinear({x}_codes, {scale}, zero)"""
 
 
-def error(engine, path, x):
+def as_written(path, x):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0].astype("f")
+    return onnxruntime.InferenceSession(path, options).run(None, {"x": x})[0].astype("f")
+
+
+def error(engine, path, x):
+    expected = as_written(path, x)
     return np.linalg.norm(engine.run({"x": x})["y"] - expected) / np.linalg.norm(expected)
 
 
@@ -165,7 +169,7 @@ def write_attention(write_model):
             }}""",
             split=np.array([2, 80, 2, 64]),
             whole=np.array([2, 80, 128]),
-            **{key: np.asarray(w, dtype) for key, w in weights.items()},
+            **{key: np.asarray(w, np.float16).astype(dtype) for key, w in weights.items()},
         )
 
     return write
@@ -199,6 +203,34 @@ def test_a_rounded_softmax_is_kept_unless_fp8_is_asked_for(
     assert error(engine, path, x) < tolerance
     kinds = [step["kind"] for step in engine.profile({"x": x})]
     assert ("attention" in kinds) == (precision == "fp8")
+
+
+def test_a_rounded_softmax_in_a_half_model(write_attention, device):
+    """Each rounding to half moves some values to the next FP8 number, in any runtime. So both are
+    judged by the same model in float32."""
+    rounded, x = (*LINEAR_OPERANDS, "qh", "kh", "vh", "p"), normal(2, 80, 128).astype(np.float16)
+    path = write_attention(np.float16, rounded)
+    ours = quenchrt.build(path, "fp32", device=device, effort=0)(x)
+    theirs = as_written(path, x)
+    exact = as_written(write_attention(np.float32, rounded), x.astype(np.float32))
+    assert np.linalg.norm(ours - exact) < 1.25 * np.linalg.norm(theirs - exact)
+
+
+def test_like_layers_keep_their_own_scales(write_model, device):
+    """On a GPU they share a kernel."""
+    layers = "".join(
+        f"{quantized(f'h{i}', f'scale{i}')}  h{i + 1} = MatMul(h{i}8, w8) " for i in range(5)
+    )
+    path = write_model(
+        f"""(float[300,64] x) => (y) {{
+            h0 = Identity(x)  w8 = DequantizeLinear(w, unit)  {layers}  y = Identity(h5)
+        }}""",
+        w=np.roll(np.eye(64), 1, 0).astype(float8_e4m3fn),
+        unit=np.array(3, np.float32),
+        **{f"scale{i}": np.array(4.0**i / 64, np.float32) for i in range(5)},
+    )
+    engine = quenchrt.build(path, "fp32", device=device, effort=1)
+    assert error(engine, path, normal(300, 64)) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
