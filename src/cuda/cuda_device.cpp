@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "cuda/codegen/gemm/statistics.h"
+#include "cuda/jit/nvrtc.h"
 #include "cuda/program.h"
 #include "schedule/aliasing.h"
 #include "schedule/parameters.h"
@@ -42,6 +43,13 @@ class GpuEvent final : public TimedEvent {
   Owned<CUevent> event_;
 };
 
+/// If no NVRTC will do, that is for the first kernel to report.
+bool compiles_ptx_8_4(const Gpu& gpu) try {
+  return toolchain_for(gpu).version >= 12040;
+} catch (const Error&) {
+  return true;
+}
+
 class GpuDevice final : public Device {
  public:
   explicit GpuDevice(std::shared_ptr<Resources> resources)
@@ -55,7 +63,7 @@ class GpuDevice final : public Device {
   int cuda_ordinal() const override { return context_.ordinal; }
   Target target() const override {
     Target target = Target::gpu(context_.gpu.multiprocessors);
-    target.multiplies_fp8 = context_.gpu.architecture >= 89;
+    target.multiplies_fp8 = context_.gpu.multiplies_fp8();
     target.attends_in_fp8 = context_.gpu.has_hopper_kernels();
     return target;
   }
@@ -165,6 +173,7 @@ std::shared_ptr<Device> open_device(std::optional<int> ordinal, const Log& log,
   Context context = bind_context(ordinal);
   context.allocator = std::move(allocator);
   context.gpu = switches.applied_to(context.gpu);
+  context.gpu.has_ptx_8_4 = compiles_ptx_8_4(context.gpu);
   if (context.gpu.is_emulated) context.name += fmt::format(" as sm_{}", *switches.architecture);
   log(Severity::verbose, "cuda:{} is {}, sm_{}, with {} multiprocessors{}", context.ordinal,
       context.name, context.gpu.architecture, context.gpu.multiprocessors,

@@ -135,10 +135,10 @@ bool gains_from_row_sums(const Strided& matrix) {
 
 class Absorber {
  public:
-  Absorber(Schedule& schedule, bool producers_sum_rows)
+  Absorber(Schedule& schedule, const std::function<bool(const Region&)>& can_sum_rows)
       : schedule_(schedule),
         regions_(schedule.regions),
-        producers_sum_rows_(producers_sum_rows),
+        can_sum_rows_(can_sum_rows),
         writers_(schedule.buffers.size()),
         followers_(regions_.size()) {
     for (int i = 0; i < std::ssize(regions_); ++i) {
@@ -166,12 +166,12 @@ class Absorber {
   /// The earlier product that can give the row sums of the matrix.
   Region* producer_of(const Strided& matrix) {
     const std::vector<int>& writers = writers_[matrix.buffer];
-    if (!producers_sum_rows_ || writers.size() != 1 || !gains_from_row_sums(matrix)) return nullptr;
+    if (!can_sum_rows_ || writers.size() != 1 || !gains_from_row_sums(matrix)) return nullptr;
     Region& producer = regions_[writers[0]];
     const Store* store = store_of_matrix(producer, matrix);
     const bool is_free =
         store != nullptr && (!producer.body.row_sums || producer.body.summed == store->value);
-    return is_free ? &producer : nullptr;
+    return is_free && can_sum_rows_(producer) ? &producer : nullptr;
   }
 
   RowSums row_sums_from(Region& producer, const Strided& matrix) {
@@ -242,7 +242,7 @@ class Absorber {
 
   Schedule& schedule_;
   std::vector<Region>& regions_;
-  bool producers_sum_rows_;
+  const std::function<bool(const Region&)>& can_sum_rows_;
   std::vector<std::vector<int>> writers_;    ///< Of each buffer.
   std::vector<std::vector<int>> followers_;  ///< Those that still wait for each region.
   std::map<int, Heir> heirs_;                ///< By the absorbed region.
@@ -250,8 +250,8 @@ class Absorber {
 
 }  // namespace
 
-void absorb_moments(Schedule& schedule, bool producers_sum_rows) {
-  Absorber(schedule, producers_sum_rows).run();
+void absorb_moments(Schedule& schedule, const std::function<bool(const Region&)>& can_sum_rows) {
+  Absorber(schedule, can_sum_rows).run();
 }
 
 std::vector<int> statistics_of(const Body& body) {

@@ -17,9 +17,10 @@ enum class Moment : std::uint8_t {
 /// it now computes it from `moment` instructions. It also stores those that later regions load.
 /// Regions that only made such statistics go.
 ///
-/// With `producers_sum_rows`, a product that writes the operand gives its RowSums too, and then a
-/// MatMul of any size gets its moments from those.
-void absorb_moments(Schedule& schedule, bool producers_sum_rows = false);
+/// A product that writes the operand and `can_sum_rows` gives its RowSums too, and then a MatMul of
+/// any size gets its moments from those.
+void absorb_moments(Schedule& schedule,
+                    const std::function<bool(const Region&)>& can_sum_rows = {});
 
 /// The float instructions by which the moments reach the rest of the body. Each is a function of
 /// moments and numbers alone.

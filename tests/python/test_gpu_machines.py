@@ -219,9 +219,9 @@ def test_each_pairing_builds_or_has_a_remedy_that_works(machine, model, nvrtc, t
     for package in quenchrt, np, ml_dtypes:
         (site / package.__name__).symlink_to(Path(package.__file__).parent)
     pip_install(f"nvidia-cuda-nvrtc{'-cu12' if nvrtc < '13' else ''}=={nvrtc}.*", site)
+    python = tmp_path / "venv/bin/python"
 
     def outcomes(version, *architectures):
-        python = tmp_path / "venv/bin/python"
         return built(machine(SCRIPT, model, *architectures, python=python, version=version))
 
     def outcomes_of_all():
@@ -230,6 +230,12 @@ def test_each_pairing_builds_or_has_a_remedy_that_works(machine, model, nvrtc, t
             for version in DRIVERS.values()
             for gpu, outcome in outcomes(version, *ARCHITECTURES).items()
         }
+
+    # Their products of bytes and of FP8 came to PTX at different times.
+    for architecture in 89, 90:
+        doctor = machine(*quench("doctor"), python=python, architecture=architecture)
+        assert f"NVRTC     {nvrtc}" in doctor.stdout
+        assert "FAILED" not in doctor.stdout
 
     results = outcomes_of_all()
     if any("pip install 'quenchrt[cuda12]'" in outcome for outcome in results.values()):

@@ -46,6 +46,7 @@ void print_host() {
 /// The relative L2 error that rounding explains, with a wide margin.
 double error_limit(Precision precision) {
   if (precision == Precision::fp32) return 1e-4;
+  if (precision == Precision::fp8) return 8e-2;
   return precision == Precision::tf32 || precision == Precision::fp16 ? 5e-3 : 3e-2;
 }
 
@@ -59,7 +60,9 @@ bool run_trial(const KernelTrial& trial, const std::string& device) {
   };
   options.precision = trial.precision;
   options.effort = 0;
-  if (trial.precision == Precision::int8) options.samples = {{trial.feeds}};
+  if (trial.precision == Precision::int8 || trial.precision == Precision::fp8) {
+    options.samples = {{trial.feeds}};
+  }
   if (!trial.library.empty()) setenv("QUENCH_TACTIC", (trial.library + "#0").c_str(), 1);
 
   const std::string name = fmt::format("{:<12} {}", trial.family, to_string(trial.precision));

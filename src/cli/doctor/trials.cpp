@@ -134,6 +134,7 @@ std::vector<KernelTrial> kernel_trials() {
           matmul(2000).finish("matmul", fp16),
           matmul(2000).finish("matmul", bf16),
           matmul(2000).finish("matmul", int8),
+          matmul(2000).finish("matmul", fp8),
           matmul(1).finish("gemv", fp16),
           convolution(1).finish("convolution", fp16),
           convolution(1).finish("convolution", int8),

@@ -21,10 +21,18 @@ struct Gpu {
   bool has_early_edges = true;  ///< Whether the driver's graphs can start a kernel early.
   bool is_emulated = false;     ///< By a newer GPU, whose driver compiles the kernels' PTX.
   bool shuns_wgmma = false;     ///< Hopper runs the kernels of later GPUs, which have none.
+  bool has_ptx_8_4 = true;      ///< Whether its NVRTC is 12.4 or later.
   int64_t l2_bytes = 50 << 20;
   double memory_bytes_per_microsecond = 3.35e6;
 
   bool has_hopper_kernels() const { return architecture == 90 && !portable && !shuns_wgmma; }
+  /// PTX 8.4 added wgmma of unsigned by signed bytes, and mma.sync of FP8.
+  bool has_wgmma_for(Math math) const {
+    return has_hopper_kernels() && (math != Math::u8 || has_ptx_8_4);
+  }
+  bool multiplies_fp8() const {
+    return has_hopper_kernels() || (architecture >= 89 && has_ptx_8_4);
+  }
   bool has_tma() const { return architecture >= 90 && !portable; }
   /// If so, kernels are compiled with QUENCH_EARLY_LAUNCH defined.
   bool launches_early() const { return architecture >= 90 && !portable && has_early_edges; }

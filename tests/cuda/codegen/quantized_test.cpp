@@ -88,6 +88,18 @@ TEST(Quantized, LayersThatDifferOnlyInTheirScalesShareAKernel) {
   expect_right_on_shim({sample});
 }
 
+TEST(Quantized, UnsignedBytesDoWithoutWgmmaBeforePtx84) {
+  const cuda::Gpu gpu = {.multiprocessors = 4, .has_ptx_8_4 = false};
+  for (const cuda::KernelTactic& tactic : tactics_of(quantized_samples().front(), gpu)) {
+    for (const cuda::Kernel& kernel : tactic.kernels) {
+      EXPECT_TRUE(kernel.source.find("Type = unsigned char") == std::string::npos ||
+                  tactic.name.starts_with("mma"))
+          << tactic.name;
+    }
+  }
+  expect_right_on_shim(quantized_samples(), gpu);
+}
+
 TEST(Quantized, ActivationsStayBytesBetweenProducts) {
   const Schedule schedule = schedule_of(quantized_samples()[0]);
   ASSERT_EQ(schedule.regions.size(), 3);

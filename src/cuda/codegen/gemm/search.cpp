@@ -33,7 +33,7 @@ class PlanSearch {
                          (gemm_.math != Math::f32 && gpu_.architecture >= 80);
     if (!has_mma) {
       add_simt_plans();
-    } else if (gpu_.has_hopper_kernels()) {
+    } else if (gpu_.has_wgmma_for(gemm_.math)) {
       add_warpgroup_plans();
     } else {
       add_warp_plans();

@@ -33,7 +33,9 @@ bool suits_column_sums(const GemmSizes& sizes, const GemmPlan& plan) {
 
 void absorb_statistics(Schedule& schedule, const Gpu& gpu) {
   // Sums in the epilogue rule out the libraries, which only Hopper's kernels can do without.
-  absorb_moments(schedule, /*producers_sum_rows=*/gpu.has_hopper_kernels());
+  absorb_moments(schedule, [&](const Region& product) {
+    return gpu.has_wgmma_for(gemm_of(schedule, product).math);
+  });
   if (!gpu.has_hopper_kernels()) return;
   std::vector<int64_t> hints;
   for (const Expr& symbol : schedule.symbols) hints.push_back(symbol.hint());
