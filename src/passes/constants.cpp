@@ -1,5 +1,8 @@
+#include "passes/constants.h"
+
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -123,7 +126,7 @@ void check_affordable(const std::vector<Value>& values) {
         "operations");
 }
 
-std::vector<Tensor> compute(const std::vector<Value>& values, const Evaluator& evaluate) {
+std::vector<Tensor> compute_together(const std::vector<Value>& values, const Evaluator& evaluate) {
   Graph graph;
   std::unordered_map<Value, Value> copies;
   for (const Value node : nodes_behind(values)) {
@@ -133,10 +136,36 @@ std::vector<Tensor> compute(const std::vector<Value>& values, const Evaluator& e
     copies[node] = graph.intern(node->op, node->dtype, node->shape, std::move(operands));
   }
   for (const Value value : values) graph.outputs.push_back({"", copies.at(value)});
-  return evaluate ? evaluate(graph) : evaluate_graph(graph, {});
+  std::vector<Tensor> tensors = evaluate ? evaluate(graph) : evaluate_graph(graph, {});
+  ensure(tensors.size() == values.size(), "the evaluator gives every output");
+  return tensors;
+}
+
+bool sums_floats(Value node) {
+  const auto* reduce = node->as<op::Reduce>();
+  return reduce != nullptr && reduce->combine == ReduceOp::sum && is_float(node->dtype);
 }
 
 }  // namespace
+
+std::vector<Tensor> compute_constants(const std::vector<Value>& values, const Evaluator& evaluate) {
+  std::unordered_set<Value> after_sums;
+  const auto follows_sum = [&](Value node) { return after_sums.contains(node); };
+  for (const Value node : nodes_behind(values)) {
+    if (sums_floats(node) || std::ranges::any_of(node->operands, follows_sum))
+      after_sums.insert(node);
+  }
+  std::vector<Value> others = values;
+  std::erase_if(others, follows_sum);
+  const std::vector<Tensor> computed = compute_together(others, evaluate);
+  auto next = computed.begin();
+  std::vector<Tensor> tensors;
+  for (const Value value : values) {
+    // What a sum is fused with decides the order of its terms, so each goes alone.
+    tensors.push_back(follows_sum(value) ? compute_together({value}, evaluate).at(0) : *next++);
+  }
+  return tensors;
+}
 
 void fold_constants(Graph& graph, const PassOptions& options) {
   const Selection selection(graph);
@@ -150,8 +179,7 @@ void fold_constants(Graph& graph, const PassOptions& options) {
   }
   if (cores.empty()) return;
   check_affordable(cores);
-  const std::vector<Tensor> tensors = compute(cores, options.evaluate);
-  ensure(tensors.size() == cores.size(), "the evaluator gives every output");
+  const std::vector<Tensor> tensors = compute_constants(cores, options.evaluate);
   const std::vector<Value> recipes = ir::recipes_of(cores);
 
   rewrite(graph, [&](const Site& site) -> Value {

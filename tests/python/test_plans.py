@@ -20,6 +20,27 @@ def test_a_new_process_gives_the_same_bits(dense, device, precision, quench, tmp
         assert np.load(tmp_path / f"{name}.npy").tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp8"])
+def test_skipping_the_passes_gives_the_same_bits(write_model, device, precision):
+    """Norms and calibration fold sums of weights into the biases."""
+    random = np.random.default_rng(0)
+    shapes = {"gain": 256, "shift": 256, "w": (256, 512), "bias": 512, "x": (20, 256)}
+    arrays = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    feeds = {"x": arrays.pop("x")}
+    path = write_model(
+        """(float[20,256] x) => (float[20,512] y) {
+            normed = LayerNormalization(x, gain, shift)
+            sums = MatMul(normed, w)
+            y = Add(sums, bias)
+        }""",
+        **arrays,
+    )
+    samples = None if precision == "fp16" else [feeds]
+    engine = quenchrt.build(path, precision, device=device, samples=samples, effort=0)
+    loaded = quenchrt.load(engine.serialize(), device, ignore_code=False)
+    np.testing.assert_array_equal(loaded(**feeds), engine(**feeds))
+
+
 @pytest.mark.parametrize(("built_on", "loaded_on"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_a_plan_moves_between_devices(dense, gpu, built_on, loaded_on):
     plan = quenchrt.build(dense.path, "fp32", device=built_on).serialize()

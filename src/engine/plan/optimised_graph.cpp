@@ -8,6 +8,7 @@
 #include "engine/plan/archive.h"
 #include "ir/builder.h"
 #include "ir/verify.h"
+#include "passes/constants.h"
 
 namespace quench {
 namespace {
@@ -174,11 +175,12 @@ std::vector<Tensor> fold(std::vector<Value> roots, const Evaluator& evaluate) {
     folded[node] = operands.empty() ? graph.intern(node->op, node->dtype, node->shape, {})
                                     : ir::rebuild(node, operands);
   }
+  std::vector<Value> unfolded;
   for (Value& root : roots) {
     root = folded.at(root);
-    if (!root->is<op::Constant>()) graph.outputs.push_back({"", root});
+    if (!root->is<op::Constant>()) unfolded.push_back(root);
   }
-  const std::vector<Tensor> computed = evaluate(graph);
+  const std::vector<Tensor> computed = passes::compute_constants(unfolded, evaluate);
   std::vector<Tensor> tensors;
   auto next = computed.begin();
   for (const Value root : roots) {
