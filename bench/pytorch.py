@@ -74,8 +74,9 @@ class Peer:
     def compile(self, cache: Path, max_autotune: bool) -> int:
         """Returns the number of graphs that the compiler made of the model."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
-        # Every case has a process, and each would otherwise start a compiler per core.
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
+        # Every case has a process, and each would otherwise start a compiler per core. But the
+        # others wait for one that autotunes.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "12" if max_autotune else "4")
         from torch._inductor import config  # It reads the environment when first imported.
 
         config.freezing = True
