@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "cpu/cpu_device.h"
 #include "engine/accuracy/samples.h"
 #include "import/node_order.h"
@@ -14,23 +15,44 @@
 namespace quench {
 namespace {
 
-template <typename Real>
-double error_in(const Tensor& actual, const Tensor& expected, DType dtype) {
-  const Tensor left = convert(actual, dtype);
-  const Tensor right = convert(expected, dtype);
-  const auto* a = reinterpret_cast<const Real*>(left.bytes.data());
-  const auto* b = reinterpret_cast<const Real*>(right.bytes.data());
+struct Squares {
   double differences = 0;
   double norm = 0;
-  for (int64_t i = 0, count = left.size(); i < count; ++i) {
+};
+
+template <typename Real>
+Squares squares_of(const Real* a, const Real* b, int64_t count) {
+  Squares sums;
+  for (int64_t i = 0; i < count; ++i) {
     if (std::isfinite(a[i]) && std::isfinite(b[i])) {
-      differences += (double{a[i]} - b[i]) * (double{a[i]} - b[i]);
-      norm += double{b[i]} * b[i];
+      sums.differences += (double{a[i]} - b[i]) * (double{a[i]} - b[i]);
+      sums.norm += double{b[i]} * b[i];
     } else if (a[i] != b[i] && !(std::isnan(a[i]) && std::isnan(b[i]))) {
-      return INFINITY;
+      return {INFINITY, 0};
     }
   }
-  return std::sqrt(norm > 0 ? differences / norm : differences);
+  return sums;
+}
+
+/// On all cores, since calibration compares the outputs once for each tensor that it scales.
+template <typename Real>
+double error_in(const Tensor& actual, const Tensor& expected, DType dtype) {
+  constexpr int64_t block = 1 << 16;
+  std::vector<Squares> parts((actual.size() + block - 1) / block);
+  parallel_for(std::ssize(parts), [&](int64_t i, int /*worker*/) {
+    const int64_t count = std::min(block, actual.size() - i * block);
+    const auto part_of = [&](const Tensor& whole) {
+      const Bytes bytes =
+          whole.bytes.slice(byte_size(whole.dtype, i * block), byte_size(whole.dtype, count));
+      return convert({whole.dtype, {count}, bytes}, dtype).bytes;
+    };
+    parts[i] = squares_of(reinterpret_cast<const Real*>(part_of(actual).data()),
+                          reinterpret_cast<const Real*>(part_of(expected).data()), count);
+  });
+  Squares total;
+  for (const auto& [differences, norm] : parts)
+    total = {total.differences + differences, total.norm + norm};
+  return std::sqrt(total.norm > 0 ? total.differences / total.norm : total.differences);
 }
 
 std::vector<Array> run_sample(const Engine& engine, const Sample& sample) {
