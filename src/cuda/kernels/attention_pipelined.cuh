@@ -282,11 +282,10 @@ class AttentionConsumer {
   }
 
   /// What the bias loads for each score.
-  QUENCH_INLINE void read_staged_biases(Scores& loaded) {
+  QUENCH_INLINE void read_staged_biases(Scores& loaded) const {
     stages_.bias.wait_until_full();
     Stages::Biases::template read_fragment<typename P::StagedBias>(
         loaded, shared_address(shared_memory()) + stages_.bias_offset(), first_row(), first_key());
-    stages_.bias.release_and_advance();
   }
 
   /// Waits for the scores, behind which `pending` groups of wgmmas may still run, and turns them
@@ -301,6 +300,10 @@ class AttentionConsumer {
     wgmma_wait<pending>();
     fence_operands(scores);
     stages_.k.release_and_advance();
+    if constexpr (Stages::stages_biases) {
+      fence_async_proxy();
+      stages_.bias.release_and_advance();
+    }
 
     const bool is_unbiased =
         (bias == TileBias::zero) & softmax.scales_are_positive & !softmax.has_huge_scores;

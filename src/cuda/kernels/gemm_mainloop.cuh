@@ -50,6 +50,7 @@ QUENCH_INLINE void multiply_a_tile(WarpgroupMma<P>& mma, RegisterEpilogue<P>& ep
     epilogue.add_moments(a.offset());
     if (Right::is_resident && (Left::is_resident || position > 0)) continue;
     wgmma_wait<1>();
+    if constexpr (sums_staged_rows<P> && !Left::is_resident) fence_async_proxy();
     __syncwarp();
     if (position == 0 && !is_first) a.release_previous();
     if (position > 0 || !is_first) b.release_previous();

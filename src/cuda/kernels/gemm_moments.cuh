@@ -4,6 +4,7 @@
 // moments are two floats: the sum of its elements, and the sum of their squares.
 
 #include "prelude.cuh"
+#include "tensor_core.cuh"
 
 QUENCH_INLINE void add_to_moments(float element, float* moments) {
   moments[0] += element;
@@ -26,6 +27,10 @@ QUENCH_INLINE void store_row_sums(const P& problem, typename P::index_t row, int
           row >= 0 && threadIdx.x % threads == 0 && slot < P::stored_slots);
   }
 }
+
+/// Whether threads read the stages of A themselves, to sum its rows.
+template <typename P>
+inline constexpr bool sums_staged_rows = P::moments > 0 && P::loaded_slots == 0;
 
 /// The moments of a row that four adjacent threads gather, a quarter each: from the stages, or from
 /// the RowSums that came with A.
@@ -61,9 +66,9 @@ struct QuadMoments {
   QUENCH_INLINE void add(unsigned row) {
     using Chunk = Vector<typename P::Element, 16 / sizeof(typename P::Element)>;
 #pragma unroll
-    for (int half = 0; half < (P::loaded_slots > 0 ? 0 : 2); ++half) {
-      const Chunk chunk = *reinterpret_cast<const Chunk*>(shared_memory() + row +
-                                                          (threadIdx.x % 8 ^ 4 * half) * 16);
+    for (int half = 0; half < (sums_staged_rows<P> ? 2 : 0); ++half) {
+      const Chunk chunk = *shared_pointer<Chunk>(shared_address(shared_memory()) + row +
+                                                 (threadIdx.x % 8 ^ 4 * half) * 16);
 #pragma unroll
       for (const auto element : chunk.at) add_to_moments(widen(element), moments);
     }

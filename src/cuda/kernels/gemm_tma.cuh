@@ -136,9 +136,11 @@ class TmaMainloop {
       moments.add(at.a_tile());
       if constexpr (P::refills && Mma::asynchronous) {
         wgmma_wait<1>();
+        if constexpr (sums_staged_rows<P>) fence_async_proxy();
         __syncwarp();
         if (at.step > 0) at.pipeline.release_previous();
       } else if constexpr (P::refills) {
+        fence_async_proxy();
         auto finished = at.pipeline;
         finished.release_and_advance();
       }

@@ -12,7 +12,8 @@ QUENCH_INLINE bool elect_one() {
   return elected != 0;
 }
 
-/// Makes this thread's writes to shared memory visible to TMA and wgmma.
+/// Orders this thread's accesses to shared memory before those of TMA and wgmma, which go through
+/// the async proxy. An mbarrier alone does not: TMA can overtake a load that is still queued.
 QUENCH_INLINE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -89,7 +89,8 @@ class TmaPipeline {
     advance();
   }
 
-  // In a whole consumer warp.
+  // In a whole consumer warp. One whose threads have read the stage themselves, and not only by
+  // wgmma, must call fence_async_proxy() before it releases the stage.
 
   QUENCH_INLINE void wait_until_full() const { mbarrier_wait(full_barrier(stage_), phase_); }
 

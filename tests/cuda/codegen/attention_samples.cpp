@@ -244,8 +244,9 @@ std::vector<Sample> pipelined_samples() {
       sample_of({"a band far from the first tile", fp16, 600, 600, 16, 16, causal(-infinity, 30)}),
       sample_of({"a causal mask by the least float", fp16, 300, 0, 16, 16, causal(least_float)}),
       sample_of({"a learned bias", fp16, 70, 301, 32, 32, learned}),
-      sample_of({"a learned bias in aligned rows", fp16, 70, 296, 32, 32, learned}),
-      sample_of({"a half bias under padding", fp16, 60, 200, 16, 16, learned_and_padded}),
+      // With so many keys, the stages of the bias are refilled.
+      sample_of({"a learned bias in aligned rows", fp16, 70, 552, 32, 32, learned}),
+      sample_of({"a half bias under padding", fp16, 60, 520, 16, 16, learned_and_padded}),
       sample_of({"a scale for each score", fp16, 66, 150, 16, 16, no_mask, false, true}),
       sample_of({"causal in TF32", tf32, 150, 0, 20, 64, causal(-infinity)}),
       sample_of({"a learned bias in TF32", tf32, 70, 200, 64, 32, learned}),

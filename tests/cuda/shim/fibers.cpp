@@ -37,10 +37,17 @@ struct Fiber {
   bool has_waited = false;
   const Barrier* barrier = nullptr;  ///< It sleeps until this has left `generation`.
   unsigned generation = 0;
+  unsigned proxy_fences = 0;
+};
+
+struct GenericAccess {
+  const Fiber* fiber = nullptr;
+  unsigned proxy_fences = 0;  ///< That it had passed by then.
 };
 
 struct Block {
   Dim3 index;
+  std::vector<GenericAccess> last_accesses;  ///< To each 16 bytes of shared memory.
   std::unique_ptr<char, decltype(&std::free)> shared = {nullptr, std::free};
 };
 
@@ -153,6 +160,7 @@ void start_cluster(Dim3 first) {
     block.index = {first.x + rank % shape.x, first.y + rank / shape.x % shape.y,
                    first.z + rank / shape.x / shape.y};
     std::memset(block.shared.get(), 0xFF, launch.shared_bytes);
+    block.last_accesses.assign(launch.shared_bytes / 16 + 1, {});
   }
   for (unsigned thread = 0; thread < machine.blocks.size() * launch.threads; ++thread) {
     Fiber& fiber = machine.fibers[thread];
@@ -210,6 +218,21 @@ void wait_for_inputs() {
 char* shared_memory(unsigned rank) { return machine.blocks.at(rank).shared.get(); }
 unsigned cluster_rank() { return machine.current / blockDim.x; }
 unsigned thread_in_cluster() { return machine.current; }
+
+void note_generic_access(unsigned address) {
+  std::vector<GenericAccess>& accesses = machine.blocks[cluster_rank()].last_accesses;
+  if (address / 16 >= accesses.size()) fault("an address beyond shared memory");
+  accesses[address / 16] = {&self(), self().proxy_fences};
+}
+
+void note_proxy_fence() { ++self().proxy_fences; }
+
+void check_async_write(unsigned rank, unsigned address) {
+  const GenericAccess& last = machine.blocks.at(rank).last_accesses.at(address / 16);
+  if (last.fiber != nullptr && last.fiber->proxy_fences == last.proxy_fences) {
+    fault("TMA overwrites what a thread has read, with no proxy fence between");
+  }
+}
 
 void run(Launch& launch) {
   std::fprintf(stderr, "launching %s\n", launch.name.c_str());

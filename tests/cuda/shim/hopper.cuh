@@ -6,7 +6,7 @@
 #include "tensor_core.cuh"
 
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
-inline void fence_async_proxy() {}
+inline void fence_async_proxy() { shim::note_proxy_fence(); }
 template <int count>
 void setmaxnreg_dec() {}
 template <int count>
@@ -22,7 +22,7 @@ struct Barrier {
 };
 
 inline void count_on_barrier(unsigned address, int arrivals, int bytes, int rank = cluster_rank()) {
-  Barrier& barrier = *map_shared_rank(shared_pointer<Barrier>(address), rank);
+  Barrier& barrier = *map_shared_rank(shared_at<Barrier>(address), rank);
   if (barrier.missing < arrivals) fault("too many arrivals at a barrier");
   barrier.missing -= arrivals;
   barrier.bytes += bytes;
@@ -38,7 +38,7 @@ inline unsigned swizzled(unsigned address, unsigned row_bytes) {
 }  // namespace shim
 
 inline void mbarrier_init(unsigned barrier, int arrivals) {
-  *shared_pointer<shim::Barrier>(barrier) = {arrivals, arrivals, 0, 0};
+  *shim::shared_at<shim::Barrier>(barrier) = {arrivals, arrivals, 0, 0};
 }
 inline void mbarrier_arrive(unsigned barrier, int count = 1) {
   shim::count_on_barrier(barrier, count, 0);
@@ -47,7 +47,7 @@ inline void mbarrier_arrive_expect_tx(unsigned barrier, int bytes) {
   shim::count_on_barrier(barrier, 1, bytes);
 }
 inline void mbarrier_wait(unsigned barrier, int parity) {
-  while (shared_pointer<shim::Barrier>(barrier)->parity == parity) shim::yield();
+  while (shim::shared_at<shim::Barrier>(barrier)->parity == parity) shim::yield();
 }
 
 inline void mbarrier_arrive_in_block(unsigned barrier, int rank) {
@@ -58,11 +58,12 @@ inline void cluster_arrive() {}
 inline void cluster_wait(shim::Site site = shim::Site::current()) { shim::sync_cluster(site); }
 inline void copy_to_peer_block(int rank, unsigned to, unsigned from, int bytes, unsigned barrier) {
   if ((to | from | bytes) % 16 != 0) shim::fault("a misaligned copy");
-  std::memcpy(map_shared_rank(shared_pointer<char>(to), rank), shared_pointer<char>(from), bytes);
+  std::memcpy(map_shared_rank(shim::shared_at<char>(to), rank), shim::shared_at<char>(from), bytes);
   shim::count_on_barrier(barrier, 0, -bytes, rank);
 }
 inline void store_in_peer_block(int rank, unsigned to, const float (&values)[4], unsigned barrier) {
-  *map_shared_rank(shared_pointer<Vector<float, 4>>(to), rank) = bit_cast<Vector<float, 4>>(values);
+  *map_shared_rank(shim::shared_at<Vector<float, 4>>(to), rank) =
+      bit_cast<Vector<float, 4>>(values);
   shim::count_on_barrier(barrier, 0, -16, rank);
 }
 
@@ -104,7 +105,8 @@ void tma_load(unsigned to, const TmaBox<rank>& box, unsigned barrier,
     if (map.rounds_to_tf32) bits = round_to_tf32(bit_cast<float>(bits));
     const unsigned address =
         shim::swizzled(to + i * map.element_bytes, counts[0] * map.element_bytes);
-    std::memcpy(map_shared_rank(shared_pointer<char>(address), block), &bits, map.element_bytes);
+    if (address % 16 == 0) shim::check_async_write(block, address);
+    std::memcpy(map_shared_rank(shim::shared_at<char>(address), block), &bits, map.element_bytes);
   }
   shim::count_on_barrier(barrier, 0, -elements * map.element_bytes, block);
 }
@@ -122,8 +124,8 @@ inline Vector<unsigned, 8> described_row(unsigned long long descriptor, unsigned
   const unsigned address = (descriptor & 0x3FFF) * 16 + row / 8 * group_bytes + row % 8 * row_bytes;
   using Half = Vector<unsigned, 4>;
   return bit_cast<Vector<unsigned, 8>>(
-      Vector<Half, 2>{{*shared_pointer<Half>(swizzled(address, row_bytes)),
-                       *shared_pointer<Half>(swizzled(address + 16, row_bytes))}});
+      Vector<Half, 2>{{*shared_at<Half>(swizzled(address, row_bytes)),
+                       *shared_at<Half>(swizzled(address + 16, row_bytes))}});
 }
 
 /// Column `n` of an operand of 16 rows whose columns are adjacent in memory.
@@ -133,7 +135,7 @@ inline Vector<unsigned, 8> described_column(unsigned long long descriptor, unsig
   Vector<unsigned short, 16> column;
   for (unsigned k = 0; k < 16; ++k) {
     const unsigned group = panel + k / 8 * (descriptor >> 32 & 0x3FFF);
-    column.at[k] = *shared_pointer<unsigned short>(
+    column.at[k] = *shared_at<unsigned short>(
         swizzled(16 * group + k % 8 * row_bytes + 2 * n % row_bytes, row_bytes));
   }
   return bit_cast<Vector<unsigned, 8>>(column);

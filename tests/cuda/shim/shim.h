@@ -46,6 +46,12 @@ unsigned cluster_rank();
 /// Counts through the cluster, for emulations that keep state for each thread.
 unsigned thread_in_cluster();
 
+// TMA writes through the async proxy, and so may overtake a thread's access to the same bytes of
+// shared memory unless that thread has passed a proxy fence since.
+void note_generic_access(unsigned address);
+void note_proxy_fence();
+void check_async_write(unsigned rank, unsigned address);
+
 // Of two rows of 32 bytes, as tensor cores read them. They are compiled apart, for speed.
 float dot_of_s8_s8(const void* a, const void* b);
 float dot_of_u8_s8(const void* a, const void* b);

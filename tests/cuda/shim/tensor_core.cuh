@@ -11,10 +11,21 @@ inline unsigned shared_address(const void* shared) {
   return static_cast<unsigned>(static_cast<const char*>(shared) - shared_memory());
 }
 
+namespace shim {
+
+/// For the stand-ins of TMA, wgmma and mbarriers, whose accesses are not a thread's own.
+template <typename T>
+T* shared_at(unsigned address) {
+  if (address % alignof(T) != 0) fault("a misaligned address in shared memory");
+  return reinterpret_cast<T*>(::shared_memory() + address);
+}
+
+}  // namespace shim
+
 template <typename T>
 T* shared_pointer(unsigned address) {
-  if (address % alignof(T) != 0) shim::fault("a misaligned address in shared memory");
-  return reinterpret_cast<T*>(shared_memory() + address);
+  shim::note_generic_access(address);
+  return shim::shared_at<T>(address);
 }
 
 namespace shim {
