@@ -99,13 +99,25 @@ concept DepthwiseProblem = GeneratedProblem<P> && HasHoistedEpilogue<P, P::vecto
   { problem.weights() } -> SameAs<const typename P::Element*>;       // [channels, taps]
   { problem.input(i, i, i) } -> SameAs<const typename P::Element*>;  // The pixel (image, y, x).
 
-  // A block computes `lines` x (`strips` x `strip`) pixels of `block_channels` channels.
   typename Constant<P::threads>;
+  typename Constant<P::strip>;         // The adjacent pixels of one thread.
+  typename Constant<P::vector_width>;  // The adjacent channels of one thread.
+};
+
+template <typename P>
+concept SlidingDepthwiseProblem = DepthwiseProblem<P> && requires(const P& problem) {
+  typename Constant<P::lines>;              // Of one thread's results.
+  typename Constant<P::lines_ahead>;        // The input lines that it has in flight.
+  typename Constant<P::has_whole_strips>;
+  { problem.pixel_pitch() } -> IndexOf<P>;  // Of the input.
+};
+
+template <typename P>
+concept TiledDepthwiseProblem = DepthwiseProblem<P> && requires {
+  // A block computes `lines` x (`strips` x `strip`) pixels of `block_channels` channels.
   typename Constant<P::lines>;
   typename Constant<P::strips>;
-  typename Constant<P::strip>;           // The adjacent pixels of one thread.
   typename Constant<P::block_channels>;
-  typename Constant<P::vector_width>;    // The adjacent channels of one thread.
 
   // Shared memory holds the input patch, and then the weights as floats.
   typename Constant<P::piece_bytes>;     // Of one aligned copy from the input.

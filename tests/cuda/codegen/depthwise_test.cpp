@@ -1,4 +1,4 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "cuda/codegen/samples.h"
 
@@ -45,5 +45,30 @@ std::vector<Sample> depthwise_samples() {
 }
 
 TEST(Depthwise, MatchesTheReference) { expect_right_on_shim(depthwise_samples()); }
+
+TEST(Depthwise, SlidesThroughRegistersWhereItFillsTheChip) {
+  std::vector<Sample> samples = depthwise_samples();
+  samples.back() = {"sequences",
+                    [](Graph& graph) {
+                      const Shape shape = {3, graph.add_symbol({1, 99}, 50), 16};
+                      output(depthwise(float_input(graph, DType::f16, shape), {15}, 1));
+                    },
+                    Precision::fp16, true};
+  for (const auto& [window, stride] : {std::pair<int64_t, int64_t>(3, 1), {3, 2}, {5, 2}, {2, 2}}) {
+    samples.push_back({fmt::format("{0} x {0} with stride {1}", window, stride),
+                       [window, stride](Graph& graph) {
+                         const Value x = float_input(graph, DType::f16, {2, 23, 15, 24});
+                         output(ir::maximum(depthwise(x, {window, window}, stride), 0.0));
+                       },
+                       Precision::fp16, true});
+  }
+  for (const Sample& sample : samples) {
+    EXPECT_THAT(tactics_of(sample, tiny_gpu),
+                ::testing::Contains(::testing::Field(&cuda::KernelTactic::name,
+                                                     ::testing::StartsWith("depthwise sliding"))))
+        << sample.name;
+  }
+  expect_right_on_shim(samples, tiny_gpu);
+}
 
 }  // namespace quench::testing

@@ -9,8 +9,8 @@
 #include "tensor_core.cuh"
 
 template <typename P>
-struct Depthwise {
-  static_assert(DepthwiseProblem<P>);
+struct TiledDepthwise {
+  static_assert(TiledDepthwiseProblem<P>);
   using I = typename P::index_t;
   using Element = typename P::Element;
   static constexpr int vector_width = P::vector_width;
@@ -31,7 +31,7 @@ struct Depthwise {
   I left;
   int first_channel;
 
-  QUENCH_INLINE explicit Depthwise(const P& problem) : problem(problem), image(problem.block) {
+  QUENCH_INLINE explicit TiledDepthwise(const P& problem) : problem(problem), image(problem.block) {
     first_channel =
         peel_coordinate(ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
     left =
