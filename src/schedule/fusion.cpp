@@ -197,6 +197,24 @@ std::optional<Embedding> reordering_in(const Group& group, const Work& work) {
       .pair_distance = distance};
 }
 
+/// The work's loads from smaller tensors that are still no mere tables, such as a resize's taps.
+int gathers_of(const Work& work) {
+  const auto size = static_cast<double>(work.size().hint());
+  return static_cast<int>(std::ranges::count_if(work.reads, [&](const Work::Read& read) {
+    const double source = ir::typical_size(read.place.value);
+    return read.place.value->reads_inputs && source < size && source * 256 >= size;
+  }));
+}
+
+/// An epilogue makes each of those loads for each element, where a kernel of its own shares them
+/// among neighbouring pixels. Beyond one bilinear resize, it takes a long sum to hide them.
+int most_gathers_after(Value task) {
+  constexpr int64_t terms_for_each = 128;
+  const std::span<const Expr> weights = task->operands[1]->shape;
+  const Expr terms = product(task->is<op::Conv>() ? weights.subspan(1) : weights.last(1));
+  return static_cast<int>(std::min<int64_t>(4 + terms.hint() / terms_for_each, most_instructions));
+}
+
 class Fuser {
  public:
   explicit Fuser(const Target& target) : target_(target) {}
@@ -220,6 +238,7 @@ class Fuser {
 
     Group& group = groups_[chosen];
     group.instructions += work.instructions;
+    if (work.is_elementwise()) group.gathers += gathers_of(work);
     std::ranges::copy_if(needs, std::back_inserter(group.after),
                          [&](int g) { return g != chosen; });
     std::ranges::sort(group.after);
@@ -304,12 +323,20 @@ class Fuser {
     return columns.hint() <= target_.longest_fused_row;
   }
 
-  bool try_join(int index, const Work& work) {
-    Group& group = groups_[index];
+  bool has_room(const Group& group, const Work& work) const {
     if (group.instructions + work.instructions > most_instructions ||
         group.members.size() >= most_members) {
       return false;
     }
+    const Value task = group.kind == Work::Kind::task ? group.members[0].work->value : nullptr;
+    return !target_.has_tensor_cores || task == nullptr ||
+           !(task->is<op::MatMul>() || task->is<op::Conv>()) ||
+           group.gathers + gathers_of(work) <= most_gathers_after(task);
+  }
+
+  bool try_join(int index, const Work& work) {
+    Group& group = groups_[index];
+    if (!has_room(group, work)) return false;
     if (group.kind == Work::Kind::task && work.is_elementwise() &&
         work.size() != group.rows * group.columns) {
       std::optional<Embedding> part = embedding_in(group, work);

@@ -22,6 +22,7 @@ struct Group {
   std::vector<Member> members;  ///< Producers first.
   std::vector<int> after;       ///< Earlier groups.
   int instructions = 0;
+  int gathers = 0;  ///< For each element: loads from smaller tensors, such as a resize's taps.
 };
 
 /// The groups come in an order that can be run, and that keeps few values waiting.

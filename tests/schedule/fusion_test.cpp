@@ -43,6 +43,26 @@ TEST_F(Fusion, WorkOnASliceJoinsTheProduct) {
             Kinds{"matmul"});
 }
 
+/// A product of that many terms, plus twelve taps of a smaller tensor.
+class ResamplingEpilogue : public Sketch {
+ protected:
+  Kinds compile_with(int64_t terms) {
+    Value sum = linear(input({32, terms}), 8);
+    const Value small = input({20, 8});
+    const Index at = variables_over(sum->shape);
+    for (int tap = 0; tap < 12; ++tap) {
+      sum = ir::add(sum, ir::reindex(small, sum->shape, {floor_div(at[0], 4) + tap, at[1]}));
+    }
+    return compile({sum});
+  }
+};
+
+TEST_F(ResamplingEpilogue, IsHiddenByALongSum) { EXPECT_EQ(compile_with(1024), Kinds{"matmul"}); }
+
+TEST_F(ResamplingEpilogue, LeavesAShortOne) {
+  EXPECT_EQ(compile_with(64), (Kinds{"matmul", "pointwise"}));
+}
+
 TEST_F(Fusion, WorkOnTwoSlicesAtOnceDoesNot) {
   const Value both = linear(input({5, 16}), 32);
   EXPECT_EQ(compile({ir::mul(ir::slice(both, 1, 0, 16), ir::slice(both, 1, 16, 16))}),
