@@ -67,6 +67,7 @@ void pair_gates(Graph& graph, const PassOptions& options);
 
 /// Puts the two columns that a rotary embedding mixes side by side in the product before it, if the
 /// target wants that. The same operations run on the same numbers, and other columns are selected.
+/// Any other rotation reads its swapped halves through one view.
 void pair_rotations(Graph& graph, const PassOptions& options);
 
 /// Spreads long reductions and scans with few rows over the whole device, in two stages.

@@ -389,11 +389,7 @@ Value rejoin_parts(const Site& site) {
   return parts.size() == 1 ? parts[0] : nullptr;
 }
 
-}  // namespace
-
-void pair_rotations(Graph& graph, const PassOptions& options) {
-  if (!options.target.pairs_columns) return;
-  rewrite(graph, narrow_parts);
+void rotate_in_epilogues(Graph& graph, const PassOptions& options) {
   const std::vector<Value> nodes = graph.live_nodes();
   // Such a value's rotation ends with the cast.
   ir::NodeMap<bool> is_narrowed(graph);
@@ -427,6 +423,47 @@ void pair_rotations(Graph& graph, const PassOptions& options) {
   if (stand_ins.empty()) return;
   substitute_nodes(graph, stand_ins);
   rewrite(graph, rejoin_parts);
+}
+
+/// concat(-b, a), where a and b are slices of one value, reads that through a single view. A kernel
+/// then loads one side and not both, and can see that it stays within a row. So a rotation that
+/// follows the norm of a head joins that norm's kernel.
+Value swap_by_view(const Site& site) {
+  const auto* concat = site.node->as<op::Concat>();
+  const std::vector<Value>& parts = site.node->operands;
+  if (concat == nullptr || parts.size() != 2 || parts[0]->shape != parts[1]->shape ||
+      ir::is_guarded(parts[0]) || !ir::is_op(ir::source_of(parts[0]), ScalarOp::neg)) {
+    return nullptr;
+  }
+  const Value first = ir::reindex(ir::source_of(parts[0])->operands[0], parts[0]->shape,
+                                  ir::view_of(parts[0]).index);
+  const Value source = ir::source_of(first);
+  const Expr& half = first->shape[concat->axis];
+  if (source != ir::source_of(parts[1]) || ir::is_guarded(first) || ir::is_guarded(parts[1]) ||
+      !half.is_constant() || half == 0) {
+    return nullptr;
+  }
+  Index within = variables_over(site.node->shape);
+  const Expr side = floor_div(within[concat->axis], half);
+  within[concat->axis] = mod(within[concat->axis], half);
+  Index index = ir::view_of(first).index;
+  const Index second = ir::view_of(parts[1]).index;
+  for (size_t axis = 0; axis < index.size(); ++axis) {
+    const Expr distance = second[axis] - index[axis];
+    if (!distance.is_constant()) return nullptr;
+    index[axis] = substitute(index[axis], within) + side * distance;
+  }
+  const Value swapped = ir::reindex(source, site.node->shape, index);
+  return select_where({-side}, ir::apply(ScalarOp::neg, swapped), swapped);
+}
+
+}  // namespace
+
+void pair_rotations(Graph& graph, const PassOptions& options) {
+  if (!options.target.pairs_columns) return;
+  rewrite(graph, narrow_parts);
+  rotate_in_epilogues(graph, options);
+  rewrite(graph, swap_by_view);
 }
 
 }  // namespace quench::passes

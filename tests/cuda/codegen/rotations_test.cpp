@@ -48,6 +48,13 @@ Value rotate_by_head(Value x, Value cos, Value sin) {
   return rotate_two_halves(x, ir::mul(cos, phases), sin);
 }
 
+/// As Qwen 3 has it. No epilogue has a whole head.
+Value normalise_and_rotate(Value x, Value cos, Value sin) {
+  const Value squares = ir::add(ir::mean(ir::mul(x, x), {3}, true), 1e-6);
+  const Value unit = ir::div(x, ir::apply(ScalarOp::sqrt, squares));
+  return rotate_half(ir::mul(unit, weight(*x->graph, {rotary_head})), cos, sin);
+}
+
 /// Four heads of queries, and two of keys and of values. With `attends`, the keys are an output
 /// too.
 Sample rotary_sample(const std::string& name, const Rotary& rotate, int64_t typical_tokens,
@@ -93,6 +100,14 @@ TEST(Rotations, RunInTheEpilogueOfTheProjection) {
     const Schedule schedule = schedule_of(sample);
     EXPECT_EQ(schedule.regions.size(), 2) << sample.name << "\n" << to_string(schedule);
   }
+}
+
+TEST(Rotations, JoinTheNormOfAHead) {
+  const Sample sample = rotary_sample("normalised", normalise_and_rotate, 9, Precision::tf32, true);
+  const Schedule schedule = schedule_of(sample);
+  EXPECT_EQ(std::ranges::count(schedule.regions, "pointwise", &Region::kind), 0)
+      << to_string(schedule);
+  expect_right_on_shim({sample}, tiny_gpu);
 }
 
 TEST(Rotations, MatchTheReferenceWithEveryTactic) {
