@@ -188,9 +188,14 @@ Store lower_work(const Work& work, Lowering& lowering, const Expr& position) {
     case Work::Kind::define:
       return {{0, position, {}}, lowering.compute(value, unflatten(position, value->shape))};
     case Work::Kind::copy: {
-      const Index index = substitute(work.order.index, unflatten(position, work.order.sizes));
-      return {{0, join_digits(substitute(work.offset, index)), {}},
-              lowering.evaluate(value, index)};
+      const auto index_at = [&](const Expr& element) {
+        return substitute(work.order.index, unflatten(element, work.order.sizes));
+      };
+      // In a slice of a task the position may overshoot, and its digits then do not join again.
+      const Expr offset =
+          join_digits(substitute(work.offset, index_at(Expr::variable(0, work.size()))));
+      return {{0, join_digits(substitute(offset, 0, position)), {}},
+              lowering.evaluate(value, index_at(position))};
     }
     case Work::Kind::reduce:
       return lower_reduction(work, lowering);

@@ -186,7 +186,8 @@ bool can_chain(const GemmChain& chain, const Gpu& gpu) {
            fits_tensor_maps(gemm);
   };
   return gpu.has_hopper_kernels() && is_plain(chain.first) && is_plain(chain.second) &&
-         chain.first.math == chain.second.math && chain.second_sizes.channel_bytes % 32 == 0;
+         chain.first.math == chain.second.math && chain.second_sizes.channel_bytes % 32 == 0 &&
+         !chain.second_sizes.has_misaligned_rows;
 }
 
 Region region_of(const NextProduct& next) { return {.task = next.task, .body = next.body}; }

@@ -14,7 +14,7 @@ constexpr int epilogue_registers = 22;
 bool can_be_persistent(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu) {
   return gpu.has_wgmma_for(gemm.math) && gemm.math != Math::f32 && gemm.batch_axes.empty() &&
          gemm.b.is_constant() && sizes.columns % (sizes.columns == 8 ? 8 : 16) == 0 &&
-         fits_tensor_maps(gemm);
+         !sizes.has_misaligned_rows && fits_tensor_maps(gemm);
 }
 
 class PersistentSearch {

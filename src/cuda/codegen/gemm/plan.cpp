@@ -12,6 +12,20 @@
 namespace quench::cuda {
 namespace {
 
+/// Long rows with an odd pitch, as the logits of many vocabularies have, are stored in small
+/// pieces. Those of one instruction fill their sectors only if each thread has just one piece.
+void fit_vector_to_pitch(const Store& store, int element_bytes, GemmSizes& sizes) {
+  constexpr int64_t long_row = 256;
+  const Expr pitch = stride_of(store.access.offset, row_variable).value_or(0);
+  if (stride_of(store.access.offset, column_variable) != Expr(1) || !pitch.is_constant() ||
+      pitch.constant() < long_row || element_bytes > 4) {
+    return;
+  }
+  const auto piece = static_cast<int>(std::gcd(pitch.constant() * element_bytes, widest_access));
+  sizes.vector_width = std::min(sizes.vector_width, std::max(piece, 4) / element_bytes);
+  sizes.has_misaligned_rows |= piece < 8;
+}
+
 void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes& sizes) {
   const Body& body = request.region.body;
   const auto bytes_of = [&](const Access& access) {
@@ -28,6 +42,10 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
     if (store.per_row) continue;
     if (bytes_of(store.access) > 2) sizes.vector_width = 4;
     element_bytes += bytes_of(store.access);
+  }
+  if (body.stores.size() == 1 && !pairs_columns(body) && !body.sums_buffer() &&
+      !request.region.next && (matmul == nullptr || !matmul->packed)) {
+    fit_vector_to_pitch(body.stores[0], bytes_of(body.stores[0].access), sizes);
   }
   // Each side of a pair is a vector of its own, of half the width.
   const auto parts_pairs = [](const Store& store) {

@@ -26,6 +26,8 @@ struct GemmSizes {
   int64_t image_rows = 0;  ///< Of the ColumnSums that it writes.
   bool is_one_image = false;
   bool pairs_columns = false;
+  /// Of the result. A register epilogue, in which a warp has eight rows, would waste its sectors.
+  bool has_misaligned_rows = false;
   int vector_width = 8;
   int constant_registers = 0;  ///< For a bias and the like.
   /// For each call of the epilogue, that is for one vector.
