@@ -26,7 +26,6 @@ struct Target {
   bool attention_copies_cache = false;
   /// Whether products take FP8 operands. If not, those are halves, which hold the same numbers.
   bool multiplies_fp8 = true;
-  bool attends_in_fp8 = true;  ///< The same for attention's queries and keys.
 
   static Target cpu() { return {}; }
   static Target gpu(int multiprocessors = 132) {

@@ -64,7 +64,6 @@ class GpuDevice final : public Device {
   Target target() const override {
     Target target = Target::gpu(context_.gpu.multiprocessors);
     target.multiplies_fp8 = context_.gpu.multiplies_fp8();
-    target.attends_in_fp8 = context_.gpu.has_hopper_kernels();
     return target;
   }
 

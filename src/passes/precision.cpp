@@ -177,7 +177,7 @@ void PrecisionPolicy::mark_operands(Value node) {
   if (const std::optional<Math> math = facts_[node].code_math) {
     for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = operand_type(*math, i);
   }
-  if (node->is<op::Attention>() && precisions_.attends_in_fp8 &&
+  if (node->is<op::Attention>() && precisions_.multiplies_fp8 &&
       is_half(operand_type(math(node), 0)) && is_e4m3(node->operands[0]) &&
       is_e4m3(node->operands[1])) {
     for (int i : {0, 1}) facts_[ir::source_of(node->operands[i])].codes = DType::f8e4m3fn;

@@ -48,8 +48,7 @@ struct Precisions {
   /// Whether float weights are quantized too. If not, the model says all that is.
   bool quantizes_weights = false;
   InputMeans input_means;      ///< With these, the biases make up for the rounding of weights.
-  bool multiplies_fp8 = true;  ///< As Target has these two.
-  bool attends_in_fp8 = true;
+  bool multiplies_fp8 = true;  ///< As Target has it.
   NodePrecisions nodes;
   Boundary boundary;
 };

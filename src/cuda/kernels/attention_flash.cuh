@@ -9,11 +9,12 @@
 /// which share the queries and divide the keys. Each split has its own tiles and named barrier, so
 /// that one multiplies while another exponentiates. Their partial results are combined at the end.
 ///
-/// `Mma` lays out the tiles, and computes Q K^T and P V.
+/// `Mma` computes Q K^T and P V. It lays out the tiles of v, and its `KeyLayout` those of q and k.
 template <typename Problem, typename Mma>
 struct FlashAttention {
   static_assert(FlashAttentionProblem<Problem, typename Mma::Element>);
   using I = typename Problem::index_t;
+  using KeyLayout = typename Mma::KeyLayout;
   using Softmax = WarpSoftmax<Problem>;
   using Scores = typename Softmax::Scores;
   static constexpr int head_dim = Problem::head_dim;
@@ -30,20 +31,20 @@ struct FlashAttention {
   static constexpr int block_queries = warp_queries * Problem::query_warps;
   static constexpr int round_keys = tile_keys * kv_splits;
 
-  static constexpr int query_bytes = Mma::tile_bytes(block_queries, head_dim);
-  static constexpr int key_bytes = Mma::tile_bytes(tile_keys, head_dim);
+  static constexpr int query_bytes = KeyLayout::tile_bytes(block_queries, head_dim);
+  static constexpr int key_bytes = KeyLayout::tile_bytes(tile_keys, head_dim);
   static constexpr int stage_bytes = key_bytes + Mma::tile_bytes(tile_keys, value_dim);
   static constexpr int bias_offset = query_bytes + kv_splits * stages * stage_bytes;
 
-  template <Source source, int helpers, int rows, int columns, bool is_keyed>
+  template <typename Layout, Source source, int helpers, int rows, int columns, bool is_keyed>
   using Stager =
-      Either<Mma::prepares_tiles, RoundingStager<Mma, source, helpers, rows, columns, is_keyed>,
-             DirectStager<Mma, source, helpers, rows, columns, is_keyed>>;
-  using QueryStager = Stager<Problem::q_source, threads, block_queries, head_dim, false>;
-  using KeyStager = Stager<Problem::k_source, split_threads, tile_keys, head_dim, true>;
+      Either<Mma::prepares_tiles, RoundingStager<Layout, source, helpers, rows, columns, is_keyed>,
+             DirectStager<Layout, source, helpers, rows, columns, is_keyed>>;
+  using QueryStager = Stager<KeyLayout, Problem::q_source, threads, block_queries, head_dim, false>;
+  using KeyStager = Stager<KeyLayout, Problem::k_source, split_threads, tile_keys, head_dim, true>;
   using ValueStager =
       Either<Mma::prepares_tiles, TransposingStager<Mma, split_threads, tile_keys, value_dim>,
-             Stager<Problem::v_source, split_threads, tile_keys, value_dim, true>>;
+             Stager<Mma, Problem::v_source, split_threads, tile_keys, value_dim, true>>;
   struct KeysInFlight {
     KeyStager k;
     ValueStager v;

@@ -23,16 +23,19 @@ struct PaddedTiles {
   static QUENCH_INLINE void fence_tiles() {}
 };
 
-/// On tensor cores, with mma.sync. `Type` is f16, bf16 or tf32.
-template <typename Problem, typename Type>
+/// On tensor cores, with mma.sync. `Type` is f16, bf16 or tf32. Queries and keys may be e4m3
+/// instead.
+template <typename Problem, typename Type, typename KeyType = Type>
 struct WarpAttentionMma : PaddedTiles<Either<is_half<Type>, Type, float>> {
   using T = Either<is_half<Type>, Type, float>;
+  using KeyElement = Either<is_same<KeyType, tf32>, float, KeyType>;
+  using KeyLayout = PaddedTiles<KeyElement>;
   static constexpr int row_tiles = Problem::row_tiles;
   static constexpr int key_tiles = Problem::tile_keys / 8;
   static constexpr int value_tiles = Problem::value_dim / 8;
-  static constexpr int key_row = PaddedTiles<T>::row_bytes(Problem::head_dim);
+  static constexpr int key_row = KeyLayout::row_bytes(Problem::head_dim);
   static constexpr int value_row = PaddedTiles<T>::row_bytes(Problem::value_dim);
-  static constexpr int steps = Problem::head_dim * sizeof(T) / 32;
+  static constexpr int steps = Problem::head_dim * sizeof(KeyElement) / 32;
   static constexpr bool keeps_queries = row_tiles * (steps + value_tiles) <= 32;
 
   unsigned query_rows;
@@ -80,8 +83,8 @@ struct WarpAttentionMma : PaddedTiles<Either<is_half<Type>, Type, float>> {
         load_rounded(k, rows + 8 * n * key_row + 32 * step);
 #pragma unroll
         for (int r = 0; r < row_tiles; ++r) {
-          mma_sync<Type>(scores[r][n], q[r], k[0], k[1]);
-          mma_sync<Type>(scores[r][n + 1], q[r], k[2], k[3]);
+          mma_sync<KeyType>(scores[r][n], q[r], k[0], k[1]);
+          mma_sync<KeyType>(scores[r][n + 1], q[r], k[2], k[3]);
         }
       }
     }
@@ -142,6 +145,7 @@ struct WarpAttentionMma : PaddedTiles<Either<is_half<Type>, Type, float>> {
 /// In float32 throughout, on any GPU. It has one row tile.
 template <typename Problem>
 struct SimtAttentionMma : PaddedTiles<float> {
+  using KeyLayout = PaddedTiles<float>;
   static constexpr int key_tiles = Problem::tile_keys / 8;
   static constexpr int value_tiles = Problem::value_dim / 8;
   static constexpr int key_row = row_bytes(Problem::head_dim);

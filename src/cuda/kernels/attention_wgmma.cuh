@@ -10,6 +10,7 @@
 template <typename Problem, typename Type>
 struct WarpgroupAttentionMma {
   using Element = Either<is_half<Type>, Type, float>;
+  using KeyLayout = WarpgroupAttentionMma;
   static constexpr bool spans_warps = true;
   /// wgmma neither rounds to TF32 nor transposes it, so threads do that while staging.
   static constexpr bool prepares_tiles = !is_half<Type>;

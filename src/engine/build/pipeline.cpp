@@ -129,7 +129,6 @@ Schedule run_passes(const Pipeline& pipeline, Graph& graph, const Precisions& pr
 Precisions precisions_on_device(const Pipeline& pipeline) {
   Precisions precisions = precisions_of(pipeline.settings);
   precisions.multiplies_fp8 = pipeline.device.target().multiplies_fp8;
-  precisions.attends_in_fp8 = pipeline.device.target().attends_in_fp8;
   return precisions;
 }
 

@@ -69,6 +69,13 @@ TEST(Quantized, Fp8IsStoredAsBytesAndMatchesTheReference) {
   expect_right_on_shim(fp8_samples(), {.multiprocessors = 4});
 }
 
+TEST(Quantized, AdaMultipliesQueriesAndKeysInFp8) {
+  constexpr cuda::Gpu ada = {89, 4, 99 * 1024};
+  const Sample attention = fp8_samples().back();
+  EXPECT_TRUE(tactics_of(attention, ada).back().name.ends_with(" fp8"));
+  expect_right_on_shim({attention}, ada);
+}
+
 TEST(Quantized, LayersThatDifferOnlyInTheirScalesShareAKernel) {
   const auto build = [](Graph& graph) {
     Value x = quantize_and_restore(input(graph, DType::f32, {20, 32}), 1.0F / 32);

@@ -34,6 +34,8 @@ DType element_type(Math math) {
   return math == Math::bf16 ? DType::bf16 : DType::f32;
 }
 
+int vector_width_of(DType dtype) { return widest_access / static_cast<int>(byte_size(dtype)); }
+
 int round_up(int64_t value, int multiple) {
   return static_cast<int>(std::max<int64_t>(divide_up(value, multiple), 1) * multiple);
 }
@@ -45,9 +47,13 @@ class FlashPlanner {
         request_(attention.request),
         math_(available_math(attention.math, request_.gpu)),
         dtype_(element_type(math_)),
-        vector_width_(widest_access / static_cast<int>(byte_size(dtype_))),
         bias_kind_(attention.bias_kind),
-        head_dim_(round_up(attention.key_columns, 2 * vector_width_)),
+        has_fp8_keys_(is_half(dtype_) && request_.gpu.multiplies_fp8() &&
+                      !request_.gpu.has_hopper_kernels() &&
+                      is_copyable(attention.q, DType::f8e4m3fn) &&
+                      is_copyable(attention.k, DType::f8e4m3fn)),
+        key_dtype_(has_fp8_keys_ ? DType::f8e4m3fn : dtype_),
+        head_dim_(round_up(attention.key_columns, 2 * vector_width_of(key_dtype_))),
         column_blocks_(round_up(attention.value_columns, 256) / 256),
         value_dim_(round_up(divide_up(attention.value_columns, column_blocks_), 16)),
         queries_(typical(request_, attention.queries)),
@@ -85,6 +91,14 @@ class FlashPlanner {
   }
 
  private:
+  /// Whether the operand lies in memory in this type, in aligned vectors.
+  bool is_copyable(const Function& operand, DType dtype) const {
+    const std::optional<Access> load = as_load(operand);
+    const int width = vector_width_of(dtype);
+    return load && request_.schedule.buffers[load->buffer].dtype == dtype &&
+           widest_vector(*load, column_axis, operand.shape[column_axis], width) == width;
+  }
+
   int64_t blocks_for(int block_queries) const {
     return typical(request_, attention_.batches) * divide_up(queries_, block_queries) *
            column_blocks_;
@@ -165,36 +179,33 @@ class FlashPlanner {
   }
 
   int shared_bytes(const FlashLayout& layout) const {
-    const auto row_bytes = [&](int columns) {
-      return static_cast<int>(byte_size(dtype_, columns)) + (layout.by_warpgroups ? 0 : 16);
-    };
-    const int tiles = layout.block_queries() * row_bytes(layout.head_dim) +
-                      layout.stages * layout.round_keys() *
-                          (row_bytes(layout.head_dim) + row_bytes(layout.value_dim));
+    const int padding = layout.by_warpgroups ? 0 : 16;
+    const int key_row = static_cast<int>(byte_size(key_dtype_, layout.head_dim)) + padding;
+    const int value_row = static_cast<int>(byte_size(dtype_, layout.value_dim)) + padding;
+    const int tiles = layout.block_queries() * key_row +
+                      layout.stages * layout.round_keys() * (key_row + value_row);
     const int partials = layout.kv_splits * layout.block_queries() * (4 * layout.value_dim + 16);
     return std::max(tiles + 4 * bias_window(layout), partials);
   }
 
   void add_operand(KernelWriter& writer, std::string_view name, const Function& operand,
-                   const FlashLayout& layout) const {
-    const std::optional<Access> load = as_load(operand);
+                   DType dtype, const FlashLayout& layout) const {
     std::string_view source = attention_.is_transposed(operand) ? "transposed" : "computed";
     const bool is_rounded = layout.by_warpgroups && math_ == Math::tf32;
-    if (!is_rounded && load && request_.schedule.buffers[load->buffer].dtype == dtype_ &&
-        widest_vector(*load, column_axis, operand.shape[column_axis], vector_width_) ==
-            vector_width_) {
+    if (!is_rounded && is_copyable(operand, dtype)) {
       source = "copied";
-      writer.add_address(name, *load, 3);
+      writer.add_address(name, operand.code.back().access, 3);
     } else {
-      writer.add_function(name, operand, column_axis, vector_width_);
+      writer.add_function(name, operand, column_axis, vector_width_of(dtype));
     }
     writer.add_member(fmt::format("static constexpr Source {}_source = Source::{};", name, source));
   }
 
   std::string mma(const FlashLayout& layout) const {
     if (math_ == Math::f32) return "SimtAttentionMma<Problem>";
-    return fmt::format("{}AttentionMma<Problem, {}>", layout.by_warpgroups ? "Warpgroup" : "Warp",
-                       math_ == Math::tf32 ? "tf32" : storage_type(dtype_));
+    return fmt::format("{}AttentionMma<Problem, {}{}>", layout.by_warpgroups ? "Warpgroup" : "Warp",
+                       math_ == Math::tf32 ? "tf32" : storage_type(dtype_),
+                       has_fp8_keys_ ? ", e4m3" : "");
   }
 
   KernelTactic tactic_for(const FlashLayout& layout) const {
@@ -212,9 +223,9 @@ class FlashPlanner {
     attention_.add_bias_facts(writer);
     writer.add_member(fmt::format("static constexpr bool skips_masked_tiles = {};",
                                   bias_kind_ != BiasKind::none && keys_ > layout.round_keys()));
-    add_operand(writer, "q", attention_.q, layout);
-    add_operand(writer, "k", attention_.k, layout);
-    add_operand(writer, "v", attention_.v, layout);
+    add_operand(writer, "q", attention_.q, key_dtype_, layout);
+    add_operand(writer, "k", attention_.k, key_dtype_, layout);
+    add_operand(writer, "v", attention_.v, dtype_, layout);
     writer.add_function("scale", attention_.scale, column_axis, 4);
     writer.add_function("bias", attention_.bias, column_axis,
                         bias_kind_ == BiasKind::by_key ? 1 : 4);
@@ -227,9 +238,10 @@ class FlashPlanner {
     kernel.grid = {attention_.batches * ceil_div(attention_.queries, layout.block_queries()),
                    column_blocks_, 1};
     kernel.shared_bytes = shared_bytes(layout);
-    return {fmt::format("attention {} queries={}x{} keys={}x{} stages={}",
+    return {fmt::format("attention {} queries={}x{} keys={}x{} stages={}{}",
                         layout.by_warpgroups ? "wgmma" : "tiles", layout.query_warps,
-                        16 * layout.row_tiles, layout.kv_splits, layout.tile_keys, layout.stages),
+                        16 * layout.row_tiles, layout.kv_splits, layout.tile_keys, layout.stages,
+                        has_fp8_keys_ ? " fp8" : ""),
             {std::move(kernel)}};
   }
 
@@ -237,9 +249,8 @@ class FlashPlanner {
   bool fits_128_registers(const FlashLayout& layout) const {
     if (layout.by_warpgroups && math_ == Math::tf32) return false;
     const int scores = layout.tile_keys * (bias_kind_ == BiasKind::by_score ? 2 : 1);
-    return layout.row_tiles * (scores + layout.value_dim + 4 * layout.head_dim / vector_width_) /
-               2 <=
-           96;
+    const int queries = 4 * layout.head_dim / vector_width_of(key_dtype_);
+    return layout.row_tiles * (scores + layout.value_dim + queries) / 2 <= 96;
   }
 
   /// For __launch_bounds__. Capping at 128 registers leaves room for more blocks, or for the next
@@ -252,8 +263,9 @@ class FlashPlanner {
   const TacticRequest& request_;
   Math math_;
   DType dtype_;
-  int vector_width_;
   BiasKind bias_kind_;
+  bool has_fp8_keys_;  ///< And queries. Hopper multiplies those in pipelined.cpp.
+  DType key_dtype_;
   int head_dim_;
   int column_blocks_;
   int value_dim_;
