@@ -104,10 +104,18 @@ void upload_weights(const Schedule& schedule, Compiled& compiled) {
   upload_group(schedule, plain, compiled);
 }
 
-/// Appends the chains that might beat their two steps to the regions. Gives their first steps.
-std::vector<int> add_chains(const Schedule& schedule, const std::vector<Point>& points,
-                            std::vector<CanonicalRegion>& regions, Compiled& compiled) {
-  std::vector<int> firsts;
+void wait_as_next_step_does(int step, Compiled& compiled) {
+  std::vector<int>& after = compiled.steps[step].after;
+  for (const int earlier : compiled.steps[step + 1].after) {
+    if (earlier != step && std::ranges::count(after, earlier) == 0) after.push_back(earlier);
+  }
+  std::ranges::sort(after);
+}
+
+/// Appends the chains that might beat their two steps to the regions.
+std::vector<ChainPlace> add_chains(const Schedule& schedule, const std::vector<Point>& points,
+                                   std::vector<CanonicalRegion>& regions, Compiled& compiled) {
+  std::vector<ChainPlace> places;
   std::map<std::string, bool> worth_trying;  // By the text, since layers repeat.
   for (const auto& [first, region] : find_chains(schedule)) {
     CanonicalRegion chain = canonicalise(schedule, region);
@@ -117,18 +125,16 @@ std::vector<int> add_chains(const Schedule& schedule, const std::vector<Point>& 
           {chain.schedule, chain.region(), compiled.context().gpu, points.front()});
     }
     if (!verdict->second) continue;
-    CompiledStep& step = compiled.steps[first];
-    step.chained = Bindings::of(chain);
-    for (const int earlier : compiled.steps[first + 1].after) {
-      if (earlier != first && std::ranges::count(step.after, earlier) == 0) {
-        step.after.push_back(earlier);
-      }
+    places.push_back({first, region.prologue.has_value()});
+    if (region.prologue) {
+      compiled.steps[first + 1].chained = Bindings::of(chain);
+    } else {
+      compiled.steps[first].chained = Bindings::of(chain);
+      wait_as_next_step_does(first, compiled);
     }
-    std::ranges::sort(step.after);
     regions.push_back(std::move(chain));
-    firsts.push_back(first);
   }
-  return firsts;
+  return places;
 }
 
 Compiled compile(const Schedule& schedule, const CompileOptions& options,
@@ -149,9 +155,10 @@ Compiled compile(const Schedule& schedule, const CompileOptions& options,
   // Untimed, a chain cannot show that it is faster.
   const Switches& switches = compiled.resources->switches;
   const bool forces_chains = switches.tactic_prefix.starts_with("chain");
-  const std::vector<int> chains = forces_chains || (options.effort > 0 && !switches.force_tactic())
-                                      ? add_chains(schedule, points, regions, compiled)
-                                      : std::vector<int>();
+  const std::vector<ChainPlace> chains =
+      forces_chains || (options.effort > 0 && !switches.force_tactic())
+          ? add_chains(schedule, points, regions, compiled)
+          : std::vector<ChainPlace>();
   std::vector<std::vector<Choice>> choices =
       tune({regions, points, options, libraries, constant_bytes(schedule)}, *compiled.resources,
            kernels);

@@ -72,6 +72,7 @@ struct Walk {
     std::visit(*this, region.task);
     all(region.body);
     if (region.next) all(region.next->task, region.next->body);
+    if (region.prologue) all(region.prologue->body, region.prologue->image_pitch);
   }
   void operator()(Region& region) const {
     code_of(region);

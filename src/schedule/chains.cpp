@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "schedule/moments.h"
+#include "schedule/prologues.h"
 
 namespace quench {
 namespace {
@@ -18,6 +19,35 @@ class ChainFinder {
   }
 
   std::optional<Region> chain(const Region& first, const Region& second) const {
+    if (first.task.index() != 0) return two_products(first, second);
+    return is_operand_alone(first, second) ? with_prologue(schedule_, first, second) : std::nullopt;
+  }
+
+ private:
+  int owner_of(int buffer) const { return schedule_.buffers[buffer].alias.value_or(buffer); }
+
+  bool loads_from(const Region& writer, const Body& body) const {
+    return std::ranges::any_of(body.code, [&](const Instruction& step) {
+      return step.kind == Instruction::Kind::load &&
+             std::ranges::count(writer.writes, owner_of(step.access.buffer)) > 0;
+    });
+  }
+
+  /// Whether nothing but one operand of the product reads what the region writes.
+  bool is_operand_alone(const Region& region, const Region& product) const {
+    if (region.writes.size() != 1) return false;
+    const int between = region.writes[0];
+    const auto* matmul = std::get_if<MatMulTask>(&product.task);
+    const auto* conv = std::get_if<ConvTask>(&product.task);
+    const Strided* weights = matmul != nullptr ? &matmul->b : conv != nullptr ? &conv->w : nullptr;
+    return weights != nullptr &&
+           schedule_.buffers[weights->buffer].kind == Buffer::Kind::constant &&
+           schedule_.buffers[between].kind == Buffer::Kind::temporary &&
+           owner_of(between) == between && reads_[between] == 1 &&
+           !loads_from(region, product.body) && !has_moments(product.body);
+  }
+
+  std::optional<Region> two_products(const Region& first, const Region& second) const {
     const auto* next = std::get_if<MatMulTask>(&second.task);
     const auto* matmul = std::get_if<MatMulTask>(&first.task);
     const bool is_product =
@@ -29,14 +59,7 @@ class ChainFinder {
     }
     const auto feeding = std::ranges::find_if(
         first.body.stores, [&](const Store& store) { return feeds(store, first.body, next->a); });
-    const auto loads_from_first = [&](const Instruction& step) {
-      return step.kind == Instruction::Kind::load &&
-             std::ranges::count(first.writes, owner_of(step.access.buffer)) > 0;
-    };
-    if (feeding == first.body.stores.end() ||
-        std::ranges::any_of(second.body.code, loads_from_first)) {
-      return std::nullopt;
-    }
+    if (feeding == first.body.stores.end() || loads_from(first, second.body)) return std::nullopt;
 
     const int between = feeding->access.buffer;
     // A row with a large mean is read again from memory for its deviations.
@@ -64,9 +87,6 @@ class ChainFinder {
     both.wide_indices |= second.wide_indices;
     return both;
   }
-
- private:
-  int owner_of(int buffer) const { return schedule_.buffers[buffer].alias.value_or(buffer); }
 
   static void append_new(std::vector<int>& list, const std::vector<int>& more) {
     for (const int buffer : more) {

@@ -201,6 +201,14 @@ struct NextProduct {
   bool is_stored = false;  ///< Whether that store is still needed.
 };
 
+/// Pointwise steps that a product applies to its first operand, but not to the padding. See
+/// prologues.h.
+struct Prologue {
+  /// Over images and channels. Its `result` is the element in memory, and its store is never made.
+  Body body;
+  Expr image_pitch;  ///< Of the operand.
+};
+
 /// One unit of work: a task with the body that consumes its result (and has no reductions), or a
 /// body alone. It never reads a buffer that it writes.
 struct Region {
@@ -216,7 +224,11 @@ struct Region {
   bool wide_indices = false;
   std::string kind;  ///< "matmul", "conv", "attention", "reduce", "pointwise", ...
   std::vector<OriginPtr> origins;
-  std::optional<NextProduct> next;  ///< Never in a schedule's own regions.
+  /// A chain has one of these two, and a schedule's own regions have neither.
+  std::optional<NextProduct> next;
+  std::optional<Prologue> prologue;
+
+  bool is_chain() const { return next || prologue; }
 };
 
 struct PortInfo {

@@ -127,6 +127,10 @@ std::string to_string(const Region& region) {
     text += fmt::format("  column sums of %{} over {} rows to b{}, {} slots\n", body.summed,
                         sums->image_rows, sums->buffer, sums->slots);
   }
+  if (const std::optional<Prologue>& prologue = region.prologue) {
+    text += fmt::format("first, for images {} apart, {}", prologue->image_pitch,
+                        to_string(Region{.body = prologue->body, .kind = "pointwise"}));
+  }
   if (const std::optional<NextProduct>& next = region.next) {
     text +=
         fmt::format("then, from store {}{}, {}", next->store, next->is_stored ? "" : " alone",

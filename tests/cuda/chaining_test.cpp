@@ -17,8 +17,9 @@ std::vector<Choice> timed(const std::vector<std::optional<double>>& times) {
   return choices;
 }
 
-std::vector<std::string> names_after(std::vector<Choice> choices, const std::vector<int>& firsts) {
-  take_faster_chains(choices, firsts, false);
+std::vector<std::string> names_after(std::vector<Choice> choices,
+                                     const std::vector<ChainPlace>& places) {
+  take_faster_chains(choices, places, false);
   std::vector<std::string> names;
   for (const Choice& choice : choices) {
     names.push_back(choice.best->calls.empty() ? "-" : choice.best->name);
@@ -27,15 +28,19 @@ std::vector<std::string> names_after(std::vector<Choice> choices, const std::vec
 }
 
 TEST(Chaining, TakesTheChainsThatSaveTheMostTogether) {
-  EXPECT_THAT(names_after(timed({10, 10, 10, 10, 16, 14, 16}), {0, 1, 2}),
+  EXPECT_THAT(names_after(timed({10, 10, 10, 10, 16, 14, 16}), {{0}, {1}, {2}}),
               ElementsAre("4", "-", "6", "-"));
-  EXPECT_THAT(names_after(timed({10, 10, 10, 10, 18, 12, 18}), {0, 1, 2}),
+  EXPECT_THAT(names_after(timed({10, 10, 10, 10, 18, 12, 18}), {{0}, {1}, {2}}),
               ElementsAre("0", "5", "-", "3"));
 }
 
+TEST(Chaining, AProductWithAPrologueKeepsItsStep) {
+  EXPECT_THAT(names_after(timed({4, 10, 11}), {{.is_prologue = true}}), ElementsAre("-", "2"));
+}
+
 TEST(Chaining, LeavesAChainThatIsSlowerOrUntimed) {
-  EXPECT_THAT(names_after(timed({10, 10, 21}), {0}), ElementsAre("0", "1"));
-  EXPECT_THAT(names_after(timed({10, 10, std::nullopt}), {0}), ElementsAre("0", "1"));
+  EXPECT_THAT(names_after(timed({10, 10, 21}), {{0}}), ElementsAre("0", "1"));
+  EXPECT_THAT(names_after(timed({10, 10, std::nullopt}), {{0}}), ElementsAre("0", "1"));
 }
 
 }  // namespace

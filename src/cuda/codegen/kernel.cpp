@@ -14,6 +14,7 @@ TensorMap address_space_map(Math math, TensorMap::Axis columns, TensorMap::Axis 
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request) {
   const Task& task = request.region.task;
   if (request.region.next) return chain_tactics(request);
+  if (request.region.prologue) return gemm_tactics(request);
   if (std::holds_alternative<std::monostate>(task)) return loop_tactics(request);
   if (std::holds_alternative<AttentionTask>(task)) return attention_tactics(request);
   if (const auto* matmul = std::get_if<MatMulTask>(&task); matmul != nullptr && matmul->packed) {

@@ -118,7 +118,7 @@ struct TacticRequest {
 /// The tactics worth timing for any region, the likeliest first. Never empty. Deterministic.
 std::vector<KernelTactic> kernel_tactics(const TacticRequest& request);
 
-/// Whether a region with a NextProduct has tactics, and they might beat two kernels.
+/// Whether a chain has tactics, and they might beat two kernels.
 bool is_worth_chaining(const TacticRequest& request);
 
 // By kind of task.

@@ -188,7 +188,7 @@ void KernelWriter::add_prefetch(std::string_view name, const Function& function,
 }
 
 void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_constants,
-                                Shape row_shape, const NextProduct* forwarded) {
+                                Shape row_shape, std::optional<ForwardedStore> forwarded) {
   VectorLowering lowering(*this, hoists_constants);
   ScalarGraph& graph = lowering.graph();
   if (row_shape.empty()) row_shape = {body.rows};
@@ -216,8 +216,8 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
   int forwarded_width = 0;
   if (hoists_constants) lowering.enable_if(graph.leaf("inside"));
   for (const Store& store : body.stores) {
-    if (forwarded != nullptr && &store == &body.stores[forwarded->store]) {
-      const int fold = forwarded->task.a.shape[1] == body.columns ? 1 : 2;
+    if (forwarded && &store == &body.stores[forwarded->store]) {
+      const int fold = forwarded->fold;
       for (; forwarded_width * fold < vector_width; ++forwarded_width) {
         stores.push_back(graph.effect(fmt::format("forwarded[{}] = $", forwarded_width),
                                       {expansion.values[store.value][forwarded_width * fold]}));
@@ -284,9 +284,9 @@ void KernelWriter::add_epilogue(const Body& body, int vector_width, bool hoists_
                                 : fmt::format("const {} (&result)[{}]", value_type(result->dtype),
                                               vector_width + (has_moments(body) ? 2 : 0));
   const std::string out =
-      forwarded != nullptr ? fmt::format(", bool inside, float (&forwarded)[{}]", forwarded_width)
-      : hoists_constants   ? ", bool inside = true"
-                           : "";
+      forwarded          ? fmt::format(", bool inside, float (&forwarded)[{}]", forwarded_width)
+      : hoists_constants ? ", bool inside = true"
+                         : "";
   add_method(
       fmt::format("{} finish({}, const Fetched& fetched, {}{}{})",
                   returned.empty() ? "void" : fmt::format("Vector<float, {}>", returned.size()),

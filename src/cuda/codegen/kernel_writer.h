@@ -9,6 +9,13 @@
 
 namespace quench::cuda {
 
+/// A store whose values go on to a product in the same kernel.
+struct ForwardedStore {
+  int store = 0;
+  int fold = 1;  ///< The body's columns for each of those values.
+  bool is_stored = false;
+};
+
 /// Writes a kernel as a `struct Problem`, which holds the pointers and sizes and has a method for
 /// each piece of generated code, and an entry point that hands it to a template in a header.
 ///
@@ -55,9 +62,9 @@ class KernelWriter {
   /// With `row_shape` a row is given by its coordinates in that shape.
   ///
   /// With `forwarded`, finish() ends with `float (&forwarded)[forwarded_width]`, which gets the
-  /// values of the store that the next product reads.
+  /// values of that store.
   void add_epilogue(const Body& body, int vector_width, bool hoists_constants = false,
-                    Shape row_shape = {}, const NextProduct* forwarded = nullptr);
+                    Shape row_shape = {}, std::optional<ForwardedStore> forwarded = {});
   /// Moves the members so far to `struct name`, which derives from Problem.
   void end_part(std::string_view name);
   /// A member `const TensorMap* mapN` that points to a parameter. Returns its name.

@@ -7,12 +7,14 @@
 // traffic for that operand.
 
 #include "gemm_mainloop.cuh"
+#include "gemm_prologue.cuh"
 
 template <typename P>
 inline constexpr bool is_clustered = P::A::multicast || P::B::multicast;
 
-/// The consumer groups come first in the block. Then one producer warp loads A, and another B.
-template <typename P>
+/// The consumer groups come first in the block, and next the prologue's warpgroup, if there are
+/// `Steps` for one. Then one producer warp loads A, and another B.
+template <typename P, typename Steps>
 class PersistentGemm {
   using index_t = typename P::index_t;
   using A = typename P::A;
@@ -25,6 +27,11 @@ class PersistentGemm {
   using PipelineOfA = OperandPipeline<A, P::a_stages, 0, P::barrier_offset + 32>;
   using PipelineOfB =
       OperandPipeline<B, P::stages, b_offset, P::barrier_offset + 32 + 16 * P::a_stages>;
+  static constexpr int prologue_warps = is_same<Steps, void> ? 0 : 4;
+  /// With a prologue, TMA fills this ring. Its stages are those of PipelineOfA, which the prologue
+  /// then fills.
+  using Arrivals =
+      OperandPipeline<A, P::a_stages, 0, P::barrier_offset + 32 + 16 * (P::a_stages + P::stages)>;
 
  public:
   QUENCH_INLINE explicit PersistentGemm(const P& problem)
@@ -34,17 +41,19 @@ class PersistentGemm {
   QUENCH_INLINE void run() const {
     const int warp = shuffle<int>(threadIdx.x / 32, 0);
     if (!has_tile(0)) return start_consuming(warp);
-    const int producer = warp - P::consumer_groups * group_warps;
+    const int producer = warp - P::consumer_groups * group_warps - prologue_warps;
     if (producer == 0 && elect_one()) init();
     __syncthreads();
     if constexpr (is_clustered<P>) {
       cluster_arrive();
       cluster_wait();
     }
-    if (producer < 0) {
+    if (producer < -prologue_warps) {
       if constexpr (P::consumer_registers > 0) setmaxnreg_inc<P::consumer_registers>();
       start_consuming(warp);
       consume(warp / group_warps);
+    } else if (producer < 0) {
+      if constexpr (prologue_warps > 0) run_prologue();
     } else {
       if constexpr (P::consumer_registers > 0) setmaxnreg_dec<P::producer_registers>();
       if (producer == 1 && elect_one()) produce_b();
@@ -83,7 +92,8 @@ class PersistentGemm {
     for (int group = 0; group < P::consumer_groups; ++group) {
       mbarrier_init(order_barrier(group), group_warps);
     }
-    PipelineOfA::init(group_warps);
+    PipelineOfA::init(group_warps, prologue_warps > 0 ? prologue_warps : 1);
+    if constexpr (prologue_warps > 0) Arrivals::template init<false>(0);
     if constexpr (P::stationary_weights) {
       mbarrier_init(weights_barrier(), 1);
     } else {
@@ -100,10 +110,42 @@ class PersistentGemm {
       const index_t row_tile = tile(count).row_tile;
 #pragma unroll 1
       for (int a_tile = 0; a_tile < a_tiles; ++a_tile) {
-        pipeline.produce(problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse), A::box_bytes);
+        const auto box = problem_.box(A{}, 0, row_tile, a_tile * P::a_reuse);
+        if constexpr (prologue_warps == 0) {
+          pipeline.produce(box, A::box_bytes);
+        } else {
+          pipeline.wait_until_empty();
+          const Arrivals arrival(pipeline.stage());
+          arrival.expect_bytes(A::box_bytes);
+          arrival.load(pipeline.offset(), box);
+          pipeline.advance();
+        }
       }
     }
     pipeline.drain();
+  }
+
+  QUENCH_INLINE void run_prologue() const {
+    if constexpr (P::consumer_registers > 0) setmaxnreg_dec<P::prologue_registers>();
+    wait_for_inputs();
+    const GemmPrologue<P, Steps> prologue(problem_);
+    Arrivals arrivals;
+    PipelineOfA pipeline;
+    auto next = prologue.fetch(tile(0).row_tile, 0);
+#pragma unroll 1
+    for (index_t count = 0; has_tile(count); ++count) {
+      const index_t next_row_tile = tile(has_tile(count + 1) ? count + 1 : count).row_tile;
+#pragma unroll 1
+      for (int a_tile = 1; a_tile <= a_tiles; ++a_tile, arrivals.advance()) {
+        const auto operands = next;
+        next =
+            prologue.fetch(a_tile < a_tiles ? operands.row_tile : next_row_tile, a_tile % a_tiles);
+        arrivals.wait_until_full();
+        prologue.apply(arrivals.offset(), operands);
+        fence_async_proxy();
+        pipeline.commit_and_advance();
+      }
+    }
   }
 
   QUENCH_INLINE void produce_b() const {
@@ -167,8 +209,8 @@ class PersistentGemm {
   index_t all_tiles_;
 };
 
-template <typename P>
+template <typename P, typename Steps = void>
 QUENCH_INLINE void persistent_gemm(const P& problem) {
   static_assert(PersistentGemmProblem<P>);
-  PersistentGemm<P>(problem).run();
+  PersistentGemm<P, Steps>(problem).run();
 }

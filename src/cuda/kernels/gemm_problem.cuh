@@ -202,6 +202,19 @@ concept PersistentGemmProblem = TmaProblem<P> && requires {
   P::image_rows;                               // The rows that are summed together.
 } && (P::column_slots == 0 || requires(const P& problem) { problem.column_sums(); });
 
+/// `Steps` has an epilogue over images and channels, whose finish() forwards its values. A row of a
+/// stage is one pixel of the input.
+template <typename P, typename Steps>
+concept PrologueProblems = (Steps::forwarded_width * sizeof(typename P::Element) == 16) &&
+    requires(const P& problem, typename P::index_t row_tile, int row) {
+  typename Constant<P::prologue_registers>;  // For setmaxnreg.
+  typename Constant<P::input_channels>;
+  typename Constant<P::stage_rows>;
+  typename Constant<P::tiles_span_images>;
+  { problem.image_of(row_tile, row) } -> IndexOf<P>;  // -1 for padding, and past the stage's end.
+  { problem.first_image(row_tile) } -> IndexOf<P>;    // It exists, and no row has an earlier one.
+};
+
 /// Each has the members of a PersistentGemmProblem, and columns that its tiles divide. But the
 /// second has no A, and the first's finish() also gives what the second reads.
 template <typename First, typename Second>

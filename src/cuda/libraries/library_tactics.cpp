@@ -279,7 +279,7 @@ std::vector<Tactic> library_tactics(const Library& library, const CanonicalRegio
   if (std::ranges::any_of(body.code, needs_neighbour)) return {};
   // The further kernels that these need pay only against mma.sync.
   const bool is_dear = has_moments(body) || pairs_columns(body);
-  if (canonical.region().next || (is_dear && gpu.has_hopper_kernels())) return {};
+  if (canonical.region().is_chain() || (is_dear && gpu.has_hopper_kernels())) return {};
   // cuDNN's depthwise kernels are far slower than Quench's, so even timing them is dear.
   const auto* conv = std::get_if<ConvTask>(&canonical.region().task);
   if (conv != nullptr && is_plain_depthwise(conv->conv, conv->w.shape)) return {};

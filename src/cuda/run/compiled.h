@@ -23,7 +23,7 @@ struct Choice {
   Digest key;                               ///< Covers all that the choice depends on.
   /// Generated tactics that came close, and need no more workspace. None if the cache chose.
   std::vector<std::shared_ptr<const Tactic>> rivals;
-  bool is_chain = false;  ///< Whether its tactics do the next step too.
+  bool is_chain = false;  ///< Whether its tactics do a neighbouring step too.
 
   double expected_microseconds() const { return microseconds.value_or(3); }
 };
@@ -47,7 +47,7 @@ struct CompiledStep {
   std::string kind;
   std::vector<OriginPtr> origins;
   RegionCost cost;
-  Bindings chained;  ///< Of the chain that it may start.
+  Bindings chained;  ///< Of the chain that may run in its place.
 
   const Bindings& bindings_for(const Choice& choice) const {
     return choice.is_chain ? chained : own;

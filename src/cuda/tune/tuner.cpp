@@ -77,7 +77,7 @@ void mark_power_limited(std::span<Job> jobs) {
   double large = 0;
   double others = 0;
   for (const Job& job : jobs) {
-    if (job.canonical->region().next) continue;
+    if (job.canonical->region().is_chain()) continue;
     (is_large(job) ? large : others) += job.uses * job.microseconds.value_or(0);
   }
   for (Job& job : jobs) job.is_power_limited = is_large(job) && large > std::max(others, 1000.0);
@@ -237,7 +237,7 @@ class Tuner {
     play_round(jobs);
     for (Job& job : jobs) {
       // A chain's two steps can run in its place.
-      if (!job.generated && job.canonical->region().next) select_everywhere(job, {});
+      if (!job.generated && job.canonical->region().is_chain()) select_everywhere(job, {});
       if (job.generated) continue;
       fail("internal error: no tactic works for this region. Please report this\n{}",
            job.canonical->text);

@@ -20,6 +20,7 @@ TEST_P(KernelsCompile, WithNvrtc) {
        {pointwise_samples(), reduction_samples(), ordering_samples(), depthwise_samples(),
         quantized_samples(), attention_samples(), decoding_samples(), cache_copy_samples(),
         gpu.architecture >= 89 ? fp8_samples() : std::vector<Sample>(),
+        gpu.has_hopper_kernels() ? prologue_samples() : std::vector<Sample>(),
         std::vector{pipelined_samples()[turn % 5]}, random_samples(turn, 3),
         std::vector{scalar_samples()[0], scalar_samples()[turn % 7 + 1], nms_samples()[0]}}) {
     for (const Sample& sample : samples) {

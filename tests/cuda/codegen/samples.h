@@ -13,6 +13,8 @@ std::vector<Sample> reduction_samples();
 std::vector<Sample> ordering_samples();
 std::vector<Sample> nms_samples();
 std::vector<Sample> depthwise_samples();
+/// For Hopper.
+std::vector<Sample> prologue_samples();
 std::vector<Sample> quantized_samples();
 /// For GPUs from Ada on.
 std::vector<Sample> fp8_samples();

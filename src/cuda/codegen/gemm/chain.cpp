@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/codegen/gemm/prologue.h"
 #include "cuda/codegen/gemm/statistics.h"
 #include "cuda/codegen/gemm/tma.h"
 
@@ -217,6 +218,7 @@ std::vector<ChainPlan> chain_plans(const GemmChain& chain, const Gpu& gpu) {
 }
 
 bool is_worth_chaining(const TacticRequest& request) {
+  if (request.region.prologue) return is_worth_a_prologue(request);
   const GemmChain chain(request);
   const auto weights = [](const GemmSizes& sizes) { return sizes.columns * sizes.k_bytes(); };
   // A block has all the columns of its rows, so it takes many rows to fill the chip.

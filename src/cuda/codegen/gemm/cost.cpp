@@ -204,9 +204,11 @@ class GemmEstimate {
     const double in_flight =
         std::min(persistent.a_stages / a_tiles,
                  persistent.stationary_weights ? waves : plan_.stages / k_steps_);
-    const double loads =
-        std::max({bytes / inflow_rate, (requested + 128 * lines) / 2 * share / streamed_l2_rate,
-                  in_flight >= waves ? 0 : 1.3 * load_latency / in_flight});
+    // Each scheduler has one of the prologue's four warps.
+    const double prologue = layout_.a_box_bytes / 16.0 / 128 * sizes_.prologue_instructions;
+    const double loads = std::max({prologue * a_tiles, bytes / inflow_rate,
+                                   (requested + 128 * lines) / 2 * share / streamed_l2_rate,
+                                   in_flight >= waves ? 0 : 1.3 * load_latency / in_flight});
     const double slices = real(divide_up(sizes_.channel_bytes, 32) * sizes_.window);
     // The barriers and copies of a step take their time, however small its tiles are.
     const double least = persistent.stationary_weights
@@ -228,8 +230,8 @@ class GemmEstimate {
     const double first_weights =
         persistent.stationary_weights ? (1 - early_weights) * b_bytes / l2_rate : 0;
     const bool is_full = plan_.blocks_per_sm == 1 && 2 * blocks > gpu_.multiprocessors;
-    return load_latency + first_weights + overlapped(loop, loads) + persistent_tile_cycles +
-           lone_epilogue + (waves - 1) * overlapped(busy, loads) +
+    return load_latency + prologue + first_weights + overlapped(loop, loads) +
+           persistent_tile_cycles + lone_epilogue + (waves - 1) * overlapped(busy, loads) +
            (persistent.multicast != Multicast::none ? multicast_cycles : 0) +
            (is_full ? late_launch_cycles : 0);
   }

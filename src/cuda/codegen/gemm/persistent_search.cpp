@@ -66,9 +66,19 @@ class PersistentSearch {
     }
   }
 
+  /// A stage must serve the whole window, or its elements would be transformed again and again.
+  /// ptxas wants the registers of any one wgmma within the count that the block starts with.
+  bool suits_prologue(const GemmPlan& plan) const {
+    const int first_registers = 65536 / plan.threads() / plan.blocks_per_sm / 8 * 8;
+    return (sizes_.window == 1 || plan.has_halo()) &&
+           first_registers >= std::max(prologue_registers, plan.tile_columns / 2 + 32);
+  }
+
   /// Divides shared memory so that both operands are about equally far ahead.
   void add_if_it_fits(GemmPlan plan, PersistentPlan persistent) {
+    persistent.has_prologue = sizes_.prologue_instructions > 0;
     plan.persistent = persistent;
+    if (persistent.has_prologue && !suits_prologue(plan)) return;
     const GemmLayout facts = layout(plan);
     // Promoted sums have left their registers by the time of the epilogue.
     const int freed = facts.promotion_steps > 0 ? facts.accumulator_registers / 2 : 0;
@@ -80,12 +90,14 @@ class PersistentSearch {
     for (auto ahead = static_cast<int>(
              std::clamp<int64_t>(k_steps, 2, int64_t{most_stages} * facts.a_reuse));
          ahead >= std::min<int64_t>(std::max<int64_t>(k_steps, 2), 3); --ahead) {
-      // A stage is released when the next one is in use, so a ring needs two.
-      persistent.a_stages = static_cast<int>(std::max<int64_t>(divide_up(ahead, facts.a_reuse), 2));
+      // A stage is released when the next one is in use, so a ring needs two. A prologue holds one.
+      persistent.a_stages = static_cast<int>(
+          std::max<int64_t>(divide_up(ahead, facts.a_reuse), persistent.has_prologue ? 3 : 2));
       plan.stages = persistent.stationary_weights ? static_cast<int>(facts.k_steps)
                                                   : std::min(ahead, most_stages);
-      const int bytes = persistent.a_stages * (facts.a_stage_bytes + 16) +
-                        plan.stages * (facts.b_stage_bytes + 16) + 32;
+      const int bytes =
+          persistent.a_stages * (facts.a_stage_bytes + (persistent.has_prologue ? 32 : 16)) +
+          plan.stages * (facts.b_stage_bytes + 16) + 32;
       if (bytes > room) continue;
       plan.persistent = persistent;
       plans_.push_back(plan);
@@ -108,7 +120,8 @@ class PersistentSearch {
       const int a_bytes = facts.a_box_bytes / facts.a_reuse;
       const bool is_minor = shared == Multicast::a ? 2 * a_bytes < facts.b_box_bytes
                                                    : 2 * facts.b_box_bytes < a_bytes;
-      if (has_pairs && !is_minor) plans_.push_back(plan);
+      const bool can_share = shared == Multicast::b || !persistent.has_prologue;
+      if (has_pairs && !is_minor && can_share) plans_.push_back(plan);
     }
   }
 

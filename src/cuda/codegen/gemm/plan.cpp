@@ -90,7 +90,9 @@ int register_limit(const GemmPlan& plan) {
   const auto warps = static_cast<int>(divide_up(plan.threads() / 32 * plan.blocks_per_sm, 4));
   const int each = 512 / warps / 8 * 8;
   if (!plan.persistent || !plan.persistent->reallocates_registers) return std::min(each, 255);
-  return (each * warps - plan.producer_registers()) / (warps - 1) / 8 * 8;
+  const int helpers = plan.persistent->has_prologue ? 2 : 1;
+  const int kept = plan.producer_registers() + (helpers - 1) * prologue_registers;
+  return (each * warps - kept) / (warps - helpers) / 8 * 8;
 }
 
 int cp_async_registers(const GemmOperand& operand, int rows, int guarded_axes,
@@ -148,7 +150,9 @@ void lay_out_stages(const Gemm& gemm, const GemmSizes& sizes, const GemmPlan& pl
     layout.a_stages = plan.persistent->a_stages;
     layout.barrier_offset =
         layout.a_stages * layout.a_stage_bytes + plan.stages * layout.b_stage_bytes;
-    layout.shared_bytes = layout.barrier_offset + 32 + 16 * (layout.a_stages + plan.stages);
+    const int a_rings = plan.persistent->has_prologue ? 2 : 1;
+    layout.shared_bytes =
+        layout.barrier_offset + 32 + 16 * (a_rings * layout.a_stages + plan.stages);
     return;
   }
   // A tile of A is loaded with the first step that it serves, `stages` steps ahead at most.
@@ -184,6 +188,13 @@ GemmSizes sizes_of(const Gemm& gemm, const TacticRequest& request) {
   sizes.has_unbounded_rows = request.region.wide_indices && !gemm.rows().is_constant() &&
                              (gemm.rows() * gemm.columns).range().max > INT32_MAX;
   measure_epilogue(gemm, request, sizes);
+  if (const std::optional<Prologue>& prologue = request.region.prologue) {
+    sizes.prologue_instructions = 30;
+    for (const Instruction& step : prologue->body.code) {
+      if (step.kind == Instruction::Kind::apply)
+        sizes.prologue_instructions += 8 * op_cost(step.scalar);
+    }
+  }
   return sizes;
 }
 
@@ -242,8 +253,10 @@ int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan) {
 
 std::string to_string(const GemmPlan& plan) {
   constexpr std::array names = {"gemv", "fma", "mma", "wgmma"};
-  std::string name = fmt::format("{} {}x{}", names.at(static_cast<size_t>(plan.mma)),
-                                 plan.tile_rows, plan.tile_columns);
+  std::string name =
+      plan.persistent && plan.persistent->has_prologue ? "chain prologue, then " : "";
+  name += fmt::format("{} {}x{}", names.at(static_cast<size_t>(plan.mma)), plan.tile_rows,
+                      plan.tile_columns);
   if (plan.swapped) name += " swapped";
   if (plan.mma == MmaKind::warp) name += describe_warps(plan);
   if (plan.uses_tma()) {

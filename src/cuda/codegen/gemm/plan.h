@@ -34,6 +34,7 @@ struct GemmSizes {
   int fetched_registers = 0;
   int epilogue_instructions = 0;
   int epilogue_bytes = 0;
+  int prologue_instructions = 0;  ///< For each 16 bytes of A; 0 without a prologue.
 
   int64_t k_bytes() const { return channel_bytes * window; }
   /// Whether each multiprocessor multiplies for some five microseconds or more.
@@ -54,6 +55,8 @@ struct Patch {
 };
 
 inline constexpr int most_stages = 32;
+/// What the warpgroup of a prologue keeps after setmaxnreg.
+inline constexpr int prologue_registers = 96;
 
 /// The operand that a cluster of two blocks shares.
 enum class Multicast : std::uint8_t { none, a, b };
@@ -68,6 +71,7 @@ struct PersistentPlan {
   bool reallocates_registers = false;
   Multicast multicast = Multicast::none;
   int reserved_registers = 0;  ///< For the accumulators of the next GEMM of a chain.
+  bool has_prologue = false;   ///< Which takes a warpgroup of its own.
 };
 
 /// What does the multiplying.
@@ -111,13 +115,15 @@ struct GemmPlan {
   int cluster_rows() const { return multicast() == Multicast::b ? 2 : 1; }
   int cluster_columns() const { return multicast() == Multicast::a ? 2 : 1; }
   int threads() const {
-    if (persistent)
-      return persistent->consumer_groups * consumer_threads +
+    if (persistent) {
+      return persistent->consumer_groups * consumer_threads + (persistent->has_prologue ? 128 : 0) +
              (persistent->reallocates_registers ? 128 : 64);
+    }
     return consumer_threads + (uses_tma() ? 32 : 0);
   }
   /// What a producer thread keeps after setmaxnreg. Two consumer warpgroups can use all the rest.
   int producer_registers() const {
+    if (persistent && persistent->has_prologue) return 32;
     return tile_rows * tile_columns > 176 * consumer_threads ? 24 : 32;
   }
   /// The rows of A that one wgmma takes.
@@ -154,7 +160,8 @@ std::string to_string(const GemmPlan& plan);
 /// The adjacent columns that one call of the epilogue takes.
 int vector_width_of(const GemmSizes& sizes, const GemmPlan& plan);
 
-/// Every plan that is right for the GEMM and fits the GPU. Never empty.
+/// Every plan that is right for the GEMM and fits the GPU. Only sums of columns or a prologue may
+/// leave none.
 std::vector<GemmPlan> possible_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu);
 
 /// Those of them that are persistent.

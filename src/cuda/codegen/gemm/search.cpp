@@ -242,7 +242,8 @@ class PlanSearch {
 }  // namespace
 
 std::vector<GemmPlan> possible_plans(const Gemm& gemm, const GemmSizes& sizes, const Gpu& gpu) {
-  std::vector<GemmPlan> plans = PlanSearch(gemm, sizes, gpu).run();
+  std::vector<GemmPlan> plans;
+  if (sizes.prologue_instructions == 0) plans = PlanSearch(gemm, sizes, gpu).run();
   std::ranges::move(persistent_plans(gemm, sizes, gpu), std::back_inserter(plans));
   std::erase_if(plans, [&](const GemmPlan& plan) { return !suits_statistics(sizes, plan); });
   return plans;

@@ -8,6 +8,7 @@
 #include "cuda/codegen/gemm/chain.h"
 #include "cuda/codegen/gemm/packed.h"
 #include "cuda/codegen/gemm/plan.h"
+#include "cuda/codegen/gemm/prologue.h"
 #include "cuda/codegen/gemm/tma.h"
 #include "cuda/codegen/gemm/warp.h"
 #include "cuda/codegen/kernel_writer.h"
@@ -86,6 +87,7 @@ class GemmWriter {
   }
 
   Kernel write() {
+    if (region_.prologue) add_prologue(writer_, *region_.prologue, gemm_, plan_);
     add_tiling();
     add_epilogue();
     if (plan_.mma == MmaKind::warp) add_warp_members(writer_, gemm_, sizes_, plan_);
@@ -126,7 +128,7 @@ class GemmWriter {
     }
     if (plan_.persistent) {
       writer_.include("gemm_persistent.cuh");
-      return "persistent_gemm";
+      return region_.prologue ? "persistent_gemm<Problem, Prologue>" : "persistent_gemm";
     }
     if (plan_.patch) {
       writer_.include("gemm_tma.cuh");
@@ -279,8 +281,12 @@ class GemmWriter {
     add_moments();
     add_constant("barrier_offset", layout_.barrier_offset);
     if (!plan_.persistent) add_staging();
-    writer_.add_epilogue(region_.body, vector_width, /*hoists_constants=*/true, {},
-                         region_.next ? &*region_.next : nullptr);
+    std::optional<ForwardedStore> forwarded;
+    if (const std::optional<NextProduct>& next = region_.next) {
+      forwarded = {next->store, next->task.a.shape[1] == region_.body.columns ? 1 : 2,
+                   next->is_stored};
+    }
+    writer_.add_epilogue(region_.body, vector_width, /*hoists_constants=*/true, {}, forwarded);
 
     const Expr column = Expr::variable(1, gemm_.columns);
     add_method("index_t result_column(index_t i0, index_t i1)",
@@ -501,8 +507,10 @@ std::vector<KernelTactic> gemm_tactics(const TacticRequest& request) {
   const GemmSizes sizes = sizes_of(gemm, request);
   std::vector<KernelTactic> tactics;
   // The estimate cannot tell a few percent, which in a large product are worth more candidates.
-  const int count = counts.at(std::clamp(request.effort, 0, 5)) *
-                    (request.effort > 0 && sizes.is_large(request.gpu) ? 2 : 1);
+  const bool is_large = request.effort > 0 && sizes.is_large(request.gpu);
+  const int count = request.region.prologue
+                        ? std::max(request.effort, 1)
+                        : counts.at(std::clamp(request.effort, 0, 5)) * (is_large ? 2 : 1);
   for (const GemmPlan& plan : likeliest_plans(gemm, sizes, request.gpu, count)) {
     if (!request.wants(to_string(plan))) continue;
     tactics.push_back(write_gemm(request, gemm, sizes, plan));
