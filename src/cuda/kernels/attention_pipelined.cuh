@@ -244,6 +244,32 @@ class AttentionConsumer {
     wgmma_commit();
   }
 
+  /// The same in this warp alone, with mma.sync.
+  QUENCH_INLINE void multiply_keys_again(Scores& scores) const {
+    const unsigned q = shared_address(shared_memory()) + stages_.q_offset();
+    const unsigned k = shared_address(shared_memory()) + stages_.k_offset();
+    const int lane = threadIdx.x % 32;
+    auto& fragments = reinterpret_cast<typename Softmax::Scores&>(scores)[0];
+#pragma unroll
+    for (float& score : scores) score = 0;
+#pragma unroll 1
+    for (int byte = 0; byte < P::key_columns * P::key_bytes; byte = opaque(byte + 32)) {
+      unsigned queries[4];
+      ldmatrix(queries,
+               Stages::Queries::address_of(q, first_row() + lane % 16, byte + lane / 16 * 16));
+      const unsigned first = Stages::Keys::address_of(k, first_key() + lane / 16 * 8 + lane % 8,
+                                                      byte + (lane & 8) * 2);
+#pragma unroll
+      for (int key = 0; key < P::tile_keys; key += 16) {
+        unsigned keys[4];
+        ldmatrix(keys, first + key * P::key_row_bytes);
+        mma_sync<typename P::KeyType>(fragments[key / 8], queries, keys[0], keys[1]);
+        mma_sync<typename P::KeyType>(fragments[key / 8 + 1], queries, keys[2], keys[3]);
+      }
+    }
+    fence_async_proxy();
+  }
+
   static QUENCH_INLINE void round_weights(Weights& weights, const Scores& scores) {
 #pragma unroll
     for (int i = 0; i < P::tile_keys / depth * 4; ++i) {
@@ -299,14 +325,17 @@ class AttentionConsumer {
     if constexpr (P::bias_kind == Bias::by_score) evaluate(softmax, 0, evaluate_biases);
     wgmma_wait<pending>();
     fence_operands(scores);
+    const bool is_unbiased =
+        (bias == TileBias::zero) & softmax.scales_are_positive & !softmax.has_huge_scores;
+    if constexpr (P::reuses_maxima && pending > 0) {
+      if (is_unbiased && try_old_maxima(softmax, scores)) return false;
+    }
     stages_.k.release_and_advance();
     if constexpr (Stages::stages_biases) {
       fence_async_proxy();
       stages_.bias.release_and_advance();
     }
 
-    const bool is_unbiased =
-        (bias == TileBias::zero) & softmax.scales_are_positive & !softmax.has_huge_scores;
     if constexpr (P::bias_kind == Bias::by_score) {
       add_score_biases(softmax, scores, biases);
     } else if (P::bias_kind == Bias::by_position && bias == TileBias::by_score) {
@@ -329,6 +358,17 @@ class AttentionConsumer {
                                     rescales = true;
                                   });
     return rescales;
+  }
+
+  /// The first tile's maxima nearly always serve the others too. If not, the scores come back.
+  QUENCH_INLINE bool try_old_maxima(Softmax& softmax, Scores& scores) {
+    hide_missing_keys(scores);
+    if (softmax.weigh_by_old_maxima(reinterpret_cast<typename Softmax::Scores&>(scores))) {
+      stages_.k.release_and_advance();
+      return true;
+    }
+    multiply_keys_again(scores);
+    return false;
   }
 
   /// As score_of(), in a form that leaves the score in its register.

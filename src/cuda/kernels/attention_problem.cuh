@@ -155,6 +155,8 @@ concept PipelinedAttentionProblem = AttentionProblem<P, 8> &&
   typename Constant<P::has_one_tile>;        // Whether there are never more keys than that.
   typename Constant<P::has_whole_tiles>;
   typename Constant<P::fewest_last_keys>;    // In the last tile.
+  typename Constant<P::reuses_maxima>;       // Whether later tiles first try to keep the row maxima.
+  typename P::KeyType;                       // Of q and k, for mma_sync().
 
   typename Constant<P::stages>;              // Of k, and of v.
   typename Constant<P::query_stages>;

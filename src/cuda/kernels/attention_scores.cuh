@@ -163,6 +163,31 @@ struct WarpSoftmax {
     return true;
   }
 
+  /// The same for unbiased scores, without looking for their maxima, which takes a fifth of a
+  /// softmax's instructions. The sums show whether the old maxima will do. If not, it returns
+  /// false, and the scores are lost.
+  QUENCH_INLINE bool weigh_by_old_maxima(Scores& scores) {
+    constexpr float heaviest = 0x1p15F;  // A weight must fit in a half.
+    float sums[rows];
+    bool is_too_heavy = false;
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      float halves[2];
+#pragma unroll
+      for (int i = 0; i < tile_keys / 4; ++i) {
+        float& score = at(scores, row, i);
+        score = approximate_exp2(fmaf(score, scales[row], -row_max[row]));
+        halves[i % 2] = i < 2 ? score : halves[i % 2] + score;
+      }
+      sums[row] = halves[0] + halves[1];
+      is_too_heavy |= !(sums[row] <= heaviest);
+    }
+    if (warp_any(is_too_heavy)) return false;
+#pragma unroll
+    for (int row = 0; row < rows; ++row) row_sums[row] += sums[row];
+    return true;
+  }
+
   /// Rounds the scaled scores as the tile's maxima were rounded, so that the maximum has weight 1.
   static QUENCH_INLINE void apply_factors(Scores& scores, float (&factors)[rows]) {
 #pragma unroll

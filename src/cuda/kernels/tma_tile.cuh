@@ -34,6 +34,12 @@ struct TmaTile {
     }
   }
 
+  /// Of a byte of a row. `tile` is a shared address.
+  static QUENCH_INLINE unsigned address_of(unsigned tile, unsigned row, unsigned byte) {
+    const unsigned plain = byte / row_bytes * panel_bytes + row * row_bytes + byte % row_bytes;
+    return tile + (plain ^ (plain >> 3 & (row_bytes - 16)));
+  }
+
   /// A thread's part of the 16 rows at (row, column), in the order of wgmma's accumulators. All 32
   /// threads take part.
   template <typename T, int count>

@@ -125,6 +125,20 @@ Sample sample_of(const Spec& spec) {
           spec.precision};
 }
 
+/// Later keys are so much larger that no tile's maxima serve the next.
+Sample rising_sample(const Spec& spec) {
+  return {
+      spec.name,
+      [=](Graph& graph) {
+        const Value k = heads_of(graph, spec, spec.keys, spec.head_dim);
+        const Value rise = ir::iota(graph, k->shape, floor_div(variables_over(k->shape)[2], 150));
+        const Value factor = ir::cast(ir::add(ir::mul(rise, int64_t{24}), int64_t{1}), k->dtype);
+        attend(spec, heads_of(graph, spec, spec.queries, spec.head_dim), ir::mul(k, factor),
+               heads_of(graph, spec, spec.keys, spec.width));
+      },
+      spec.precision};
+}
+
 /// One token, after a cache that has time as its first axis.
 Sample step_sample(const Spec& spec) {
   return {spec.name,
@@ -250,6 +264,8 @@ std::vector<Sample> pipelined_samples() {
       sample_of({"a scale for each score", fp16, 66, 150, 16, 16, no_mask, false, true}),
       sample_of({"causal in TF32", tf32, 150, 0, 20, 64, causal(-infinity)}),
       sample_of({"a learned bias in TF32", tf32, 70, 200, 64, 32, learned}),
+      rising_sample({"rising scores", fp16, 70, 530, 96, 16}),
+      rising_sample({"rising scores in TF32", tf32, 70, 330, 32, 32}),
   };
 }
 

@@ -175,6 +175,11 @@ class PipelinedPlanner {
   bool has_one_tile(const PipelinedLayout& layout) const {
     return attention_.keys.range().max <= layout.stage_keys();
   }
+  /// Where that fails, mma.sync computes the scores again.
+  bool reuses_maxima() const {
+    return attention_.bias_kind != BiasKind::by_score &&
+           (key_math_ != Math::e4m3 || request_.gpu.has_ptx_8_4);
+  }
   bool is_scheduled() const {
     return attention_.bias_kind == BiasKind::by_key ||
            attention_.bias_kind == BiasKind::by_position;
@@ -347,6 +352,7 @@ class PipelinedPlanner {
     writer.add_constant("producer_registers", layout.producer_registers());
     writer.add_constant("tile_keys", layout.tile_keys);
     writer.add_constant("has_one_tile", has_one_tile(layout) ? 1 : 0);
+    writer.add_constant("reuses_maxima", reuses_maxima() ? 1 : 0);
     const Expr& keys = attention_.keys;
     const int64_t in_last = keys.is_constant() && keys.constant() > 0
                                 ? (keys.constant() - 1) % layout.stage_keys() + 1
@@ -370,6 +376,7 @@ class PipelinedPlanner {
     writer.include("attention_pipelined.cuh");
     writer.add_member(
         fmt::format("using Element = {};", storage_type(operand_type(attention_.math, 0))));
+    writer.add_member(fmt::format("using KeyType = {};", mma_type(key_math_)));
     add_tiling(writer, layout);
     add_wgmma(writer, "multiply_keys", {key_math_, layout.tile_keys});
     add_wgmma(writer, "multiply_values",
