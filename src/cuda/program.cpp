@@ -125,13 +125,10 @@ std::vector<ChainPlace> add_chains(const Schedule& schedule, const std::vector<P
           {chain.schedule, chain.region(), compiled.context().gpu, points.front()});
     }
     if (!verdict->second) continue;
-    places.push_back({first, region.prologue.has_value()});
-    if (region.prologue) {
-      compiled.steps[first + 1].chained = Bindings::of(chain);
-    } else {
-      compiled.steps[first].chained = Bindings::of(chain);
-      wait_as_next_step_does(first, compiled);
-    }
+    const ChainPlace place = {first, region.prologue.has_value()};
+    compiled.steps[place.running_step()].chains[places.size()] = Bindings::of(chain);
+    if (!place.is_prologue) wait_as_next_step_does(first, compiled);
+    places.push_back(place);
     regions.push_back(std::move(chain));
   }
   return places;

@@ -38,6 +38,16 @@ TEST(Chaining, AProductWithAPrologueKeepsItsStep) {
   EXPECT_THAT(names_after(timed({4, 10, 11}), {{.is_prologue = true}}), ElementsAre("-", "2"));
 }
 
+TEST(Chaining, TellsApartTwoChainsOfOneStep) {
+  const std::vector<ChainPlace> places = {{.is_prologue = true}, {1}};
+  std::vector<Choice> choices = timed({10, 10, 10, 12, 18});
+  take_faster_chains(choices, places, false);
+  EXPECT_EQ(choices[1].chain, 0);
+  choices = timed({10, 10, 10, 18, 12});
+  take_faster_chains(choices, places, false);
+  EXPECT_EQ(choices[1].chain, 1);
+}
+
 TEST(Chaining, LeavesAChainThatIsSlowerOrUntimed) {
   EXPECT_THAT(names_after(timed({10, 10, 21}), {{0}}), ElementsAre("0", "1"));
   EXPECT_THAT(names_after(timed({10, 10, std::nullopt}), {{0}}), ElementsAre("0", "1"));

@@ -23,7 +23,8 @@ struct Choice {
   Digest key;                               ///< Covers all that the choice depends on.
   /// Generated tactics that came close, and need no more workspace. None if the cache chose.
   std::vector<std::shared_ptr<const Tactic>> rivals;
-  bool is_chain = false;  ///< Whether its tactics do a neighbouring step too.
+  /// If its tactics do a neighbouring step too: that chain's number.
+  std::optional<size_t> chain;
 
   double expected_microseconds() const { return microseconds.value_or(3); }
 };
@@ -47,10 +48,10 @@ struct CompiledStep {
   std::string kind;
   std::vector<OriginPtr> origins;
   RegionCost cost;
-  Bindings chained;  ///< Of the chain that may run in its place.
+  std::map<size_t, Bindings> chains;  ///< Those that may run in its place, by their numbers.
 
   const Bindings& bindings_for(const Choice& choice) const {
-    return choice.is_chain ? chained : own;
+    return choice.chain ? chains.at(*choice.chain) : own;
   }
   /// Those that the choice's tactics are given.
   std::span<const int> buffers_for(const Choice& choice) const {

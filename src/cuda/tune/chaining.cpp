@@ -45,10 +45,10 @@ std::vector<Choice> take_faster_chains(std::vector<Choice>& choices,
       continue;
     }
     const ChainPlace& place = places[i];
-    Choice& running = choices[place.first + (place.is_prologue ? 1 : 0)];
+    Choice& running = choices[place.running_step()];
     Choice& absorbed = choices[place.first + (place.is_prologue ? 0 : 1)];
     std::swap(unused[i], running);
-    running.is_chain = true;
+    running.chain = i;
     unused.push_back(std::exchange(absorbed, nothing_to_run(place)));
     i = next_after(i);
   }

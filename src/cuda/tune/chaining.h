@@ -12,6 +12,8 @@ struct ChainPlace {
   int first = 0;
   /// Whether the first is the other's prologue. The chain then runs as the second step.
   bool is_prologue = false;
+
+  int running_step() const { return is_prologue ? first + 1 : first; }
 };
 
 /// Puts chains in the place of pairs of steps, wherever that saves the most time in all.

@@ -41,6 +41,7 @@ constexpr double cp_async_chunk_cycles = 0.054;
 constexpr double moment_pass_cycles = 60;
 constexpr double lone_warp_issue = 0.47;  // Lost by a scheduler that has no other warp to turn to.
 constexpr double epilogue_issue = 0.63;
+constexpr double prologue_issue = 2.2;
 constexpr double resident_interference = 0.8;
 constexpr double gemv_cycles_each = 0.67;
 constexpr double simt_slack = 0.87;
@@ -205,7 +206,8 @@ class GemmEstimate {
         std::min(persistent.a_stages / a_tiles,
                  persistent.stationary_weights ? waves : plan_.stages / k_steps_);
     // Each scheduler has one of the prologue's four warps.
-    const double prologue = layout_.a_box_bytes / 16.0 / 128 * sizes_.prologue_instructions;
+    const double prologue =
+        prologue_issue * layout_.a_box_bytes / 16 / 128 * sizes_.prologue_instructions;
     const double loads = std::max({prologue * a_tiles, bytes / inflow_rate,
                                    (requested + 128 * lines) / 2 * share / streamed_l2_rate,
                                    in_flight >= waves ? 0 : 1.3 * load_latency / in_flight});

@@ -23,7 +23,7 @@ void fit_vector_to_pitch(const Store& store, int element_bytes, GemmSizes& sizes
   }
   const auto piece = static_cast<int>(std::gcd(pitch.constant() * element_bytes, widest_access));
   sizes.vector_width = std::min(sizes.vector_width, std::max(piece, 4) / element_bytes);
-  sizes.has_misaligned_rows |= piece < 8;
+  sizes.has_misaligned_rows |= piece < widest_access;
 }
 
 void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes& sizes) {

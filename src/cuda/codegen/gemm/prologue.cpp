@@ -42,13 +42,13 @@ bool is_worth_a_prologue(const TacticRequest& request) {
   const Gemm gemm = gemm_of(request.schedule, request.region);
   if (gemm.math != Math::f16 && gemm.math != Math::bf16) return false;
   GemmSizes sizes = sizes_of(gemm, request);
+  // A pass over a tensor that stays in the L2 cache is about as quick as a prologue's first stage.
+  const int64_t bytes = sizes.rows * sizes.channel_bytes;
+  if (4 * bytes < request.gpu.l2_bytes) return false;
   const double together = least_cycles(gemm, sizes, request.gpu);
-  if (together == INFINITY) return false;
   sizes.prologue_instructions = 0;
-  constexpr double kernel_cycles = 2500;
-  constexpr double copied_bytes_per_cycle = 8;  // By one multiprocessor.
-  const double pass = kernel_cycles + real(sizes.rows * sizes.channel_bytes) /
-                                          (copied_bytes_per_cycle * request.gpu.multiprocessors);
+  constexpr double copied_bytes_per_cycle = 7;  // By one multiprocessor.
+  const double pass = real(bytes) / (copied_bytes_per_cycle * request.gpu.multiprocessors);
   return together < least_cycles(gemm, sizes, request.gpu) + pass;
 }
 
