@@ -82,8 +82,9 @@ std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request) {
   std::vector<KernelTactic> tactics = sliding_depthwise_tactics(depthwise, count / 2 + 1);
   const int others = std::max(count - static_cast<int>(tactics.size()), 1);
   const std::vector<KernelTactic> tiled = tiled_depthwise_tactics(depthwise, others);
-  // Where the budget reaches only two, they are one of each kind.
-  tactics.insert(tactics.begin() + (tactics.empty() ? 0 : 1), tiled.begin(), tiled.end());
+  // Sliding mostly wins, unless a tall window takes so many registers that few warps are left.
+  const bool slides_first = !tactics.empty() && depthwise.down.window <= 5;
+  tactics.insert(tactics.begin() + (slides_first ? 1 : 0), tiled.begin(), tiled.end());
   return tactics;
 }
 

@@ -90,9 +90,9 @@ class SlidingPlanner {
            ceil_div(across_.size, plan.strip) * (depthwise_.channels / plan.vector_width);
   }
 
-  /// For loading and converting an input line.
+  /// For loading and converting an input line. Fitted to races, in which a load costs as much as 8.
   double load_instructions(const SlidingPlan& plan) const {
-    return 12 + across_.span(plan.strip) * (2 + 1.5 * plan.vector_width);
+    return 12 + across_.span(plan.strip) * (8 + 1.5 * plan.vector_width);
   }
 
   /// For all the work of a line of results.
@@ -109,11 +109,11 @@ class SlidingPlanner {
     const double resident = std::min(real(blocks_per_sm(plan)), blocks);
     const int halo = down_.span(plan.lines) - plan.lines * down_.stride;
     const int wasted = down_.window <= 3 ? depthwise_.taps() * plan.strip * plan.vector_width : 0;
-    const double instructions = 60 + depthwise_.taps() * (1 + plan.vector_width) +
+    const double instructions = 200 + depthwise_.taps() * (1 + plan.vector_width) +
                                 plan.lines * line_instructions(plan) +
                                 halo * (load_instructions(plan) + wasted);
     const double waits = latency * (1 + real(down_.span(plan.lines)) / plan.lines_ahead);
-    const double alone = std::hypot(1.5 * instructions, waits);
+    const double alone = std::hypot(instructions, waits);
     // Neighbouring strips share their pixels in the L1 cache, but the halo's lines are read again.
     const double bytes = sliding_threads * plan.vector_width * depthwise_.element_bytes *
                          plan.strip * (down_.span(plan.lines) * across_.stride + plan.lines);
