@@ -22,6 +22,8 @@ void fit_vector_to_pitch(const Store& store, int element_bytes, GemmSizes& sizes
     return;
   }
   const auto piece = static_cast<int>(std::gcd(pitch.constant() * element_bytes, widest_access));
+  constexpr int64_t hiding_bytes = 16 << 10;  // A main loop this long, over `piece`, hides them.
+  if (sizes.k_bytes() * std::max(piece, 4) >= hiding_bytes) return;
   sizes.vector_width = std::min(sizes.vector_width, std::max(piece, 4) / element_bytes);
   sizes.has_misaligned_rows |= piece < widest_access;
 }

@@ -2,6 +2,8 @@
 
 #include "cuda/codegen/gemm/prologue.h"
 
+#include <cmath>
+
 #include "cuda/codegen/gemm/tma.h"
 
 namespace quench::cuda {
