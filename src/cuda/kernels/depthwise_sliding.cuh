@@ -32,9 +32,9 @@ class SlidingDepthwise {
  public:
   QUENCH_INLINE explicit SlidingDepthwise(const P& problem)
       : problem_(problem), image_(I(problem.block) * P::threads + threadIdx.x) {
-    channel_ = peel_coordinate(P::channels / vector_width) * vector_width;
-    left_ = peel_coordinate(ceil_div<I>(problem.width(), P::strip)) * P::strip;
-    top_ = peel_coordinate(ceil_div<I>(problem.height(), P::lines)) * P::lines;
+    channel_ = peel_coordinate<I>(image_, P::channels / vector_width) * vector_width;
+    left_ = peel_coordinate<I>(image_, ceil_div<I>(problem.width(), P::strip)) * P::strip;
+    top_ = peel_coordinate<I>(image_, ceil_div<I>(problem.height(), P::lines)) * P::lines;
   }
 
   QUENCH_INLINE void run() {
@@ -65,12 +65,6 @@ class SlidingDepthwise {
   }
 
  private:
-  QUENCH_INLINE I peel_coordinate(I base) {
-    const I number = image_;
-    image_ = quotient(number, base);
-    return number - image_ * base;
-  }
-
   QUENCH_INLINE void load_weights() {
 #pragma unroll
     for (int i = 0; i < taps * vector_width; i += vector_width) {

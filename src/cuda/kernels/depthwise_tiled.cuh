@@ -33,16 +33,10 @@ struct TiledDepthwise {
 
   QUENCH_INLINE explicit TiledDepthwise(const P& problem) : problem(problem), image(problem.block) {
     first_channel =
-        peel_coordinate(ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
-    left =
-        peel_coordinate(ceil_div<I>(problem.width(), P::strips * P::strip)) * P::strips * P::strip;
-    top = peel_coordinate(ceil_div<I>(problem.height(), P::lines)) * P::lines;
-  }
-
-  QUENCH_INLINE I peel_coordinate(I base) {
-    const I number = image;
-    image = quotient(number, base);
-    return number - image * base;
+        peel_coordinate<I>(image, ceil_div<I>(P::channels, P::block_channels)) * P::block_channels;
+    left = peel_coordinate<I>(image, ceil_div<I>(problem.width(), P::strips * P::strip)) *
+           P::strips * P::strip;
+    top = peel_coordinate<I>(image, ceil_div<I>(problem.height(), P::lines)) * P::lines;
   }
 
   static QUENCH_INLINE float* weights() {

@@ -116,6 +116,13 @@ template <typename I>
 QUENCH_INLINE I quotient(I a, I b) {
   return static_cast<I>(static_cast<Unsigned<I>>(a) / static_cast<Unsigned<I>>(greater<I>(b, 1)));
 }
+/// Takes the innermost coordinate, whose extent is `base`, off a flat index.
+template <typename I>
+QUENCH_INLINE I peel_coordinate(I& index, I base) {
+  const I number = index;
+  index = quotient(number, base);
+  return number - index * base;
+}
 template <typename I>
 QUENCH_INLINE I floor_quotient(I a, I b) {
   const I sign = a >> (8 * sizeof(I) - 1);
