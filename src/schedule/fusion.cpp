@@ -68,21 +68,31 @@ std::vector<Group> in_running_order(std::vector<Group> groups) {
   return ordered;
 }
 
-/// A task with few columns has neighbouring rows in neighbouring threads, so it can write a slice
-/// transposed too.
+/// Whether the task's epilogue can do work in which its rows are adjacent, as an NCHW output has
+/// them. With few columns, neighbouring threads have neighbouring rows. So do those of a GEMM on
+/// tensor cores, eight at a time, and eight floats fill a sector.
+bool may_transpose(const Group& group, const Work& work, const Target& target) {
+  const Value task = group.members[0].work->value;
+  const auto* conv = task->as<op::Conv>();
+  const bool is_dense = task->is<op::MatMul>() || (conv != nullptr && conv->groups == 1);
+  return group.columns.range().max <= few_columns ||
+         (target.has_tensor_cores && is_dense && work.place.output >= 0 &&
+          byte_size(work.place.dtype) == sizeof(float));
+}
+
 std::optional<Embedding> slice_in(const Group& group, const Group::Member& member, const Work& work,
-                                  const Expr& offset) {
+                                  const Expr& offset, const Target& target) {
   const Expr element =
       member.part ? member.part->position : row_major_position(group.rows, group.columns);
   const Expr size = group.rows * group.columns;
   std::optional<Embedding> found = embed_slice(offset, work.size(), element, size);
-  if (found || group.columns.range().max > few_columns) return found;
+  if (found || !may_transpose(group, work, target)) return found;
   return embed_slice(offset, work.size(), element, size, group.columns);
 }
 
-/// Where work that is smaller than a task fits into its epilogue: all that it reads there must be
-/// one slice.
-std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
+/// Where work that is smaller than a task, or in another order, fits into its epilogue: all that it
+/// reads there must be one slice.
+std::optional<Embedding> embedding_in(const Group& group, const Work& work, const Target& target) {
   // The arithmetic is done for every element, so the slice should be much of the whole.
   const bool only_moves = work.kind == Work::Kind::copy && work.instructions == 1;
   const int64_t smallest_share =
@@ -96,7 +106,8 @@ std::optional<Embedding> embedding_in(const Group& group, const Work& work) {
       const Expr offset = substitute(read.offset, column_variable, own);
       const bool is_whole = !member.part || member.part->pair_distance > 0;
       const bool is_in_step = offset == own && member.work->size() == work.size();
-      const std::optional<Embedding> wanted = is_whole     ? slice_in(group, member, work, offset)
+      const std::optional<Embedding> wanted = is_whole
+                                                  ? slice_in(group, member, work, offset, target)
                                               : is_in_step ? member.part
                                                            : std::nullopt;
       if (!member.work->defines() || !wanted || (found && found != wanted)) return std::nullopt;
@@ -337,19 +348,24 @@ class Fuser {
   bool try_join(int index, const Work& work) {
     Group& group = groups_[index];
     if (!has_room(group, work)) return false;
-    if (group.kind == Work::Kind::task && work.is_elementwise() &&
-        work.size() != group.rows * group.columns) {
-      std::optional<Embedding> part = embedding_in(group, work);
+    if (group.kind != Work::Kind::task || !work.is_elementwise()) return join_in_step(group, work);
+    std::optional<Embedding> part;
+    if (work.size() != group.rows * group.columns) {
+      part = embedding_in(group, work, target_);
       if (!part && target_.pairs_columns) part = pairing_in(group, work);
-      if (part) group.members.push_back({&work, false, part});
-      return part.has_value();
-    }
-    if (group.kind == Work::Kind::task && work.is_elementwise() && target_.pairs_columns) {
-      if (const std::optional<Embedding> order = reordering_in(group, work)) {
-        group.members.push_back({&work, false, order});
-        return true;
+    } else {
+      if (target_.pairs_columns) part = reordering_in(group, work);
+      if (!part && join_in_step(group, work)) return true;
+      if (!part && target_.has_tensor_cores && work.place.output >= 0) {
+        part = embedding_in(group, work, target_);
       }
     }
+    if (part) group.members.push_back({&work, false, part});
+    return part.has_value();
+  }
+
+  /// For work that takes its elements in the order of the group's loop.
+  bool join_in_step(Group& group, const Work& work) const {
     const auto loop = widened(group, work);
     if (!loop) return false;
     const bool per_row = loop->members[0].per_row;

@@ -76,6 +76,7 @@ concept HasStagedEpilogue = requires {
   typename Constant<P::received_offset>;    // In bytes, of the slices from the other splits of K.
   typename Constant<P::barrier_offset>;     // In bytes, of the mbarriers.
   typename Constant<P::fetch_depth>;        // The most rows that a thread fetches for at once.
+  typename Constant<P::goes_down_columns>;  // Whether adjacent threads take adjacent rows.
   typename Constant<P::holds_constants>;    // Whether constants() is called before the main loop.
   typename Constant<P::fetches_early>;      // Whether the first fetch() is too.
 };

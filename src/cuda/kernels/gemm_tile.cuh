@@ -239,8 +239,10 @@ class Epilogue {
   QUENCH_INLINE Epilogue(const P& problem, const Tile<P>& tile)
       : problem_(problem),
         tile_(tile),
-        first_row_(tile.split * slice_rows + threadIdx.x / vectors),
-        column_(threadIdx.x % vectors * P::vector_width) {
+        first_row_(tile.split * slice_rows +
+                   (P::goes_down_columns ? threadIdx.x % rows_per_pass : threadIdx.x / vectors)),
+        column_((P::goes_down_columns ? threadIdx.x / rows_per_pass : threadIdx.x % vectors) *
+                P::vector_width) {
     const bool used =
         threadIdx.x < vectors * rows_per_pass && tile.first_column + column_ < problem.columns();
     end_row_ = used ? lesser<int>((tile.split + 1) * slice_rows, P::tile_rows) : 0;

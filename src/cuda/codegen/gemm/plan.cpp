@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "base/dtype.h"
@@ -44,6 +45,10 @@ void measure_epilogue(const Gemm& gemm, const TacticRequest& request, GemmSizes&
     if (store.per_row) continue;
     if (bytes_of(store.access) > 2) sizes.vector_width = 4;
     element_bytes += bytes_of(store.access);
+    const auto distance_to = [&](int64_t row, int64_t column) {
+      return store.access.offset.hint(std::array{row, column}) - store.access.offset.hint();
+    };
+    sizes.stores_transposed |= distance_to(1, 0) == 1 && distance_to(0, 1) > 1;
   }
   if (body.stores.size() == 1 && !pairs_columns(body) && !body.sums_buffer() &&
       !request.region.next && (matmul == nullptr || !matmul->packed)) {

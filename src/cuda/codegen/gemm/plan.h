@@ -28,6 +28,7 @@ struct GemmSizes {
   bool pairs_columns = false;
   /// Of the result. A register epilogue, in which a warp has eight rows, would waste its sectors.
   bool has_misaligned_rows = false;
+  bool stores_transposed = false;  ///< Whether some store has the rows adjacent in memory.
   int vector_width = 8;
   int constant_registers = 0;  ///< For a bias and the like.
   /// For each call of the epilogue, that is for one vector.

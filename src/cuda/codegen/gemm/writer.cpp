@@ -245,6 +245,7 @@ class GemmWriter {
     add_constant("accumulator_pitch", layout_.accumulator_pitch);
     add_constant("received_offset", layout_.received_offset);
     add_constant("fetch_depth", depth);
+    add_constant("goes_down_columns", sizes_.stores_transposed && sizes_.stored_slots == 0);
     const int spare = layout_.spare_registers + (plan_.patch ? 6 : 0) - sizes_.constant_registers;
     add_constant("holds_constants", spare >= 0);
     add_constant("fetches_early", spare >= depth * sizes_.fetched_registers);
