@@ -179,17 +179,17 @@ Value before_fp8(Value value) {
   return undoes ? quotient->operands[0] : value;
 }
 
-Value as_attention(Value node, const Precisions& precisions) {
-  if (!node->is<op::MatMul>()) return nullptr;
-  const Shape& shape = node->operands[0]->shape;
+/// For a product of the weights, and of the values with the keys as their last axis.
+Value attention_of(Value node, Value weights, Value values, const Precisions& precisions) {
+  const Shape& shape = weights->shape;
   // Files round the weights only for the sake of FP8 tensor cores. One pass never has them whole.
-  auto scores = scores_behind(
-      precisions.quantizes ? before_fp8(node->operands[0]) : node->operands[0], shape);
+  auto scores = scores_behind(precisions.quantizes ? before_fp8(weights) : weights, shape);
   if (!scores) return nullptr;
   const auto is_head_size = [](const Expr& size) {
     return size.is_constant() && size.constant() <= largest_head;
   };
-  if (!is_head_size(scores->dot->operands[0]->shape.back()) || !is_head_size(node->shape.back())) {
+  const Value v = ir::move_axis(values, node->rank() - 1, node->rank() - 2);
+  if (!is_head_size(scores->dot->operands[0]->shape.back()) || !is_head_size(v->shape.back())) {
     return nullptr;
   }
   const auto factor = [&](Value operand) {
@@ -199,13 +199,22 @@ Value as_attention(Value node, const Precisions& precisions) {
   };
   const Value q = factor(scores->dot->operands[0]);
   const Value k = factor(scores->dot->operands[1]);
-  const Value v = ir::move_axis(node->operands[1], node->rank() - 1, node->rank() - 2);
   OriginPtr& origin = node->graph->origin;
-  for (const Value part : {scores->dot, peel(node->operands[0])}) {
+  for (const Value part : {scores->dot, peel(weights)}) {
     origin = precisions.stricter(origin, part->origin);
   }
-  credit(*node->graph, {scores->dot, peel(node->operands[0]), node});
+  credit(*node->graph, {scores->dot, peel(weights), node});
   return ir::attention(q, k, v, scores->scale, scores->bias, {scores->zeroes_nan_rows});
+}
+
+Value as_attention(Value node, const Precisions& precisions) {
+  if (!node->is<op::MatMul>()) return nullptr;
+  const Value left = node->operands[0];
+  const Value right = node->operands[1];
+  if (const Value result = attention_of(node, left, right, precisions)) return result;
+  // Convolutional networks keep the channels first, and so write v @ weights^T.
+  const Value result = attention_of(node, right, left, precisions);
+  return result != nullptr ? ir::move_axis(result, node->rank() - 1, node->rank() - 2) : nullptr;
 }
 
 }  // namespace
