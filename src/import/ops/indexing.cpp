@@ -6,6 +6,7 @@
 #include "import/formulas.h"
 #include "import/indices.h"
 #include "import/operators.h"
+#include "import/slice_assignment.h"
 
 namespace quench::importer {
 namespace {
@@ -110,6 +111,9 @@ Value scatter_to(const Places& places, Value x, Value updates, const std::string
       values = select(places.is_valid, values,
                       scalar(*x->graph, values->dtype, identity_of(*combine, values->dtype)));
     }
+    const Value assigned =
+        combine ? nullptr : as_slice_assignment(data, values, places.index, places.positions);
+    if (assigned != nullptr) return assigned;
     return scatter(data, values, places.index, places.positions, places.extents, combine);
   };
   if (reduction == "none") return combined(x, updates, std::nullopt);
