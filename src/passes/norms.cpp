@@ -117,10 +117,10 @@ class Norm {
     const Value w = ir::cast(weights, DType::f32);
     Value folded = gain_ != nullptr ? ir::mul(w, gain_) : w;
     if (centres()) folded = ir::sub(folded, ir::mean(folded, {1}, true));
-    folded = ir::cast(folded, weights->dtype);
+    folded = ir::cast(folded, x_->dtype);
 
     Value result = ir::cast(ir::matmul_transposed(as_matrix(x_), folded), DType::f32);
-    if (centres() && is_half(weights->dtype)) {
+    if (centres() && is_half(x_->dtype)) {
       const Value rest = ir::reduce(ReduceOp::sum, ir::cast(folded, DType::f32), {1}, false);
       result = ir::sub(result, ir::mul(row_means(), rest));
     }
@@ -207,13 +207,15 @@ bool may_defer(Value node, const PrecisionPolicy& precision, const Target& targe
   // Beyond the product, the norm would lie ahead of the decision too.
   if (precision.decisions().feeds_decision(node)) return false;
   const Norm norm(node->operands[0]);
-  if (!norm.is_valid() || norm.x()->is<op::Reindex>() || norm.x()->dtype != node->dtype)
-    return false;
-  if (norm.centres() && packed_bits(node->operands[1]) != 0) return false;
+  if (!norm.is_valid() || norm.x()->is<op::Reindex>()) return false;
+  // Under autocast, half products read norms of a float32 residual stream. They take its type.
+  const bool widens = norm.x()->dtype == DType::f32 && is_half(node->dtype);
+  if (norm.x()->dtype != node->dtype && !widens) return false;
+  if ((norm.centres() || widens) && packed_bits(node->operands[1]) != 0) return false;
   const DType stored = precision.storage_type(norm.x());
   if (stored != operand_type(precision.math(node), 0)) return false;
   if (!is_half(stored)) return !norm.centres();
-  return is_half(node->dtype) ? norm.has_moderate_gain() : in_epilogue[norm.x()];
+  return is_half(norm.x()->dtype) ? norm.has_moderate_gain() : in_epilogue[norm.x()];
 }
 
 /// The products that a norm moves past, and the residual connections that then compute it anew.

@@ -45,6 +45,18 @@ TEST_F(Norms, HalfTypedGraphsGainToo) {
   EXPECT_EQ(reductions({ir::matmul_transposed(normalised, w)}, Precision::fp16), 0);
 }
 
+TEST_F(Norms, SoDoHalfProductsOfAFloat32Stream) {
+  const Value normalised = ir::cast(rms_norm(stream()), DType::f16);
+  const Value w = ir::cast(weight({16, 64}), DType::f16);
+  EXPECT_EQ(reductions({ir::matmul_transposed(normalised, w)}, Precision::fp16), 0);
+}
+
+TEST_F(Norms, AStreamThatIsStoredInFloat32IsNormalisedFirst) {
+  const Value normalised = ir::cast(layer_norm(stream()), DType::f16);
+  const Value w = ir::cast(weight({16, 64}), DType::f16);
+  EXPECT_EQ(reductions({ir::matmul_transposed(normalised, w)}, Precision::tf32), 1);
+}
+
 TEST_F(Norms, StaysWhenSomethingElseReadsIt) {
   const Value x = layer_norm(stream());
   EXPECT_EQ(reductions({ir::mul(linear(x, 64), x)}, Precision::fp16), 1);
