@@ -66,6 +66,7 @@ class ChannelPadder {
     const Value node = site.node;
     if (!node->reads_inputs || node->rank() == 0) return nullptr;
     if (node->is<op::Pointwise>()) return pad_pointwise(node);
+    if (const auto* reduce = node->as<op::Reduce>()) return pad_sum(node, *reduce);
     const auto* conv = node->as<op::Conv>();
     if (conv != nullptr && conv->groups > 1) return pad_depthwise(node, *conv);
     const bool is_dense = conv != nullptr || (node->is<op::MatMul>() && node->rank() == 2);
@@ -170,6 +171,17 @@ class ChannelPadder {
                             fillers);
     }
     return trimmed(ir::rebuild(node, operands), node->shape.back(), filler);
+  }
+
+  /// A norm's sums over the channels run over zeros too. They then have the same loop as the padded
+  /// work around them, and share its kernel.
+  Value pad_sum(Value node, const op::Reduce& reduce) const {
+    const Value terms = node->operands[0];
+    const auto padded = untrimmed(terms);
+    if (!padded || reduce.combine != ReduceOp::sum || reduce.axes != 1) return nullptr;
+    const Expr& width = padded->value->shape.back();
+    if (!is_modest_growth(terms->shape.back(), width)) return nullptr;
+    return ir::rebuild(node, {pad_axis(terms, terms->rank() - 1, width)});
   }
 
   /// Zero weights are not enough for the extra channels: those might hold infinities.

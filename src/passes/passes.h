@@ -56,9 +56,9 @@ void defer_norms(Graph& graph, const PassOptions& options);
 /// Each weight is the same product of the same numbers. Powers of two keep it in half's range.
 void pack_weights(Graph& graph, const PassOptions& options);
 
-/// Rounds the channel counts of products up to what the target wants. The pointwise work after a
-/// product stays padded, so that a chain of them pads once. Padding that may hold a NaN which the
-/// true channels lack is cleared before the next product.
+/// Rounds the channel counts of products up to what the target wants. The pointwise work and the
+/// sums after a product stay padded, so that a chain of them pads once. Padding that may hold a NaN
+/// which the true channels lack is cleared before the next product.
 void pad_channels(Graph& graph, const PassOptions& options);
 
 /// Makes one product of the two sides of a gated layer, f(x a) g(x b), if the target wants that.

@@ -55,12 +55,28 @@ TEST_F(Passes, TheGatesOfACellAreOneConvolution) {
   EXPECT_EQ(count("conv"), 3);
 }
 
+TEST_F(Passes, AttentionMayMultiplyItsValuesFromTheLeft) {
+  const Value all = ir::reshape(conv(input({2, 16, 6, 8}), 64, 1), {2, 2, 32, 48});
+  const Value q = ir::transpose(ir::slice(all, 2, 0, 8), {0, 1, 3, 2});
+  const Value weights = ir::softmax(ir::mul(ir::matmul(q, ir::slice(all, 2, 8, 8)), 0.3), 3);
+  const Value y = ir::matmul_transposed(ir::slice(all, 2, 16, 16), weights);
+  compile({conv(ir::reshape(y, {2, 32, 6, 8}), 8, 1)});
+  EXPECT_EQ(count("attention"), 1) << to_string(schedule);
+  EXPECT_EQ(count("reduce"), 0);
+}
+
 TEST_F(Passes, OddChannelsArePaddedOnce) {
   Value x = input({1, 13, 6, graph.add_symbol({1, 9}, 5)});
   for (const int64_t channels : {28, 21, 30}) x = relu(conv(x, channels, 3));
   EXPECT_EQ(compile({conv(x, 8, 3)}), (Kinds{"pointwise", "conv", "conv", "conv", "conv"}));
   EXPECT_EQ(schedule.regions[1].body.columns, 32);
   EXPECT_EQ(schedule.regions[1].writes.size(), 1);
+}
+
+TEST_F(Passes, ANormOverPaddedChannelsIsOneKernel) {
+  const Value x = linear(input({5, 16}), 180);
+  EXPECT_EQ(compile({linear(relu(standardise(x, {1})), 16)}),
+            (Kinds{"matmul", "reduce", "matmul"}));
 }
 
 TEST_F(Passes, AConcatThatNeedsNoPaddingIsMadeOnce) {
