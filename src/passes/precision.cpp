@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/builder.h"
 #include "passes/codes.h"
 
 namespace quench {
@@ -37,6 +38,13 @@ bool accumulates_many(Value node) {
   const auto* reduce = node->as<op::Reduce>();
   if (reduce == nullptr || reduce->combine != ReduceOp::sum) return accumulates(node);
   return product(std::span(node->operands[0]->shape).last(reduce->axes)).range().max > short_sum;
+}
+
+/// One number for all channels is no bias: it may be there to keep the sum from zero.
+bool adds_bias(Value node) {
+  const auto is_bias = [](Value x) { return x->is_fixed() && !ir::known_uniform(x); };
+  return ir::is_op(node, ScalarOp::add) && std::ranges::any_of(node->operands, ir::is_gemm) &&
+         std::ranges::any_of(node->operands, is_bias);
 }
 
 /// Integers serve such a node at least as well as float32 does.
@@ -150,8 +158,12 @@ bool PrecisionPolicy::is_beyond_half(Value node) const {
 bool PrecisionPolicy::is_scaled_down(Value node) const {
   const bool scales = ir::is_product(node) || (ir::is_op(node, ScalarOp::mul) && !grows_fast(node));
   const auto qualifies = [&](Value x) { return facts_[x].scaled_down || !facts_[x].beyond_half; };
-  return range_.is_only_tiny(node) && (node->is<op::Constant>() || moves(node) || scales) &&
-         !ir::is_guarded(node) && std::ranges::all_of(node->operands, qualifies);
+  const bool is_tiny =
+      range_.is_only_tiny(node) && (node->is<op::Constant>() || moves(node) || scales);
+  const bool has_tiny_bias =
+      facts_[node].beyond_half && !range_.is_exceeded_by(node) && adds_bias(node);
+  return (is_tiny || has_tiny_bias) && !ir::is_guarded(node) &&
+         std::ranges::all_of(node->operands, qualifies);
 }
 
 void PrecisionPolicy::mark_operands(Value node) {

@@ -37,6 +37,15 @@ TEST_F(HalfStorage, ALayerScaleDoesNotWidenTheResidualStream) {
   EXPECT_EQ(storage_of(ir::add(x, 1e-12)), DType::f32);
 }
 
+TEST_F(HalfStorage, NorDoesATinyBias) {
+  const Value x = input({4, 16});
+  const Value product = ir::matmul_transposed(x, weight({16, 16}));
+  const Value biased = ir::add(product, ir::mul(weight({16}), 1e-6));
+  EXPECT_EQ(storage_of(biased), DType::f32);
+  EXPECT_EQ(storage_of(ir::add(relu(x), biased)), DType::f16);
+  EXPECT_EQ(storage_of(ir::add(relu(x), ir::add(product, 1e-12))), DType::f32);
+}
+
 TEST_F(HalfStorage, NormsAndLogarithmsEndAWideChainButProductsDoNot) {
   const Value wide = ir::apply(ScalarOp::exp, input({4, 16}));
   EXPECT_EQ(storage_of(standardise(wide, {1})), DType::f16);
