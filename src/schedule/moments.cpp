@@ -32,17 +32,31 @@ class Statistics {
     } else if (step.kind != Kind::constant && step.kind != Kind::apply) {
       return std::nullopt;
     }
+    // Every tile repeats this arithmetic after its last product, so it should be short. But a
+    // mean stays a quotient, which for a row of equal elements is exact.
+    std::optional<int> reciprocal;
+    if (divides_by_count(step) && !is_mean(step)) {
+      const double count = to_double(operand(step, 1).number);
+      reciprocal = append({.number = static_cast<double>(static_cast<float>(1 / count))}, code);
+      step.scalar = ScalarOp::mul;
+      step.operands.pop_back();
+    }
     for (int& operand : step.operands) {
       const std::optional<int> expressed = express(operand, code);
       if (!expressed) return std::nullopt;
       operand = *expressed;
     }
+    if (reciprocal) step.operands.push_back(*reciprocal);
+    return append(std::move(step), code);
+  }
+
+ private:
+  static int append(Instruction step, std::vector<Instruction>& code) {
     const auto twin = std::ranges::find(code, step) - code.begin();
     if (twin == std::ssize(code)) code.push_back(std::move(step));
     return static_cast<int>(twin);
   }
 
- private:
   const Instruction& operand(const Instruction& step, size_t position) const {
     return body_.code[step.operands[position]];
   }
@@ -53,11 +67,15 @@ class Statistics {
     return step.kind == Kind::load && step.access == element_;
   }
 
-  bool is_mean(const Instruction& step) const {
-    if (!applies(step, ScalarOp::div) || moment_of(operand(step, 0)) != Moment::elements)
-      return false;
+  bool divides_by_count(const Instruction& step) const {
+    if (!applies(step, ScalarOp::div) || step.dtype != DType::f32) return false;
     const Instruction& count = operand(step, 1);
-    return count.kind == Kind::constant && body_.columns == to_integer(count.number);
+    return count.kind == Kind::constant && body_.columns.is_constant() &&
+           to_double(count.number) == static_cast<double>(body_.columns.constant());
+  }
+
+  bool is_mean(const Instruction& step) const {
+    return divides_by_count(step) && moment_of(operand(step, 0)) == Moment::elements;
   }
 
   std::optional<Moment> moment_of(const Instruction& step) const {

@@ -111,6 +111,12 @@ bool magnifies_errors(const Instruction& instruction) {
                                    cos, tan, asin, acos, acosh, atanh});
 }
 
+bool divides_by_root(const std::vector<Instruction>& code, const Instruction& step) {
+  if (!applies_any(step, {ScalarOp::div}) || step.exact || step.dtype != DType::f32) return false;
+  const Instruction& divisor = code[step.operands[1]];
+  return applies_any(divisor, {ScalarOp::sqrt}) && !divisor.exact;
+}
+
 /// The instructions whose errors in the last places vanish when results are rounded to half, or to
 /// the codes of a product.
 std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule) {
@@ -201,6 +207,11 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
       case Kind::apply:
         if (const auto gelu = coarse[i] ? gelu_at(code, i) : std::nullopt) {
           return graph_.value("float", gelu->pattern, {values[gelu->operand][element]});
+        }
+        if (coarse[i] && divides_by_root(code, instruction)) {
+          const int square = code[instruction.operands[1]].operands[0];
+          return graph_.value("float", "$ * approximate_rsqrt($)",
+                              {operands[0], values[square][element]});
         }
         return apply(instruction.scalar, from, instruction.dtype, operands,
                      instruction.exact ? Accuracy::exact

@@ -90,10 +90,11 @@ struct QuadMoments {
 template <typename P>
 QUENCH_INLINE void centre_squares(const P& problem, typename P::index_t row, float* moments) {
   if constexpr (P::centres_moments) {
-    const float mean = scalar::div(moments[0], float(problem.k_size()));
+    const auto count = static_cast<float>(problem.k_size());
     const float squares = moments[1];
-    moments[1] = fmaf(-moments[0], mean, squares);
+    moments[1] = fmaf(-moments[0], moments[0] * (1.0F / count), squares);
     if (row < 0 || !(moments[1] < squares * 0x1p-9F)) return;
+    const float mean = scalar::div(moments[0], count);  // Exact for a row of equal elements.
     moments[1] = 0;
 #pragma unroll 1
     for (int k = 0; k < problem.k_size(); k += 8) {
