@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <map>
+#include <utility>
 
 #include "cuda/run/launch_plan.h"
 #include "cuda/tune/trial_call.h"
@@ -18,8 +19,10 @@ using TacticPtr = std::shared_ptr<const Tactic>;
 constexpr std::array<double, 6> allowed_seconds = {0, 0.5, 2, 3, 10, 60};
 /// The steps on either side of a region that are timed with it.
 constexpr size_t neighbours = 2;
+constexpr int most_passes = 2;
 constexpr size_t longest_window = 40;
 constexpr int window_replays = 3;
+constexpr int confirming_replays = 8;
 /// What the clock's noise does not explain: for each use, and as a share of the whole window.
 constexpr double least_gain_microseconds = 0.08;
 constexpr double least_gain_share = 0.004;
@@ -78,7 +81,8 @@ class ModelTimer {
 
   /// The window's time with each tactic. All that comes before it runs too, so that its data and
   /// the cache are as in a real run.
-  std::vector<double> time(const Window& window, const std::vector<TacticPtr>& tactics) {
+  std::vector<double> time(const Window& window, const std::vector<TacticPtr>& tactics,
+                           int replays) {
     const ExecutableGraph lead_in = record([&](GraphRecorder& recorder, Frontier frontier) {
       if (eviction_bytes_ > 0) {
         const Address spare = arena() + round_up(plan_.bytes());
@@ -96,7 +100,7 @@ class ModelTimer {
       }));
     }
     std::vector<std::vector<double>> samples(graphs.size());
-    for (int replay = 0; replay <= window_replays; ++replay) {
+    for (int replay = 0; replay <= replays; ++replay) {
       for (size_t i = 0; i < graphs.size(); ++i) {
         if (replay > 0) lead_in.launch(trial_.stream());  // A graph's first launch is slow.
         const double time = stopwatch_.laps(graphs[i], 2, trial_.stream()).front();
@@ -135,9 +139,9 @@ class ModelTimer {
 };
 
 /// The first of the tactics stays unless another is clearly faster.
-TacticPtr winner_in(ModelTimer& timer, const Window& window, const std::vector<TacticPtr>& tactics,
-                    const Log& log) {
-  const std::vector<double> times = timer.time(window, tactics);
+TacticPtr fastest_in(ModelTimer& timer, const Window& window, const std::vector<TacticPtr>& tactics,
+                     int replays, const Log& log) {
+  const std::vector<double> times = timer.time(window, tactics, replays);
   std::string text;
   for (size_t i = 0; i < times.size(); ++i) {
     text += fmt::format("\n  {:9.2f} us  {}", times[i], tactics[i]->name);
@@ -148,6 +152,14 @@ TacticPtr winner_in(ModelTimer& timer, const Window& window, const std::vector<T
   const double margin = std::max(least_gain_microseconds * static_cast<double>(window.uses.size()),
                                  least_gain_share * times[0]);
   return tactics[*fastest < times[0] - margin ? fastest - times.begin() : 0];
+}
+
+/// The fastest of many may only have been lucky, so it must then beat the first once more.
+TacticPtr winner_in(ModelTimer& timer, const Window& window, const std::vector<TacticPtr>& tactics,
+                    const Log& log) {
+  TacticPtr fastest = fastest_in(timer, window, tactics, window_replays, log);
+  if (fastest == tactics[0]) return fastest;
+  return fastest_in(timer, window, {tactics[0], fastest}, confirming_replays, log);
 }
 
 /// Other tuning points share the choices that do not depend on the sizes.
@@ -166,16 +178,29 @@ void retime_at_first_point(Compiled& compiled, const CompileOptions& options) {
   const auto end = Clock::now() + std::chrono::duration<double>(
                                       allowed_seconds.at(std::clamp(options.effort, 0, 5)));
   ModelTimer timer(compiled, compiled.tunings.front());
-  int done = 0;
+  std::vector<std::vector<TacticPtr>> standings;  // For each region, with its winner first.
   for (const std::vector<size_t>& uses : regions) {
-    if (Clock::now() > end) break;
-    const Choice& choice = choices[uses[0]];
-    std::vector<TacticPtr> tactics = choice.rivals;
-    tactics.insert(tactics.begin(), choice.best);
-    const TacticPtr winner = winner_in(timer, Window(uses, choices.size()), tactics, options.log);
-    timer.use(*winner, uses);
-    if (winner != choice.best) select_everywhere(compiled, choice.key, winner);
-    if (options.progress) options.progress("rematch", ++done, static_cast<int>(regions.size()));
+    std::vector<TacticPtr>& tactics = standings.emplace_back(choices[uses[0]].rivals);
+    tactics.insert(tactics.begin(), choices[uses[0]].best);
+  }
+  // A new winner changes what is best for its neighbours.
+  bool has_changed = true;
+  for (int pass = 0; pass < most_passes && std::exchange(has_changed, false); ++pass) {
+    for (size_t i = 0; i < regions.size() && Clock::now() <= end; ++i) {
+      std::vector<TacticPtr>& tactics = standings[i];
+      const TacticPtr winner =
+          winner_in(timer, Window(regions[i], choices.size()), tactics, options.log);
+      timer.use(*winner, regions[i]);
+      has_changed |= winner != tactics[0];
+      std::iter_swap(tactics.begin(), std::ranges::find(tactics, winner));
+      if (options.progress && pass == 0) {
+        options.progress("rematch", static_cast<int>(i) + 1, static_cast<int>(regions.size()));
+      }
+    }
+  }
+  for (size_t i = 0; i < regions.size(); ++i) {
+    const Choice& choice = choices[regions[i][0]];
+    if (standings[i][0] != choice.best) select_everywhere(compiled, choice.key, standings[i][0]);
   }
   options.log(Severity::verbose, "{} regions could be timed again in the model", regions.size());
 }

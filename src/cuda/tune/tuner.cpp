@@ -30,6 +30,10 @@ double beyond_libraries_microseconds(const Gpu& gpu) { return gpu.has_hopper_ker
 /// a region takes this long in a run.
 constexpr double library_attention_microseconds = 200;
 
+/// A region that is used this often has the tactics of the next effort too, at the default one.
+/// They save 1 to 3% of a transformer, whose few distinct regions leave most of the budget unspent.
+constexpr int many_uses = 8;
+
 /// No kernel is faster, so no tuning saves this part of its time.
 constexpr double launch_microseconds = 0.8;
 /// Of the compile budget, where there are other points too.
@@ -157,6 +161,10 @@ class Tuner {
 
   const Point& point_of(const Job& job) const { return request_.points[job.point]; }
 
+  int effort_for(const Job& job) const {
+    return options_.effort == 3 && job.uses >= many_uses ? 4 : options_.effort;
+  }
+
   const Library* library_for(const CanonicalRegion& canonical) const {
     if (!chooses_freely_ && switches_.tactic_prefix.empty()) return nullptr;
     return request_.libraries.library_for(canonical.region().task, options_.log);
@@ -197,7 +205,7 @@ class Tuner {
     const CanonicalRegion& canonical = *job.canonical;
     size_t least = SIZE_MAX;
     for (KernelTactic& tactic : kernel_tactics({canonical.schedule, canonical.region(),
-                                                context_.gpu, point_of(job), options_.effort})) {
+                                                context_.gpu, point_of(job), effort_for(job)})) {
       job.untried.push_back(Tactic::of(std::move(tactic)));
       least = std::min(least, workspace_of(job, job.untried.back()));
     }
@@ -492,7 +500,7 @@ class Tuner {
     for (const size_t point : {job.point, size_t{0}}) {
       for (KernelTactic& written :
            kernel_tactics({canonical.schedule, canonical.region(), context_.gpu,
-                           request_.points[point], options_.effort, record->generated})) {
+                           request_.points[point], effort_for(job), record->generated})) {
         Tactic tactic = Tactic::of(std::move(written));
         if (tactic.name != record->generated && tactic.spread_name() != record->generated) continue;
         job.untried.push_back(std::move(tactic));

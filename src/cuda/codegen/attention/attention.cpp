@@ -145,7 +145,7 @@ std::vector<KernelTactic> attention_tactics(const TacticRequest& request) {
     const bool is_large = typical(request, attention.batches) * queries * keys >=
                           int64_t{request.gpu.multiprocessors} * 16384;
     if (is_large && !pipelined.empty()) tiles.resize(std::min<size_t>(tiles.size(), 1));
-    if (!is_large && request.effort < 5) pipelined.resize(std::min<size_t>(pipelined.size(), 2));
+    if (!is_large && request.effort < 4) pipelined.resize(std::min<size_t>(pipelined.size(), 2));
     tiles.insert(is_large ? tiles.begin() : tiles.end(), pipelined.begin(), pipelined.end());
   }
   if (fills_tiles && !tiles.empty()) return tiles;

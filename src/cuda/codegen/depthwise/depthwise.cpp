@@ -80,10 +80,10 @@ std::vector<KernelTactic> depthwise_tactics(const TacticRequest& request) {
   const Depthwise depthwise(request);
   const int count = std::min(request.effort, 4) + 1;
   std::vector<KernelTactic> tactics = sliding_depthwise_tactics(depthwise, count / 2 + 1);
-  const int others = std::max(count - static_cast<int>(tactics.size()), 1);
-  const std::vector<KernelTactic> tiled = tiled_depthwise_tactics(depthwise, others);
   // Sliding mostly wins, unless a tall window takes so many registers that few warps are left.
   const bool slides_first = !tactics.empty() && depthwise.down.window <= 5;
+  const int others = slides_first ? std::max(count - static_cast<int>(tactics.size()), 1) : count;
+  const std::vector<KernelTactic> tiled = tiled_depthwise_tactics(depthwise, others);
   tactics.insert(tactics.begin() + (slides_first ? 1 : 0), tiled.begin(), tiled.end());
   return tactics;
 }
