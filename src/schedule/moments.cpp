@@ -144,10 +144,20 @@ bool is_small(const Body& body, const MatMulTask& task) {
   return multiplications <= largest_product;
 }
 
-/// With fewer rows a GEMV may be fastest, and its blocks have too few columns to sum rows.
-bool gains_from_row_sums(const Strided& matrix) {
+/// Whether some attention has as many queries as keys. A decoder with a cache has none such.
+bool takes_whole_sequences(const Schedule& schedule) {
+  return std::ranges::any_of(schedule.regions, [](const Region& region) {
+    const auto* attention = std::get_if<AttentionTask>(&region.task);
+    return attention != nullptr && attention->q.shape.rbegin()[1] == attention->k.shape.rbegin()[1];
+  });
+}
+
+/// Below 8 rows a GEMV may be fastest, and its blocks have too few columns to sum rows. A model
+/// that takes whole sequences hardly meets so few, even if its profile starts at one token.
+bool gains_from_row_sums(const Strided& matrix, bool few_rows_are_rare) {
+  const Expr& rows = matrix.shape[0];
   const Expr& columns = matrix.shape[1];
-  return matrix.shape[0].range().min >= 8 && matrix.shape[0].hint() > 8 && columns.is_constant() &&
+  return (rows.range().min >= 8 || few_rows_are_rare) && rows.hint() > 8 && columns.is_constant() &&
          columns.constant() % 8 == 0 && columns.constant() >= 128;
 }
 
@@ -157,6 +167,7 @@ class Absorber {
       : schedule_(schedule),
         regions_(schedule.regions),
         can_sum_rows_(can_sum_rows),
+        few_rows_are_rare_(takes_whole_sequences(schedule)),
         writers_(schedule.buffers.size()),
         followers_(regions_.size()) {
     for (int i = 0; i < std::ssize(regions_); ++i) {
@@ -184,7 +195,9 @@ class Absorber {
   /// The earlier product that can give the row sums of the matrix.
   Region* producer_of(const Strided& matrix) {
     const std::vector<int>& writers = writers_[matrix.buffer];
-    if (!can_sum_rows_ || writers.size() != 1 || !gains_from_row_sums(matrix)) return nullptr;
+    if (!can_sum_rows_ || writers.size() != 1 || !gains_from_row_sums(matrix, few_rows_are_rare_)) {
+      return nullptr;
+    }
     Region& producer = regions_[writers[0]];
     const Store* store = store_of_matrix(producer, matrix);
     const bool is_free =
@@ -261,6 +274,7 @@ class Absorber {
   Schedule& schedule_;
   std::vector<Region>& regions_;
   const std::function<bool(const Region&)>& can_sum_rows_;
+  bool few_rows_are_rare_;
   std::vector<std::vector<int>> writers_;    ///< Of each buffer.
   std::vector<std::vector<int>> followers_;  ///< Those that still wait for each region.
   std::map<int, Heir> heirs_;                ///< By the absorbed region.

@@ -52,6 +52,28 @@ TEST(RowSums, AreRightWithEveryTactic) {
   expect_right_on_shim({post_norm(20, 1024, 128)});
 }
 
+/// Attention over 1 to 40 tokens and `cached` more, then a projection and its norm.
+Sample attention_block(int64_t cached) {
+  return {fmt::format("a block with {} cached tokens", cached),
+          [=](Graph& graph) {
+            const Expr length = graph.add_symbol({1, 40}, 20);
+            const Value q = input(graph, DType::f32, {length, 16});
+            const Value k = input(graph, DType::f32, {length + cached, 16});
+            const Value mixed = ir::matmul(ir::softmax(ir::matmul_transposed(q, k), 1), k);
+            output(projected(layer_norm_of(projected(mixed, 128)), 32));
+          },
+          Precision::fp16, true};
+}
+
+TEST(RowSums, ServeAnEncoderFromOneTokenOnButLeaveADecoderItsGemv) {
+  const auto has_row_sums = [](const Sample& sample) {
+    return to_string(schedule_of(sample)).find("row sums") != std::string::npos;
+  };
+  EXPECT_TRUE(has_row_sums(attention_block(0)));
+  EXPECT_FALSE(has_row_sums(attention_block(30)));
+  expect_right_on_shim({attention_block(0)});
+}
+
 /// A convolution whose images are normalised in groups of channels.
 Sample group_norm(const Expr& images, int64_t window, int64_t channels, int64_t group) {
   return {
