@@ -19,10 +19,11 @@ using TacticPtr = std::shared_ptr<const Tactic>;
 constexpr std::array<double, 6> allowed_seconds = {0, 0.5, 2, 3, 10, 60};
 /// The steps on either side of a region that are timed with it.
 constexpr size_t neighbours = 2;
-constexpr int most_passes = 2;
 constexpr size_t longest_window = 40;
 constexpr int window_replays = 3;
 constexpr int confirming_replays = 8;
+/// A new winner changes what is best for its neighbours, so the regions may be taken again.
+constexpr int most_passes = 2;
 /// What the clock's noise does not explain: for each use, and as a share of the whole window.
 constexpr double least_gain_microseconds = 0.08;
 constexpr double least_gain_share = 0.004;
@@ -183,7 +184,6 @@ void retime_at_first_point(Compiled& compiled, const CompileOptions& options) {
     std::vector<TacticPtr>& tactics = standings.emplace_back(choices[uses[0]].rivals);
     tactics.insert(tactics.begin(), choices[uses[0]].best);
   }
-  // A new winner changes what is best for its neighbours.
   bool has_changed = true;
   for (int pass = 0; pass < most_passes && std::exchange(has_changed, false); ++pass) {
     for (size_t i = 0; i < regions.size() && Clock::now() <= end; ++i) {
