@@ -45,10 +45,9 @@ class KeyTiles {
   using I = typename P::index_t;
   static constexpr int stages = 4;
 
-  struct Message {
+  struct alignas(8) Message {
     float biases[P::stage_keys];  ///< In units of log2(e), if TileBias::by_key.
-    int tile;
-    TileBias bias;
+    int header;                   ///< The tile times 4, plus its TileBias.
   };
   using Ring = TmaPipeline<stages, P::schedule_offset + stages * sizeof(Message)>;
 
@@ -64,14 +63,17 @@ class KeyTiles {
 
   // In whole reading warps: restart(), and then next() until it gives false.
 
-  QUENCH_INLINE void restart() { tile_ = 0; }
+  QUENCH_INLINE void restart() {
+    tile_ = 0;
+    has_message_ = false;
+  }
   QUENCH_INLINE int tile() const { return tile_; }
   QUENCH_INLINE I first_key() const { return I(tile_) * P::stage_keys; }
 
-  QUENCH_INLINE TileBias bias() const {
+  QUENCH_INLINE TileBias bias() {
     if constexpr (are_scheduled) {
-      ring_.wait_until_full();
-      return TileBias(from_first_lane(message().bias));
+      if (!has_message_) receive();
+      return bias_;
     } else {
       return P::bias_kind == Bias::none ? TileBias::zero : TileBias::by_score;
     }
@@ -81,13 +83,10 @@ class KeyTiles {
 
   QUENCH_INLINE bool next() {
     if constexpr (are_scheduled) {
-      ring_.release_as_threads_and_advance(bias() == TileBias::by_key);
+      release();
       if (P::has_one_tile) return false;
-      if (bias() != TileBias::no_more_tiles) {
-        tile_ = from_first_lane(message().tile);
-        return true;
-      }
-      ring_.release_as_threads_and_advance(false);
+      if (bias() != TileBias::no_more_tiles) return true;
+      release();
       return false;
     } else {
       ++tile_;
@@ -127,17 +126,23 @@ class KeyTiles {
     return reinterpret_cast<Message*>(shared_memory() + P::schedule_offset)[ring_.stage()];
   }
 
-  /// That lane also releases the stage. The shuffle tells the compiler that the value is uniform.
-  template <typename T>
-  static QUENCH_INLINE int from_first_lane(const T& field) {
-    return shuffle(threadIdx.x % 32 == 0 ? static_cast<int>(field) : 0, 0);
+  /// The first lane reads, as it also releases the stage. The shuffle tells the compiler that the
+  /// value is uniform.
+  QUENCH_INLINE void receive() {
+    ring_.wait_until_full();
+    const int header = shuffle(threadIdx.x % 32 == 0 ? message().header : 0, 0);
+    tile_ = header >> 2;
+    bias_ = TileBias(header & 3);
+    has_message_ = true;
+  }
+
+  QUENCH_INLINE void release() {
+    ring_.release_as_threads_and_advance(bias() == TileBias::by_key);
+    has_message_ = false;
   }
 
   QUENCH_INLINE void send(TileBias bias) {
-    if (threadIdx.x % 32 == 0) {
-      message().tile = tile_;
-      message().bias = bias;
-    }
+    if (threadIdx.x % 32 == 0) message().header = tile_ << 2 | static_cast<int>(bias);
     ring_.commit_as_thread_and_advance();
   }
 
@@ -197,4 +202,6 @@ class KeyTiles {
   const P& problem_;
   Ring ring_;
   int tile_ = 0;
+  TileBias bias_ = TileBias::zero;
+  bool has_message_ = false;
 };
