@@ -327,14 +327,16 @@ class AttentionConsumer {
     fence_operands(scores);
     const bool is_unbiased =
         (bias == TileBias::zero) & softmax.scales_are_positive & !softmax.has_huge_scores;
-    if constexpr (P::reuses_maxima && pending > 0) {
-      if (is_unbiased && try_old_maxima(softmax, scores)) return false;
-    }
-    stages_.k.release_and_advance();
     if constexpr (Stages::stages_biases) {
       fence_async_proxy();
       stages_.bias.release_and_advance();
     }
+    if constexpr (P::reuses_maxima && pending > 0 && P::bias_kind == Bias::by_score) {
+      if (try_old_maxima(softmax, scores, biases)) return false;
+    } else if constexpr (P::reuses_maxima && pending > 0) {
+      if (is_unbiased && try_old_maxima(softmax, scores)) return false;
+    }
+    stages_.k.release_and_advance();
 
     if constexpr (P::bias_kind == Bias::by_score) {
       add_score_biases(softmax, scores, biases);
@@ -369,6 +371,19 @@ class AttentionConsumer {
     }
     multiply_keys_again(scores);
     return false;
+  }
+
+  /// The same with a bias for each score. A masked key needs no select here, as its weight is 0 or
+  /// else not finite. A bias that rises along the keys, as ALiBi does, would fail in every tile, so
+  /// a warp gives up at its first failure.
+  QUENCH_INLINE bool try_old_maxima(Softmax& softmax, Scores& scores, const Scores& biases) {
+    if (softmax.has_huge_scores | has_bias_risen_) return false;
+#pragma unroll
+    for (int i = 0; i < score_count; ++i) {
+      scores[i] = fmaf(scores[i], softmax.scales[row_of(i)], biases[i]);
+    }
+    has_bias_risen_ = !try_old_maxima(softmax, scores);
+    return !has_bias_risen_;
   }
 
   /// As score_of(), in a form that leaves the score in its register.
@@ -504,6 +519,7 @@ class AttentionConsumer {
   KeyTiles<P> tiles_;
   int warp_;
   int turn_phase_;
+  bool has_bias_risen_ = false;
 };
 
 template <typename P, typename Work>

@@ -25,7 +25,8 @@ struct WarpSoftmax {
   int first_key = threadIdx.x % 4 * 4;  ///< This thread's, in each sixteen.
   bool scales_are_positive = true;
   /// Whether some row maximum is so large that its own rounding error would show in a weight.
-  bool has_huge_scores = false;
+  /// In natural units that goes for `no_score` too, which overflows on its way to log2 units.
+  bool has_huge_scores = !log2_units;
   float scales[rows] = {};
   /// Updated lazily: a score replaces it only if its weight would exceed 256. That saves rescaling
   /// the output for most tiles.
@@ -163,20 +164,22 @@ struct WarpSoftmax {
     return true;
   }
 
-  /// The same for unbiased scores, without looking for their maxima, which takes a fifth of a
-  /// softmax's instructions. The sums show whether the old maxima will do. If not, it returns
-  /// false, and the scores are lost.
+  /// The same without looking for the maxima, which takes a fifth of a softmax's instructions. In
+  /// `log2_units` the scores are unbiased dot products. The sums show whether the old maxima will
+  /// do. If not, or if there is a NaN, it returns false, and the scores are lost.
   QUENCH_INLINE bool weigh_by_old_maxima(Scores& scores) {
     constexpr float heaviest = 0x1p15F;  // A weight must fit in a half.
     float sums[rows];
     bool is_too_heavy = false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
+      const float factor = log2_units ? scales[row] : log2_e;
+      const float shift = log2_units ? row_max[row] : row_max[row] * log2_e;
       float halves[2];
 #pragma unroll
       for (int i = 0; i < tile_keys / 4; ++i) {
         float& score = at(scores, row, i);
-        score = approximate_exp2(fmaf(score, scales[row], -row_max[row]));
+        score = approximate_exp2(fmaf(score, factor, -shift));
         halves[i % 2] = i < 2 ? score : halves[i % 2] + score;
       }
       sums[row] = halves[0] + halves[1];
@@ -202,13 +205,15 @@ struct WarpSoftmax {
 
   template <typename Rescale>
   QUENCH_INLINE void update_row_max(const float (&tile_max)[rows], Rescale rescale) {
+    // In natural units, weigh_by_old_maxima() rounds a maximum once more than weigh() does.
+    constexpr float huge = log2_units ? 0x1p22F : 0x1p10F;
     bool is_huge = false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
       const float next = max_or_nan(row_max[row], warp_reduce<scalar::Max, 4>(tile_max[row]));
       const float factor = weight_of<log2_units>(row_max[row], next);
       row_max[row] = next;
-      is_huge |= fabsf(next) > 0x1p22F;
+      is_huge |= fabsf(next) > huge;
       row_sums[row] *= factor;
       rescale(row, factor);
     }

@@ -28,6 +28,12 @@ Masking padding(double closed) {
   };
 }
 
+/// Closes the last third of the keys.
+Value late_padding(Graph& graph, const Shape& scores) {
+  const Value key = ir::iota(graph, scores, variables_over(scores)[3]);
+  return mask_from(ir::less(key, scores[3].constant() * 2 / 3), scores, -1e35);
+}
+
 /// A query sees the `window` keys before its own. The first sees none.
 Masking causal(double closed, int64_t window = 1 << 20) {
   return [=](Graph& graph, const Shape& scores) {
@@ -64,9 +70,11 @@ Value learned(Graph& graph, const Shape& scores) {
   return ir::broadcast_to(input(graph, DType::f32, {scores[1], scores[2], scores[3]}), scores);
 }
 
-Value learned_and_padded(Graph& graph, const Shape& scores) {
-  const Value learned = float_input(graph, DType::f16, {scores[2], scores[3]});
-  return ir::add(learned, padding(-1e4)(graph, scores));
+Masking learned_under(const Masking& mask) {
+  return [=](Graph& graph, const Shape& scores) {
+    const Value learned = float_input(graph, DType::f16, {scores[2], scores[3]});
+    return ir::add(learned, mask(graph, scores));
+  };
 }
 
 struct Spec {
@@ -260,11 +268,16 @@ std::vector<Sample> pipelined_samples() {
       sample_of({"a learned bias", fp16, 70, 301, 32, 32, learned}),
       // With so many keys, the stages of the bias are refilled.
       sample_of({"a learned bias in aligned rows", fp16, 70, 552, 32, 32, learned}),
-      sample_of({"a half bias under padding", fp16, 60, 520, 16, 16, learned_and_padded}),
+      sample_of({"a half bias under padding", fp16, 60, 520, 16, 16, learned_under(padding(-1e4))}),
+      sample_of({"a bias whose first tiles are closed", fp16, 400, 400, 16, 16,
+                 learned_under(causal(-infinity, 150))}),
+      sample_of({"NaN behind a bias and padding", fp16, 60, 520, 16, 16,
+                 learned_under(late_padding), false, false, true}),
       sample_of({"a scale for each score", fp16, 66, 150, 16, 16, no_mask, false, true}),
       sample_of({"causal in TF32", tf32, 150, 0, 20, 64, causal(-infinity)}),
       sample_of({"a learned bias in TF32", tf32, 70, 200, 64, 32, learned}),
       rising_sample({"rising scores", fp16, 70, 530, 96, 16}),
+      rising_sample({"rising scores under a bias", fp16, 70, 528, 16, 16, learned}),
       rising_sample({"rising scores in TF32", tf32, 70, 330, 32, 32}),
   };
 }

@@ -177,7 +177,7 @@ class PipelinedPlanner {
   }
   /// Where that fails, mma.sync computes the scores again.
   bool reuses_maxima() const {
-    return attention_.bias_kind != BiasKind::by_score &&
+    return !attention_.scale_varies_by_key() &&
            (key_math_ != Math::e4m3 || request_.gpu.has_ptx_8_4);
   }
   bool is_scheduled() const {
