@@ -45,6 +45,18 @@ def test_arithmetic_ahead_of_a_decision_rounds_as_numpy_does(model, seed):
     np.testing.assert_array_equal(y, DECISIONS[decision](v))
 
 
+@pytest.mark.parametrize("divisor", [2, 22, 41, 255, 2**20 - 2, 2**20 + 1])
+def test_a_division_by_a_whole_constant_rounds_as_numpy_does(model, divisor):
+    multiples = np.arange(-512, 512, dtype=F) * F(divisor)
+    x = np.stack([np.nextafter(multiples, -np.inf), multiples, np.nextafter(multiples, np.inf)])
+    x[:, 512] = -np.inf, 0, np.inf
+    quotient = model(
+        "(float[3,1024] x) => (float[3,1024] y) { q = Div(x, d) y = Floor(q) }", d=F(divisor)
+    )
+
+    np.testing.assert_array_equal(quotient.run("fp16", x=x), np.floor(x / F(divisor)))
+
+
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize("divisor", ["ReduceMax(x, one)", "ReduceL2(first, one)"])
 def test_a_value_over_itself_is_one(model, precision, divisor):

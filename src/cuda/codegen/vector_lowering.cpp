@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 
 #include "cuda/codegen/gelu.h"
 #include "cuda/codegen/sizing.h"
@@ -117,6 +118,17 @@ bool divides_by_root(const std::vector<Instruction>& code, const Instruction& st
   return applies_any(divisor, {ScalarOp::sqrt}) && !divisor.exact;
 }
 
+/// The divisor of an exact division, if it is a constant that exact::div_by takes.
+std::optional<int> whole_divisor(const std::vector<Instruction>& code, const Instruction& step) {
+  if (!applies_any(step, {ScalarOp::div}) || !step.exact || computed_as(step.dtype) != DType::f32) {
+    return std::nullopt;
+  }
+  const Instruction& divisor = code[step.operands[1]];
+  const double number = divisor.kind == Kind::constant ? to_double(divisor.number) : 0;
+  if (number != std::floor(number) || number < 1 || number > 0x1p20) return std::nullopt;
+  return static_cast<int>(number);
+}
+
 /// The instructions whose errors in the last places vanish when results are rounded to half, or to
 /// the codes of a product.
 std::vector<bool> coarse_instructions(const Body& body, const Schedule& schedule) {
@@ -212,6 +224,10 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
           const int square = code[instruction.operands[1]].operands[0];
           return graph_.value("float", "$ * approximate_rsqrt($)",
                               {operands[0], values[square][element]});
+        }
+        if (const auto divisor = whole_divisor(code, instruction)) {
+          return graph_.value("float", fmt::format("exact::div_by<{}>($)", *divisor),
+                              {operands[0]});
         }
         return apply(instruction.scalar, from, instruction.dtype, operands,
                      instruction.exact ? Accuracy::exact
@@ -419,9 +435,10 @@ Id VectorLowering::convert(Id value, DType from, DType to) {
 }
 
 Coordinate VectorLowering::bind(const Instruction& instruction, Id position, DType dtype) {
+  const DType wide = dtype == DType::i32 ? dtype : DType::i64;
   const Id clamped =
       graph_.value("index_t", "clamp_position<index_t>($, $)",
-                   {convert(position, dtype, DType::i64), indices_.index(instruction.expr)});
+                   {convert(position, dtype, wide), indices_.index(instruction.expr)});
   Coordinate coordinate{.value = indices_.variable(clamped, instruction.expr), .is_loaded = true};
   add_condition(coordinate.exists, instruction.expr - 1);
   return coordinate;

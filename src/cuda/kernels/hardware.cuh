@@ -273,6 +273,19 @@ QUENCH_INLINE float unfused_mul(float a, float b) { return __fmul_rn(a, b); }
 QUENCH_INLINE double unfused_add(double a, double b) { return __dadd_rn(a, b); }
 QUENCH_INLINE double unfused_mul(double a, double b) { return __dmul_rn(a, b); }
 
+// Toward zero, and clamped to the range. What NaN gives is not defined here.
+
+QUENCH_INLINE long long saturating_cast(float x) {
+  long long whole = 0;
+  asm("cvt.rzi.s64.f32 %0, %1;" : "=l"(whole) : "f"(x));
+  return whole;
+}
+QUENCH_INLINE long long saturating_cast(double x) {
+  long long whole = 0;
+  asm("cvt.rzi.s64.f64 %0, %1;" : "=l"(whole) : "d"(x));
+  return whole;
+}
+
 // The special function unit: within two units in the last place.
 
 /// Flushes subnormal results to 0.

@@ -129,9 +129,10 @@ QUENCH_INLINE I floor_quotient(I a, I b) {
   return quotient<I>(a ^ sign, b) ^ sign;
 }
 /// A position that was read from a tensor, forced into [0, extent).
-template <typename I>
-QUENCH_INLINE I clamp_position(long long position, I extent) {
-  return static_cast<I>(greater<long long>(lesser<long long>(position, extent - 1), 0));
+template <typename I, typename Position>
+QUENCH_INLINE I clamp_position(Position position, I extent) {
+  using Wider = decltype(position + extent);
+  return static_cast<I>(greater<Wider>(lesser<Wider>(position, extent - 1), 0));
 }
 
 /// As Hints in codegen/kernel.h.

@@ -45,11 +45,7 @@ QUENCH_INLINE Wide<To> cast(From x) {
     if (is_same<To, unsigned long long> && x >= From(0x1p63)) {
       return static_cast<To>(x >= From(0x1p64) ? ~0ULL : static_cast<unsigned long long>(x));
     }
-    const long long whole = x != x               ? 0
-                            : x >= From(0x1p63)  ? 0x7FFFFFFFFFFFFFFFLL
-                            : x <= From(-0x1p63) ? -0x7FFFFFFFFFFFFFFFLL - 1
-                                                 : static_cast<long long>(x);
-    return static_cast<To>(whole);
+    return static_cast<To>(saturating_cast(x != x ? From(0) : x));
   } else {
     return static_cast<To>(x);
   }
@@ -273,6 +269,24 @@ QUENCH_INLINE T mul(T a, T b) {
 template <typename T>
 QUENCH_INLINE T div(T a, T b) {
   return a / b;
+}
+/// The bits of `a / divisor`, without the branch to its slow path, across which the compiler cannot
+/// interleave a thread's elements. This is Markstein's correction: the remainder is exact, and for
+/// a divisor of up to 2^20 the corrected error is too small to reach a midpoint of two floats.
+template <int divisor>
+QUENCH_INLINE float div_by(float a) {
+  constexpr auto b = static_cast<float>(divisor);
+  constexpr float inverse = 1 / b;
+  const float first = mul(a, inverse);
+  if constexpr ((divisor & (divisor - 1)) == 0) return first;
+  const float excess = fmaf(first, b, -a);
+  float refined = fmaf(-excess, inverse, first);
+  if constexpr (divisor % 2 == 0) {
+    // Among the subnormals a quotient can be a midpoint itself, and must round to even.
+    constexpr float least = 0x1p-149F;
+    if (fabsf(excess) == b / 2 * least) refined = fmaf(copysignf(least, excess), -0.5F, first);
+  }
+  return fabsf(a) < infinity() ? refined : first;
 }
 template <typename T>
 QUENCH_INLINE T sqrt(T x) {

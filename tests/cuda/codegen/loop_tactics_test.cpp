@@ -1,6 +1,9 @@
 #include <gmock/gmock.h>
 
+#include <bit>
 #include <cmath>
+#include <limits>
+#include <random>
 
 #include "cuda/codegen/samples.h"
 #include "cuda/codegen/shim_runner.h"
@@ -64,6 +67,44 @@ TEST(LoopTactics, AGeluInHalfKeepsItsDigitsInTheTail) {
         return ir::apply(ScalarOp::tanh, ir::mul(cubic, 0.7978845608));
       },
       [](double x) { return std::tanh(0.7978845608 * (x + 0.044715 * x * x * x)); });
+}
+
+TEST(LoopTactics, AnExactDivisionByAWholeConstantHasTheBitsOfTheHostsDivision) {
+  const std::vector<float> divisors = {2, 3, 6, 22, 41, 255, 1000, 4096, 1048574, 1048575};
+  std::vector<float> values = {0, INFINITY, NAN, std::numeric_limits<float>::max()};
+  // Quotients that are subnormal, among them ties, and then floats of every size.
+  for (const float divisor : divisors) {
+    for (int halves = 1; halves < 12; ++halves) values.push_back(divisor * halves / 2 * 0x1p-149F);
+  }
+  std::mt19937 random(1);
+  while (values.size() < 2048) {
+    const uint32_t bits = random();
+    values.push_back(std::bit_cast<float>(bits >> (values.size() % 2 == 0 ? 1 : 5)));
+  }
+  const int64_t count = 2 * std::ssize(values);
+  const Tensor x = Tensor::allocate(DType::f32, {count});
+  for (int64_t i = 0; i < count; ++i) x.set(i, i % 2 == 0 ? values[i / 2] : -values[i / 2]);
+
+  for (const float divisor : divisors) {
+    const auto build = [&](Graph& graph) {
+      const Value quotient = ir::div(input(graph, DType::f32, {count}), divisor);
+      output(ir::apply(ScalarOp::select, {ir::apply(ScalarOp::less, {quotient, 1.0}), quotient,
+                                          ir::apply(ScalarOp::neg, quotient)}));
+    };
+    const Sample sample = {"division", build};
+    const cuda::KernelTactic tactic = tactics_of(sample).at(0);
+    ASSERT_THAT(tactic.kernels[0].source, HasSubstr("div_by<"));
+    const Tensor y = run_on_shim({{schedule_of(sample), {tactic}, {x}}})[0][0];
+    for (int64_t i = 0; i < count; ++i) {
+      const auto at = static_cast<float>(to_double(x.get(i)));
+      const double quotient = at / divisor;
+      const double wanted = quotient < 1 ? quotient : -quotient;
+      const double got = to_double(y.get(i));
+      ASSERT_TRUE(std::isnan(wanted) ? std::isnan(got)
+                                     : got == wanted && std::signbit(got) == std::signbit(wanted))
+          << at << " / " << divisor << " gave " << got;
+    }
+  }
 }
 
 TEST(LoopTactics, VastIndicesAreClampedBeforeTheyAreNarrowed) {

@@ -147,6 +147,11 @@ T unfused_mul(T a, T b) {
   return a * b;
 }
 
+inline long long saturating_cast(double x) {
+  constexpr long long most = 0x7FFFFFFFFFFFFFFFLL;
+  return x >= 0x1p63 ? most : x > -0x1p63 ? static_cast<long long>(x) : -most - 1;
+}
+
 inline float approximate_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float gradual_exp2(float x) { return exp2f(x); }
 inline float flushed_reciprocal(float x) {
