@@ -128,3 +128,11 @@ def test_columns_of_a_window_may_cancel(model, error):
     slope = model("(float[1,32,h,w] x) => (float[1,1,a,b] y) {y = Conv(x, w)}", w=w)
 
     assert error(slope.run("fp16", x=x), np.full((1, 1, 296, 296), -4 * 32 * 5)) < 1e-3
+
+
+def test_mish_keeps_its_digits_in_both_tails(model):
+    x = np.append(np.linspace(-16, 16, 1021, dtype=F), F([3e38, np.inf, np.nan]))
+    mish = model("(float[1024] x) => (float[1024] y) { y = Mish(x) }")
+
+    expected = x * np.tanh(np.log1p(np.exp(np.minimum(np.float64(x), 50))))
+    np.testing.assert_allclose(mish.run("fp32", x=x), expected, rtol=2e-6)

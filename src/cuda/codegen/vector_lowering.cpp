@@ -5,7 +5,7 @@
 #include <numeric>
 #include <optional>
 
-#include "cuda/codegen/gelu.h"
+#include "cuda/codegen/activations.h"
 #include "cuda/codegen/sizing.h"
 #include "cuda/codegen/spelling.h"
 
@@ -217,8 +217,8 @@ VectorLowering::Expansion VectorLowering::expand(const std::vector<Instruction>&
       case Kind::within:
         return indices_.holds(substitute(instruction.access.guard, values_of(elements[element])));
       case Kind::apply:
-        if (const auto gelu = coarse[i] ? gelu_at(code, i) : std::nullopt) {
-          return graph_.value("float", gelu->pattern, {values[gelu->operand][element]});
+        if (const auto activation = activation_at(code, i, coarse[i])) {
+          return graph_.value("float", activation->pattern, {values[activation->operand][element]});
         }
         if (coarse[i] && divides_by_root(code, instruction)) {
           const int square = code[instruction.operands[1]].operands[0];

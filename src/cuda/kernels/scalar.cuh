@@ -120,6 +120,14 @@ QUENCH_INLINE T sigmoid(T x) {
     return cast<T>(1.0 / (1.0 + ::exp(-static_cast<double>(x))));
 }
 
+/// tanh(log(1 + e^x)) is n / (n + 2) for n = e^x (e^x + 2), in which nothing cancels.
+QUENCH_INLINE float tanh_softplus(float x) {
+  const float power = exp(x);
+  const float n = power * (power + 2);
+  const float ratio = n * flushed_reciprocal(n + 2);
+  return x > 9 ? 1.0F : ratio;
+}
+
 template <typename T>
 QUENCH_INLINE T neg(T x) {
   return static_cast<T>(-static_cast<Wrapping<T>>(x));

@@ -69,6 +69,30 @@ TEST(LoopTactics, AGeluInHalfKeepsItsDigitsInTheTail) {
       [](double x) { return std::tanh(0.7978845608 * (x + 0.044715 * x * x * x)); });
 }
 
+TEST(LoopTactics, TheTanhOfASoftplusKeepsTheDigitsOfFloat32) {
+  constexpr int64_t count = 2048;
+  const auto build = [](Graph& graph) {
+    using enum ScalarOp;
+    const Value x = input(graph, DType::f32, {count});
+    const Value tail = apply(log1p, apply(exp, apply(neg, apply(abs, x))));
+    output(apply(tanh, ir::add(apply(max, {x, 0.0}), tail)));
+  };
+  const Sample sample = {"mish", build};
+  const Tensor x = Tensor::allocate(DType::f32, {count});
+  for (int64_t i = 0; i < count; ++i) x.set(i, static_cast<double>(i) / 64 - 16);
+  x.set(0, -HUGE_VAL);
+  x.set(1, 100.0);
+  x.set(2, HUGE_VAL);
+  const cuda::KernelTactic tactic = tactics_of(sample).at(0);
+  ASSERT_THAT(tactic.kernels[0].source, HasSubstr("tanh_softplus("));
+  const Tensor y = run_on_shim({{schedule_of(sample), {tactic}, {x}}})[0][0];
+  for (int64_t i = 0; i < count; ++i) {
+    const double at = to_double(x.get(i));
+    const double exact = std::tanh(std::log1p(std::exp(at)));
+    EXPECT_NEAR(to_double(y.get(i)), exact, 1.5e-6 * exact) << "at " << at;
+  }
+}
+
 TEST(LoopTactics, AnExactDivisionByAWholeConstantHasTheBitsOfTheHostsDivision) {
   const std::vector<float> divisors = {2, 3, 6, 22, 41, 255, 1000, 4096, 1048574, 1048575};
   std::vector<float> values = {0, INFINITY, NAN, std::numeric_limits<float>::max()};

@@ -1,4 +1,4 @@
-#include "cuda/codegen/gelu.h"
+#include "cuda/codegen/activations.h"
 
 #include <fmt/format.h>
 
@@ -26,11 +26,11 @@ std::optional<Cubic> product_of(const Cubic& a, const Cubic& b) {
   return result;
 }
 
-class GeluMatcher {
+class Matcher {
  public:
-  explicit GeluMatcher(const std::vector<Instruction>& code) : code_(code) {}
+  explicit Matcher(const std::vector<Instruction>& code) : code_(code) {}
 
-  std::optional<Gelu> match(int last) const {
+  std::optional<Activation> gelu(int last) const {
     const std::optional<int> halved = beside(last, ScalarOp::mul, 0.5);
     const int product = halved.value_or(last);
     for (size_t side = 0; is_plain(product, ScalarOp::mul) && side < 2; ++side) {
@@ -39,13 +39,27 @@ class GeluMatcher {
       const std::optional<int> x = halved ? factor : beside(factor, ScalarOp::mul, 0.5);
       const std::optional<int> function = beside(other, ScalarOp::add, 1);
       if (!x || !function) continue;
-      if (std::optional<Gelu> gelu = with_function(*x, *function)) return gelu;
+      if (std::optional<Activation> found = with_function(*x, *function)) return found;
     }
     return std::nullopt;
   }
 
+  /// The importer spells a softplus as max(x, 0) + log1p(exp(-|x|)).
+  std::optional<Activation> tanh_softplus(int last) const {
+    using enum ScalarOp;
+    if (!is_plain(last, tanh) || !is_plain(code_[last].operands[0], add)) return std::nullopt;
+    const std::vector<int>& terms = code_[code_[last].operands[0]].operands;
+    int x = terms[1];
+    for (const ScalarOp op : {log1p, exp, neg, abs}) {
+      if (!is_plain(x, op)) return std::nullopt;
+      x = code_[x].operands[0];
+    }
+    if (beside(terms[0], max, 0, 0) != x) return std::nullopt;
+    return Activation{x, "scalar::tanh_softplus($)"};
+  }
+
  private:
-  static bool is_near(double a, double b) { return std::abs(a - b) < 1e-7; }
+  static constexpr double rounding = 1e-7;
 
   bool is_plain(int i, ScalarOp op) const {
     const Instruction& step = code_[i];
@@ -54,11 +68,11 @@ class GeluMatcher {
   }
 
   /// The other operand, where one is about this number.
-  std::optional<int> beside(int i, ScalarOp op, double number) const {
+  std::optional<int> beside(int i, ScalarOp op, double number, double tolerance = rounding) const {
     for (size_t side = 0; is_plain(i, op) && side < 2; ++side) {
       const Instruction& operand = code_[code_[i].operands[side]];
       if (operand.kind == Instruction::Kind::constant &&
-          is_near(to_double(operand.number), number)) {
+          std::abs(to_double(operand.number) - number) <= tolerance) {
         return code_[i].operands[1 - side];
       }
     }
@@ -77,22 +91,22 @@ class GeluMatcher {
     return Cubic{(*a)[0] + (*b)[0], (*a)[1] + (*b)[1], (*a)[2] + (*b)[2], (*a)[3] + (*b)[3]};
   }
 
-  std::optional<Gelu> with_function(int x, int function) const {
+  std::optional<Activation> with_function(int x, int function) const {
     const bool is_erf = is_plain(function, ScalarOp::erf);
     if (!is_erf && !is_plain(function, ScalarOp::tanh)) return std::nullopt;
     const auto [constant, linear, square, cubic] =
         cubic_of(code_[function].operands[0], x).value_or(Cubic{1});
     if (constant != 0 || square != 0) return std::nullopt;
     if (is_erf) {
-      if (cubic != 0 || !is_near(linear, 1 / std::numbers::sqrt2)) return std::nullopt;
-      return Gelu{x, "coarse::gelu($)"};
+      if (cubic != 0 || std::abs(linear - 1 / std::numbers::sqrt2) > rounding) return std::nullopt;
+      return Activation{x, "coarse::gelu($)"};
     }
     const auto is_moderate = [](double coefficient) {
       return coefficient > 1e-3 && coefficient < 8;
     };
     if (!is_moderate(linear) || !is_moderate(cubic)) return std::nullopt;
-    return Gelu{x, fmt::format("coarse::tanh_gelu($, {}, {})", literal(linear, DType::f32),
-                               literal(cubic, DType::f32))};
+    return Activation{x, fmt::format("coarse::tanh_gelu($, {}, {})", literal(linear, DType::f32),
+                                     literal(cubic, DType::f32))};
   }
 
   const std::vector<Instruction>& code_;
@@ -100,8 +114,11 @@ class GeluMatcher {
 
 }  // namespace
 
-std::optional<Gelu> gelu_at(const std::vector<Instruction>& code, int last) {
-  return GeluMatcher(code).match(last);
+std::optional<Activation> activation_at(const std::vector<Instruction>& code, int last,
+                                        bool coarse) {
+  const Matcher matcher(code);
+  if (std::optional<Activation> found = matcher.tanh_softplus(last)) return found;
+  return coarse ? matcher.gelu(last) : std::nullopt;
 }
 
 }  // namespace quench::cuda
