@@ -74,8 +74,8 @@ TEST(LoopTactics, TheTanhOfASoftplusKeepsTheDigitsOfFloat32) {
   const auto build = [](Graph& graph) {
     using enum ScalarOp;
     const Value x = input(graph, DType::f32, {count});
-    const Value tail = apply(log1p, apply(exp, apply(neg, apply(abs, x))));
-    output(apply(tanh, ir::add(apply(max, {x, 0.0}), tail)));
+    const Value tail = ir::apply(log1p, ir::apply(exp, ir::apply(neg, ir::apply(abs, x))));
+    output(ir::apply(tanh, ir::add(ir::apply(max, {x, 0.0}), tail)));
   };
   const Sample sample = {"mish", build};
   const Tensor x = Tensor::allocate(DType::f32, {count});
